@@ -1,0 +1,86 @@
+// Package cluster is the model: the parts of pods, namespaces, nodes and
+// policies that decide a verdict. Objects never change once they are built.
+package cluster
+
+import (
+	"net/netip"
+	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
+)
+
+// Key names an object. Cluster-wide objects have no namespace.
+type Key struct {
+	Namespace, Name string
+}
+
+func (k Key) String() string {
+	if k.Namespace == "" {
+		return k.Name
+	}
+	return k.Namespace + "/" + k.Name
+}
+
+// Protocol is an IP protocol number.
+type Protocol uint8
+
+// The protocols that policies can name, and the two kinds of ICMP.
+const (
+	ICMP   Protocol = 1
+	TCP    Protocol = 6
+	UDP    Protocol = 17
+	ICMPv6 Protocol = 58
+	SCTP   Protocol = 132
+)
+
+// Pod is a pod on any node.
+type Pod struct {
+	Key
+	// UID is the one that the kubelet gives the runtime, which for a static
+	// pod is not its mirror's. A manifest may have none.
+	UID    string
+	Labels labels.Set
+	Node   string
+	// Workload names what runs the pod, such as "Deployment/web", if anything does.
+	Workload    string
+	HostNetwork bool
+	Terminating bool
+	Ports       []NamedPort
+	// Claims is empty for a pod that has finished, whose addresses are free again.
+	Claims []Claim
+}
+
+// NamedPort is a container port that has a name.
+type NamedPort struct {
+	Name     string
+	Protocol Protocol
+	Port     uint16
+}
+
+// Claim is an address that a pod's status lists. It can outlast the sandbox,
+// so Since tells which of two claims to believe.
+type Claim struct {
+	Addr  netip.Addr
+	Since time.Time
+}
+
+// Namespace is a namespace. Its labels always include its name.
+type Namespace struct {
+	Name   string
+	Labels labels.Set
+}
+
+// Node is a machine of the cluster.
+type Node struct {
+	Name   string
+	Labels labels.Set
+	Addrs  []netip.Addr
+}
+
+// Update is a set of changes that take effect together. A nil value deletes.
+type Update struct {
+	Pods       map[Key]*Pod
+	Namespaces map[string]*Namespace
+	Nodes      map[string]*Node
+	Policies   map[Key]*Policy
+}

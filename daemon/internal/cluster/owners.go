@@ -1,0 +1,185 @@
+package cluster
+
+import (
+	"cmp"
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// Sandbox is a pod's network namespace on this node. What it says of the
+// pod's addresses is first-hand, and it lasts even if the pod's object goes.
+type Sandbox struct {
+	// Pod is the latest version seen of the pod that the sandbox was made for.
+	Pod   *Pod
+	Addrs []netip.Addr
+	Since time.Time
+}
+
+// Party is one end of a connection: a pod, a node, or with neither, a stranger.
+type Party struct {
+	Addr netip.Addr
+	// Pod is never on the host's network: such a pod counts as its node.
+	Pod  *Pod
+	Node *Node
+}
+
+// claimant is one of possibly several objects that list an address.
+type claimant struct {
+	pod     *Pod
+	node    *Node
+	sandbox *Sandbox
+	since   time.Time
+}
+
+// Same reports whether p and q are versions of one pod, not just namesakes.
+func (p *Pod) Same(q *Pod) bool {
+	return p != nil && q != nil && p.Key == q.Key && p.UID == q.UID
+}
+
+// Owner returns who has addr now.
+func (s *State) Owner(addr netip.Addr) Party {
+	claimants := s.claimants[addr]
+	if len(claimants) == 0 {
+		return Party{Addr: addr}
+	}
+	best := slices.MinFunc(claimants, func(a, b claimant) int {
+		return cmp.Or(cmp.Compare(a.doubt(), b.doubt()), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
+	})
+	return Party{Addr: addr, Pod: best.pod, Node: best.node}
+}
+
+// doubt ranks claims from first-hand to likely stale.
+func (c claimant) doubt() int {
+	switch {
+	case c.sandbox != nil:
+		return 0
+	case c.node != nil:
+		return 1
+	case !c.pod.Terminating:
+		return 2
+	default:
+		return 3
+	}
+}
+
+func (c claimant) name() string {
+	if c.node != nil {
+		return c.node.Name
+	}
+	return c.pod.String() + "/" + c.pod.UID
+}
+
+// Addrs yields every address that has an owner, in no order.
+func (s *State) Addrs() iter.Seq[netip.Addr] { return maps.Keys(s.claimants) }
+
+// AddrsOf returns the addresses that pod owns now, IPv4 first.
+func (s *State) AddrsOf(pod *Pod) []netip.Addr {
+	var addrs []netip.Addr
+	for _, claim := range pod.Claims {
+		addrs = append(addrs, claim.Addr)
+	}
+	for _, sandbox := range s.sandboxesOf(pod) {
+		addrs = append(addrs, sandbox.Addrs...)
+	}
+	addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !pod.Same(s.Owner(addr).Pod) })
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs)
+}
+
+// Sandbox returns the sandbox with this id, or nil.
+func (s *State) Sandbox(id string) *Sandbox { return s.sandboxes[id] }
+
+// Sandboxes yields this node's sandboxes by id, in no order.
+func (s *State) Sandboxes() iter.Seq2[string, *Sandbox] { return maps.All(s.sandboxes) }
+
+// SetSandbox adds or replaces a sandbox, or with nil removes it.
+func (s *State) SetSandbox(id string, sandbox *Sandbox) {
+	old := s.sandboxes[id]
+	set(s.sandboxes, id, sandbox)
+	if old != nil {
+		for _, addr := range old.Addrs {
+			s.withdraw(addr, func(c claimant) bool { return c.sandbox == old })
+		}
+		s.restate(old.Pod.Key, s.Pod(old.Pod.Key))
+	}
+	if sandbox != nil {
+		for _, addr := range sandbox.Addrs {
+			s.claim(addr, claimant{pod: sandbox.Pod, sandbox: sandbox, since: sandbox.Since})
+		}
+		s.restate(sandbox.Pod.Key, s.Pod(sandbox.Pod.Key))
+	}
+}
+
+func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
+	var found map[string]*Sandbox
+	for id, sandbox := range s.sandboxes {
+		if sandbox.Pod.Same(pod) {
+			if found == nil {
+				found = map[string]*Sandbox{}
+			}
+			found[id] = sandbox
+		}
+	}
+	return found
+}
+
+func (s *State) setPod(key Key, pod *Pod) {
+	s.restate(key, pod)
+	for id, sandbox := range s.sandboxesOf(pod) {
+		s.SetSandbox(id, &Sandbox{Pod: pod, Addrs: sandbox.Addrs, Since: sandbox.Since})
+	}
+}
+
+// restate stores pod under key, and renews what its status claims. The status
+// counts only while the pod has no sandbox here, which would know better.
+func (s *State) restate(key Key, pod *Pod) {
+	if old := s.Pod(key); old != nil {
+		for _, claim := range old.Claims {
+			s.withdraw(claim.Addr, func(c claimant) bool { return c.pod == old && c.sandbox == nil })
+		}
+	}
+	setNested(s.pods, key, pod)
+	if pod == nil || pod.HostNetwork || s.sandboxesOf(pod) != nil {
+		return
+	}
+	for _, claim := range pod.Claims {
+		s.claim(claim.Addr, claimant{pod: pod, since: claim.Since})
+	}
+}
+
+func (s *State) setNode(name string, node *Node) {
+	if old := s.nodes[name]; old != nil {
+		for _, addr := range old.Addrs {
+			s.withdraw(addr, func(c claimant) bool { return c.node == old })
+		}
+	}
+	set(s.nodes, name, node)
+	if node != nil {
+		for _, addr := range node.Addrs {
+			s.claim(addr, claimant{node: node})
+		}
+	}
+}
+
+func (s *State) claim(addr netip.Addr, c claimant) {
+	s.claimants[addr] = append(s.claimants[addr], c)
+	s.changes.Addrs[addr] = true
+}
+
+func (s *State) withdraw(addr netip.Addr, match func(claimant) bool) {
+	if rest := slices.DeleteFunc(s.claimants[addr], match); len(rest) > 0 {
+		s.claimants[addr] = rest
+	} else {
+		delete(s.claimants, addr)
+	}
+	s.changes.Addrs[addr] = true
+}
+
+func (s *State) touch(addrs []netip.Addr) {
+	for _, addr := range addrs {
+		s.changes.Addrs[addr] = true
+	}
+}

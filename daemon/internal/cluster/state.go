@@ -1,0 +1,202 @@
+package cluster
+
+import (
+	"cmp"
+	"iter"
+	"maps"
+	"net/netip"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/labels"
+)
+
+// State is the cluster as one node knows it. It is not safe for concurrent use.
+type State struct {
+	// AuditAll puts every policy in audit mode. Set it before the first change.
+	AuditAll bool
+
+	pods       map[string]map[string]*Pod    // by namespace, then name
+	policies   map[string]map[string]*Policy // likewise; "" holds the cluster's
+	namespaces map[string]*Namespace
+	nodes      map[string]*Node
+	sandboxes  map[string]*Sandbox
+	claimants  map[netip.Addr][]claimant
+	changes    Changes
+}
+
+// Changes says what to look at again.
+type Changes struct {
+	// Addrs have another owner, or the owner's labels or ports have changed.
+	Addrs map[netip.Addr]bool
+	// Policies holds each changed policy as it was before, nil if it is new.
+	Policies map[Key]*Policy
+	// Namespaces have other labels.
+	Namespaces map[string]bool
+}
+
+// NewState returns an empty cluster.
+func NewState() *State {
+	s := &State{
+		pods:       map[string]map[string]*Pod{},
+		policies:   map[string]map[string]*Policy{},
+		namespaces: map[string]*Namespace{},
+		nodes:      map[string]*Node{},
+		sandboxes:  map[string]*Sandbox{},
+		claimants:  map[netip.Addr][]claimant{},
+	}
+	s.TakeChanges()
+	return s
+}
+
+// Clone returns a copy that can be read or changed while s moves on.
+func (s *State) Clone() *State {
+	c := NewState()
+	c.AuditAll = s.AuditAll
+	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
+	for ns, pods := range s.pods {
+		c.pods[ns] = maps.Clone(pods)
+	}
+	for ns, policies := range s.policies {
+		c.policies[ns] = maps.Clone(policies)
+	}
+	for addr, claimants := range s.claimants {
+		c.claimants[addr] = slices.Clone(claimants)
+	}
+	return c
+}
+
+// TakeChanges returns what has changed since it was last called.
+func (s *State) TakeChanges() Changes {
+	taken := s.changes
+	s.changes = Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}}
+	return taken
+}
+
+// Apply makes the changes in u.
+func (s *State) Apply(u Update) {
+	for name, ns := range u.Namespaces {
+		s.setNamespace(name, ns)
+	}
+	for name, node := range u.Nodes {
+		s.setNode(name, node)
+	}
+	for key, pod := range u.Pods {
+		s.setPod(key, pod)
+	}
+	for key, policy := range u.Policies {
+		if _, seen := s.changes.Policies[key]; !seen {
+			s.changes.Policies[key] = s.Policy(key)
+		}
+		setNested(s.policies, key, policy)
+	}
+}
+
+func (s *State) setNamespace(name string, ns *Namespace) {
+	before := s.Namespace(name)
+	set(s.namespaces, name, ns)
+	if maps.Equal(before.Labels, s.Namespace(name).Labels) {
+		return
+	}
+	s.changes.Namespaces[name] = true
+	for _, pod := range s.pods[name] {
+		for _, claim := range pod.Claims {
+			s.changes.Addrs[claim.Addr] = true
+		}
+	}
+	for _, sandbox := range s.sandboxes {
+		if sandbox.Pod.Namespace == name {
+			s.touch(sandbox.Addrs)
+		}
+	}
+}
+
+func set[K comparable, V any](m map[K]*V, key K, v *V) {
+	if v == nil {
+		delete(m, key)
+	} else {
+		m[key] = v
+	}
+}
+
+func setNested[V any](m map[string]map[string]*V, key Key, v *V) {
+	if m[key.Namespace] == nil {
+		m[key.Namespace] = map[string]*V{}
+	}
+	set(m[key.Namespace], key.Name, v)
+	if len(m[key.Namespace]) == 0 {
+		delete(m, key.Namespace)
+	}
+}
+
+func allNested[V any](m map[string]map[string]*V) iter.Seq[*V] {
+	return func(yield func(*V) bool) {
+		for _, inner := range m {
+			for _, v := range inner {
+				if !yield(v) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// Pod returns the pod that the source has under key, or nil.
+func (s *State) Pod(key Key) *Pod { return s.pods[key.Namespace][key.Name] }
+
+// Pods yields the source's pods in no order.
+func (s *State) Pods() iter.Seq[*Pod] { return allNested(s.pods) }
+
+// Node returns the named node, or nil.
+func (s *State) Node(name string) *Node { return s.nodes[name] }
+
+// Nodes yields the nodes in no order.
+func (s *State) Nodes() iter.Seq[*Node] { return maps.Values(s.nodes) }
+
+// HasNamespace reports whether the source has described the namespace.
+func (s *State) HasNamespace(name string) bool { return s.namespaces[name] != nil }
+
+// Namespace returns the named namespace. One that the source has not
+// described has only the label that every namespace has.
+func (s *State) Namespace(name string) *Namespace {
+	if ns := s.namespaces[name]; ns != nil {
+		return ns
+	}
+	return &Namespace{Name: name, Labels: labels.Set{corev1.LabelMetadataName: name}}
+}
+
+// Namespaces yields the described namespaces in no order.
+func (s *State) Namespaces() iter.Seq[*Namespace] { return maps.Values(s.namespaces) }
+
+// Policy returns the policy under key, or nil.
+func (s *State) Policy(key Key) *Policy { return s.policies[key.Namespace][key.Name] }
+
+// Policies yields all policies in no order.
+func (s *State) Policies() iter.Seq[*Policy] { return allNested(s.policies) }
+
+// PoliciesFor returns the policies whose subject is pod, in the order of
+// evaluation: by tier, then priority, then name.
+func (s *State) PoliciesFor(pod *Pod) []*Policy {
+	if pod.HostNetwork {
+		return nil
+	}
+	ns := s.Namespace(pod.Namespace)
+	var found []*Policy
+	for _, scope := range []string{"", pod.Namespace} {
+		for _, p := range s.policies[scope] {
+			if p.Subject.Matches(ns, pod.Labels) {
+				found = append(found, p)
+			}
+		}
+	}
+	slices.SortFunc(found, func(a, b *Policy) int {
+		return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Name, b.Name))
+	})
+	return found
+}
+
+// Audited reports whether p is watched and not enforced. A namespace's label
+// never covers a cluster policy, which its tenants must not be able to lift.
+func (s *State) Audited(p *Policy) bool {
+	return s.AuditAll || p.Audit || p.Namespace != "" && s.Namespace(p.Namespace).Labels[ModeLabel] == ModeAudit
+}
