@@ -1,0 +1,165 @@
+// Package policy is the reference evaluator, which defines what policies mean.
+// It is pure and plain rather than fast. The compiler, the kernel and every
+// explanation are tested against it.
+package policy
+
+import (
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// Query asks about a new connection, after any Service has chosen its backend.
+type Query struct {
+	From, To cluster.Party
+	Protocol cluster.Protocol
+	// Port is the destination port, if the protocol has ports.
+	Port uint16
+	// Domains are the names that the sender has resolved to To's address.
+	Domains []string
+	// Forwarded says that a node whose address is From only passed the packet
+	// on, as when it masquerades, and did not make it.
+	Forwarded bool
+}
+
+// Ends returns the party that policy for dir applies to, and the other one.
+func (q Query) Ends(dir cluster.Direction) (subject, peer cluster.Party) {
+	if dir == cluster.Ingress {
+		return q.To, q.From
+	}
+	return q.From, q.To
+}
+
+// Reason is why a side decided as it did.
+type Reason uint8
+
+// The reasons. Only ByRule can go either way.
+const (
+	// Isolated denies: NetworkPolicies select the pod and no rule of theirs matches.
+	Isolated Reason = iota
+	// ByRule is the action of the first rule that matches.
+	ByRule
+	// NotIsolated allows: no tier decided.
+	NotIsolated
+	// NotAPod allows: policy does not apply to nodes and strangers.
+	NotAPod
+	// OwnNode allows: a pod always admits the node that it runs on.
+	OwnNode
+	// Self allows: NetworkPolicy cannot isolate a pod from itself.
+	Self
+)
+
+// RuleRef names the rule Policy.Sides[direction].Rules[Index].
+type RuleRef struct {
+	Policy *cluster.Policy
+	Index  int
+}
+
+// Decision is one side's answer. The zero value denies.
+type Decision struct {
+	Allowed bool
+	Reason  Reason
+	// Rule is set if the reason is ByRule.
+	Rule RuleRef
+	// Isolating is set if the reason is Isolated or Self.
+	Isolating []*cluster.Policy
+	// Passed are the Pass rules that ended earlier tiers.
+	Passed []RuleRef
+}
+
+// Verdict holds both sides' decisions, indexed by cluster.Direction: the
+// sender's egress and the receiver's ingress. The zero value denies.
+type Verdict [2]Decision
+
+// Allowed reports whether the connection passes, which takes both sides.
+func (v Verdict) Allowed() bool { return v[cluster.Egress].Allowed && v[cluster.Ingress].Allowed }
+
+// Result is the answer to a query.
+type Result struct {
+	// Enforced leaves out the policies in audit mode. It is what happens.
+	Enforced Verdict
+	// Audited counts all policies. It is what would happen if audit ended.
+	Audited Verdict
+}
+
+// Evaluate answers q.
+func Evaluate(s *cluster.State, q Query) Result {
+	var r Result
+	for _, dir := range []cluster.Direction{cluster.Ingress, cluster.Egress} {
+		subject, _ := q.Ends(dir)
+		enforced, all := Applying(s, subject)
+		r.Enforced[dir] = Decide(s, q, dir, enforced)
+		r.Audited[dir] = Decide(s, q, dir, all)
+	}
+	return r
+}
+
+// Applying returns the policies that select party, in the order of
+// evaluation: those that are enforced, and all of them.
+func Applying(s *cluster.State, party cluster.Party) (enforced, all []*cluster.Policy) {
+	if party.Pod == nil {
+		return nil, nil
+	}
+	all = s.PoliciesFor(party.Pod)
+	return slices.DeleteFunc(slices.Clone(all), s.Audited), all
+}
+
+// Decide answers one side of q under policies, which come from Applying.
+func Decide(s *cluster.State, q Query, dir cluster.Direction, policies []*cluster.Policy) Decision {
+	subject, peer := q.Ends(dir)
+	if subject.Pod == nil {
+		return Decision{Allowed: true, Reason: NotAPod}
+	}
+	if dir == cluster.Ingress && !q.Forwarded && runsOn(subject.Pod, peer.Node) {
+		return Decision{Allowed: true, Reason: OwnNode}
+	}
+
+	var passed []RuleRef
+	for _, tier := range []cluster.Tier{cluster.TierAdmin, cluster.TierNetworkPolicy, cluster.TierBaseline} {
+		inTier := inTier(policies, tier, dir)
+		ref, found := firstMatch(s, q, dir, inTier)
+		switch {
+		case found && ref.In(dir).Action == cluster.Pass:
+			passed = append(passed, ref)
+		case found:
+			return Decision{Allowed: ref.In(dir).Action == cluster.Accept, Reason: ByRule, Rule: ref, Passed: passed}
+		case tier != cluster.TierNetworkPolicy || len(inTier) == 0:
+			// Only NetworkPolicy decides without a matching rule.
+		case subject.Pod.Same(peer.Pod):
+			return Decision{Allowed: true, Reason: Self, Isolating: inTier, Passed: passed}
+		default:
+			return Decision{Reason: Isolated, Isolating: inTier, Passed: passed}
+		}
+	}
+	return Decision{Allowed: true, Reason: NotIsolated, Passed: passed}
+}
+
+// In returns the rule that r names among its policy's rules for dir.
+func (r RuleRef) In(dir cluster.Direction) *cluster.Rule { return &r.Policy.Sides[dir].Rules[r.Index] }
+
+func runsOn(pod *cluster.Pod, node *cluster.Node) bool {
+	return node != nil && node.Name != "" && node.Name == pod.Node
+}
+
+// inTier returns the policies of a tier that have a say about dir. A
+// NetworkPolicy has none, whatever its rules, unless it isolates that way.
+func inTier(policies []*cluster.Policy, tier cluster.Tier, dir cluster.Direction) []*cluster.Policy {
+	var found []*cluster.Policy
+	for _, p := range policies {
+		if p.Tier == tier && (tier != cluster.TierNetworkPolicy || p.Sides[dir].Isolates) {
+			found = append(found, p)
+		}
+	}
+	return found
+}
+
+func firstMatch(s *cluster.State, q Query, dir cluster.Direction, policies []*cluster.Policy) (RuleRef, bool) {
+	for _, p := range policies {
+		for i := range p.Sides[dir].Rules {
+			if rule := &p.Sides[dir].Rules[i]; PortsMatch(q, rule) && PeersMatch(s, q, dir, rule) {
+				return RuleRef{Policy: p, Index: i}, true
+			}
+		}
+	}
+	return RuleRef{}, false
+}

@@ -1,0 +1,89 @@
+package policy
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// PartyOf returns pod as one end of a connection, at addr if that is known.
+// A pod on the host's network is its node.
+func PartyOf(s *cluster.State, pod *cluster.Pod, addr netip.Addr) cluster.Party {
+	if !pod.HostNetwork {
+		return cluster.Party{Addr: addr, Pod: pod}
+	}
+	node := s.Node(pod.Node)
+	if node == nil {
+		node = &cluster.Node{Name: pod.Node}
+	}
+	return cluster.Party{Addr: addr, Node: node}
+}
+
+// PeersMatch reports whether one of rule's peers is the other end of q.
+func PeersMatch(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.Rule) bool {
+	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p cluster.Peer) bool { return peerMatches(s, q, dir, p) })
+}
+
+func peerMatches(s *cluster.State, q Query, dir cluster.Direction, p cluster.Peer) bool {
+	subject, peer := q.Ends(dir)
+	switch {
+	case p.Pods != nil:
+		return peer.Pod != nil && p.Pods.Matches(s.Namespace(peer.Pod.Namespace), peer.Pod.Labels)
+	case p.Block != nil && !peer.Addr.IsValid():
+		// A pod in a file may have no address yet. Only a whole family is sure to hold it.
+		return p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0 && p.Block.Net.Addr().Is6() == subject.Addr.Is6()
+	case p.Block != nil:
+		return p.Block.Net.Contains(peer.Addr) && !hole(p.Block, peer.Addr).IsValid()
+	case p.Nodes != nil:
+		return peer.Node != nil && p.Nodes.Matches(peer.Node.Labels)
+	case p.Domain != "" && dir == cluster.Egress:
+		return slices.ContainsFunc(q.Domains, func(name string) bool { return DomainMatches(p.Domain, name) })
+	default:
+		return false
+	}
+}
+
+// hole returns the exception of b that holds addr, or the zero prefix.
+func hole(b *cluster.Block, addr netip.Addr) netip.Prefix {
+	for _, except := range b.Except {
+		if except.Contains(addr) {
+			return except
+		}
+	}
+	return netip.Prefix{}
+}
+
+// DomainMatches reports whether a peer's Domain covers name. A leading "*."
+// stands for one or more whole labels.
+func DomainMatches(domain, name string) bool {
+	name = strings.ToLower(strings.TrimSuffix(name, "."))
+	if suffix, wild := strings.CutPrefix(domain, "*"); wild {
+		return len(name) > len(suffix) && strings.HasSuffix(name, suffix)
+	}
+	return name == domain
+}
+
+// HasPorts reports whether a rule can name ports of the protocol.
+func HasPorts(p cluster.Protocol) bool {
+	return p == cluster.TCP || p == cluster.UDP || p == cluster.SCTP
+}
+
+// PortsMatch reports whether rule covers q's protocol and port.
+func PortsMatch(q Query, rule *cluster.Rule) bool {
+	if rule.AnyPort {
+		return true
+	}
+	return HasPorts(q.Protocol) && slices.ContainsFunc(rule.Ports, func(p cluster.Port) bool { return portMatches(q, p) })
+}
+
+func portMatches(q Query, p cluster.Port) bool {
+	if p.Name == "" {
+		return p.Protocol == q.Protocol && p.First <= q.Port && q.Port <= p.Last
+	}
+	if q.To.Pod == nil || p.Protocol != 0 && p.Protocol != q.Protocol {
+		return false
+	}
+	return slices.Contains(q.To.Pod.Ports, cluster.NamedPort{Name: p.Name, Protocol: q.Protocol, Port: q.Port})
+}
