@@ -18,3 +18,12 @@ generate:
 lint:
 	buf lint
 	golangci-lint run
+
+.PHONY: test-kernels soak
+
+# KERNELS=5.10 picks kernels, PKGS=./some/package and RUN=Pattern pick tests, V=1 prints each.
+test-kernels:
+	go run ./conformance/kernels $(if $(KERNELS),-kernels '$(KERNELS)') $(if $(RUN),-run '$(RUN)') $(if $(V),-v) $(PKGS)
+
+soak:
+	go test -count=1 -timeout 60m -v -run '^TestSoak$$' ./conformance/packets -soak.full $(if $(SEED),-soak.seed $(SEED))

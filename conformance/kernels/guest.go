@@ -1,0 +1,77 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+)
+
+const qemu = "qemu-system-x86_64"
+
+// boot starts the kernel in kernelDir with the tests as its initramfs, and
+// returns nil only if the guest says that they passed.
+func boot(ctx context.Context, kernelDir string, tests []byte, work string, timeout time.Duration) error {
+	modules, err := os.ReadFile(filepath.Join(kernelDir, modulesFile))
+	if err != nil {
+		return err
+	}
+	// The kernel unpacks one archive after another.
+	initramfs := filepath.Join(work, "initramfs")
+	if err := os.WriteFile(initramfs, append(modules, tests...), 0o644); err != nil {
+		return err
+	}
+
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the guest still ran after %s", timeout))
+	defer cancel()
+	// Software emulation works wherever CI runs, also in a virtual machine.
+	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "2", "-m", "3G",
+		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
+		"-kernel", filepath.Join(kernelDir, imageFile), "-initrd", initramfs,
+		"-append", "console=ttyS0 quiet panic=-1 oops=panic mitigations=off no_timer_check")
+	cmd.Stderr = os.Stderr
+	console, err := cmd.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	verdict := relay(console, os.Stdout)
+	return errors.Join(verdict, cmd.Wait(), context.Cause(ctx))
+}
+
+// relay copies a guest's console to out and returns the outcome of its tests.
+func relay(console io.Reader, out io.Writer) error {
+	verdict := errors.New("the guest stopped before its tests ended")
+	ran := false
+	lines := bufio.NewReader(console)
+	for {
+		line, err := lines.ReadString('\n')
+		if line = strings.TrimRight(line, "\r\n"); line != "" {
+			fmt.Fprintln(out, line)
+		}
+		switch {
+		case line == "testing: warning: no tests to run":
+			// That binary's PASS, on the next line, counts for nothing.
+			_, err = lines.ReadString('\n')
+		case line == "PASS":
+			ran = true
+		case line == "guest exit status 0" && ran:
+			verdict = nil
+		case line == "guest exit status 0":
+			verdict = errors.New("no test ran")
+		case strings.HasPrefix(line, "guest exit status "):
+			verdict = errors.New("tests failed")
+		}
+		if err != nil {
+			return verdict
+		}
+	}
+}

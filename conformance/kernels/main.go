@@ -1,0 +1,97 @@
+// Command kernels runs Go test packages on Debian's kernels, each booted under
+// qemu without a network. Run it from the root of the checkout:
+//
+//	go run ./conformance/kernels [-kernels 5.10,6.1] [-run PATTERN] [PACKAGE...]
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+)
+
+var defaultPackages = []string{"./daemon/internal/datapath", "./conformance/packets"}
+
+type options struct {
+	kernels  string
+	cacheDir string
+	timeout  time.Duration
+	suite    suite
+}
+
+func main() {
+	var opts options
+	flag.StringVar(&opts.kernels, "kernels", strings.Join(knownVersions(), ","), "kernel versions to boot, separated by commas or spaces")
+	flag.StringVar(&opts.cacheDir, "cache", filepath.Join(".cache", "kernels"), "folder for the fetched kernels")
+	flag.DurationVar(&opts.timeout, "timeout", 30*time.Minute, "longest time that one guest may run")
+	flag.StringVar(&opts.suite.pattern, "run", "", "run only the tests that match this pattern")
+	flag.BoolVar(&opts.suite.verbose, "v", false, "print every test")
+	flag.Parse()
+	if opts.suite.packages = flag.Args(); len(opts.suite.packages) == 0 {
+		opts.suite.packages = defaultPackages
+	}
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, opts)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "kernels:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, opts options) error {
+	kernels, err := pickKernels(opts.kernels)
+	if err != nil {
+		return err
+	}
+	for program, pkg := range map[string]string{qemu: "qemu-system-x86", "busybox": "busybox-static"} {
+		if _, err := exec.LookPath(program); err != nil {
+			return fmt.Errorf("install Debian's %s: %w", pkg, err)
+		}
+	}
+	work, err := os.MkdirTemp("", "latch-kernels-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(work)
+
+	tests, err := opts.suite.build(ctx, filepath.Join(work, "root"))
+	if err != nil {
+		return fmt.Errorf("build the guest's files: %w", err)
+	}
+	var failures []error
+	for _, k := range kernels {
+		fetched, err := k.fetch(ctx, opts.cacheDir)
+		if err != nil {
+			return fmt.Errorf("fetch Linux %s: %w", k.version, err)
+		}
+		start := time.Now()
+		if err := boot(ctx, fetched, tests, work, opts.timeout); err != nil {
+			failures = append(failures, fmt.Errorf("on Linux %s: %w", k.version, err))
+			continue
+		}
+		fmt.Printf("ok\tLinux %s\t%s\n", k.version, time.Since(start).Round(time.Second))
+	}
+	return errors.Join(failures...)
+}
+
+// output runs a command and returns what it printed. An error quotes its complaints.
+func output(cmd *exec.Cmd) ([]byte, error) {
+	var complaints bytes.Buffer
+	cmd.Stderr = &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w\n%s", cmd, err, &complaints)
+	}
+	return out, nil
+}
