@@ -38,9 +38,11 @@ type Pod struct {
 	Key
 	// UID is the one that the kubelet gives the runtime, which for a static
 	// pod is not its mirror's. A manifest may have none.
-	UID    string
-	Labels labels.Set
-	Node   string
+	UID string
+	// MirrorUID is the API object's own UID, for a static pod only.
+	MirrorUID string
+	Labels    labels.Set
+	Node      string
 	// Workload names what runs the pod, such as "Deployment/web", if anything does.
 	Workload    string
 	HostNetwork bool

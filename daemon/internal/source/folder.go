@@ -1,0 +1,328 @@
+package source
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+const (
+	// settleTime is how long an editor may take to save: while it does, the
+	// file can be absent, empty or open.
+	settleTime      = 500 * time.Millisecond
+	awaitedPodDelay = 25 * time.Millisecond
+	// pollInterval catches what no watch reports, such as a change behind a symbolic link.
+	pollInterval  = time.Second
+	retryInterval = 10 * time.Millisecond
+)
+
+// Folder is a Source that follows a folder of manifests. A file takes effect
+// whole or not at all, and a bad one leaves its last good objects in force.
+type Folder struct {
+	dir     string
+	log     *slog.Logger
+	flushes chan chan<- struct{}
+
+	// These belong to Run.
+	settleTime time.Duration
+	files      map[string]*file
+	folders    []string
+	// dirty is set while the files hold something that commit has not settled.
+	dirty  bool
+	faults []string
+
+	mu      sync.Mutex
+	objects map[objectID]model
+	status  Status
+}
+
+// NewFolder returns a Source for the manifests in and below dir.
+func NewFolder(dir string, log *slog.Logger) *Folder {
+	return &Folder{
+		dir:        dir,
+		log:        log,
+		flushes:    make(chan chan<- struct{}),
+		settleTime: settleTime,
+		files:      map[string]*file{},
+		dirty:      true,
+		status:     Status{Name: dir},
+	}
+}
+
+// flush is a caller of Flush, who waits for what was amiss at the scan after its call.
+type flush struct {
+	done chan<- struct{}
+	scan time.Time
+}
+
+// Run implements Source.
+func (f *Folder) Run(ctx context.Context, apply func(cluster.Update)) error {
+	// Polling alone is slower but as right, so a lack of watches is no failure.
+	var events <-chan fsnotify.Event
+	var overflows <-chan error
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		f.log.Warn("cannot watch the manifests, so polling them", "error", err)
+	} else {
+		defer watcher.Close()
+		events, overflows = watcher.Events, watcher.Errors
+	}
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	var waiting []flush
+	for {
+		var callers []chan<- struct{}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-events:
+			drain(events)
+		case <-overflows:
+		case done := <-f.flushes:
+			callers = append(drain(f.flushes), done)
+		case <-timer.C:
+		}
+		now := time.Now()
+		for _, done := range callers {
+			waiting = append(waiting, flush{done, now})
+		}
+		unsettled := f.sync(now, len(waiting) > 0, apply)
+		waiting = slices.DeleteFunc(waiting, func(w flush) bool {
+			served := unsettled.IsZero() || unsettled.After(w.scan)
+			if served {
+				close(w.done)
+			}
+			return served
+		})
+		if watcher != nil {
+			for _, dir := range f.folders {
+				_ = watcher.Add(dir)
+			}
+		}
+		if unsettled.IsZero() {
+			timer.Reset(pollInterval)
+		} else {
+			timer.Reset(retryInterval)
+		}
+	}
+}
+
+// drain takes what c has ready.
+func drain[T any](c <-chan T) []T {
+	var taken []T
+	for {
+		select {
+		case v := <-c:
+			taken = append(taken, v)
+		default:
+			return taken
+		}
+	}
+}
+
+// sync applies what has changed. If a change has yet to settle, it returns when the oldest began.
+func (f *Folder) sync(now time.Time, awaited bool, apply func(cluster.Update)) (unsettled time.Time) {
+	if err := f.scan(now); err != nil {
+		f.report(now, []string{printable(fmt.Sprintf("list manifests: %v", err))})
+		return time.Time{}
+	}
+	files := slices.SortedFunc(maps.Values(f.files), func(a, b *file) int { return cmp.Compare(a.path, b.path) })
+	if f.dirty {
+		unsettled = f.commit(files, now, awaited, apply)
+		f.dirty = !unsettled.IsZero()
+	}
+	problems := slices.Clone(f.faults)
+	for _, file := range files {
+		switch {
+		case file.openSince.IsZero():
+		case now.Sub(file.openSince) < f.settleTime:
+			unsettled = earliest(unsettled, file.openSince)
+		default:
+			problems = append(problems, fileError(file.path, errBeingWritten).Error())
+		}
+	}
+	f.report(now, problems)
+	return unsettled
+}
+
+func earliest(a, b time.Time) time.Time {
+	if a.IsZero() || b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// scan reads the files that changed. It looks again after a change, so that it
+// does not end with some files from before a symbolic link's swap and some from after.
+func (f *Folder) scan(now time.Time) error {
+	for range 3 {
+		var found listing
+		if err := found.walk(f.dir); err != nil {
+			return err
+		}
+		f.folders = found.folders
+		changed := false
+		absent := maps.Clone(f.files)
+		for _, listed := range found.files {
+			delete(absent, listed.path)
+			if f.files[listed.path] == nil {
+				f.files[listed.path] = &file{path: listed.path}
+			}
+			changed = f.files[listed.path].refresh(listed, now) || changed
+		}
+		for _, file := range absent {
+			changed = file.vanish() || changed
+		}
+		if !changed {
+			break
+		}
+		f.dirty = true
+	}
+	return nil
+}
+
+// commit puts the files' latest versions in force, as far as it can. A removal
+// waits a moment in case the objects come back, here or in another file. Other
+// changes wait with the oldest removal, since they may be one edit.
+func (f *Folder) commit(files []*file, now time.Time, awaited bool, apply func(cluster.Update)) (unsettled time.Time) {
+	plan := newPlan(files)
+	f.faults = nil
+	for _, file := range files {
+		if fault := plan.kept[file]; fault != nil {
+			f.faults = append(f.faults, fault.Error())
+		}
+	}
+	if f.objects == nil && len(plan.kept) > 0 {
+		return time.Time{}
+	}
+
+	var early []*file
+	due := false
+	for _, file := range files {
+		delay := plan.removalDelay(file, awaited, f.settleTime)
+		if delay == 0 {
+			file.shrunkSince = time.Time{}
+			continue
+		}
+		file.shrunkSince = earliest(file.shrunkSince, now)
+		if now.Sub(file.shrunkSince) >= delay {
+			due = true
+		} else {
+			early, unsettled = append(early, file), earliest(unsettled, file.shrunkSince)
+		}
+	}
+	if len(early) > 0 {
+		if !due {
+			return unsettled
+		}
+		for _, file := range early {
+			plan.kept[file] = nil
+		}
+		plan.assignOwners(files)
+	}
+	f.enact(plan, files, apply)
+	return unsettled
+}
+
+func (f *Folder) enact(plan *plan, files []*file, apply func(cluster.Update)) {
+	update := newUpdate()
+	objects := make(map[objectID]model, len(plan.owners))
+	for _, file := range files {
+		if _, kept := plan.kept[file]; !kept {
+			file.inForce, file.shrunkSince = file.latest, time.Time{}
+			if file.gone {
+				delete(f.files, file.path)
+			}
+		}
+		for id, def := range file.inForce {
+			if old := f.objects[id]; old.equal(def.model) {
+				def.model = old
+				file.inForce[id] = def
+			} else {
+				put(update, id, def.model)
+			}
+			objects[id] = def.model
+		}
+	}
+	for id := range f.objects {
+		if plan.owners[id] == nil {
+			put(update, id, model{})
+		}
+	}
+	if f.objects == nil || !isEmpty(update) {
+		apply(update)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.objects, f.status.Synced = objects, true
+}
+
+func (f *Folder) report(now time.Time, problems []string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, problem := range problems {
+		if !slices.Contains(f.status.Problems, problem) {
+			f.log.Error("manifest refused", "error", problem)
+		}
+	}
+	if len(problems) > 0 {
+		f.status.StaleSince = earliest(f.status.StaleSince, now)
+	} else if len(f.status.Problems) > 0 {
+		f.log.Info("every manifest is good again")
+		f.status.StaleSince = time.Time{}
+	}
+	f.status.Problems = problems
+}
+
+// Flush implements Source. Callers that arrive together share one scan. A bad
+// file is no error here: Status has it.
+func (f *Folder) Flush(ctx context.Context) error {
+	done := make(chan struct{})
+	select {
+	case f.flushes <- done:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	select {
+	case <-done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Fetch implements Source.
+func (f *Folder) Fetch(ctx context.Context, key cluster.Key) (*cluster.Pod, *cluster.Namespace, error) {
+	if err := f.Flush(ctx); err != nil {
+		return nil, nil, err
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !f.status.Synced {
+		return nil, nil, errors.New("the manifests have not yet been read without a fault")
+	}
+	return f.objects[objectID{kindPod, key}].pod, f.objects[objectID{kindNamespace, cluster.Key{Name: key.Namespace}}].namespace, nil
+}
+
+// Publish implements Source. A folder has no other nodes to tell.
+func (f *Folder) Publish(context.Context, *cluster.Pod, []netip.Addr) error { return nil }
+
+// Status implements Source.
+func (f *Folder) Status() Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	status := f.status
+	status.Problems = slices.Clone(status.Problems)
+	return status
+}

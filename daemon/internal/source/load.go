@@ -1,0 +1,113 @@
+package source
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// LoadOptions adjust how Load reads manifests.
+type LoadOptions struct {
+	// Stdin is read for the path "-". It defaults to os.Stdin.
+	Stdin io.Reader
+	// Namespace is for objects that name none. It defaults to "default".
+	Namespace string
+	// Workloads makes each Deployment or other workload count as one pod of its
+	// name, without addresses, unless the manifests hold its real pods.
+	Workloads bool
+}
+
+const stdinName = "standard input"
+
+// Load reads files, folders and "-" once. Its error has a line for each bad file.
+func Load(paths []string, opts LoadOptions) (cluster.Update, error) {
+	files, err := expand(paths)
+	if err != nil {
+		return cluster.Update{}, err
+	}
+	update := newUpdate()
+	templates := map[objectID]*cluster.Pod{}
+	origins := map[objectID]string{}
+	var faults []error
+	for _, path := range files {
+		objects, err := loadFile(path, opts)
+		if path == "-" {
+			path = stdinName
+		}
+		var clash *objectID
+		for id, def := range objects {
+			if _, seen := origins[id]; seen {
+				if clash == nil || def.line < objects[*clash].line {
+					clash = &id
+				}
+				continue
+			}
+			origins[id] = path
+			if _, isWorkload := workloadVersions[id.kind]; isWorkload {
+				templates[id] = def.pod
+			} else {
+				put(update, id, def.model)
+			}
+		}
+		if clash != nil {
+			err = duplicateError(path, objects[*clash].line, *clash, origins[*clash])
+		}
+		faults = append(faults, err)
+	}
+	if err := errors.Join(faults...); err != nil {
+		return cluster.Update{}, err
+	}
+	addTemplates(update, templates)
+	return update, nil
+}
+
+func duplicateError(path string, line int, id objectID, other string) error {
+	return fileError(path, errorAt(line, "%s: also defined in %s", id, other))
+}
+
+// expand replaces folders by their manifests, and names each file once.
+func expand(paths []string) ([]string, error) {
+	var found listing
+	for _, path := range paths {
+		if info, err := os.Stat(path); path == "-" || err != nil || !info.IsDir() {
+			found.files = append(found.files, listedFile{path: path})
+		} else if err := found.walk(path); err != nil {
+			return nil, fmt.Errorf("list manifests: %w", err)
+		}
+	}
+	var files []string
+	seen := map[string]bool{}
+	for _, file := range found.files {
+		if file.err != nil {
+			return nil, file.err
+		}
+		if name := filepath.Clean(file.path); !seen[name] {
+			seen[name] = true
+			files = append(files, file.path)
+		}
+	}
+	return files, nil
+}
+
+func loadFile(path string, opts LoadOptions) (manifest, error) {
+	in := opts.Stdin
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		in = file
+	} else if path = stdinName; in == nil {
+		in = os.Stdin
+	}
+	data, err := readLimited(in)
+	if err != nil {
+		return nil, fileError(path, err)
+	}
+	return parseManifest(path, data, opts)
+}

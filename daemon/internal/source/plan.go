@@ -1,0 +1,79 @@
+package source
+
+import "time"
+
+// plan says which version of each file is to be in force.
+type plan struct {
+	// kept holds the files that stay as they are in force, each with its fault if it has one.
+	kept map[*file]error
+	// owners says where each object comes from.
+	owners map[objectID]*file
+}
+
+func (p *plan) version(f *file) manifest {
+	if _, kept := p.kept[f]; kept {
+		return f.inForce
+	}
+	return f.latest
+}
+
+// newPlan takes the latest version of every file that has a whole and good one.
+func newPlan(files []*file) *plan {
+	p := &plan{kept: map[*file]error{}}
+	for _, f := range files {
+		if f.fault != nil || !f.openSince.IsZero() {
+			p.kept[f] = f.fault
+		}
+	}
+	p.assignOwners(files)
+	return p
+}
+
+// assignOwners holds back every file that newly defines an object that another
+// defines too. That ends, because the versions in force share no object.
+func (p *plan) assignOwners(files []*file) {
+	for clashed := true; clashed; {
+		p.owners = map[objectID]*file{}
+		type clash struct {
+			id    objectID
+			other *file
+		}
+		first := map[*file]clash{}
+		blame := func(f, other *file, id objectID) {
+			earlier, blamed := first[f]
+			if _, had := f.inForce[id]; !had && (!blamed || f.latest[id].line < f.latest[earlier.id].line) {
+				first[f] = clash{id, other}
+			}
+		}
+		for _, f := range files {
+			for id := range p.version(f) {
+				if other := p.owners[id]; other != nil {
+					blame(f, other, id)
+					blame(other, f, id)
+				}
+				p.owners[id] = f
+			}
+		}
+		for f, c := range first {
+			p.kept[f] = duplicateError(f.path, f.latest[c.id].line, c.id, c.other.path)
+		}
+		clashed = len(first) > 0
+	}
+}
+
+// removalDelay returns how long to wait before believing that objects have
+// left f for good, or zero if none has. Someone who waits on a removed pod is
+// answered sooner, since pods come and go while others start.
+func (p *plan) removalDelay(f *file, awaited bool, settleTime time.Duration) time.Duration {
+	var delay time.Duration
+	for id := range f.inForce {
+		switch {
+		case p.owners[id] != nil:
+		case id.kind == kindPod && awaited:
+			delay = awaitedPodDelay
+		default:
+			return settleTime
+		}
+	}
+	return delay
+}
