@@ -6,7 +6,7 @@ LDFLAGS := -s -w -X main.version=$(VERSION)
 .PHONY: build test generate lint
 
 build:
-	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/latch ./daemon/cmd/...
+	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install
 
 test:
 	go test -count=1 -timeout 20m ./...
@@ -27,3 +27,34 @@ test-kernels:
 
 soak:
 	go test -count=1 -timeout 60m -v -run '^TestSoak$$' ./conformance/packets -soak.full $(if $(SEED),-soak.seed $(SEED))
+
+.PHONY: image chart manifests
+
+IMAGE ?= localhost/latch:$(shell sed -n 's/^appVersion: //p' install/chart/Chart.yaml)
+ARCHES ?= amd64 arm64
+# Without these the digest would depend on where the checkout is.
+IMAGE_GOFLAGS ?= -trimpath -buildvcs=false
+HELM ?= PATH="$$PATH:$(CURDIR)/.cache/tools/bin" helm
+
+# PUSH=1 pushes IMAGE instead of writing dist/latch.tar.
+image:
+	for arch in $(ARCHES); do \
+		GOOS=linux GOARCH=$$arch go build $(IMAGE_GOFLAGS) -ldflags '$(LDFLAGS)' -o dist/$$arch/ \
+			./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install || exit; \
+	done
+	go run ./install/cmd/latch-image --name '$(IMAGE)' $(if $(PUSH),--push,--output dist/latch.tar) $(foreach arch,$(ARCHES),$(arch)=dist/$(arch))
+
+# The CRD comes from the module whose Go types latchd is built with.
+chart:
+	go mod download sigs.k8s.io/network-policy-api
+	install -D -m 644 "$$(go list -m -f '{{.Dir}}' sigs.k8s.io/network-policy-api)"/config/crd/experimental/*_clusternetworkpolicies.yaml \
+		install/chart/files/clusternetworkpolicies.yaml
+	$(HELM) package --destination dist install/chart
+
+# SET='preset=k3s,image.repository=...' sets chart values, and MANIFESTS the folder to write.
+MANIFESTS ?= install/manifests
+RENDER = $(HELM) template latch install/chart --namespace kube-system --kube-version 1.30.0 $(if $(SET),--set '$(SET)')
+manifests:
+	mkdir -p $(MANIFESTS)
+	$(RENDER) --no-hooks > $(MANIFESTS)/latch.yaml
+	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml

@@ -1,0 +1,16 @@
+default: &default
+  cniConf: /etc/cni/net.d
+  cniBin: /opt/cni/bin
+kind: *default
+rke2: *default
+k3s:
+  cniConf: /var/lib/rancher/k3s/agent/etc/cni/net.d
+  cniBin: /var/lib/rancher/k3s/data/cni
+eks:
+  <<: *default
+  # AWS manages the networking of these nodes.
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto]}

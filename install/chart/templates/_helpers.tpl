@@ -1,0 +1,117 @@
+{{- define "latch.labels" -}}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/part-of: latch
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "latch.image" -}}
+{{- with .Values.image -}}
+image: {{ printf "%s:%s%s" .repository (.tag | default $.Chart.AppVersion) (empty .digest | ternary "" (print "@" .digest)) | quote }}
+imagePullPolicy: {{ .pullPolicy }}
+{{- end }}
+{{- end }}
+
+{{- define "latch.preset" -}}
+{{- index (.Files.Get "presets.yaml" | fromYaml) (.Values.preset | default "default") | toYaml }}
+{{- end }}
+
+{{- define "latch.cniConf" -}}
+{{- .Values.paths.cniConf | default (include "latch.preset" . | fromYaml).cniConf | clean }}
+{{- end }}
+
+{{- define "latch.cniBin" -}}
+{{- .Values.paths.cniBin | default (include "latch.preset" . | fromYaml).cniBin | clean }}
+{{- end }}
+
+{{- define "latch.bpfDir" -}}
+{{- print .Values.paths.bpffs "/latch" | clean }}
+{{- end }}
+
+{{- define "latch.nodeAffinity" -}}
+{{- with .Values.nodeAffinity | default (include "latch.preset" . | fromYaml).nodeAffinity }}
+{{- dict "nodeAffinity" . | toYaml }}
+{{- end }}
+{{- end }}
+
+{{/* What all our pods share. None may need the CNI chain in order to start. */}}
+{{- define "latch.pod" -}}
+hostNetwork: true
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with pick .Values "imagePullSecrets" "nodeSelector" "tolerations" }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "latch.env" -}}
+- name: NODE_NAME
+  valueFrom:
+    fieldRef: {fieldPath: spec.nodeName}
+{{- if .Values.apiServer.host }}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ quote .Values.apiServer.host }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ quote .Values.apiServer.port }}
+{{- end }}
+{{- end }}
+
+{{/* CNI folders are mounted at their own paths, so that messages name the node's files. */}}
+{{- define "latch.cniMounts" -}}
+- {name: cni-conf, mountPath: {{ include "latch.cniConf" . | quote }}}
+- {name: cni-bin, mountPath: {{ include "latch.cniBin" . | quote }}}
+{{- end }}
+
+{{- define "latch.volumes" -}}
+- name: cni-conf
+  hostPath: {path: {{ include "latch.cniConf" . | quote }}, type: DirectoryOrCreate}
+- name: cni-bin
+  hostPath: {path: {{ include "latch.cniBin" . | quote }}, type: DirectoryOrCreate}
+- name: bpffs
+  hostPath: {path: {{ quote .Values.paths.bpffs }}, type: DirectoryOrCreate}
+{{- end }}
+
+{{- define "latch.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 65534
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "latch.installerArgs" -}}
+- {{ print "--conf-dir=" (include "latch.cniConf" .) | quote }}
+- {{ print "--bin-dir=" (include "latch.cniBin" .) | quote }}
+- {{ print "--run-dir=" .Values.paths.run | quote }}
+- "--drop-in={{ .Values.chain.dropIn }}"
+{{- end }}
+
+{{- define "latch.latchdArgs" -}}
+{{- $d := .Values.latchd }}
+{{- $flags := dict
+  "run-dir" .Values.paths.run
+  "bpf-dir" (include "latch.bpfDir" .)
+  "netns-dirs" (join "," .Values.paths.netns)
+  "metrics-address" (print (ternary "" "127.0.0.1" .Values.metrics.expose) ":" .Values.metrics.port)
+  "routing-namespaces" (join "," $d.routingNamespaces)
+  "trusted-resolvers" (join "," .Values.dns.trustedResolvers) }}
+{{- range $key, $value := pick $d "logLevel" "audit" "tcHook" "verdictHook" "checkInterval" "sweepInterval" }}
+{{- $_ := set $flags (kebabcase $key) $value }}
+{{- end }}
+{{- range $key, $value := pick $d "maxFlows" "maxFlowsPerPod" "maxPendingFlows" "maxAddresses" "maxRows" }}
+{{- $_ := set $flags (kebabcase $key) (int64 $value) }}
+{{- end }}
+{{- range $key, $value := $d.timeouts }}
+{{- $_ := set $flags (print "timeout-" (kebabcase $key)) $value }}
+{{- end -}}
+- "--node-name=$(NODE_NAME)"
+{{- range $name, $value := $flags }}
+{{- if $value }}
+- {{ printf "--%s=%v" $name $value | quote }}
+{{- end }}
+{{- end }}
+{{- range $d.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}

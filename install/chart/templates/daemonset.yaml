@@ -1,0 +1,109 @@
+{{- if lookup "apps/v1" "DaemonSet" .Release.Namespace "latch-remove" }}
+{{- fail (printf "an uninstall is unfinished and would undo this install; first run: kubectl -n %s delete daemonset latch-remove" .Release.Namespace) }}
+{{- end -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: latch
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    app.kubernetes.io/name: latch
+    {{- include "latch.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: latch
+  updateStrategy:
+    type: {{ .Values.updateStrategy.type }}
+    {{- if eq .Values.updateStrategy.type "RollingUpdate" }}
+    rollingUpdate: {{- toYaml .Values.updateStrategy.rollingUpdate | nindent 6 }}
+    {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- merge (dict "app.kubernetes.io/name" "latch") (include "latch.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations:
+        {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      {{- include "latch.pod" . | nindent 6 }}
+      {{- with include "latch.nodeAffinity" . }}
+      affinity: {{- nindent 8 . }}
+      {{- end }}
+      # Some runtimes name a sandbox's network namespace by a process.
+      hostPID: true
+      serviceAccountName: latch
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: latchd
+          {{- include "latch.image" . | nindent 10 }}
+          command: [latchd]
+          args:
+            {{- include "latch.latchdArgs" . | nindent 12 }}
+          env:
+            {{- include "latch.env" . | nindent 12 }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources.latchd | nindent 12 }}
+          securityContext:
+            # It loads BPF, enters pods' namespaces, and may mount the node's bpffs.
+            privileged: true
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: run, mountPath: {{ quote .Values.paths.run }}}
+            - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}, mountPropagation: Bidirectional}
+            {{- range $i, $dir := .Values.paths.netns }}
+            - {name: netns-{{ $i }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
+            {{- end }}
+        - name: installer
+          {{- include "latch.image" . | nindent 10 }}
+          command: [latch-install, keep]
+          args:
+            - "--node-name=$(NODE_NAME)"
+            {{- include "latch.installerArgs" . | nindent 12 }}
+          env:
+            {{- include "latch.env" . | nindent 12 }}
+          {{- range $probe, $timing := dict "startupProbe" (list 2 300) "readinessProbe" (list 20 1) }}
+          {{ $probe }}:
+            exec:
+              command:
+                - latch-install
+                - check
+                {{- include "latch.installerArgs" $ | nindent 16 }}
+            periodSeconds: {{ first $timing }}
+            timeoutSeconds: 10
+            failureThreshold: {{ last $timing }}
+          {{- end }}
+          resources: {{- toYaml .Values.resources.installer | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t}
+            # To edit a file that root does not own, and keep its owner and mode.
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, LEASE]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: run, mountPath: {{ quote .Values.paths.run }}, readOnly: true}
+            {{- include "latch.cniMounts" . | nindent 12 }}
+      volumes:
+        {{- include "latch.volumes" . | nindent 8 }}
+        - name: run
+          hostPath: {path: {{ quote .Values.paths.run }}, type: DirectoryOrCreate}
+        {{- range $i, $dir := .Values.paths.netns }}
+        - name: netns-{{ $i }}
+          hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
+        {{- end }}

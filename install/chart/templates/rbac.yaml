@@ -1,0 +1,45 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: latch
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- include "latch.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch
+  labels:
+    {{- include "latch.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  # To tell a policy's author that it is not enforced as written.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # The pod condition, and the start-up taint. The admission policy narrows both.
+  - apiGroups: [""]
+    resources: [pods/status, nodes]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch
+  labels:
+    {{- include "latch.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
+subjects:
+  - {kind: ServiceAccount, name: latch, namespace: {{ quote .Release.Namespace }}}

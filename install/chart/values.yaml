@@ -1,0 +1,100 @@
+image:
+  # The name that `make image` gives its archive. Set your own after a push.
+  repository: localhost/latch
+  # Empty means the chart's appVersion.
+  tag: ""
+  # sha256:... pins the image, whatever the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# k3s, rke2, kind or eks sets that distribution's paths and placement.
+preset: ""
+
+# Folders on the nodes.
+paths:
+  # Empty means the preset's, else /etc/cni/net.d and /opt/cni/bin.
+  cniConf: ""
+  cniBin: ""
+  cniCache: /var/lib/cni
+  run: /run/latch
+  # Where a bpffs is, or is to be, mounted. Pins go in its folder "latch".
+  bpffs: /sys/fs/bpf
+  # Where the runtime keeps sandboxes' network namespaces.
+  netns: [/var/run/netns]
+
+chain:
+  # Also list the plugin in libcni's drop-in folder.
+  dropIn: true
+
+# An address of the API server that works without kube-proxy.
+# Empty means the kubernetes Service.
+apiServer:
+  host: ""
+  port: 6443
+
+# Flags of latchd. An empty or zero value means latchd's default.
+latchd:
+  logLevel: info
+  # Record what policy would deny, and deny nothing.
+  audit: false
+  # Namespaces whose pods may send from addresses that are not theirs.
+  routingNamespaces: []
+  tcHook: ""
+  verdictHook: ""
+  maxFlows: 0
+  maxFlowsPerPod: 0
+  maxPendingFlows: 0
+  maxAddresses: 0
+  maxRows: 0
+  checkInterval: ""
+  sweepInterval: ""
+  # Durations by state: handshake, established, halfClosed, closed, reset, datagram, stream, other.
+  timeouts: {}
+  extraArgs: []
+
+dns:
+  # Addresses or CIDRs of the resolvers whose answers count for domain-name rules.
+  trustedResolvers: []
+
+# The host port of /metrics and of the probes.
+metrics:
+  port: 9847
+  # Listen on every address of the node, not only on 127.0.0.1.
+  expose: false
+
+admissionPolicy:
+  # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
+  enabled: true
+
+clusterNetworkPolicy:
+  # Install the CRD. It stays after an uninstall, and so do your policies.
+  installCRD: false
+
+uninstall:
+  # How long to wait for every node to be clean. Keep it below Helm's --timeout.
+  timeout: 4m
+  # Leave the plugin binary, for a meta-plugin that caches its own copy of the chain.
+  keepBinary: false
+
+# Kernel maps count towards latchd's memory, so mind the table sizes before setting a limit.
+resources:
+  latchd:
+    requests: {cpu: 50m, memory: 128Mi}
+  installer:
+    requests: {cpu: 5m, memory: 24Mi}
+    limits: {memory: 256Mi}
+
+priorityClassName: system-node-critical
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 1
+nodeSelector:
+  kubernetes.io/os: linux
+# Empty means the preset's, if it has one.
+nodeAffinity: {}
+tolerations:
+  - operator: Exists
+podAnnotations: {}
+podLabels: {}

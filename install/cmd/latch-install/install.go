@@ -1,0 +1,118 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/latch-policy/latch/api"
+	cniv1 "github.com/latch-policy/latch/api/cni/v1"
+	"github.com/latch-policy/latch/install/internal/chain"
+	"github.com/latch-policy/latch/install/internal/kube"
+)
+
+func onceCommand() *cobra.Command {
+	var node chain.Node
+	cmd := nodeCommand(&node, "once", "Install the plugin, chain it, and exit",
+		locked(&node, func(context.Context) error { return node.Install() }))
+	installFlags(cmd, &node)
+	return cmd
+}
+
+func checkCommand() *cobra.Command {
+	var node chain.Node
+	cmd := nodeCommand(&node, "check", "Exit 0 if the plugin is installed and chained",
+		func(context.Context) error { return node.Check() })
+	installFlags(cmd, &node)
+	return cmd
+}
+
+func keepCommand() *cobra.Command {
+	var (
+		node                 chain.Node
+		nodeName, kubeconfig string
+	)
+	cmd := nodeCommand(&node, "keep", "Install the plugin and keep it chained; stopping undoes nothing",
+		locked(&node, func(ctx context.Context) error {
+			if nodeName != "" {
+				if err := startLiftingTaint(ctx, node, nodeName, kubeconfig); err != nil {
+					return err
+				}
+			}
+			// Where latchd has never run and perhaps cannot, a chained plugin
+			// would stop every pod from starting.
+			if !node.Installed() && !awaitDaemon(ctx, node.RunDir) {
+				return nil
+			}
+			return node.Keep(ctx)
+		}))
+	installFlags(cmd, &node)
+	cmd.Flags().StringVar(&nodeName, "node-name", "", "lift the taint "+kube.TaintKey+" from this node once Latch guards it")
+	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")
+	return cmd
+}
+
+func installFlags(cmd *cobra.Command, node *chain.Node) {
+	cmd.Flags().StringVar(&node.Plugin, "plugin", sibling("latch"), "the plugin binary to install")
+	cmd.Flags().BoolVar(&node.DropIn, "drop-in", true, "also list the plugin in the network's drop-in folder")
+}
+
+func startLiftingTaint(ctx context.Context, node chain.Node, name, kubeconfig string) error {
+	config, err := restConfig(kubeconfig)
+	if err != nil {
+		return err
+	}
+	client, err := typedcorev1.NewForConfig(config)
+	if err != nil {
+		return err
+	}
+	go kube.LiftTaint(ctx, client.Nodes(), name, func(ctx context.Context) error {
+		if err := node.Check(); err != nil {
+			return err
+		}
+		return daemonReady(ctx, node.RunDir)
+	})
+	return nil
+}
+
+func restConfig(kubeconfig string) (*rest.Config, error) {
+	if kubeconfig == "" {
+		return rest.InClusterConfig()
+	}
+	return clientcmd.BuildConfigFromFlags("", kubeconfig)
+}
+
+// awaitDaemon reports whether latchd became ready before ctx ended.
+func awaitDaemon(ctx context.Context, runDir string) bool {
+	slog.Info("first install on this node: waiting for latchd", "socket", api.CNISocket(runDir))
+	for daemonReady(ctx, runDir) != nil {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(200 * time.Millisecond):
+		}
+	}
+	return true
+}
+
+func daemonReady(ctx context.Context, runDir string) error {
+	conn, err := grpc.NewClient("unix://"+api.CNISocket(runDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	if _, err := cniv1.NewCNIServiceClient(conn).Status(ctx, &cniv1.StatusRequest{}); err != nil {
+		return fmt.Errorf("latchd is not ready: %w", err)
+	}
+	return nil
+}

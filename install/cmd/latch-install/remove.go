@@ -1,0 +1,91 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	typedappsv1 "k8s.io/client-go/kubernetes/typed/apps/v1"
+
+	"github.com/latch-policy/latch/install/internal/chain"
+	"github.com/latch-policy/latch/install/internal/kube"
+)
+
+func removeCommand() *cobra.Command {
+	var (
+		node           chain.Node
+		bpfDir, latchd string
+		keepBinary     bool
+	)
+	cmd := nodeCommand(&node, "remove", "Unchain the plugin and undo all that a stopped latchd left on this node",
+		locked(&node, func(ctx context.Context) error {
+			// Unchaining comes first: whatever fails later, pods can start.
+			if err := node.Unchain(); err != nil {
+				return err
+			}
+			teardown := exec.CommandContext(ctx, latchd, "teardown", "--run-dir", node.RunDir, "--bpf-dir", bpfDir)
+			teardown.Stdout, teardown.Stderr = os.Stdout, os.Stderr
+			if err := teardown.Run(); err != nil {
+				return fmt.Errorf("the plugin is unchained, but latchd teardown failed: %w", err)
+			}
+			_ = syscall.Rmdir(node.RunDir) // it stays if it holds others' files
+			if !keepBinary {
+				if err := node.RemoveBinary(); err != nil {
+					return err
+				}
+			}
+			slog.Info("removed Latch from this node")
+			return nil
+		}))
+	cmd.Flags().StringVar(&node.CacheDir, "cache-dir", "/var/lib/cni", "the runtime's CNI cache folder")
+	cmd.Flags().StringVar(&bpfDir, "bpf-dir", "/sys/fs/bpf/latch", "latchd's folder of pins")
+	cmd.Flags().StringVar(&latchd, "latchd", sibling("latchd"), "the latchd binary, for its teardown command")
+	cmd.Flags().BoolVar(&keepBinary, "keep-binary", false, "leave the plugin binary, and the runtime's cache, as they are")
+	return cmd
+}
+
+// finishRemovalCommand is the chart's last step.
+func finishRemovalCommand() *cobra.Command {
+	var (
+		kubeconfig string
+		timeout    time.Duration
+	)
+	cmd := &cobra.Command{
+		Use:    "finish-removal NAMESPACE DAEMONSET",
+		Short:  "Wait until a DaemonSet has cleaned every node, then delete it",
+		Hidden: true,
+		Args:   cobra.ExactArgs(2),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			config, err := restConfig(kubeconfig)
+			if err != nil {
+				return err
+			}
+			client, err := typedappsv1.NewForConfig(config)
+			if err != nil {
+				return err
+			}
+			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			defer cancel()
+			return kube.FinishRemoval(ctx, client.DaemonSets(args[0]), args[1])
+		},
+	}
+	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")
+	cmd.Flags().DurationVar(&timeout, "timeout", 4*time.Minute, "how long to wait")
+	return cmd
+}
+
+// idleCommand gives a DaemonSet whose init container does the work something to run.
+func idleCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    "idle",
+		Short:  "Do nothing until stopped",
+		Hidden: true,
+		Args:   cobra.NoArgs,
+		Run:    func(cmd *cobra.Command, _ []string) { <-cmd.Context().Done() },
+	}
+}

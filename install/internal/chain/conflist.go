@@ -1,0 +1,196 @@
+package chain
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/utils"
+)
+
+// versions are the CNI versions that the plugin speaks. Earlier ones have no chains.
+var versions = []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
+
+// conflist is the text of a network's configuration. Edits splice that text,
+// so all else keeps its spelling and removing our entry undoes adding it.
+type conflist struct {
+	text    []byte
+	plugins []plugin
+}
+
+// plugin is one element of "plugins": text[start:end].
+type plugin struct {
+	start, end int
+	ours       bool
+}
+
+func parseConflist(text []byte) (conflist, error) {
+	if _, err := parseObject(text); err != nil {
+		return conflist{}, err
+	}
+	c := conflist{text: text}
+	dec := json.NewDecoder(bytes.NewReader(text))
+	if _, err := dec.Token(); err != nil {
+		return conflist{}, err
+	}
+	var list json.RawMessage
+	var offset int
+	for dec.More() {
+		key, err := dec.Token()
+		if err != nil {
+			return conflist{}, err
+		}
+		var value json.RawMessage
+		if err := dec.Decode(&value); err != nil {
+			return conflist{}, err
+		}
+		if key == "plugins" { // of a repeated key, runtimes read the last
+			list, offset = value, int(dec.InputOffset())-len(value)
+		}
+	}
+	if list == nil {
+		return c, nil
+	}
+	var err error
+	c.plugins, err = parsePlugins(list, offset)
+	return c, err
+}
+
+func parsePlugins(list json.RawMessage, offset int) ([]plugin, error) {
+	dec := json.NewDecoder(bytes.NewReader(list))
+	if open, err := dec.Token(); err != nil || open != json.Delim('[') {
+		return nil, errors.New(`"plugins": want a list`)
+	}
+	var plugins []plugin
+	for dec.More() {
+		var value json.RawMessage
+		if err := dec.Decode(&value); err != nil {
+			return nil, err
+		}
+		kind, err := pluginKind(value)
+		if err != nil {
+			return nil, fmt.Errorf("plugins[%d]: %w", len(plugins), err)
+		}
+		end := offset + int(dec.InputOffset())
+		plugins = append(plugins, plugin{start: end - len(value), end: end, ours: kind == pluginName})
+	}
+	if len(plugins) == 0 {
+		return nil, errors.New(`"plugins": the list is empty`)
+	}
+	return plugins, nil
+}
+
+func pluginKind(text []byte) (string, error) {
+	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
+		return "", errors.New("want an object")
+	}
+	conf, err := libcni.NetworkPluginConfFromBytes(text)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return "", fmt.Errorf("%q: cannot be a JSON %s", wrong.Field, wrong.Value)
+	}
+	if err != nil {
+		return "", err
+	}
+	return conf.Network.Type, nil
+}
+
+// parseObject is as strict as runtimes are, and says where the text goes wrong.
+func parseObject(text []byte) (map[string]json.RawMessage, error) {
+	if len(bytes.TrimSpace(text)) == 0 {
+		return nil, errors.New("the file is empty")
+	}
+	for _, mark := range []string{"\xef\xbb\xbf", "\xff\xfe", "\xfe\xff"} {
+		if bytes.HasPrefix(text, []byte(mark)) {
+			return nil, errors.New("starts with a byte order mark, which container runtimes refuse: save it as plain UTF-8")
+		}
+	}
+	var fields map[string]json.RawMessage
+	err := json.Unmarshal(text, &fields)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return nil, fmt.Errorf("line %d: %w", 1+bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n")), err)
+	}
+	if err != nil || fields == nil {
+		return nil, errors.New("want a JSON object")
+	}
+	return fields, nil
+}
+
+// network returns what a runtime makes of the list, if the plugin can join it.
+func (c conflist) network() (*libcni.NetworkConfigList, error) {
+	network, err := libcni.NetworkConfFromBytes(c.text)
+	if err != nil {
+		return nil, err
+	}
+	if err := utils.ValidateNetworkName(network.Name); err != nil {
+		return nil, fmt.Errorf(`"name": %w`, err)
+	}
+	if !slices.Contains(versions, network.CNIVersion) {
+		return nil, fmt.Errorf(`network %s: "cniVersion" is %q, and Latch needs one of %s`,
+			network.Name, network.CNIVersion, strings.Join(versions, ", "))
+	}
+	if len(c.plugins) > 0 && !slices.ContainsFunc(c.plugins, func(p plugin) bool { return !p.ours }) {
+		return nil, fmt.Errorf(`network %s: "plugins" has no primary plugin for Latch to follow`, network.Name)
+	}
+	return network, nil
+}
+
+// with returns the text with e as its last plugin and only entry of ours.
+func (c conflist) with(e entry) []byte {
+	last := len(c.plugins) - 1
+	if last < 0 {
+		return c.text // its plugins are all in the drop-in folder
+	}
+	first := slices.IndexFunc(c.plugins, func(p plugin) bool { return p.ours })
+	if first == last && e.matches(c.text[c.plugins[last].start:c.plugins[last].end]) {
+		return c.text
+	}
+	before := c.text[:c.plugins[last].start]
+	indent := before[len(bytes.TrimRight(before, " \t\r\n")):]
+	return c.splice(slices.Concat([]byte(","), indent, e.text()))
+}
+
+// without returns the text with no entry of ours.
+func (c conflist) without() []byte { return c.splice(nil) }
+
+// splice drops our entries, and puts tail after the last plugin that stays.
+func (c conflist) splice(tail []byte) []byte {
+	if len(c.plugins) == 0 {
+		return c.text
+	}
+	var kept []byte
+	for i, p := range c.plugins {
+		switch {
+		case p.ours:
+		case kept == nil:
+			kept = append(kept, c.text[p.start:p.end]...)
+		default: // with the comma and the space before it
+			kept = append(kept, c.text[c.plugins[i-1].end:p.end]...)
+		}
+	}
+	return slices.Concat(c.text[:c.plugins[0].start], kept, tail, c.text[c.plugins[len(c.plugins)-1].end:])
+}
+
+// listOf wraps the text of a lone plugin in a list, as a runtime does.
+func listOf(text []byte) ([]byte, error) {
+	fields, err := parseObject(text)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := pluginKind(text); err != nil {
+		if fields["plugins"] != nil {
+			return nil, errors.New(`has "plugins", which runtimes read only in a file named *.conflist`)
+		}
+		return nil, err
+	}
+	list := []byte("{\n")
+	for _, key := range []string{"cniVersion", "name"} {
+		if value, ok := fields[key]; ok {
+			list = fmt.Appendf(list, "  %q: %s,\n", key, value)
+		}
+	}
+	return fmt.Appendf(list, "  \"plugins\": [\n    %s\n  ]\n}\n", bytes.TrimSpace(text)), nil
+}

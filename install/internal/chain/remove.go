@@ -1,0 +1,127 @@
+package chain
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// Unchain takes the plugin out of every configuration, active or not, and
+// leaves the rest as its primary last wrote it.
+func (n Node) Unchain() error {
+	errs := []error{n.removeDropIns(""), n.removeWrappers("")}
+	files, err := n.confFiles()
+	errs = append(errs, err)
+	for _, file := range files {
+		if filepath.Ext(file) == ".conflist" {
+			errs = append(errs, rewrite(file, unchained))
+		}
+	}
+	return errors.Join(append(errs, removeTemps(n.ConfDir), n.nudge())...)
+}
+
+// RemoveBinary deletes the plugin. CRI-O stops a sandbox with the list that
+// started it, which libcni has cached, and a missing plugin would fail that
+// for ever. So the plugin leaves those lists first.
+func (n Node) RemoveBinary() error {
+	results := filepath.Join(n.CacheDir, "results")
+	records, err := list(results)
+	errs := []error{err}
+	for _, record := range records {
+		errs = append(errs, rewrite(record, unchainedRecord))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("keeping %s, which running pods may need in order to stop: %w", n.binary(), err)
+	}
+	return errors.Join(remove(n.binary()), removeTemps(n.BinDir), removeTemps(results))
+}
+
+// rewrite edits another program's file, which may go at any time.
+func rewrite(path string, edit func([]byte) ([]byte, error)) error {
+	err := retry(func() error {
+		old, err := read(path)
+		if err != nil {
+			return err
+		}
+		text, err := edit(old.text)
+		if err != nil || bytes.Equal(text, old.text) {
+			return err
+		}
+		slog.Info("unchaining", "file", path)
+		return swap(path, old, text)
+	})
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", path, err)
+}
+
+func unchained(text []byte) ([]byte, error) {
+	if !bytes.Contains(text, []byte(`"`+pluginName+`"`)) {
+		return text, nil // even if malformed, it is not our concern
+	}
+	c, err := parseConflist(text)
+	if err != nil {
+		return nil, err
+	}
+	return c.without(), nil
+}
+
+// unchainedRecord edits the list in a record of libcni's cache. What libcni
+// could not use either stays as it is.
+func unchainedRecord(text []byte) ([]byte, error) {
+	var fields map[string]json.RawMessage
+	var old []byte
+	if usable := json.Unmarshal(text, &fields) == nil && json.Unmarshal(fields["config"], &old) == nil; !usable {
+		return text, nil
+	}
+	config, err := unchained(old)
+	if err != nil || bytes.Equal(config, old) {
+		return text, err
+	}
+	if fields["config"], err = json.Marshal(config); err != nil {
+		return nil, err
+	}
+	return json.Marshal(fields)
+}
+
+func (n Node) removeWrappers(except string) error {
+	files, err := n.confFiles()
+	for _, file := range files {
+		if isWrapper(file) && file != except {
+			err = errors.Join(err, remove(file))
+		}
+	}
+	return err
+}
+
+func (n Node) removeDropIns(except string) error {
+	folders, err := list(n.ConfDir)
+	for _, folder := range folders {
+		file := filepath.Join(folder, dropInName)
+		if _, missing := os.Lstat(file); missing != nil || file == except {
+			continue
+		}
+		err = errors.Join(err, remove(file), removeTemps(folder))
+		_ = unix.Rmdir(folder) // it stays if others use it
+	}
+	return err
+}
+
+// removeTemps clears what a killed installer left.
+func removeTemps(dir string) error {
+	files, err := list(dir)
+	for _, file := range files {
+		if ours, _ := filepath.Match(tempPattern, filepath.Base(file)); ours {
+			err = errors.Join(err, remove(file))
+		}
+	}
+	return err
+}

@@ -1,0 +1,293 @@
+---
+# Source: latch/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: latch
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: latch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods, namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  # To tell a policy's author that it is not enforced as written.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # The pod condition, and the start-up taint. The admission policy narrows both.
+  - apiGroups: [""]
+    resources: [pods/status, nodes]
+    verbs: [patch]
+---
+# Source: latch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
+subjects:
+  - {kind: ServiceAccount, name: latch, namespace: "kube-system"}
+
+---
+# Source: latch/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: latch
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: latch
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: latch
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: latch
+        app.kubernetes.io/name: latch
+        app.kubernetes.io/part-of: latch
+        app.kubernetes.io/version: 0.1.0
+      annotations:
+        kubectl.kubernetes.io/default-container: latchd
+    spec:
+      hostNetwork: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      imagePullSecrets: []
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+      - operator: Exists
+      # Some runtimes name a sandbox's network namespace by a process.
+      hostPID: true
+      serviceAccountName: latch
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: latchd
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latchd]
+          args:
+            - "--node-name=$(NODE_NAME)"
+            - "--bpf-dir=/sys/fs/bpf/latch"
+            - "--log-level=info"
+            - "--metrics-address=127.0.0.1:9847"
+            - "--netns-dirs=/var/run/netns"
+            - "--run-dir=/run/latch"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 9847}
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          securityContext:
+            # It loads BPF, enters pods' namespaces, and may mount the node's bpffs.
+            privileged: true
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: run, mountPath: "/run/latch"}
+            - {name: bpffs, mountPath: "/sys/fs/bpf", mountPropagation: Bidirectional}
+            - {name: netns-0, mountPath: "/var/run/netns", mountPropagation: HostToContainer}
+        - name: installer
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latch-install, keep]
+          args:
+            - "--node-name=$(NODE_NAME)"
+            - "--conf-dir=/etc/cni/net.d"
+            - "--bin-dir=/opt/cni/bin"
+            - "--run-dir=/run/latch"
+            - "--drop-in=true"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          readinessProbe:
+            exec:
+              command:
+                - latch-install
+                - check
+                - "--conf-dir=/etc/cni/net.d"
+                - "--bin-dir=/opt/cni/bin"
+                - "--run-dir=/run/latch"
+                - "--drop-in=true"
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 1
+          startupProbe:
+            exec:
+              command:
+                - latch-install
+                - check
+                - "--conf-dir=/etc/cni/net.d"
+                - "--bin-dir=/opt/cni/bin"
+                - "--run-dir=/run/latch"
+                - "--drop-in=true"
+            periodSeconds: 2
+            timeoutSeconds: 10
+            failureThreshold: 300
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seLinuxOptions: {type: spc_t}
+            # To edit a file that root does not own, and keep its owner and mode.
+            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, LEASE]}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: run, mountPath: "/run/latch", readOnly: true}
+            - {name: cni-conf, mountPath: "/etc/cni/net.d"}
+            - {name: cni-bin, mountPath: "/opt/cni/bin"}
+      volumes:
+        - name: cni-conf
+          hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
+        - name: cni-bin
+          hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
+        - name: bpffs
+          hostPath: {path: "/sys/fs/bpf", type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: "/run/latch", type: DirectoryOrCreate}
+        - name: netns-0
+          hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}
+
+---
+# Source: latch/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: latch
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods/status, nodes]
+  matchConditions:
+    - name: from-latch
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:latch'
+  variables:
+    # The API server puts a pod's node in its token.
+    - name: caller
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: isPod
+      expression: request.resource.resource == 'pods'
+    - name: after
+      expression: dyn(object)
+    - name: before
+      expression: dyn(oldObject)
+  validations:
+    - message: Latch may write only to its own node and to that node's pods
+      reason: Forbidden
+      expression: >-
+        variables.caller != '' &&
+        variables.caller == (variables.isPod ? variables.before.spec.?nodeName.orValue('') : request.name)
+    - message: Latch may not make this change to metadata
+      reason: Forbidden
+      expression: >-
+        [variables.before, variables.after].all(o, o.metadata.all(k,
+          k == 'managedFields' ||
+          k in variables.before.metadata && k in variables.after.metadata &&
+          variables.before.metadata[k] == variables.after.metadata[k]))
+    - message: Latch may not make this change to spec
+      reason: Forbidden
+      expression: >-
+        [variables.before, variables.after].all(o, o.spec.all(k,
+          !variables.isPod && k == 'taints' ||
+          k in variables.before.spec && k in variables.after.spec &&
+          variables.before.spec[k] == variables.after.spec[k]))
+    - message: Latch may not make this change to status
+      reason: Forbidden
+      expression: >-
+        [variables.before, variables.after].all(o, o.status.all(k,
+          variables.isPod && k == 'conditions' ||
+          k in variables.before.status && k in variables.after.status &&
+          variables.before.status[k] == variables.after.status[k]))
+    - message: Latch may write no condition but latch/Enforced
+      reason: Forbidden
+      expression: >-
+        !variables.isPod ||
+        variables.after.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced') ==
+        variables.before.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced')
+    - message: Latch may only remove the taint latch/not-ready
+      reason: Forbidden
+      expression: >-
+        variables.isPod ||
+        variables.after.spec.?taints.orValue([]) ==
+        variables.before.spec.?taints.orValue([]).filter(t, t.key != 'latch/not-ready')
+---
+# Source: latch/templates/admission.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: latch
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: latch
+  validationActions: [Deny]
