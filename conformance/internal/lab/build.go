@@ -1,0 +1,123 @@
+package lab
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// The packages of the product's programs, for Build.
+const (
+	Latch    = "github.com/latch-policy/latch/plugins/latch"
+	Latchd   = "github.com/latch-policy/latch/daemon/cmd/latchd"
+	Latchctl = "github.com/latch-policy/latch/daemon/cmd/latchctl"
+)
+
+// ReferencePlugins are the packages of the CNI plugins that every node has.
+var ReferencePlugins = []string{
+	"github.com/containernetworking/plugins/plugins/main/ptp",
+	"github.com/containernetworking/plugins/plugins/main/bridge",
+	"github.com/containernetworking/plugins/plugins/ipam/host-local",
+	"github.com/containernetworking/plugins/plugins/meta/portmap",
+	"github.com/containernetworking/plugins/plugins/meta/bandwidth",
+}
+
+// builds holds a func() error for each package that was asked for.
+var builds sync.Map
+
+// BinDir is where Build leaves programs, and where nodes look for CNI plugins.
+func BinDir() string {
+	if dir := os.Getenv("LATCH_BIN_DIR"); dir != "" {
+		return dir
+	}
+	return filepath.Join(scratchDir, "bin")
+}
+
+// Build builds main packages, once in a process, and returns the path of the first.
+func Build(t T, pkgs ...string) string {
+	t.Helper()
+	file, err := built(pkgs...)
+	must(t, err)
+	return file
+}
+
+func built(pkgs ...string) (string, error) {
+	file := filepath.Join(BinDir(), path.Base(pkgs[0]))
+	if os.Getenv("LATCH_BIN_DIR") != "" {
+		_, err := os.Stat(file)
+		return file, err
+	}
+	once, _ := builds.LoadOrStore(fmt.Sprint(pkgs), sync.OnceValue(func() (err error) {
+		// The caller's thread may be in a namespace that cannot fetch modules.
+		wait(func() { err = build(pkgs) })
+		return err
+	}))
+	return file, once.(func() error)()
+}
+
+// build links into a folder that lasts, where Go leaves an unchanged program
+// alone, and takes a copy that no other process's build can replace.
+func build(pkgs []string) error {
+	root, err := ModuleRoot()
+	if err != nil {
+		return err
+	}
+	cache := filepath.Join(root, ".cache", "lab")
+	if err := errors.Join(os.MkdirAll(cache, 0o755), os.MkdirAll(BinDir(), 0o755)); err != nil {
+		return err
+	}
+	lock, err := os.Create(filepath.Join(cache, path.Base(pkgs[0])+".lock"))
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return fmt.Errorf("lock %s: %w", lock.Name(), err)
+	}
+
+	cmd := exec.Command("go", append([]string{"build", "-buildvcs=false", "-ldflags=-s -w", "-o", cache + "/"}, pkgs...)...)
+	cmd.Dir = root
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("build %v: %w\n%s", pkgs, err, out)
+	}
+	for _, pkg := range pkgs {
+		program, err := os.ReadFile(filepath.Join(cache, path.Base(pkg)))
+		if err != nil {
+			return err
+		}
+		if err := writeProgram(filepath.Join(BinDir(), path.Base(pkg)), program); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// writeProgram holds off forks: a child that inherited the open file would
+// make running the program fail with "text file busy".
+func writeProgram(file string, program []byte) error {
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	return replaceFile(file, program, 0o755)
+}
+
+// ModuleRoot returns the top folder of the checkout that holds the working folder.
+func ModuleRoot() (string, error) {
+	dir, err := os.Getwd()
+	if err != nil {
+		return "", err
+	}
+	for ; dir != "/"; dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "plugins", "latch")); err == nil {
+			return dir, nil
+		}
+	}
+	return "", errors.New("not inside Latch's checkout: run from there, or set LATCH_BIN_DIR")
+}
