@@ -1,0 +1,46 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+)
+
+// configDirs returns where runtimes usually keep conflists. NETCONFPATH is cnitool's way to say.
+func configDirs() []string {
+	if dirs := os.Getenv("NETCONFPATH"); dirs != "" {
+		return filepath.SplitList(dirs)
+	}
+	return []string{"/etc/cni/net.d", "/var/lib/rancher/k3s/agent/etc/cni/net.d"}
+}
+
+// findConfigFile returns the first file that gives a network a latch entry
+// with the key, or "". A runtime never tells a plugin which file it read.
+func findConfigFile(network, key string) string {
+	isOurs := func(entry map[string]json.RawMessage) bool {
+		return string(entry["type"]) == `"latch"` && (key == "" || entry[key] != nil)
+	}
+	for _, dir := range configDirs() {
+		files, _ := filepath.Glob(filepath.Join(dir, "*"))
+		dropIns, _ := filepath.Glob(filepath.Join(dir, network, "*.conf"))
+		for _, file := range append(files, dropIns...) {
+			if !slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(file)) {
+				continue
+			}
+			var list struct {
+				Name    string
+				Plugins []map[string]json.RawMessage
+			}
+			var alone map[string]json.RawMessage
+			text, err := os.ReadFile(file)
+			if err != nil || json.Unmarshal(text, &list) != nil || json.Unmarshal(text, &alone) != nil {
+				continue
+			}
+			if (list.Name == network || slices.Contains(dropIns, file)) && slices.ContainsFunc(append(list.Plugins, alone), isOurs) {
+				return file
+			}
+		}
+	}
+	return ""
+}

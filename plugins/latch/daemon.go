@@ -1,0 +1,127 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	"github.com/latch-policy/latch/api"
+	cniv1 "github.com/latch-policy/latch/api/cni/v1"
+)
+
+// CNI error codes. Those from 100 are Latch's own.
+const (
+	codeNotAvailable = 50
+	codeUnguarded    = 100
+	codeDaemonFailed = 101
+)
+
+const (
+	// briefWait bounds a call whose failure costs little.
+	briefWait  = 5 * time.Second
+	retryPause = 100 * time.Millisecond
+)
+
+// call is one request to the daemon. It must be safe to repeat.
+type call func(context.Context, cniv1.CNIServiceClient) error
+
+// ask makes a call once, and so fails at once if the daemon is away.
+func (c *config) ask(f call) error {
+	ctx, cancel := context.WithTimeout(context.Background(), min(c.timeout, briefWait))
+	defer cancel()
+	return c.cniError(c.attempt(ctx, f))
+}
+
+// insist repeats a call until the timeout, across restarts of the daemon. That
+// is worth the wait, because a kubelet leaves a failed pod alone for longer.
+func (c *config) insist(f call) error {
+	if c.disabled() {
+		return c.ask(f)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), c.timeout)
+	defer cancel()
+	err := c.attempt(ctx, f)
+	for transient(err) && !c.disabled() {
+		time.Sleep(retryPause)
+		next := c.attempt(ctx, f)
+		if deadline, _ := ctx.Deadline(); transient(next) && time.Until(deadline) < retryPause {
+			break // Running out of time says less than the answer before it.
+		}
+		err = next
+	}
+	return c.cniError(err)
+}
+
+// attempt dials the socket itself, to tell a missing daemon from one that is not ready.
+func (c *config) attempt(ctx context.Context, f call) error {
+	socket, err := new(net.Dialer).DialContext(ctx, "unix", api.CNISocket(c.runDir))
+	if err != nil {
+		return err
+	}
+	defer socket.Close()
+	conn, err := grpc.NewClient("passthrough:///latchd",
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return socket, nil }))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return f(ctx, cniv1.NewCNIServiceClient(conn))
+}
+
+func away(err error) bool { return errors.As(err, new(*net.OpError)) }
+
+func transient(err error) bool {
+	code := status.Code(err)
+	return away(err) || code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled
+}
+
+// cniError gives a call's error its CNI code, and says what to check.
+func (c *config) cniError(err error) error {
+	if err == nil {
+		return nil
+	}
+	if away(err) {
+		return types.NewError(types.ErrTryAgainLater, "cannot reach latchd: "+err.Error(),
+			fmt.Sprintf("check that latchd runs on this node, with --run-dir %s", c.runDir))
+	}
+	answer := status.Convert(err)
+	if transient(err) {
+		return types.NewError(types.ErrTryAgainLater, "latchd cannot serve this yet: "+answer.Message(),
+			`check "latchctl status" and latchd's log on this node`)
+	}
+	code := uint(codeDaemonFailed)
+	switch answer.Code() {
+	case codes.InvalidArgument:
+		code = types.ErrInvalidEnvironmentVariables
+	case codes.NotFound:
+		code = types.ErrUnknownContainer
+	case codes.FailedPrecondition:
+		code = codeUnguarded
+	}
+	return types.NewError(code, answer.Message(), "")
+}
+
+func (c *config) disabled() bool {
+	_, err := os.Stat(api.DisabledFile(c.runDir))
+	return err == nil
+}
+
+// unlessDisabled forgives an error while an operator has turned enforcement off.
+func (c *config) unlessDisabled(err error) error {
+	if err != nil && c.disabled() {
+		slog.Warn("going on, since enforcement is disabled", "file", api.DisabledFile(c.runDir), "cause", err)
+		return nil
+	}
+	return err
+}
