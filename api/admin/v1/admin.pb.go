@@ -381,6 +381,7 @@ type Endpoint struct {
 	EgressIsolated  bool `protobuf:"varint,9,opt,name=egress_isolated,json=egressIsolated,proto3" json:"egress_isolated,omitempty"`
 	// The policies that select it, in the order of evaluation.
 	Policies      []*PolicyRef `protobuf:"bytes,10,rep,name=policies,proto3" json:"policies,omitempty"`
+	Node          string       `protobuf:"bytes,11,opt,name=node,proto3" json:"node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -483,6 +484,13 @@ func (x *Endpoint) GetPolicies() []*PolicyRef {
 		return x.Policies
 	}
 	return nil
+}
+
+func (x *Endpoint) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
 }
 
 // PolicyRef names a policy.
@@ -1358,7 +1366,7 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\bproblems\x18\x04 \x03(\tR\bproblems\"\x16\n" +
 	"\x14ListEndpointsRequest\"O\n" +
 	"\x15ListEndpointsResponse\x126\n" +
-	"\tendpoints\x18\x01 \x03(\v2\x18.latch.admin.v1.EndpointR\tendpoints\"\xd4\x02\n" +
+	"\tendpoints\x18\x01 \x03(\v2\x18.latch.admin.v1.EndpointR\tendpoints\"\xe8\x02\n" +
 	"\bEndpoint\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1372,7 +1380,8 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x10ingress_isolated\x18\b \x01(\bR\x0fingressIsolated\x12'\n" +
 	"\x0fegress_isolated\x18\t \x01(\bR\x0eegressIsolated\x125\n" +
 	"\bpolicies\x18\n" +
-	" \x03(\v2\x19.latch.admin.v1.PolicyRefR\bpolicies\"{\n" +
+	" \x03(\v2\x19.latch.admin.v1.PolicyRefR\bpolicies\x12\x12\n" +
+	"\x04node\x18\v \x01(\tR\x04node\"{\n" +
 	"\tPolicyRef\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +

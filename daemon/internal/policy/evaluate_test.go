@@ -129,7 +129,7 @@ func query(t *testing.T, s *cluster.State, text string) Query {
 		return PartyOf(s, pod, pod.Claims[0].Addr)
 	}
 	f := strings.Fields(text)
-	protocol, err := ParseProtocol(f[2])
+	protocol, err := cluster.ParseProtocol(f[2])
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -162,7 +162,7 @@ func portMisses(q Query, rule *cluster.Rule) []Miss {
 		return nil
 	}
 	if !HasPorts(q.Protocol) {
-		return []Miss{{MissPort, fmt.Sprintf("it lists ports, and protocol %s passes only by a rule without any", ProtocolName(q.Protocol))}}
+		return []Miss{{MissPort, fmt.Sprintf("it lists ports, and protocol %s passes only by a rule without any", q.Protocol)}}
 	}
 	const most = 8
 	var listed []string
@@ -173,7 +173,7 @@ func portMisses(q Query, rule *cluster.Rule) []Miss {
 		listed = append(listed, fmt.Sprintf("%d more", more))
 	}
 	covers := cmp.Or(strings.Join(listed, ", "), "no port that Latch understands")
-	return []Miss{{MissPort, fmt.Sprintf("it covers %s, not %d/%s", covers, q.Port, ProtocolName(q.Protocol))}}
+	return []Miss{{MissPort, fmt.Sprintf("it covers %s, not %d/%s", covers, q.Port, q.Protocol)}}
 }
 
 // resolved says what a named port means on the destination.
@@ -186,7 +186,7 @@ func resolved(pod *cluster.Pod, p cluster.Port) string {
 	}
 	for _, declared := range pod.Ports {
 		if declared.Name == p.Name {
-			return fmt.Sprintf(" (%d/%s on %s)", declared.Port, ProtocolName(declared.Protocol), pod.Key)
+			return fmt.Sprintf(" (%d/%s on %s)", declared.Port, declared.Protocol, pod.Key)
 		}
 	}
 	return fmt.Sprintf(" (which %s does not declare)", pod.Key)

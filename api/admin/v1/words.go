@@ -1,0 +1,32 @@
+// Package adminv1 is version 1 of latchd's admin API.
+package adminv1
+
+// The words in verdict fields. Only a Flow can be cut.
+const (
+	VerdictAllow = "allow"
+	VerdictDeny  = "deny"
+	VerdictCut   = "cut"
+)
+
+// The words in direction fields.
+const (
+	DirectionIngress = "ingress"
+	DirectionEgress  = "egress"
+)
+
+// The words in Party.Kind.
+const (
+	KindPod      = "pod"
+	KindNode     = "node"
+	KindExternal = "external"
+)
+
+// The words in Decision.Reason.
+const (
+	ReasonRule        = "rule"
+	ReasonIsolated    = "isolated"
+	ReasonNotIsolated = "not-isolated"
+	ReasonNotAPod     = "not-a-pod"
+	ReasonOwnNode     = "own-node"
+	ReasonSelf        = "self"
+)

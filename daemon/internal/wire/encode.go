@@ -1,0 +1,114 @@
+package wire
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+	"k8s.io/apimachinery/pkg/labels"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// Model describes all of s. State reverses it.
+func Model(s *cluster.State) *adminv1.Model {
+	m := &adminv1.Model{AuditAll: s.AuditAll}
+	for ns := range s.Namespaces() {
+		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
+	}
+	for node := range s.Nodes() {
+		m.Nodes = append(m.Nodes, &adminv1.Node{Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs)})
+	}
+	for pod := range s.Pods() {
+		m.Pods = append(m.Pods, encodePod(pod))
+	}
+	for p := range s.Policies() {
+		m.Policies = append(m.Policies, encodePolicy(p))
+	}
+	for id, sandbox := range s.Sandboxes() {
+		m.Sandboxes = append(m.Sandboxes, &adminv1.Sandbox{
+			Id: id, Pod: encodePod(sandbox.Pod), Addresses: Addrs(sandbox.Addrs), Since: timestamppb.New(sandbox.Since),
+		})
+	}
+	slices.SortFunc(m.Namespaces, func(a, b *adminv1.Namespace) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(m.Nodes, func(a, b *adminv1.Node) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(m.Pods, ByName)
+	slices.SortFunc(m.Policies, ByName)
+	slices.SortFunc(m.Sandboxes, func(a, b *adminv1.Sandbox) int { return cmp.Or(ByName(a.Pod, b.Pod), cmp.Compare(a.Id, b.Id)) })
+	return m
+}
+
+type named interface {
+	GetNamespace() string
+	GetName() string
+}
+
+// ByName orders messages by namespace, then name.
+func ByName[M named](a, b M) int {
+	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
+}
+
+func encodePod(p *cluster.Pod) *adminv1.Pod {
+	return &adminv1.Pod{
+		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
+		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating,
+		Ports: each(p.Ports, func(port cluster.NamedPort) *adminv1.NamedPort {
+			return &adminv1.NamedPort{Name: port.Name, Protocol: uint32(port.Protocol), Port: uint32(port.Port)}
+		}),
+		Claims: each(p.Claims, func(c cluster.Claim) *adminv1.Claim {
+			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since)}
+		}),
+	}
+}
+
+func encodePolicy(p *cluster.Policy) *adminv1.Policy {
+	side := func(dir cluster.Direction) *adminv1.Rules {
+		return &adminv1.Rules{Isolates: p.Sides[dir].Isolates, Rules: each(p.Sides[dir].Rules, encodeRule)}
+	}
+	return &adminv1.Policy{
+		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Tier: p.Tier.String(), Priority: p.Priority, Audit: p.Audit,
+		Subject: encodePodSelector(&p.Subject), Ingress: side(cluster.Ingress), Egress: side(cluster.Egress),
+	}
+}
+
+func encodeRule(r cluster.Rule) *adminv1.Rule {
+	return &adminv1.Rule{
+		Name: r.Name, Action: r.Action.String(), AnyPeer: r.AnyPeer, AnyPort: r.AnyPort, Peers: each(r.Peers, encodePeer),
+		Ports: each(r.Ports, func(p cluster.Port) *adminv1.Port {
+			return &adminv1.Port{Protocol: uint32(p.Protocol), First: uint32(p.First), Last: uint32(p.Last), Name: p.Name}
+		}),
+	}
+}
+
+func encodePeer(p cluster.Peer) *adminv1.Peer {
+	switch {
+	case p.Pods != nil:
+		return &adminv1.Peer{Kind: &adminv1.Peer_Pods{Pods: encodePodSelector(p.Pods)}}
+	case p.Block != nil:
+		block := &adminv1.Block{Network: p.Block.Net.String(), Except: each(p.Block.Except, netip.Prefix.String)}
+		return &adminv1.Peer{Kind: &adminv1.Peer_Block{Block: block}}
+	case p.Nodes != nil:
+		return &adminv1.Peer{Kind: &adminv1.Peer_Nodes{Nodes: encodeSelector(p.Nodes)}}
+	default:
+		return &adminv1.Peer{Kind: &adminv1.Peer_Domain{Domain: p.Domain}}
+	}
+}
+
+func encodePodSelector(s *cluster.PodSelector) *adminv1.PodSelector {
+	return &adminv1.PodSelector{Namespace: s.Namespace, Namespaces: encodeSelector(s.Namespaces), Pods: encodeSelector(s.Pods)}
+}
+
+func encodeSelector(s labels.Selector) *adminv1.Selector {
+	if s == nil {
+		return nil
+	}
+	requirements, selectable := s.Requirements()
+	return &adminv1.Selector{
+		Nothing: !selectable,
+		Requirements: each(requirements, func(r labels.Requirement) *adminv1.Requirement {
+			return &adminv1.Requirement{Key: r.Key(), Operator: string(r.Operator()), Values: r.ValuesUnsorted()}
+		}),
+	}
+}
