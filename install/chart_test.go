@@ -1,0 +1,201 @@
+// Package install_test checks what the chart renders. conformance/cluster runs it.
+package install_test
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/install/internal/kube"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func run(t *testing.T, program string, args ...string) string {
+	t.Helper()
+	out, err := exec.Command(program, args...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s %v: %v\n%s", program, args, err, out)
+	}
+	return string(out)
+}
+
+// template returns the command that renders a chart with the given values.
+func template(t *testing.T, chart, values string, args ...string) *exec.Cmd {
+	t.Helper()
+	helm, err := exec.LookPath("helm")
+	if err != nil {
+		if helm, err = exec.LookPath("../.cache/tools/bin/helm"); err != nil {
+			t.Fatal("helm is missing: run make tools")
+		}
+	}
+	cmd := exec.Command(helm, append([]string{"template", "latch", chart, "--kube-version=1.30.0", "--values=-"}, args...)...)
+	cmd.Stdin = strings.NewReader(values)
+	return cmd
+}
+
+func render(t *testing.T, chart, file, values string) []string {
+	t.Helper()
+	cmd := template(t, chart, values, "--show-only=templates/"+file)
+	var stderr bytes.Buffer
+	cmd.Stderr = &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("render %s: %v\n%s", file, err, &stderr)
+	}
+	return strings.Split(string(out), "\n---\n")
+}
+
+func podOf(t *testing.T, file, values string) corev1.PodSpec {
+	t.Helper()
+	for _, document := range render(t, "chart", file, values) {
+		if strings.Contains(document, "\nkind: DaemonSet\n") {
+			var set appsv1.DaemonSet
+			must(t, yaml.UnmarshalStrict([]byte(document), &set))
+			return set.Spec.Template.Spec
+		}
+	}
+	t.Fatalf("%s has no DaemonSet", file)
+	return corev1.PodSpec{}
+}
+
+func TestManifestsAreCurrent(t *testing.T) {
+	dir := t.TempDir()
+	run(t, "make", "-C", "..", "manifests", "MANIFESTS="+dir)
+	// Versions of Helm differ in the blank lines between documents.
+	if out, err := exec.Command("diff", "-ruB", "manifests", dir).CombinedOutput(); err != nil {
+		t.Errorf("run make manifests: %v\n%s", err, out)
+	}
+}
+
+func TestValuesBecomeFlags(t *testing.T) {
+	pod := podOf(t, "daemonset.yaml", `
+image: {repository: registry.example/latch, tag: "2", digest: "sha256:`+strings.Repeat("a", 64)+`"}
+paths: {run: /run/other, bpffs: /run/bpf/, netns: [/run/netns, /run/containerd/netns]}
+apiServer: {host: "fd00::1", port: 443}
+metrics: {port: 9000, expose: true}
+dns: {trustedResolvers: [10.96.0.10, "fd00:96::/112"]}
+latchd:
+  logLevel: debug
+  audit: true
+  routingNamespaces: [vpn, edge]
+  tcHook: clsact
+  verdictHook: xt_bpf
+  maxFlows: 4000000
+  maxFlowsPerPod: 2
+  maxPendingFlows: 3
+  maxAddresses: 4
+  maxRows: 5
+  checkInterval: 1s
+  sweepInterval: 1m30s
+  timeouts: {halfClosed: 2h, other: 5m}
+  extraArgs: ["--text=a: b"]
+`)
+	latchd := pod.Containers[0]
+	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s
+		--log-level=debug --max-addresses=4 --max-flows=4000000 --max-flows-per-pod=2 --max-pending-flows=3 --max-rows=5
+		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns --routing-namespaces=vpn,edge
+		--run-dir=/run/other --sweep-interval=1m30s --tc-hook=clsact --timeout-half-closed=2h --timeout-other=5m
+		--trusted-resolvers=10.96.0.10,fd00:96::/112 --verdict-hook=xt_bpf`)
+	if !slices.Equal(latchd.Args, append(want, "--text=a: b")) {
+		t.Errorf("args = %q", latchd.Args)
+	}
+	for _, c := range pod.Containers {
+		if c.Image != "registry.example/latch:2@sha256:"+strings.Repeat("a", 64) {
+			t.Errorf("%s: image = %s", c.Name, c.Image)
+		}
+		if !slices.Contains(c.Args, "--run-dir=/run/other") ||
+			!slices.Contains(c.Env, corev1.EnvVar{Name: "KUBERNETES_SERVICE_HOST", Value: "fd00::1"}) ||
+			!slices.Contains(c.Env, corev1.EnvVar{Name: "KUBERNETES_SERVICE_PORT", Value: "443"}) {
+			t.Errorf("%s: args %q, env %v", c.Name, c.Args, c.Env)
+		}
+	}
+}
+
+func TestPresetsReachInstallAndRemoval(t *testing.T) {
+	for values, want := range map[string][2]string{
+		"preset: kind":                         {"/etc/cni/net.d", "/opt/cni/bin"},
+		"preset: rke2":                         {"/etc/cni/net.d", "/opt/cni/bin"},
+		"preset: eks":                          {"/etc/cni/net.d", "/opt/cni/bin"},
+		"preset: k3s":                          {"/var/lib/rancher/k3s/agent/etc/cni/net.d", "/var/lib/rancher/k3s/data/cni"},
+		"{preset: k3s, paths: {cniBin: /a b}}": {"/var/lib/rancher/k3s/agent/etc/cni/net.d", "/a b"},
+	} {
+		for _, file := range []string{"daemonset.yaml", "remove.yaml"} {
+			pod := podOf(t, file, values)
+			if got := [2]string{pod.Volumes[0].HostPath.Path, pod.Volumes[1].HostPath.Path}; got != want {
+				t.Errorf("%s, %s: folders = %q, want %q", values, file, got, want)
+			}
+			if placed := pod.Affinity != nil && pod.Affinity.NodeAffinity != nil; placed != (values == "preset: eks") {
+				t.Errorf("%s, %s: affinity = %v", values, file, pod.Affinity)
+			}
+		}
+	}
+}
+
+func TestBadValuesAreRefusedByName(t *testing.T) {
+	for values, want := range map[string]string{
+		"preset: gke":                              "preset",
+		"latchd: {maxflows: 1}":                    "maxflows",
+		"latchd: {maxFlows: -1}":                   "maxFlows",
+		"latchd: {timeouts: {stream: 5}}":          "stream",
+		"paths: {cniBin: opt/cni}":                 "cniBin",
+		"paths: {run: /run}":                       "run",
+		"apiServer: {host: 'https://api.example'}": "host",
+		"apiServer: {host: '10.0.0.1:6443'}":       "host",
+		"dns: {trustedResolvers: [kube-dns]}":      "trustedResolvers",
+		// Two daemons cannot share a node.
+		"updateStrategy: {rollingUpdate: {maxSurge: 1}}": "maxSurge",
+	} {
+		if out, err := template(t, "chart", values).CombinedOutput(); err == nil || !strings.Contains(string(out), want) {
+			t.Errorf("%s: got error %v and %.200s, want a refusal that names %s", values, err, out, want)
+		}
+	}
+}
+
+func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
+	policy := render(t, "chart", "admission.yaml", "")[0]
+	for _, name := range []string{api.PodCondition, kube.TaintKey} {
+		if !strings.Contains(policy, "'"+name+"'") {
+			t.Errorf("the policy does not name %s", name)
+		}
+	}
+	if out, err := template(t, "chart", "", "--kube-version=1.29.5-eks").CombinedOutput(); err == nil || !strings.Contains(string(out), "admissionPolicy.enabled=false") {
+		t.Errorf("on an old cluster: error %v, %.200s", err, out)
+	}
+}
+
+func TestCRDOutlivesTheRelease(t *testing.T) {
+	const values = "clusterNetworkPolicy: {installCRD: true}"
+	bare := filepath.Join(t.TempDir(), "chart")
+	must(t, os.CopyFS(bare, os.DirFS("chart")))
+	must(t, os.RemoveAll(bare+"/files"))
+	if out, err := template(t, bare, values).CombinedOutput(); err == nil || !strings.Contains(string(out), "make chart") {
+		t.Errorf("without the file: error %v, %.200s", err, out)
+	}
+
+	run(t, "make", "-C", "..", "chart")
+	text := render(t, "chart", "crd.yaml", values)[0]
+	var crd metav1.PartialObjectMetadata
+	must(t, yaml.Unmarshal([]byte(text), &crd))
+	if crd.Name != "clusternetworkpolicies.policy.networking.k8s.io" || crd.Annotations["helm.sh/resource-policy"] != "keep" {
+		t.Errorf("metadata = %+v", crd.ObjectMeta)
+	}
+	if !strings.Contains(text, "domainNames:") {
+		t.Error("the CRD lacks the experimental fields")
+	}
+}
