@@ -9,6 +9,7 @@ package adminv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -493,453 +494,6 @@ func (x *Endpoint) GetNode() string {
 	return ""
 }
 
-// PolicyRef names a policy.
-type PolicyRef struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// "NetworkPolicy" or "ClusterNetworkPolicy".
-	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	// Empty for a ClusterNetworkPolicy.
-	Namespace string `protobuf:"bytes,2,opt,name=namespace,proto3" json:"namespace,omitempty"`
-	Name      string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	// "Admin", "NetworkPolicy" or "Baseline".
-	Tier string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
-	// Whether it is watched and not enforced.
-	Audit         bool `protobuf:"varint,5,opt,name=audit,proto3" json:"audit,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *PolicyRef) Reset() {
-	*x = PolicyRef{}
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *PolicyRef) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*PolicyRef) ProtoMessage() {}
-
-func (x *PolicyRef) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use PolicyRef.ProtoReflect.Descriptor instead.
-func (*PolicyRef) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
-}
-
-func (x *PolicyRef) GetKind() string {
-	if x != nil {
-		return x.Kind
-	}
-	return ""
-}
-
-func (x *PolicyRef) GetNamespace() string {
-	if x != nil {
-		return x.Namespace
-	}
-	return ""
-}
-
-func (x *PolicyRef) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-func (x *PolicyRef) GetTier() string {
-	if x != nil {
-		return x.Tier
-	}
-	return ""
-}
-
-func (x *PolicyRef) GetAudit() bool {
-	if x != nil {
-		return x.Audit
-	}
-	return false
-}
-
-// RuleRef names a rule. The direction is that of the message that holds it.
-type RuleRef struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Policy *PolicyRef             `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
-	// Its place in the policy's ingress or egress list, from 0.
-	Index uint32 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
-	// Only rules of a ClusterNetworkPolicy can have a name.
-	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *RuleRef) Reset() {
-	*x = RuleRef{}
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *RuleRef) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*RuleRef) ProtoMessage() {}
-
-func (x *RuleRef) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use RuleRef.ProtoReflect.Descriptor instead.
-func (*RuleRef) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
-}
-
-func (x *RuleRef) GetPolicy() *PolicyRef {
-	if x != nil {
-		return x.Policy
-	}
-	return nil
-}
-
-func (x *RuleRef) GetIndex() uint32 {
-	if x != nil {
-		return x.Index
-	}
-	return 0
-}
-
-func (x *RuleRef) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-// Party is one end of a connection.
-type Party struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// "pod", "node", or "external" for an address that neither has. Pods on the
-	// host's network, and traffic masqueraded to a node, are "node".
-	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	// Empty for a pod that has none yet.
-	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	// 0 if it is not known, or the protocol has no ports.
-	Port      uint32 `protobuf:"varint,3,opt,name=port,proto3" json:"port,omitempty"`
-	Namespace string `protobuf:"bytes,4,opt,name=namespace,proto3" json:"namespace,omitempty"`
-	Pod       string `protobuf:"bytes,5,opt,name=pod,proto3" json:"pod,omitempty"`
-	// What runs the pod, such as "Deployment/web".
-	Workload string `protobuf:"bytes,6,opt,name=workload,proto3" json:"workload,omitempty"`
-	// The node that it is, or that the pod runs on.
-	Node          string `protobuf:"bytes,7,opt,name=node,proto3" json:"node,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Party) Reset() {
-	*x = Party{}
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Party) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Party) ProtoMessage() {}
-
-func (x *Party) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Party.ProtoReflect.Descriptor instead.
-func (*Party) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
-}
-
-func (x *Party) GetKind() string {
-	if x != nil {
-		return x.Kind
-	}
-	return ""
-}
-
-func (x *Party) GetAddress() string {
-	if x != nil {
-		return x.Address
-	}
-	return ""
-}
-
-func (x *Party) GetPort() uint32 {
-	if x != nil {
-		return x.Port
-	}
-	return 0
-}
-
-func (x *Party) GetNamespace() string {
-	if x != nil {
-		return x.Namespace
-	}
-	return ""
-}
-
-func (x *Party) GetPod() string {
-	if x != nil {
-		return x.Pod
-	}
-	return ""
-}
-
-func (x *Party) GetWorkload() string {
-	if x != nil {
-		return x.Workload
-	}
-	return ""
-}
-
-func (x *Party) GetNode() string {
-	if x != nil {
-		return x.Node
-	}
-	return ""
-}
-
-// Decision is what one side's policy says.
-type Decision struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// "allow" or "deny".
-	Verdict string `protobuf:"bytes,1,opt,name=verdict,proto3" json:"verdict,omitempty"`
-	// "rule"          a rule matched
-	// "isolated"      policies isolate the pod and none of their rules matched
-	// "not-isolated"  no policy decided
-	// "not-a-pod"     policy does not apply to this end
-	// "own-node"      a pod always admits its node
-	// "self"          NetworkPolicy cannot isolate a pod from itself
-	Reason string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
-	// Set if the reason is "rule".
-	Rule *RuleRef `protobuf:"bytes,3,opt,name=rule,proto3" json:"rule,omitempty"`
-	// The policies that isolate the pod, if the reason is "isolated" or "self".
-	Isolating []*PolicyRef `protobuf:"bytes,4,rep,name=isolating,proto3" json:"isolating,omitempty"`
-	// The Pass rules that ended earlier tiers.
-	Passed []*RuleRef `protobuf:"bytes,5,rep,name=passed,proto3" json:"passed,omitempty"`
-	// In an explained denial, the rules that came nearest to allowing it.
-	Nearest       []*NearMiss `protobuf:"bytes,6,rep,name=nearest,proto3" json:"nearest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Decision) Reset() {
-	*x = Decision{}
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Decision) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Decision) ProtoMessage() {}
-
-func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Decision.ProtoReflect.Descriptor instead.
-func (*Decision) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *Decision) GetVerdict() string {
-	if x != nil {
-		return x.Verdict
-	}
-	return ""
-}
-
-func (x *Decision) GetReason() string {
-	if x != nil {
-		return x.Reason
-	}
-	return ""
-}
-
-func (x *Decision) GetRule() *RuleRef {
-	if x != nil {
-		return x.Rule
-	}
-	return nil
-}
-
-func (x *Decision) GetIsolating() []*PolicyRef {
-	if x != nil {
-		return x.Isolating
-	}
-	return nil
-}
-
-func (x *Decision) GetPassed() []*RuleRef {
-	if x != nil {
-		return x.Passed
-	}
-	return nil
-}
-
-func (x *Decision) GetNearest() []*NearMiss {
-	if x != nil {
-		return x.Nearest
-	}
-	return nil
-}
-
-// NearMiss is a rule that accepts, and why it did not accept a connection.
-type NearMiss struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Rule          *RuleRef               `protobuf:"bytes,1,opt,name=rule,proto3" json:"rule,omitempty"`
-	Misses        []*Miss                `protobuf:"bytes,2,rep,name=misses,proto3" json:"misses,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *NearMiss) Reset() {
-	*x = NearMiss{}
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *NearMiss) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*NearMiss) ProtoMessage() {}
-
-func (x *NearMiss) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use NearMiss.ProtoReflect.Descriptor instead.
-func (*NearMiss) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
-}
-
-func (x *NearMiss) GetRule() *RuleRef {
-	if x != nil {
-		return x.Rule
-	}
-	return nil
-}
-
-func (x *NearMiss) GetMisses() []*Miss {
-	if x != nil {
-		return x.Misses
-	}
-	return nil
-}
-
-type Miss struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// "port", "label", "namespace", "address", "domain", "peer" (the wrong sort
-	// of peer) or "order" (an earlier rule decides).
-	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	// A phrase for people. Its wording may change.
-	Detail        string `protobuf:"bytes,2,opt,name=detail,proto3" json:"detail,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Miss) Reset() {
-	*x = Miss{}
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Miss) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Miss) ProtoMessage() {}
-
-func (x *Miss) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Miss.ProtoReflect.Descriptor instead.
-func (*Miss) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
-}
-
-func (x *Miss) GetKind() string {
-	if x != nil {
-		return x.Kind
-	}
-	return ""
-}
-
-func (x *Miss) GetDetail() string {
-	if x != nil {
-		return x.Detail
-	}
-	return ""
-}
-
 type ExplainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each end is NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME or an IP address.
@@ -959,7 +513,7 @@ type ExplainRequest struct {
 
 func (x *ExplainRequest) Reset() {
 	*x = ExplainRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +525,7 @@ func (x *ExplainRequest) String() string {
 func (*ExplainRequest) ProtoMessage() {}
 
 func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +538,7 @@ func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainRequest.ProtoReflect.Descriptor instead.
 func (*ExplainRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ExplainRequest) GetFrom() string {
@@ -1044,7 +598,7 @@ type ExplainResponse struct {
 
 func (x *ExplainResponse) Reset() {
 	*x = ExplainResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +610,7 @@ func (x *ExplainResponse) String() string {
 func (*ExplainResponse) ProtoMessage() {}
 
 func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +623,7 @@ func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainResponse.ProtoReflect.Descriptor instead.
 func (*ExplainResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ExplainResponse) GetVerdict() string {
@@ -1142,7 +696,7 @@ type Side struct {
 
 func (x *Side) Reset() {
 	*x = Side{}
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +708,7 @@ func (x *Side) String() string {
 func (*Side) ProtoMessage() {}
 
 func (x *Side) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +721,7 @@ func (x *Side) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Side.ProtoReflect.Descriptor instead.
 func (*Side) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Side) GetEnforced() *Decision {
@@ -1205,7 +759,7 @@ type KernelAnswer struct {
 
 func (x *KernelAnswer) Reset() {
 	*x = KernelAnswer{}
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +771,7 @@ func (x *KernelAnswer) String() string {
 func (*KernelAnswer) ProtoMessage() {}
 
 func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +784,7 @@ func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelAnswer.ProtoReflect.Descriptor instead.
 func (*KernelAnswer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *KernelAnswer) GetNode() string {
@@ -1254,6 +808,478 @@ func (x *KernelAnswer) GetAgrees() bool {
 	return false
 }
 
+type StreamFlowsRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Filter *FlowFilter            `protobuf:"bytes,1,opt,name=filter,proto3" json:"filter,omitempty"`
+	// Keep the stream open for new records.
+	Follow bool `protobuf:"varint,2,opt,name=follow,proto3" json:"follow,omitempty"`
+	// Of the recent records that match, send at most this many: the latest.
+	Last *uint32 `protobuf:"varint,3,opt,name=last,proto3,oneof" json:"last,omitempty"`
+	// Leave out records older than this.
+	Since         *durationpb.Duration `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StreamFlowsRequest) Reset() {
+	*x = StreamFlowsRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StreamFlowsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StreamFlowsRequest) ProtoMessage() {}
+
+func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StreamFlowsRequest.ProtoReflect.Descriptor instead.
+func (*StreamFlowsRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *StreamFlowsRequest) GetFilter() *FlowFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *StreamFlowsRequest) GetFollow() bool {
+	if x != nil {
+		return x.Follow
+	}
+	return false
+}
+
+func (x *StreamFlowsRequest) GetLast() uint32 {
+	if x != nil && x.Last != nil {
+		return *x.Last
+	}
+	return 0
+}
+
+func (x *StreamFlowsRequest) GetSince() *durationpb.Duration {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+type StreamFlowsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Flows []*Flow                `protobuf:"bytes,1,rep,name=flows,proto3" json:"flows,omitempty"`
+	// How many records, matching or not, were lost since the previous message:
+	// in the kernel, or because this reader was too slow. The first message
+	// counts those that the kernel has lost since the daemon started.
+	Lost          uint64 `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StreamFlowsResponse) Reset() {
+	*x = StreamFlowsResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StreamFlowsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StreamFlowsResponse) ProtoMessage() {}
+
+func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StreamFlowsResponse.ProtoReflect.Descriptor instead.
+func (*StreamFlowsResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *StreamFlowsResponse) GetFlows() []*Flow {
+	if x != nil {
+		return x.Flows
+	}
+	return nil
+}
+
+func (x *StreamFlowsResponse) GetLost() uint64 {
+	if x != nil {
+		return x.Lost
+	}
+	return 0
+}
+
+type ListConnectionsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its verdicts may be "allow" and "cut".
+	Filter        *FlowFilter `protobuf:"bytes,1,opt,name=filter,proto3" json:"filter,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListConnectionsRequest) Reset() {
+	*x = ListConnectionsRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListConnectionsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListConnectionsRequest) ProtoMessage() {}
+
+func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
+func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+type ListConnectionsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Connections   []*Connection          `protobuf:"bytes,1,rep,name=connections,proto3" json:"connections,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListConnectionsResponse) Reset() {
+	*x = ListConnectionsResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListConnectionsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListConnectionsResponse) ProtoMessage() {}
+
+func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
+func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ListConnectionsResponse) GetConnections() []*Connection {
+	if x != nil {
+		return x.Connections
+	}
+	return nil
+}
+
+type ListMapsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListMapsRequest) Reset() {
+	*x = ListMapsRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListMapsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListMapsRequest) ProtoMessage() {}
+
+func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
+func (*ListMapsRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+}
+
+type ListMapsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Maps          []*Map                 `protobuf:"bytes,2,rep,name=maps,proto3" json:"maps,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListMapsResponse) Reset() {
+	*x = ListMapsResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListMapsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListMapsResponse) ProtoMessage() {}
+
+func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
+func (*ListMapsResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *ListMapsResponse) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *ListMapsResponse) GetMaps() []*Map {
+	if x != nil {
+		return x.Maps
+	}
+	return nil
+}
+
+// Map is one of the kernel's maps.
+type Map struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The kernel's kind of map, such as "Hash". An "LRUHash" evicts when full.
+	Type string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
+	// How many entries it holds. Absent for arrays and rings, which do not fill up.
+	Entries  *uint32 `protobuf:"varint,3,opt,name=entries,proto3,oneof" json:"entries,omitempty"`
+	Capacity uint32  `protobuf:"varint,4,opt,name=capacity,proto3" json:"capacity,omitempty"`
+	// The memory that the kernel charges for it.
+	Bytes         uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Map) Reset() {
+	*x = Map{}
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Map) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Map) ProtoMessage() {}
+
+func (x *Map) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Map.ProtoReflect.Descriptor instead.
+func (*Map) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Map) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Map) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Map) GetEntries() uint32 {
+	if x != nil && x.Entries != nil {
+		return *x.Entries
+	}
+	return 0
+}
+
+func (x *Map) GetCapacity() uint32 {
+	if x != nil {
+		return x.Capacity
+	}
+	return 0
+}
+
+func (x *Map) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+type VerifyRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VerifyRequest) Reset() {
+	*x = VerifyRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VerifyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VerifyRequest) ProtoMessage() {}
+
+func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
+func (*VerifyRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+}
+
+type VerifyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// How the kernel differs, for people. Empty if it does not.
+	Differences   []string `protobuf:"bytes,2,rep,name=differences,proto3" json:"differences,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VerifyResponse) Reset() {
+	*x = VerifyResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VerifyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VerifyResponse) ProtoMessage() {}
+
+func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
+func (*VerifyResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *VerifyResponse) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *VerifyResponse) GetDifferences() []string {
+	if x != nil {
+		return x.Differences
+	}
+	return nil
+}
+
 type GetModelRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1262,7 +1288,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1300,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1313,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 type GetModelResponse struct {
@@ -1299,7 +1325,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1311,7 +1337,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1324,7 +1350,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -1338,7 +1364,7 @@ var File_admin_v1_admin_proto protoreflect.FileDescriptor
 
 const file_admin_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x14admin/v1/admin.proto\x12\x0elatch.admin.v1\x1a\x14admin/v1/model.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
+	"\x14admin/v1/admin.proto\x12\x0elatch.admin.v1\x1a\x14admin/v1/flows.proto\x1a\x14admin/v1/model.proto\x1a\x16admin/v1/verdict.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
 	"\rStatusRequest\"\xed\x03\n" +
 	"\x0eStatusResponse\x12\x14\n" +
 	"\x05ready\x18\x01 \x01(\bR\x05ready\x12\x12\n" +
@@ -1381,38 +1407,7 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x0fegress_isolated\x18\t \x01(\bR\x0eegressIsolated\x125\n" +
 	"\bpolicies\x18\n" +
 	" \x03(\v2\x19.latch.admin.v1.PolicyRefR\bpolicies\x12\x12\n" +
-	"\x04node\x18\v \x01(\tR\x04node\"{\n" +
-	"\tPolicyRef\x12\x12\n" +
-	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x1c\n" +
-	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
-	"\x04name\x18\x03 \x01(\tR\x04name\x12\x12\n" +
-	"\x04tier\x18\x04 \x01(\tR\x04tier\x12\x14\n" +
-	"\x05audit\x18\x05 \x01(\bR\x05audit\"f\n" +
-	"\aRuleRef\x121\n" +
-	"\x06policy\x18\x01 \x01(\v2\x19.latch.admin.v1.PolicyRefR\x06policy\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\rR\x05index\x12\x12\n" +
-	"\x04name\x18\x03 \x01(\tR\x04name\"\xa9\x01\n" +
-	"\x05Party\x12\x12\n" +
-	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
-	"\x04port\x18\x03 \x01(\rR\x04port\x12\x1c\n" +
-	"\tnamespace\x18\x04 \x01(\tR\tnamespace\x12\x10\n" +
-	"\x03pod\x18\x05 \x01(\tR\x03pod\x12\x1a\n" +
-	"\bworkload\x18\x06 \x01(\tR\bworkload\x12\x12\n" +
-	"\x04node\x18\a \x01(\tR\x04node\"\x87\x02\n" +
-	"\bDecision\x12\x18\n" +
-	"\averdict\x18\x01 \x01(\tR\averdict\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\x12+\n" +
-	"\x04rule\x18\x03 \x01(\v2\x17.latch.admin.v1.RuleRefR\x04rule\x127\n" +
-	"\tisolating\x18\x04 \x03(\v2\x19.latch.admin.v1.PolicyRefR\tisolating\x12/\n" +
-	"\x06passed\x18\x05 \x03(\v2\x17.latch.admin.v1.RuleRefR\x06passed\x122\n" +
-	"\anearest\x18\x06 \x03(\v2\x18.latch.admin.v1.NearMissR\anearest\"e\n" +
-	"\bNearMiss\x12+\n" +
-	"\x04rule\x18\x01 \x01(\v2\x17.latch.admin.v1.RuleRefR\x04rule\x12,\n" +
-	"\x06misses\x18\x02 \x03(\v2\x14.latch.admin.v1.MissR\x06misses\"2\n" +
-	"\x04Miss\x12\x12\n" +
-	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x16\n" +
-	"\x06detail\x18\x02 \x01(\tR\x06detail\"v\n" +
+	"\x04node\x18\v \x01(\tR\x04node\"v\n" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x12\n" +
@@ -1435,14 +1430,47 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\fKernelAnswer\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\averdict\x18\x02 \x01(\tR\averdict\x12\x16\n" +
-	"\x06agrees\x18\x03 \x01(\bR\x06agrees\"\x11\n" +
+	"\x06agrees\x18\x03 \x01(\bR\x06agrees\"\xb3\x01\n" +
+	"\x12StreamFlowsRequest\x122\n" +
+	"\x06filter\x18\x01 \x01(\v2\x1a.latch.admin.v1.FlowFilterR\x06filter\x12\x16\n" +
+	"\x06follow\x18\x02 \x01(\bR\x06follow\x12\x17\n" +
+	"\x04last\x18\x03 \x01(\rH\x00R\x04last\x88\x01\x01\x12/\n" +
+	"\x05since\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x05sinceB\a\n" +
+	"\x05_last\"U\n" +
+	"\x13StreamFlowsResponse\x12*\n" +
+	"\x05flows\x18\x01 \x03(\v2\x14.latch.admin.v1.FlowR\x05flows\x12\x12\n" +
+	"\x04lost\x18\x02 \x01(\x04R\x04lost\"L\n" +
+	"\x16ListConnectionsRequest\x122\n" +
+	"\x06filter\x18\x01 \x01(\v2\x1a.latch.admin.v1.FlowFilterR\x06filter\"W\n" +
+	"\x17ListConnectionsResponse\x12<\n" +
+	"\vconnections\x18\x01 \x03(\v2\x1a.latch.admin.v1.ConnectionR\vconnections\"\x11\n" +
+	"\x0fListMapsRequest\"O\n" +
+	"\x10ListMapsResponse\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12'\n" +
+	"\x04maps\x18\x02 \x03(\v2\x13.latch.admin.v1.MapR\x04maps\"\x8a\x01\n" +
+	"\x03Map\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\x12\x1d\n" +
+	"\aentries\x18\x03 \x01(\rH\x00R\aentries\x88\x01\x01\x12\x1a\n" +
+	"\bcapacity\x18\x04 \x01(\rR\bcapacity\x12\x14\n" +
+	"\x05bytes\x18\x05 \x01(\x04R\x05bytesB\n" +
+	"\n" +
+	"\b_entries\"\x0f\n" +
+	"\rVerifyRequest\"F\n" +
+	"\x0eVerifyResponse\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12 \n" +
+	"\vdifferences\x18\x02 \x03(\tR\vdifferences\"\x11\n" +
 	"\x0fGetModelRequest\"?\n" +
 	"\x10GetModelResponse\x12+\n" +
-	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\xd0\x02\n" +
+	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\xa8\x05\n" +
 	"\fAdminService\x12G\n" +
 	"\x06Status\x12\x1d.latch.admin.v1.StatusRequest\x1a\x1e.latch.admin.v1.StatusResponse\x12\\\n" +
 	"\rListEndpoints\x12$.latch.admin.v1.ListEndpointsRequest\x1a%.latch.admin.v1.ListEndpointsResponse\x12J\n" +
-	"\aExplain\x12\x1e.latch.admin.v1.ExplainRequest\x1a\x1f.latch.admin.v1.ExplainResponse\x12M\n" +
+	"\aExplain\x12\x1e.latch.admin.v1.ExplainRequest\x1a\x1f.latch.admin.v1.ExplainResponse\x12X\n" +
+	"\vStreamFlows\x12\".latch.admin.v1.StreamFlowsRequest\x1a#.latch.admin.v1.StreamFlowsResponse0\x01\x12d\n" +
+	"\x0fListConnections\x12&.latch.admin.v1.ListConnectionsRequest\x1a'.latch.admin.v1.ListConnectionsResponse0\x01\x12M\n" +
+	"\bListMaps\x12\x1f.latch.admin.v1.ListMapsRequest\x1a .latch.admin.v1.ListMapsResponse\x12G\n" +
+	"\x06Verify\x12\x1d.latch.admin.v1.VerifyRequest\x1a\x1e.latch.admin.v1.VerifyResponse\x12M\n" +
 	"\bGetModel\x12\x1f.latch.admin.v1.GetModelRequest\x1a .latch.admin.v1.GetModelResponseB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
 
 var (
@@ -1457,64 +1485,81 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_admin_v1_admin_proto_goTypes = []any{
-	(*StatusRequest)(nil),         // 0: latch.admin.v1.StatusRequest
-	(*StatusResponse)(nil),        // 1: latch.admin.v1.StatusResponse
-	(*SourceStatus)(nil),          // 2: latch.admin.v1.SourceStatus
-	(*ListEndpointsRequest)(nil),  // 3: latch.admin.v1.ListEndpointsRequest
-	(*ListEndpointsResponse)(nil), // 4: latch.admin.v1.ListEndpointsResponse
-	(*Endpoint)(nil),              // 5: latch.admin.v1.Endpoint
-	(*PolicyRef)(nil),             // 6: latch.admin.v1.PolicyRef
-	(*RuleRef)(nil),               // 7: latch.admin.v1.RuleRef
-	(*Party)(nil),                 // 8: latch.admin.v1.Party
-	(*Decision)(nil),              // 9: latch.admin.v1.Decision
-	(*NearMiss)(nil),              // 10: latch.admin.v1.NearMiss
-	(*Miss)(nil),                  // 11: latch.admin.v1.Miss
-	(*ExplainRequest)(nil),        // 12: latch.admin.v1.ExplainRequest
-	(*ExplainResponse)(nil),       // 13: latch.admin.v1.ExplainResponse
-	(*Side)(nil),                  // 14: latch.admin.v1.Side
-	(*KernelAnswer)(nil),          // 15: latch.admin.v1.KernelAnswer
-	(*GetModelRequest)(nil),       // 16: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),      // 17: latch.admin.v1.GetModelResponse
-	nil,                           // 18: latch.admin.v1.StatusResponse.CountersEntry
-	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
-	(*Model)(nil),                 // 20: latch.admin.v1.Model
+	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
+	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
+	(*SourceStatus)(nil),            // 2: latch.admin.v1.SourceStatus
+	(*ListEndpointsRequest)(nil),    // 3: latch.admin.v1.ListEndpointsRequest
+	(*ListEndpointsResponse)(nil),   // 4: latch.admin.v1.ListEndpointsResponse
+	(*Endpoint)(nil),                // 5: latch.admin.v1.Endpoint
+	(*ExplainRequest)(nil),          // 6: latch.admin.v1.ExplainRequest
+	(*ExplainResponse)(nil),         // 7: latch.admin.v1.ExplainResponse
+	(*Side)(nil),                    // 8: latch.admin.v1.Side
+	(*KernelAnswer)(nil),            // 9: latch.admin.v1.KernelAnswer
+	(*StreamFlowsRequest)(nil),      // 10: latch.admin.v1.StreamFlowsRequest
+	(*StreamFlowsResponse)(nil),     // 11: latch.admin.v1.StreamFlowsResponse
+	(*ListConnectionsRequest)(nil),  // 12: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 13: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 14: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 15: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 16: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 17: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 18: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 19: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 20: latch.admin.v1.GetModelResponse
+	nil,                             // 21: latch.admin.v1.StatusResponse.CountersEntry
+	(*timestamppb.Timestamp)(nil),   // 22: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 23: latch.admin.v1.PolicyRef
+	(*Party)(nil),                   // 24: latch.admin.v1.Party
+	(*Decision)(nil),                // 25: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 26: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 27: google.protobuf.Duration
+	(*Flow)(nil),                    // 28: latch.admin.v1.Flow
+	(*Connection)(nil),              // 29: latch.admin.v1.Connection
+	(*Model)(nil),                   // 30: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	18, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	19, // 2: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	21, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	22, // 2: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
 	5,  // 3: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
-	6,  // 4: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
-	6,  // 5: latch.admin.v1.RuleRef.policy:type_name -> latch.admin.v1.PolicyRef
-	7,  // 6: latch.admin.v1.Decision.rule:type_name -> latch.admin.v1.RuleRef
-	6,  // 7: latch.admin.v1.Decision.isolating:type_name -> latch.admin.v1.PolicyRef
-	7,  // 8: latch.admin.v1.Decision.passed:type_name -> latch.admin.v1.RuleRef
-	10, // 9: latch.admin.v1.Decision.nearest:type_name -> latch.admin.v1.NearMiss
-	7,  // 10: latch.admin.v1.NearMiss.rule:type_name -> latch.admin.v1.RuleRef
-	11, // 11: latch.admin.v1.NearMiss.misses:type_name -> latch.admin.v1.Miss
-	8,  // 12: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	8,  // 13: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
-	14, // 14: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
-	14, // 15: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
-	9,  // 16: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	9,  // 17: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
-	15, // 18: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	20, // 19: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 20: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	3,  // 21: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	12, // 22: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	16, // 23: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 24: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	4,  // 25: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	13, // 26: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	17, // 27: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	24, // [24:28] is the sub-list for method output_type
-	20, // [20:24] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	23, // 4: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	24, // 5: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	24, // 6: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	8,  // 7: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
+	8,  // 8: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
+	25, // 9: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	25, // 10: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	9,  // 11: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
+	26, // 12: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	27, // 13: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	28, // 14: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	26, // 15: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	29, // 16: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	16, // 17: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	30, // 18: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 19: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	3,  // 20: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	6,  // 21: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	10, // 22: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	12, // 23: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	14, // 24: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	17, // 25: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	19, // 26: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 27: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	4,  // 28: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	7,  // 29: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	11, // 30: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	13, // 31: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	15, // 32: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	18, // 33: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	20, // 34: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	27, // [27:35] is the sub-list for method output_type
+	19, // [19:27] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -1522,14 +1567,18 @@ func file_admin_v1_admin_proto_init() {
 	if File_admin_v1_admin_proto != nil {
 		return
 	}
+	file_admin_v1_flows_proto_init()
 	file_admin_v1_model_proto_init()
+	file_admin_v1_verdict_proto_init()
+	file_admin_v1_admin_proto_msgTypes[10].OneofWrappers = []any{}
+	file_admin_v1_admin_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

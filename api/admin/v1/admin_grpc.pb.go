@@ -19,10 +19,14 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AdminService_Status_FullMethodName        = "/latch.admin.v1.AdminService/Status"
-	AdminService_ListEndpoints_FullMethodName = "/latch.admin.v1.AdminService/ListEndpoints"
-	AdminService_Explain_FullMethodName       = "/latch.admin.v1.AdminService/Explain"
-	AdminService_GetModel_FullMethodName      = "/latch.admin.v1.AdminService/GetModel"
+	AdminService_Status_FullMethodName          = "/latch.admin.v1.AdminService/Status"
+	AdminService_ListEndpoints_FullMethodName   = "/latch.admin.v1.AdminService/ListEndpoints"
+	AdminService_Explain_FullMethodName         = "/latch.admin.v1.AdminService/Explain"
+	AdminService_StreamFlows_FullMethodName     = "/latch.admin.v1.AdminService/StreamFlows"
+	AdminService_ListConnections_FullMethodName = "/latch.admin.v1.AdminService/ListConnections"
+	AdminService_ListMaps_FullMethodName        = "/latch.admin.v1.AdminService/ListMaps"
+	AdminService_Verify_FullMethodName          = "/latch.admin.v1.AdminService/Verify"
+	AdminService_GetModel_FullMethodName        = "/latch.admin.v1.AdminService/GetModel"
 )
 
 // AdminServiceClient is the client API for AdminService service.
@@ -47,6 +51,15 @@ type AdminServiceClient interface {
 	ListEndpoints(ctx context.Context, in *ListEndpointsRequest, opts ...grpc.CallOption) (*ListEndpointsResponse, error)
 	// Explain says what policy makes of a new connection, and why.
 	Explain(ctx context.Context, in *ExplainRequest, opts ...grpc.CallOption) (*ExplainResponse, error)
+	// StreamFlows sends recent flow records, oldest first, and then perhaps new
+	// ones. A reader that falls behind is told how many it missed.
+	StreamFlows(ctx context.Context, in *StreamFlowsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamFlowsResponse], error)
+	// ListConnections sends the entries of the kernel's flow table, in batches.
+	ListConnections(ctx context.Context, in *ListConnectionsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListConnectionsResponse], error)
+	// ListMaps reports the size and fill of the kernel's maps.
+	ListMaps(ctx context.Context, in *ListMapsRequest, opts ...grpc.CallOption) (*ListMapsResponse, error)
+	// Verify compares the kernel's maps and hooks with what should be there.
+	Verify(ctx context.Context, in *VerifyRequest, opts ...grpc.CallOption) (*VerifyResponse, error)
 	// GetModel returns the cluster as this daemon knows it. The answer can be
 	// larger than gRPC's default limit on messages.
 	GetModel(ctx context.Context, in *GetModelRequest, opts ...grpc.CallOption) (*GetModelResponse, error)
@@ -90,6 +103,64 @@ func (c *adminServiceClient) Explain(ctx context.Context, in *ExplainRequest, op
 	return out, nil
 }
 
+func (c *adminServiceClient) StreamFlows(ctx context.Context, in *StreamFlowsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamFlowsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[0], AdminService_StreamFlows_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[StreamFlowsRequest, StreamFlowsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_StreamFlowsClient = grpc.ServerStreamingClient[StreamFlowsResponse]
+
+func (c *adminServiceClient) ListConnections(ctx context.Context, in *ListConnectionsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListConnectionsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &AdminService_ServiceDesc.Streams[1], AdminService_ListConnections_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ListConnectionsRequest, ListConnectionsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_ListConnectionsClient = grpc.ServerStreamingClient[ListConnectionsResponse]
+
+func (c *adminServiceClient) ListMaps(ctx context.Context, in *ListMapsRequest, opts ...grpc.CallOption) (*ListMapsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListMapsResponse)
+	err := c.cc.Invoke(ctx, AdminService_ListMaps_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) Verify(ctx context.Context, in *VerifyRequest, opts ...grpc.CallOption) (*VerifyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(VerifyResponse)
+	err := c.cc.Invoke(ctx, AdminService_Verify_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) GetModel(ctx context.Context, in *GetModelRequest, opts ...grpc.CallOption) (*GetModelResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetModelResponse)
@@ -122,6 +193,15 @@ type AdminServiceServer interface {
 	ListEndpoints(context.Context, *ListEndpointsRequest) (*ListEndpointsResponse, error)
 	// Explain says what policy makes of a new connection, and why.
 	Explain(context.Context, *ExplainRequest) (*ExplainResponse, error)
+	// StreamFlows sends recent flow records, oldest first, and then perhaps new
+	// ones. A reader that falls behind is told how many it missed.
+	StreamFlows(*StreamFlowsRequest, grpc.ServerStreamingServer[StreamFlowsResponse]) error
+	// ListConnections sends the entries of the kernel's flow table, in batches.
+	ListConnections(*ListConnectionsRequest, grpc.ServerStreamingServer[ListConnectionsResponse]) error
+	// ListMaps reports the size and fill of the kernel's maps.
+	ListMaps(context.Context, *ListMapsRequest) (*ListMapsResponse, error)
+	// Verify compares the kernel's maps and hooks with what should be there.
+	Verify(context.Context, *VerifyRequest) (*VerifyResponse, error)
 	// GetModel returns the cluster as this daemon knows it. The answer can be
 	// larger than gRPC's default limit on messages.
 	GetModel(context.Context, *GetModelRequest) (*GetModelResponse, error)
@@ -143,6 +223,18 @@ func (UnimplementedAdminServiceServer) ListEndpoints(context.Context, *ListEndpo
 }
 func (UnimplementedAdminServiceServer) Explain(context.Context, *ExplainRequest) (*ExplainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Explain not implemented")
+}
+func (UnimplementedAdminServiceServer) StreamFlows(*StreamFlowsRequest, grpc.ServerStreamingServer[StreamFlowsResponse]) error {
+	return status.Error(codes.Unimplemented, "method StreamFlows not implemented")
+}
+func (UnimplementedAdminServiceServer) ListConnections(*ListConnectionsRequest, grpc.ServerStreamingServer[ListConnectionsResponse]) error {
+	return status.Error(codes.Unimplemented, "method ListConnections not implemented")
+}
+func (UnimplementedAdminServiceServer) ListMaps(context.Context, *ListMapsRequest) (*ListMapsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListMaps not implemented")
+}
+func (UnimplementedAdminServiceServer) Verify(context.Context, *VerifyRequest) (*VerifyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Verify not implemented")
 }
 func (UnimplementedAdminServiceServer) GetModel(context.Context, *GetModelRequest) (*GetModelResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetModel not implemented")
@@ -222,6 +314,64 @@ func _AdminService_Explain_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_StreamFlows_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(StreamFlowsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServiceServer).StreamFlows(m, &grpc.GenericServerStream[StreamFlowsRequest, StreamFlowsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_StreamFlowsServer = grpc.ServerStreamingServer[StreamFlowsResponse]
+
+func _AdminService_ListConnections_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ListConnectionsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(AdminServiceServer).ListConnections(m, &grpc.GenericServerStream[ListConnectionsRequest, ListConnectionsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type AdminService_ListConnectionsServer = grpc.ServerStreamingServer[ListConnectionsResponse]
+
+func _AdminService_ListMaps_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListMapsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ListMaps(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ListMaps_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ListMaps(ctx, req.(*ListMapsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_Verify_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(VerifyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).Verify(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_Verify_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).Verify(ctx, req.(*VerifyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_GetModel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetModelRequest)
 	if err := dec(in); err != nil {
@@ -260,10 +410,29 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _AdminService_Explain_Handler,
 		},
 		{
+			MethodName: "ListMaps",
+			Handler:    _AdminService_ListMaps_Handler,
+		},
+		{
+			MethodName: "Verify",
+			Handler:    _AdminService_Verify_Handler,
+		},
+		{
 			MethodName: "GetModel",
 			Handler:    _AdminService_GetModel_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "StreamFlows",
+			Handler:       _AdminService_StreamFlows_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "ListConnections",
+			Handler:       _AdminService_ListConnections_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "admin/v1/admin.proto",
 }

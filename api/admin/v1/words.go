@@ -30,3 +30,15 @@ const (
 	ReasonOwnNode     = "own-node"
 	ReasonSelf        = "self"
 )
+
+// The further words in Flow.Reason.
+const (
+	ReasonSpoofed        = "spoofed"
+	ReasonMalformed      = "malformed"
+	ReasonOrphanFragment = "orphan-fragment"
+	ReasonNoEndpoint     = "no-endpoint"
+	ReasonUnknown        = "unknown"
+)
+
+// FilterAudit, among a filter's verdicts, selects the flows that have an Audit.
+const FilterAudit = "audit"

@@ -1,0 +1,21 @@
+// Command latchctl inspects latchd and explains policy. Installed as
+// kubectl-latch, it reaches the daemons of a cluster through its API server.
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/latch-policy/latch/daemon/internal/ctl"
+)
+
+var version = "devel"
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A second signal ends a command that does not heed the first.
+	context.AfterFunc(ctx, stop)
+	os.Exit(ctl.Run(ctx, version, os.Args, os.Stdin, os.Stdout, os.Stderr))
+}
