@@ -129,11 +129,7 @@ func (d *decoder) peer(p *adminv1.Peer) cluster.Peer {
 }
 
 func (d *decoder) podSelector(s *adminv1.PodSelector) *cluster.PodSelector {
-	sel := &cluster.PodSelector{Namespace: s.GetNamespace(), Pods: d.selector(s.GetPods())}
-	if sel.Namespace == "" {
-		sel.Namespaces = d.selector(s.GetNamespaces())
-	}
-	return sel
+	return &cluster.PodSelector{Namespace: s.GetNamespace(), Namespaces: d.selector(s.GetNamespaces()), Pods: d.selector(s.GetPods())}
 }
 
 func (d *decoder) selector(s *adminv1.Selector) labels.Selector {
