@@ -58,3 +58,23 @@ manifests:
 	mkdir -p $(MANIFESTS)
 	$(RENDER) --no-hooks > $(MANIFESTS)/latch.yaml
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
+
+.PHONY: e2e conformance conformance-slice
+
+# The logs of a lab whose suite fails are copied here.
+export LATCH_LAB_LOGS ?= $(CURDIR)/.cache/lab-logs
+STARTS ?= 20
+
+e2e:
+	go test -tags e2e -count=1 -timeout 30m ./conformance/internal/clusterlab
+	go test -tags e2e -count=1 -timeout 60m -v ./conformance/cluster -starts $(STARTS)
+
+# RESUME=1 leaves out the cases that the last run passed.
+PROGRESS := $(CURDIR)/.cache/conformance-passed
+conformance:
+	mkdir -p .cache
+	$(if $(RESUME),,rm -f '$(PROGRESS)')
+	go test -C conformance/upstream -count=1 -timeout 3h -parallel 2 -v -progress '$(PROGRESS)'
+
+conformance-slice:
+	go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice

@@ -1,0 +1,94 @@
+package clusterlab
+
+import (
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"time"
+)
+
+// Where the lab puts Latch.
+const (
+	ImageRepository  = "localhost/latch"
+	Release          = "latch"
+	ReleaseNamespace = "kube-system"
+)
+
+// LoadLatch builds Latch's image from the checkout and loads it on every node
+// as ImageRepository, under each tag.
+func (l *Lab) LoadLatch(tags ...string) error {
+	packages := []string{"./plugins/latch", "./daemon/cmd/...", "./install/cmd/latch-install", "./install/cmd/latch-image"}
+	archive := l.dir.path("latch.tar")
+	for _, tag := range tags {
+		err := withBuilt(packages, func(folder string) error {
+			pack := exec.Command(filepath.Join(folder, "latch-image"),
+				"--name", ImageRepository+":"+tag, "--output", archive, runtime.GOARCH+"="+folder)
+			_, err := output(pack, (*exec.Cmd).Run)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		if err := l.ImportImage(archive); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Install installs the ClusterNetworkPolicy CRD and the checkout's Latch, or
+// upgrades to it, and waits until it is ready on every node. The arguments go to helm.
+func (l *Lab) Install(args ...string) error {
+	tag := strconv.FormatInt(time.Now().UnixMilli(), 36)
+	if err := l.LoadLatch(tag); err != nil {
+		return err
+	}
+	if err := l.InstallCRD(); err != nil {
+		return err
+	}
+	return l.InstallChart(tag, args...)
+}
+
+// InstallChart installs the chart with an image that LoadLatch has loaded, or
+// upgrades to it, and waits until it is ready on every node.
+func (l *Lab) InstallChart(tag string, args ...string) error {
+	_, err := l.Helm(append([]string{
+		"upgrade", "--install", Release, "install/chart", "--namespace", ReleaseNamespace,
+		"--set", "image.repository=" + ImageRepository, "--set-string", "image.tag=" + tag,
+	}, args...)...)
+	if err != nil {
+		return err
+	}
+	_, err = l.Kubectl("rollout", "status", "daemonset/latch", "--namespace", ReleaseNamespace, "--timeout", Patience.String())
+	return err
+}
+
+// InstallCRD installs the experimental ClusterNetworkPolicy CRD from its Go module.
+func (l *Lab) InstallCRD() error {
+	root, err := checkout()
+	if err != nil {
+		return err
+	}
+	module, err := moduleDir(root, "sigs.k8s.io/network-policy-api")
+	if err != nil {
+		return err
+	}
+	crd := filepath.Join(module, "config/crd/experimental/policy.networking.k8s.io_clusternetworkpolicies.yaml")
+	_, err = l.Kubectl("apply", "--server-side", "--filename", crd)
+	return err
+}
+
+// Helm runs helm against the lab, in the checkout's top folder, and returns its output.
+func (l *Lab) Helm(args ...string) (string, error) { return l.tool("helm", "", args...) }
+
+// Kubectl runs kubectl against the lab, in the checkout's top folder, and returns its output.
+func (l *Lab) Kubectl(args ...string) (string, error) { return l.tool("kubectl", "", args...) }
+
+func (l *Lab) tool(name, stdin string, args ...string) (string, error) {
+	cmd, err := toolCommand(name, stdin, args)
+	if err != nil {
+		return "", err
+	}
+	return output(cmd, l.Run)
+}

@@ -1,0 +1,228 @@
+package clusterlab
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"os/signal"
+	"slices"
+	"sync"
+	"syscall"
+
+	"github.com/latch-policy/latch/conformance/internal/controlplane"
+)
+
+// runKeeper serves the lab until its standard input ends, then removes it.
+func runKeeper(dir labDir) error {
+	syscall.CloseOnExec(3) // the lock on the lab's folder
+	stop := make(chan os.Signal, 1)
+	signal.Notify(stop, syscall.SIGTERM, os.Interrupt)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		stop <- syscall.SIGTERM
+	}()
+
+	k := &keeper{dir: dir, nodes: map[string]*exec.Cmd{}}
+	if err := rpc.RegisterName("Keeper", k); err != nil {
+		return err
+	}
+	listener, err := net.Listen("unix", dir.socket())
+	if err != nil {
+		return err
+	}
+	go rpc.Accept(listener)
+	fmt.Println("listening")
+	<-stop
+
+	k.mu.Lock() // for good: nothing may start any more
+	var errs []error
+	for name := range k.nodes {
+		errs = append(errs, k.stopNode(name))
+	}
+	for _, cmd := range k.controllers {
+		kill(cmd)
+	}
+	if k.plane != nil {
+		k.plane.Stop()
+	}
+	return errors.Join(append(errs, dir.remove())...)
+}
+
+// A keeper's exported methods are its net/rpc service. Each takes a node's name, if it needs one.
+type keeper struct {
+	dir labDir
+
+	mu          sync.Mutex
+	plane       *controlplane.ControlPlane
+	controllers []*exec.Cmd
+	nodes       map[string]*exec.Cmd
+}
+
+// Up starts the control plane and the nodes.
+func (k *keeper) Up(string, *int) (err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if err := setUpHub(); err != nil {
+		return err
+	}
+	k.plane, err = controlplane.Start(controlplane.Options{
+		Dir:          string(k.dir),
+		Address:      hubAddresses[0].Addr(),
+		ServiceCIDRs: serviceRanges,
+		Flags:        []string{"--allow-privileged", "--enable-admission-plugins=NodeRestriction"},
+	})
+	if err != nil {
+		return err
+	}
+	err = errors.Join(
+		k.writeKubeconfig("admin", "admin", controlplane.Masters),
+		k.writeKubeconfig("kube-proxy", "system:kube-proxy"),
+		k.startController("kube-scheduler"),
+		k.startController("kube-controller-manager",
+			"--root-ca-file="+k.plane.CAFile,
+			"--service-account-private-key-file="+k.plane.ServiceAccountKeyFile,
+			"--flex-volume-plugin-dir="+k.dir.path("volume-plugins")))
+	if err != nil {
+		return err
+	}
+	for _, node := range nodeSpecs {
+		err := errors.Join(k.writeKubeconfig(node.Name, "system:node:"+node.Name, "system:nodes"), formatDisk(k.dir, node, k.plane.CAFile))
+		if err != nil {
+			return err
+		}
+		if err := k.startNode(node); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (k *keeper) writeKubeconfig(name, user string, groups ...string) error {
+	path, err := k.plane.Kubeconfig(user, groups...)
+	if err != nil {
+		return err
+	}
+	return os.Rename(path, k.dir.kubeconfig(name))
+}
+
+func (k *keeper) startController(name string, args ...string) error {
+	cmd := exec.Command(k.dir.program(name),
+		append(args, "--kubeconfig="+k.dir.kubeconfig("admin"), "--leader-elect=false", "--secure-port=0")...)
+	// The signal is tied to a thread, but the keeper never ends one.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	if err := k.dir.startLogged(cmd, name); err != nil {
+		return err
+	}
+	k.controllers = append(k.controllers, cmd)
+	return nil
+}
+
+func (k *keeper) StartNode(name string, _ *int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	i := slices.IndexFunc(nodeSpecs, func(node nodeSpec) bool { return node.Name == name })
+	if i < 0 || k.nodes[name] != nil {
+		return fmt.Errorf("the lab has no stopped node %q", name)
+	}
+	return k.startNode(nodeSpecs[i])
+}
+
+func (k *keeper) startNode(node nodeSpec) error {
+	cgroups, err := k.dir.cgroups(node.Name)
+	if err != nil {
+		return err
+	}
+	cmd := roleCommand(roleNode, k.dir,
+		syscall.CLONE_NEWPID|syscall.CLONE_NEWNS|syscall.CLONE_NEWNET|syscall.CLONE_NEWUTS|syscall.CLONE_NEWIPC)
+	cmd.Dir = "/"
+	lifeline, err := cmd.StdinPipe()
+	if err != nil {
+		return err
+	}
+	if err := k.dir.startLogged(cmd, node.Name); err != nil {
+		return err
+	}
+	k.nodes[node.Name] = cmd
+	pid := cmd.Process.Pid
+	if err := errors.Join(confine(cgroups, pid), plugIn(node, pid)); err != nil {
+		return err
+	}
+	if err := json.NewEncoder(lifeline).Encode(node); err != nil {
+		return err
+	}
+	return k.awaitBoot(node.Name, pid)
+}
+
+// awaitBoot waits until the node has its own mounts, so that no command meant
+// for it can act on the machine's files.
+func (k *keeper) awaitBoot(name string, pid int) (err error) {
+	root := fmt.Sprintf("/proc/%d/root", pid)
+	if waitErr := Poll(func() error {
+		if _, err = os.Stat(root); err != nil {
+			log, _ := os.ReadFile(k.dir.log(name))
+			err = fmt.Errorf("%s ended: %s", name, log)
+			return nil
+		}
+		_, err := os.Stat(root + bootMark)
+		return err
+	}); waitErr != nil {
+		return waitErr
+	}
+	return err
+}
+
+func (k *keeper) StopNode(name string, _ *int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.stopNode(name)
+}
+
+func (k *keeper) stopNode(name string) error {
+	if cmd := k.nodes[name]; cmd != nil {
+		kill(cmd)
+		delete(k.nodes, name)
+	}
+	cgroups, err := k.dir.cgroups(name)
+	if err != nil {
+		return err
+	}
+	return removeCgroups(cgroups)
+}
+
+func (k *keeper) PID(name string, pid *int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	switch cmd := k.nodes[name]; {
+	case name == "":
+		*pid = os.Getpid()
+	case cmd == nil:
+		return fmt.Errorf("node %q is not running", name)
+	default:
+		*pid = cmd.Process.Pid
+	}
+	return nil
+}
+
+func (k *keeper) StopAPIServer(string, *int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.plane.StopAPIServer()
+	return nil
+}
+
+func (k *keeper) StartAPIServer(string, *int) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.plane.StopAPIServer() // in case it still runs
+	return k.plane.StartAPIServer()
+}
+
+func kill(cmd *exec.Cmd) {
+	_ = cmd.Process.Kill()
+	_ = cmd.Wait()
+}

@@ -1,0 +1,169 @@
+package clusterlab
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+	"golang.org/x/sys/unix"
+)
+
+// The nodes hang on one bridge in the keeper's namespace, which also holds the
+// control plane. No namespace has a default route but the pods'. Every list of
+// ranges gives IPv4, then IPv6.
+var (
+	hubAddresses  = prefixes("192.168.77.1/24", "fd00:77::1/64")
+	podRanges     = prefixes("10.244.0.0/16", "fd00:244::/32")
+	serviceRanges = prefixes("10.96.0.0/16", "fd00:96::/112")
+)
+
+const hubBridge = "hub"
+
+// A nodeSpec is what sets one node apart from the other.
+type nodeSpec struct {
+	Name      string
+	Primary   string // the CNI plugin that gives pods their network
+	Proxy     ProxyMode
+	Addresses []netip.Prefix
+	PodRanges []netip.Prefix
+}
+
+// The nodes differ in primary plugin and proxy mode, so every suite meets both of each.
+var nodeSpecs = []nodeSpec{
+	{"node-1", "ptp", IPTables, prefixes("192.168.77.11/24", "fd00:77::11/64"), prefixes("10.244.1.0/24", "fd00:244:1::/64")},
+	{"node-2", "bridge", NFTables, prefixes("192.168.77.12/24", "fd00:77::12/64"), prefixes("10.244.2.0/24", "fd00:244:2::/64")},
+}
+
+func prefixes(v4, v6 string) []netip.Prefix {
+	return []netip.Prefix{netip.MustParsePrefix(v4), netip.MustParsePrefix(v6)}
+}
+
+func commaList(ranges []netip.Prefix) string { return fmt.Sprintf("%s,%s", ranges[0], ranges[1]) }
+
+func ipNet(prefix netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
+}
+
+// setNetSysctls writes below /proc/sys/net, which belongs to the caller's namespace.
+func setNetSysctls(values map[string]string) error {
+	for name, value := range values {
+		if err := os.WriteFile("/proc/sys/net/"+name, []byte(value), 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func setUpHub() error {
+	err := setNetSysctls(map[string]string{
+		"bridge/bridge-nf-call-iptables":  "0",
+		"bridge/bridge-nf-call-ip6tables": "0",
+		"ipv6/conf/default/accept_dad":    "0",
+	})
+	if err != nil {
+		return fmt.Errorf("the lab needs IPv6 and the br_netfilter module: %w", err)
+	}
+	// Without an address of its own, a bridge would change it as nodes reboot.
+	attrs := netlink.LinkAttrs{Name: hubBridge, HardwareAddr: hardwareAddress(hubAddresses[0])}
+	if err := netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}); err != nil {
+		return fmt.Errorf("add the bridge: %w", err)
+	}
+	return configureLink(hubBridge, hubAddresses, nil, "")
+}
+
+// plugIn gives the namespace of process pid an eth0 on the hub.
+func plugIn(node nodeSpec, pid int) error {
+	// A node's former namespace may outlive its last process for a moment.
+	if old, err := netlink.LinkByName(node.Name); err == nil {
+		_ = netlink.LinkDel(old)
+	}
+	hub, err := netlink.LinkByName(hubBridge)
+	if err != nil {
+		return err
+	}
+	veth := &netlink.Veth{
+		LinkAttrs:        netlink.LinkAttrs{Name: node.Name, MasterIndex: hub.Attrs().Index, Flags: net.FlagUp, TxQLen: -1},
+		PeerName:         "eth0",
+		PeerHardwareAddr: hardwareAddress(node.Addresses[0]),
+		PeerNamespace:    netlink.NsPid(pid),
+	}
+	if err := netlink.LinkAdd(veth); err != nil {
+		return fmt.Errorf("add the veth of %s: %w", node.Name, err)
+	}
+	return nil
+}
+
+func hardwareAddress(v4 netip.Prefix) net.HardwareAddr {
+	return append(net.HardwareAddr{0x02, 0}, v4.Addr().AsSlice()...)
+}
+
+func setUpNodeNetwork(node nodeSpec) error {
+	err := setNetSysctls(map[string]string{
+		"ipv4/ip_forward":                 "1",
+		"ipv6/conf/all/forwarding":        "1",
+		"bridge/bridge-nf-call-iptables":  "1",
+		"bridge/bridge-nf-call-ip6tables": "1",
+		// Duplicate address detection would hold up a new veth for a second.
+		"ipv6/conf/default/accept_dad": "0",
+		"ipv6/conf/eth0/accept_dad":    "0",
+		// Tests count on every refusal being sent.
+		"ipv4/icmp_ratelimit": "0",
+		"ipv6/icmp/ratelimit": "0",
+	})
+	if err != nil {
+		return err
+	}
+	// kube-proxy can only refuse a packet for a Service that has a route.
+	return configureLink("eth0", node.Addresses, serviceRanges, node.Name)
+}
+
+// configureLink brings up loopback and the named link, with routes to the pods
+// of every node but self.
+func configureLink(name string, addresses, onLink []netip.Prefix, self string) error {
+	loopback, err := netlink.LinkByName("lo")
+	if err != nil {
+		return err
+	}
+	link, err := netlink.LinkByName(name)
+	if err != nil {
+		return err
+	}
+	errs := []error{netlink.LinkSetUp(loopback), netlink.LinkSetUp(link)}
+	for _, address := range addresses {
+		errs = append(errs, netlink.AddrAdd(link, &netlink.Addr{IPNet: ipNet(address)}))
+	}
+	for _, prefix := range onLink {
+		errs = append(errs, netlink.RouteAdd(&netlink.Route{LinkIndex: link.Attrs().Index, Dst: ipNet(prefix)}))
+	}
+	for _, node := range nodeSpecs {
+		if node.Name == self {
+			continue
+		}
+		for family, pods := range node.PodRanges {
+			errs = append(errs, netlink.RouteAdd(&netlink.Route{Dst: ipNet(pods), Gw: node.Addresses[family].Addr().AsSlice()}))
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("configure %s: %w", name, err)
+	}
+	return nil
+}
+
+// withNetlink calls use with a handle on the network namespace at path.
+func withNetlink(path string, use func(*netlink.Handle) error) error {
+	namespace, err := netns.GetFromPath(path)
+	if err != nil {
+		return err
+	}
+	defer namespace.Close()
+	handle, err := netlink.NewHandleAt(namespace, unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	return use(handle)
+}
