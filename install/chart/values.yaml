@@ -63,6 +63,15 @@ metrics:
   # Listen on every address of the node, not only on 127.0.0.1.
   expose: false
 
+monitoring:
+  # Objects for the Prometheus Operator. The PodMonitor needs metrics.expose.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard: false
+  # Labels by which your Prometheus or Grafana selects these objects.
+  labels: {}
+
 admissionPolicy:
   # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
   enabled: true

@@ -1,0 +1,62 @@
+groups:
+  - name: latch
+    rules:
+      - alert: LatchNotReady
+        expr: latch_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: New pods cannot start on {{ $labels.instance }}
+          description: Running pods keep their policy. Run `kubectl latch status` for the cause.
+      - alert: LatchDisabled
+        expr: latch_disabled == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Network policy is turned off on {{ $labels.instance }}
+          description: Everything passes until `latchd enable` is run on the node.
+      - alert: LatchSourceStale
+        expr: latch_source_stale_seconds > 300
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not followed the cluster for {{ $value | humanizeDuration }}"
+          description: The last good state stays in force, and changes are missed. Run `kubectl latch status` for the cause.
+      - alert: LatchProblems
+        expr: latch_problems > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Something is not enforced as written on {{ $labels.instance }}
+          description: Run `kubectl latch status`, which lists the problems.
+      - alert: LatchHookLost
+        expr: increase(latch_hook_repairs_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something removed one of Latch's hooks on {{ $labels.instance }}
+          description: The daemon has put it back. Find what flushes nftables or tc on the node.
+      - alert: LatchTableFilling
+        expr: latch_map_entries{type!="LRUHash"} / latch_map_capacity > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The map {{ $labels.map }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}
+          description: Raise the matching --max flag of latchd before it is full.
+      - alert: LatchFlowsOverQuota
+        expr: increase(latch_outcomes_total{outcome="over_quota"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A pod on {{ $labels.instance }} has more flows than its quota
+          description: Its further flows can be evicted. Find it with `kubectl latch conntrack`.
+      - alert: LatchPodAdopted
+        expr: latch_endpoints_adopted > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.instance }} started without Latch"
+          description: They are guarded now, but were not at first. This is expected after an install, and ends when they restart.
+      - alert: LatchFlowRecordsLost
+        expr: rate(latch_flow_records_lost_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Flow records are being lost on {{ $labels.instance }}, at the {{ $labels.stage }}
+          description: Verdicts are not affected, but the record of them is incomplete.
