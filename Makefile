@@ -78,3 +78,13 @@ conformance:
 
 conformance-slice:
 	go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice
+
+.PHONY: tools e2e e2e-apiserver
+
+tools:
+	conformance/tools.sh
+
+e2e: e2e-apiserver
+
+e2e-apiserver: tools
+	go test -count=1 -timeout 20m -tags e2e ./conformance/apiserver

@@ -1,0 +1,222 @@
+package source
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// Kube is a Source that follows a Kubernetes API server.
+type Kube struct {
+	host   string
+	client *client
+	log    *slog.Logger
+	stores map[string]*store // by kind
+	// queued wakes Run, and crdSeen the follower of cluster policies.
+	queued, crdSeen chan struct{}
+	warnings        chan warning
+
+	mu sync.Mutex
+	// next collects changes while current is applied.
+	next, current *batch
+	synced        bool
+	silence       outage
+}
+
+type batch struct {
+	update  cluster.Update
+	applied chan struct{}
+}
+
+func newBatch() *batch { return &batch{update: newUpdate(), applied: make(chan struct{})} }
+
+// NewKube returns a Source for the API server that cfg names. It makes no request.
+func NewKube(cfg *rest.Config, log *slog.Logger) (*Kube, error) {
+	c, err := newClient(cfg)
+	if err != nil {
+		return nil, err
+	}
+	k := &Kube{
+		host:     cfg.Host,
+		client:   c,
+		log:      log,
+		stores:   map[string]*store{},
+		queued:   make(chan struct{}, 1),
+		crdSeen:  make(chan struct{}, 1),
+		warnings: make(chan warning, maxQueuedWarnings),
+		next:     newBatch(),
+	}
+	for kind := range modelVersions {
+		k.stores[kind] = &store{
+			kube: k, kind: kind, converter: newConverter(),
+			objects: map[cluster.Key]model{}, faults: map[cluster.Key]string{},
+		}
+	}
+	return k, nil
+}
+
+// Run implements Source.
+func (k *Kube) Run(ctx context.Context, apply func(cluster.Update)) error {
+	ctx = logr.NewContextWithSlogLogger(ctx, k.log)
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	for _, r := range k.client.builtIn() {
+		tasks.Go(func() { k.follow(ctx, r) })
+	}
+	tasks.Go(func() { k.followClusterPolicies(ctx) })
+	tasks.Go(func() { k.heartbeat(ctx) })
+	tasks.Go(func() { k.sendWarnings(ctx) })
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-k.queued:
+		}
+		if b := k.take(); b != nil {
+			apply(b.update)
+			k.mu.Lock()
+			k.synced, k.current = true, nil
+			k.mu.Unlock()
+			close(b.applied)
+		}
+	}
+}
+
+// take returns what to apply next, or nil.
+func (k *Kube) take() *batch {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !k.listed() || k.synced && isEmpty(k.next.update) {
+		return nil
+	}
+	k.current, k.next = k.next, newBatch()
+	return k.current
+}
+
+func (k *Kube) listed() bool {
+	for _, s := range k.stores {
+		if !s.listed {
+			return false
+		}
+	}
+	return true
+}
+
+// Flush implements Source. Until every kind is listed, there is nothing to apply.
+func (k *Kube) Flush(ctx context.Context) error {
+	k.mu.Lock()
+	last := k.current
+	if k.listed() && !isEmpty(k.next.update) {
+		last = k.next
+	}
+	k.mu.Unlock()
+	if last == nil {
+		return nil
+	}
+	select {
+	case <-last.applied:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Fetch implements Source.
+func (k *Kube) Fetch(ctx context.Context, key cluster.Key) (*cluster.Pod, *cluster.Namespace, error) {
+	var pod corev1.Pod
+	err := k.client.core.Get().Namespace(key.Namespace).Resource("pods").Name(key.Name).Do(ctx).Into(&pod)
+	if apierrors.IsNotFound(err) {
+		return nil, nil, nil
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("get pod %s: %w", key, err)
+	}
+	var ns corev1.Namespace
+	err = k.client.core.Get().Resource("namespaces").Name(key.Namespace).Do(ctx).Into(&ns)
+	if apierrors.IsNotFound(err) {
+		return cluster.FromPod(&pod), nil, nil
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("get namespace %s: %w", key.Namespace, err)
+	}
+	return cluster.FromPod(&pod), cluster.FromNamespace(&ns), nil
+}
+
+// Status implements Source.
+func (k *Kube) Status() Status {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	status := Status{Name: k.host, Synced: k.synced}
+	outages := []outage{k.silence}
+	var faults []string
+	for kind, s := range k.stores {
+		outages = append(outages, s.outage)
+		for key, fault := range s.faults {
+			faults = append(faults, fmt.Sprintf("%s: %s", objectID{kind, key}, fault))
+		}
+	}
+	for _, o := range outages {
+		if !o.since.IsZero() {
+			status.StaleSince = earliest(status.StaleSince, o.since)
+			status.Problems = append(status.Problems, o.cause)
+		}
+	}
+	slices.Sort(status.Problems)
+	slices.Sort(faults)
+	status.Problems = append(status.Problems, faults...)
+	return status
+}
+
+// beginOutage starts or prolongs an outage. The caller holds k.mu.
+func (k *Kube) beginOutage(o *outage, since time.Time, cause error) {
+	if o.since.IsZero() {
+		o.since = since
+		k.log.Warn("not following the API server; the last known policy stays in force", "error", cause)
+	}
+	o.cause = printable(cause.Error())
+}
+
+// endOutage ends an outage, if there is one. The caller holds k.mu.
+func (k *Kube) endOutage(o *outage) {
+	if !o.since.IsZero() {
+		k.log.Info("following the API server again", "after", time.Since(o.since).Round(time.Millisecond), "was", o.cause)
+	}
+	*o = outage{}
+}
+
+// Snapshot reads the whole cluster once. As in a Kube, a policy that is not
+// understood fails closed.
+func Snapshot(ctx context.Context, cfg *rest.Config) (cluster.Update, error) {
+	c, err := newClient(cfg)
+	if err != nil {
+		return cluster.Update{}, err
+	}
+	resources := c.builtIn()
+	if r, err := c.findClusterPolicies(ctx); err != nil {
+		return cluster.Update{}, err
+	} else if r != nil {
+		resources = append(resources, *r)
+	}
+	update, converter := newUpdate(), newConverter()
+	for _, r := range resources {
+		_, err := r.list(ctx, func(object runtime.Object) {
+			e := converter.convert(object)
+			put(update, objectID{r.kind, e.key}, e.model)
+		})
+		if err != nil {
+			return cluster.Update{}, err
+		}
+	}
+	return update, nil
+}

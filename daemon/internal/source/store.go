@@ -1,0 +1,99 @@
+package source
+
+import (
+	"time"
+
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// store receives one kind from a reflector, and queues what changes the model.
+type store struct {
+	kube      *Kube
+	kind      string
+	converter *converter
+
+	// These are guarded by kube.mu.
+	objects map[cluster.Key]model
+	faults  map[cluster.Key]string
+	listed  bool
+	outage  outage
+}
+
+// outage is a time for which something could not be had from the API server.
+type outage struct {
+	since time.Time
+	cause string
+}
+
+// Transformer keeps a streaming list slim while the reflector collects it.
+func (s *store) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return s.converter.convert(object), nil }
+}
+
+func (s *store) Add(object any) error { return s.Update(object) }
+
+func (s *store) Update(object any) error {
+	e := s.converter.convert(object)
+	s.kube.mu.Lock()
+	defer s.kube.mu.Unlock()
+	s.set(e)
+	return nil
+}
+
+func (s *store) Delete(object any) error {
+	return s.Update(&entry{key: s.converter.convert(object).key})
+}
+
+func (s *store) Replace(objects []any, _ string) error {
+	s.kube.mu.Lock()
+	defer s.kube.mu.Unlock()
+	present := make(map[cluster.Key]bool, len(objects))
+	for _, object := range objects {
+		e := s.converter.convert(object)
+		present[e.key] = true
+		s.set(e)
+	}
+	for key := range s.objects {
+		if !present[key] {
+			s.set(&entry{key: key})
+		}
+	}
+	s.listed = true
+	s.kube.endOutage(&s.outage)
+	signal(s.kube.queued)
+	return nil
+}
+
+func (s *store) Resync() error { return nil }
+
+func (s *store) set(e *entry) {
+	id := objectID{s.kind, e.key}
+	old := s.objects[e.key]
+	if e.fault == "" {
+		delete(s.faults, e.key)
+	} else if e.fault != s.faults[e.key] || e.policy.UID != old.policy.UID {
+		s.faults[e.key] = e.fault
+		s.kube.log.Warn("policy is not enforced as written", "policy", id.String(), "error", e.fault)
+		s.kube.Warn(e.policy, e.fault)
+	}
+	if old.equal(e.model) {
+		return
+	}
+	if e.model == (model{}) {
+		delete(s.objects, e.key)
+	} else {
+		s.objects[e.key] = e.model
+	}
+	put(s.kube.next.update, id, e.model)
+	signal(s.kube.queued)
+}
+
+// signal wakes whoever waits on c, now or next. c must have a buffer.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

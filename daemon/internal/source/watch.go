@@ -1,0 +1,149 @@
+package source
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/apis/meta/internalversion"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
+)
+
+const (
+	// Heartbeats slow down as the cluster grows, so that all its daemons
+	// together send at most a hundred a second.
+	minHeartbeatInterval = 2 * time.Second
+	heartbeatPerNode     = 10 * time.Millisecond
+	heartbeatTimeout     = 5 * time.Second
+	backoffReset         = time.Minute
+)
+
+var backoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 8 * time.Second, Steps: math.MaxInt32}
+
+// retry calls attempt until ctx ends, with longer pauses while it keeps returning.
+func retry(ctx context.Context, attempt func()) {
+	_ = backoff.DelayWithReset(clock.RealClock{}, backoffReset).Until(ctx, true, true, func(context.Context) (bool, error) {
+		attempt()
+		return false, nil
+	})
+}
+
+func (k *Kube) follow(ctx context.Context, r resource) {
+	reflector := k.newReflector(ctx, r)
+	retry(ctx, func() { k.listAndWatch(ctx, r, reflector) })
+}
+
+// followClusterPolicies is follow for a kind whose CRD can come and go.
+func (k *Kube) followClusterPolicies(ctx context.Context) {
+	s := k.stores[kindClusterPolicy]
+	retry(ctx, func() {
+		r, err := k.client.findClusterPolicies(ctx)
+		for ; err == nil && r == nil; r, err = k.client.findClusterPolicies(ctx) {
+			_ = s.Replace(nil, "")
+			select {
+			case <-k.crdSeen:
+			case <-ctx.Done():
+				return
+			}
+		}
+		if err != nil {
+			k.lost(ctx, s, err)
+			return
+		}
+		k.listAndWatch(ctx, *r, k.newReflector(ctx, *r))
+	})
+}
+
+// listAndWatch returns when a watch can no longer be resumed.
+func (k *Kube) listAndWatch(ctx context.Context, r resource, reflector *cache.Reflector) {
+	err := reflector.ListAndWatchWithContext(ctx)
+	k.lost(ctx, k.stores[r.kind], fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("broke off or expired"))))
+}
+
+func (k *Kube) lost(ctx context.Context, s *store, cause error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if ctx.Err() == nil {
+		k.beginOutage(&s.outage, time.Now(), cause)
+	}
+}
+
+func (k *Kube) newReflector(ctx context.Context, r resource) *cache.Reflector {
+	s := k.stores[r.kind]
+	source := &cache.ListWatch{
+		// The reflector lists only where the server cannot stream. Left to
+		// itself it would hold every whole object at once.
+		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (_ runtime.Object, err error) {
+			list := &internalversion.List{}
+			list.ResourceVersion, err = r.list(ctx, func(object runtime.Object) {
+				list.Items = append(list.Items, s.converter.convert(object))
+			})
+			return list, err
+		},
+		WatchFuncWithContext: func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
+			return k.watch(ctx, r, opts)
+		},
+	}
+	return cache.NewReflectorWithOptions(source, nil, s, cache.ReflectorOptions{
+		Name: r.plural, TypeDescription: r.kind, Logger: new(klog.FromContext(ctx)), Backoff: new(backoff),
+	})
+}
+
+// watch notes failures that the reflector would retry without a word.
+func (k *Kube) watch(ctx context.Context, r resource, opts metav1.ListOptions) (watch.Interface, error) {
+	s := k.stores[r.kind]
+	opts.Watch = true
+	w, err := r.get(opts).MaxRetries(0).Watch(ctx)
+	_, streams := w.(*watch.StreamWatcher)
+	lists := opts.SendInitialEvents != nil
+	switch {
+	case lists && (apierrors.IsInvalid(err) || apierrors.IsBadRequest(err)):
+		// This server has no streaming lists.
+	case !streams:
+		// After a time-out, client-go returns a watch that has ended, and no error.
+		k.lost(ctx, s, fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("no answer"))))
+	case !lists:
+		k.mu.Lock()
+		k.endOutage(&s.outage)
+		k.mu.Unlock()
+	}
+	return w, err
+}
+
+// heartbeat tells a silent API server from a quiet cluster, which look alike
+// to a watch. Its question also finds the CRD when that arrives.
+func (k *Kube) heartbeat(ctx context.Context) {
+	for heard := time.Now(); ; {
+		served, err := k.client.servesClusterPolicies(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		if served {
+			signal(k.crdSeen)
+		}
+		k.mu.Lock()
+		if err == nil {
+			heard = time.Now()
+			k.endOutage(&k.silence)
+		} else {
+			k.beginOutage(&k.silence, heard, fmt.Errorf("reach the API server: %w", err))
+		}
+		interval := max(minHeartbeatInterval, heartbeatPerNode*time.Duration(len(k.stores[kindNode].objects)))
+		k.mu.Unlock()
+		select {
+		case <-time.After(wait.Jitter(interval, 0.2)):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
