@@ -17,6 +17,8 @@ type Expectation struct {
 	Addrs []netip.Addr
 	// DialPort is dialled in place of each port's number, if set.
 	DialPort uint16
+	// NoRetry forbids TCP to send its SYN twice.
+	NoRetry bool
 }
 
 // Allow expects an answer. The servers are started as needed.
@@ -37,6 +39,12 @@ func Refuse(from, to Peer, ports ...Port) Expectation {
 // Via dials addresses, such as a Service's, that lead to the host. Port 0 keeps the port.
 func (e Expectation) Via(port uint16, addrs ...netip.Addr) Expectation {
 	e.DialPort, e.Addrs = port, addrs
+	return e
+}
+
+// FirstTime expects an allowed connection to need no retry.
+func (e Expectation) FirstTime() Expectation {
+	e.NoRetry = true
 	return e
 }
 
@@ -93,6 +101,8 @@ func Verify(expectations ...Expectation) error {
 		switch a := attempts[i]; {
 		case r.Outcome != a.Want:
 			errs = append(errs, fmt.Errorf("%s (%s): %s, want %s (error: %w)", probes[i], a.To.Name, r.Outcome, a.Want, cmp.Or(r.Err, errNone)))
+		case a.NoRetry && r.Retransmits > 0:
+			errs = append(errs, fmt.Errorf("%s (%s): allowed, but after %d retransmissions", probes[i], a.To.Name, r.Retransmits))
 		case a.Want == Dropped && a.witness.Saw(r.SourcePort):
 			errs = append(errs, fmt.Errorf("%s (%s): no answer came, but the packet arrived", probes[i], a.To.Name))
 		}

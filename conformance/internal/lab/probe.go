@@ -43,7 +43,7 @@ type Result struct {
 	Err     error
 	// SourcePort is the port, or the ping's identifier, that the probe used.
 	SourcePort uint16
-	// Retransmits counts the TCP segments that an allowed probe sent again.
+	// Retransmits counts the SYNs that an allowed probe sent again.
 	Retransmits int
 }
 
@@ -106,11 +106,15 @@ func (p Probe) echo() (retransmits int, err error) {
 	if p.Port.Protocol == "udp" {
 		return 0, conn.Echo(p.Wait)
 	}
+	// Counted before any data: on a busy machine TCP repeats data that was only slow.
+	if retransmits, err = conn.Retransmits(); err != nil {
+		return 0, err
+	}
 	if err := conn.Echo(Patience()); err != nil {
 		// Not wrapped: after a handshake, silence is no denial.
 		return 0, errors.New("connected, but got no echo: " + err.Error())
 	}
-	return conn.Retransmits()
+	return retransmits, nil
 }
 
 func (p Probe) exchangeRaw() error {

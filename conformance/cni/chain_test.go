@@ -1,0 +1,115 @@
+package cni_test
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/vishvananda/netlink"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// eachPlace runs a test behind each primary, with latch before and after another plugin.
+func eachPlace(t *testing.T, other lab.Plugin, test func(*testing.T, *rig)) {
+	t.Parallel()
+	for name, primary := range primaries {
+		for place, index := range map[string]int{"latch last": 1, "latch first": 2} {
+			t.Run(name+", "+place, func(t *testing.T) {
+				r := newRig(t, lab.NodeConfig{Primary: primary})
+				r.Chain = slices.Insert(r.Chain, index, other)
+				test(t, r)
+			})
+		}
+	}
+}
+
+func TestBesidePortmap(t *testing.T) {
+	portmap := lab.Plugin{"type": "portmap", "capabilities": lab.Plugin{"portMappings": true}}
+	eachPlace(t, portmap, func(t *testing.T, r *rig) {
+		pod := r.NewPod(lab.PodSpec{Name: "web"})
+		// The host ports are crossed, so that judging them and not the pod's gives the wrong answers.
+		pod.Runtime.CapabilityArgs = map[string]any{"portMappings": []lab.Plugin{
+			{"hostPort": shut.Number, "containerPort": open.Number, "protocol": "tcp"},
+			{"hostPort": open.Number, "containerPort": shut.Number, "protocol": "tcp"},
+		}}
+		must(t, pod.Add())
+		neighbour := r.AddPod(lab.PodSpec{Name: "neighbour"})
+		r.expectGuarded(pod)
+		for _, client := range []lab.Peer{r.outside, neighbour} {
+			lab.Expect(t,
+				lab.Allow(client, pod, open).Via(shut.Number, r.Addrs...),
+				lab.Deny(client, pod, shut).Via(open.Number, r.Addrs...))
+		}
+		must(t, r.alone("CHECK", pod))
+		must(t, pod.Del())
+		r.expectEndpoints("neighbour")
+	})
+}
+
+func TestBesideBandwidth(t *testing.T) {
+	bandwidth := lab.Plugin{
+		"type": "bandwidth", "ingressRate": 80_000_000, "ingressBurst": 8_000_000, "egressRate": 80_000_000, "egressBurst": 8_000_000,
+	}
+	eachPlace(t, bandwidth, func(t *testing.T, r *rig) {
+		pod := r.AddPod(lab.PodSpec{Name: "web"})
+		r.expectGuarded(pod)
+		must(t, pod.Check())
+
+		// The shaper works by turning the pod's packets through an ifb device.
+		const echoes = 20
+		before := r.shapedPackets()
+		held := lab.Hold(t, pod, r.outside, lab.IPv4, open)
+		for range echoes {
+			must(t, held.Alive())
+		}
+		if shaped := r.shapedPackets() - before; shaped < echoes {
+			t.Errorf("the shaper saw %d packets of %d echoes", shaped, echoes)
+		}
+		must(t, pod.Del())
+		r.expectEndpoints()
+	})
+}
+
+func (r *rig) shapedPackets() (packets uint64) {
+	r.t.Helper()
+	must(r.t, r.Do(func() error {
+		links, err := netlink.LinkList()
+		for _, link := range links {
+			if link.Type() == "ifb" {
+				packets += link.Attrs().Statistics.RxPackets
+			}
+		}
+		return err
+	}))
+	return packets
+}
+
+func TestAsADropIn(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	entry, err := json.Marshal(r.entry())
+	must(t, err)
+	r.Chain = r.Chain[:1]
+	conflist, err := r.Conflist()
+	must(t, err)
+	must(t, os.Mkdir(filepath.Join(r.Dir, lab.NetworkName), 0o700))
+	must(t, os.WriteFile(filepath.Join(r.Dir, lab.NetworkName, "latch.conf"), entry, 0o600))
+	must(t, os.WriteFile(filepath.Join(r.Dir, "10-lab.conflist"), conflist, 0o600))
+	list, err := libcni.LoadNetworkConf(r.Dir, lab.NetworkName)
+	must(t, err)
+
+	pod := r.NewPod(lab.PodSpec{Name: "web"})
+	must(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
+		_, err := cni.AddNetworkList(context.Background(), list, pod.Runtime)
+		return err
+	}))
+	r.expectEndpoints("web")
+
+	// Some runtimes leave drop-ins out of DEL.
+	must(t, pod.Del())
+	r.awaitNoEndpoints()
+}

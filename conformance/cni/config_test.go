@@ -1,0 +1,87 @@
+package cni_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func TestMalformedEntryIsNamed(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{NoDaemon: true})
+	pod := r.wired("web")
+	// These sort first, and are not the file at fault.
+	must(t, os.WriteFile(r.Dir+"/00-junk.conflist", []byte("{"), 0o600))
+	must(t, os.WriteFile(r.Dir+"/05-other.conflist", []byte(`{"name":"other","plugins":[{"type":"latch","timeout":1}]}`), 0o600))
+	file := r.Dir + "/10-lab.conflist"
+
+	for _, bad := range []struct {
+		key   string
+		value any
+		hint  string
+	}{
+		{"rundir", r.RunDir, `"runDir"`},
+		{"timeuot", "5s", "unknown"},
+		{"runDir", "run/latch", "absolute"},
+		{"runDir", "", "absolute"},
+		{"runDir", 7, "absolute"},
+		{"runDir", nil, "absolute"},
+		{"runDir", r.Dir + "/" + strings.Repeat("x", 100), "too long"},
+		{"timeout", 10, "duration"},
+		{"timeout", "soon", "duration"},
+		{"timeout", "0s", `"1s"`},
+		{"timeout", "1h", `"2m"`},
+	} {
+		r.Chain[1] = r.LatchPlugin()
+		r.entry()[bad.key] = bad.value
+		conflist, err := r.Conflist()
+		must(t, err)
+		must(t, os.WriteFile(file, conflist, 0o600))
+		for _, verb := range []string{"ADD", "CHECK", "GC", "STATUS"} {
+			expectError(t, r.alone(verb, pod), types.ErrInvalidNetworkConfig,
+				file, `network "lab"`, `entry "latch"`, `field "`+bad.key+`"`, bad.hint)
+		}
+		must(t, r.alone("DEL", pod))
+	}
+}
+
+func TestMalformedDropInIsNamed(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{NoDaemon: true})
+	r.entry()["verbose"] = true
+	expectError(t, r.alone("STATUS", nil), types.ErrInvalidNetworkConfig, `network "lab", entry "latch": field "verbose"`)
+
+	file := filepath.Join(r.Dir, lab.NetworkName, "latch.conf")
+	must(t, os.Mkdir(filepath.Dir(file), 0o700))
+	must(t, os.WriteFile(file, []byte(`{"type":"latch","verbose":true}`), 0o600))
+	expectError(t, r.alone("STATUS", nil), types.ErrInvalidNetworkConfig, file+": ")
+}
+
+func TestPodsStopAfterTheEntryIsBroken(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	pod := r.AddPod(lab.PodSpec{Name: "web"})
+	r.entry()["timeout"] = "never"
+	r.expectGuarded(pod)
+	_, err := r.invoke("DEL", pod, []byte("not JSON"))
+	must(t, err)
+	must(t, pod.Del())
+	r.awaitNoEndpoints()
+}
+
+func TestKeysThatRuntimesAddAreAccepted(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	pod := r.wired("web")
+	_, err := r.invoke("ADD", pod, r.config(pod, lab.Plugin{
+		"capabilities":   lab.Plugin{"portMappings": true},
+		"runtimeConfig":  lab.Plugin{"io.kubernetes.cri.pod-annotations": lab.Plugin{"a": "b"}},
+		"args":           lab.Plugin{"cni": lab.Plugin{"labels": []string{}}},
+		"ipam":           lab.Plugin{},
+		"dns":            lab.Plugin{},
+		"cni.dev/future": 1,
+	}))
+	must(t, err)
+	r.expectEndpoints("web")
+}

@@ -1,0 +1,215 @@
+package policy_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+const serverAdmitsClients = `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]`
+
+func TestPolicyChangesApplyLive(t *testing.T) {
+	eachPrimary(t, func(_ *testing.T, c *cluster) {
+		server, client, other := c.pod("server", "app=server"), c.pod("client", "app=client"), c.pod("other")
+		kept, cut, outward := c.hold(client, server, 80), c.hold(other, server, 80), c.hold(server, other, 80)
+
+		c.policy("p", serverAdmitsClients)
+		c.expect(allow(client, server, web), deny(other, server, web))
+		c.expectAlive(kept)
+		c.expectAlive(outward)
+		c.expectCut(cut, server)
+
+		c.policy("p", `podSelector: {matchLabels: {app: server}}, ingress: [{ports: [{port: 81}]}]`)
+		c.expect(deny(client, server, web), allow(client, server, tcp(81)), allow(other, server, tcp(81)))
+
+		c.Remove(policyFile("p"))
+		c.expect(allow(client, server, web), allow(other, server, web))
+		c.expectAlive(outward)
+	})
+}
+
+func TestFolderIsWatchedWithoutPrompting(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	server, other := c.pod("server", "app=server"), c.pod("other")
+	c.Write("p.yml", policyText("p", serverAdmitsClients))
+	lab.Eventually(t, func() error { return lab.Verify(deny(other, server, web)) })
+	must(t, os.Remove(filepath.Join(c.node.ManifestDir, "p.yml")))
+	// TCP keeps trying until the policy has gone.
+	c.expect(allow(other, server, web))
+}
+
+func TestPodLabelChangesApplyLive(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	c.policy("p", serverAdmitsClients)
+	server, sibling := c.pod("server", "app=server"), c.pod("sibling", "app=server")
+	for _, client := range []*lab.Pod{c.pod("near"), c.secondNode().AddPod(spec("far"))} {
+		c.expect(deny(client, server, web))
+		client.Relabel(lab.Labels{"app": "client"})
+		held := c.hold(client, server, 80)
+		client.Relabel(lab.Labels{"app": "client", "unrelated": "label"})
+		c.expectAlive(held)
+		client.Relabel(nil)
+		c.expectCut(held, server)
+
+		server.Relabel(nil)
+		c.expect(allow(client, server, web), deny(client, sibling, web))
+		server.Relabel(lab.Labels{"app": "server"})
+		c.expect(deny(client, server, web))
+	}
+}
+
+func TestNamespaceLabelChangesApplyLive(t *testing.T) {
+	eachWay(t, lab.NodeConfig{}, func(c *cluster, w way) {
+		w.policy("p", rule{peers: `{namespaceSelector: {matchLabels: {team: blue}}}`})
+		c.Namespace("two", lab.Labels{"team": "blue"})
+		one, two := c.pod("one/peer"), c.pod("two/peer")
+		c.expect(w.deny(one, web), w.allow(two, web))
+		c.Namespace("one", lab.Labels{"team": "blue"})
+		c.expect(w.allow(one, web), w.allow(two, web))
+		c.Namespace("two", lab.Labels{"team": "red"})
+		c.expect(w.allow(one, web), w.deny(two, web))
+	})
+}
+
+func TestEditedSelectorReleasesPods(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	a, b, outside := c.pod("a", "app=a"), c.pod("b", "app=b"), c.outside("198.51.100.7")
+	c.policy("p", `podSelector: {matchLabels: {app: a}}, policyTypes: [Ingress, Egress]`)
+	c.expect(deny(outside, a, web), deny(a, outside, web), allow(outside, b, web), allow(b, outside, web))
+	c.policy("p", `podSelector: {matchExpressions: [{key: app, operator: NotIn, values: [a]}]}, policyTypes: [Ingress, Egress]`)
+	c.expect(allow(outside, a, web), allow(a, outside, web), deny(outside, b, web), deny(b, outside, web))
+}
+
+func TestTerminatingPodKeepsRightsAndLimits(t *testing.T) {
+	eachPrimary(t, func(t *testing.T, c *cluster) {
+		c.policy("server", serverAdmitsClients)
+		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [{podSelector: {matchLabels: {app: server}}}]}]`)
+		client, other := c.pod("client", "app=client"), c.pod("other")
+		near, far := c.pod("near", "app=server"), c.secondNode().AddPod(spec("far", "app=server"))
+		heldNear, heldFar := c.hold(client, near, 80), c.hold(client, far, 80)
+
+		client.Update(func(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: time.Now()} })
+		c.expect(allow(client, near, web), allow(client, far, web), deny(client, other, web), deny(other, client, web))
+		c.expectAlive(heldNear)
+		c.expectAlive(heldFar)
+
+		// After a forced deletion only the pod's own node still knows it.
+		must(t, client.RemoveObject())
+		c.Sync()
+		c.expect(allow(client, near, web), deny(client, other, web), deny(other, client, web))
+		c.expectAlive(heldNear)
+	})
+}
+
+func TestSuccessorInheritsNothing(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"client", "stranger"} {
+		t.Run("named "+name, func(t *testing.T) {
+			c := newCluster(t, lab.NodeConfig{})
+			c.policy("server", serverAdmitsClients)
+			c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [{podSelector: {matchLabels: {app: server}}}]}]`)
+			servers := []*lab.Pod{c.pod("near", "app=server"), c.secondNode().AddPod(spec("far", "app=server"))}
+			old, other := c.pod("client", "app=client"), c.pod("other")
+			const sourcePort = 5000
+			flows := func(from *lab.Pod, wait time.Duration) (probes []lab.Probe) {
+				for i, server := range servers {
+					lab.Serve(t, server, udp(80))
+					for _, addr := range server.Addrs {
+						probes = append(probes, lab.Probe{From: from, To: addr, Port: udp(80), SourcePort: sourcePort + uint16(i), Wait: wait})
+					}
+				}
+				return probes
+			}
+			for _, probe := range flows(old, lab.Patience()) {
+				must(t, probe.Run().Err)
+			}
+
+			// The old pod's object lingers, unless the new one takes its name.
+			must(t, old.Del())
+			old.Update(func(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: time.Now()} })
+			successor := c.node.AddPod(lab.PodSpec{Name: name, Addrs: old.Addrs})
+
+			for _, probe := range flows(successor, lab.Silence()) {
+				if result := probe.Run(); result.Outcome != lab.Dropped {
+					t.Errorf("%s, on the old pod's flow: %s", probe, result.Outcome)
+				}
+			}
+			c.expect(
+				deny(successor, servers[0], web), deny(successor, servers[1], web),
+				allow(successor, other, web), allow(other, successor, web))
+			for _, server := range servers {
+				if visits := lab.Serve(t, server, udp(80)).Visits(); len(visits) != len(old.Addrs) {
+					t.Errorf("%s had datagrams from %v, want only the old pod's", server.Name, visits)
+				}
+			}
+		})
+	}
+}
+
+func TestFinishedPodGivesUpItsAddress(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	c.policy("p", serverAdmitsClients)
+	server := c.pod("server", "app=server")
+	// This node has no daemon, so the server's node goes by the pod's status alone.
+	job := c.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(spec("job", "app=client"))
+	for _, phase := range []corev1.PodPhase{corev1.PodSucceeded, corev1.PodFailed} {
+		job.Update(func(pod *corev1.Pod) { pod.Status.Phase = corev1.PodPending })
+		c.expect(allow(job, server, web))
+		job.Update(func(pod *corev1.Pod) { pod.Status.Phase = phase })
+		c.expect(deny(job, server, web))
+	}
+}
+
+func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	server, client, other := c.pod("server", "app=server"), c.pod("client", "app=client"), c.pod("other")
+	c.policy("guard", serverAdmitsClients)
+	file := policyFile("guard")
+
+	for i, edit := range []struct {
+		text  string
+		words []string
+	}{
+		{policyText("guard", `podSelector: {}, ingress: [{form: []}]`), []string{"default/guard", "form"}},
+		{policyText("guard", `podSelector: {}, ingress: [{ports: [{port: 70000}]}]`), []string{"default/guard", "spec.ingress[0].ports[0].port"}},
+		{policyText("guard", `podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/33}}]}]`), []string{"default/guard", "ipBlock.cidr"}},
+		{policyText("guard", `podSelector: {}, ingress: everything`), []string{"default/guard", "spec.ingress"}},
+		{policyText("guard", `podSelector: {`), nil},
+	} {
+		c.Write(file, edit.text)
+		problems := strings.Join(c.node.Status().Source.Problems, "\n")
+		for _, word := range append(edit.words, file) {
+			if !strings.Contains(problems, word) {
+				t.Errorf("edit %d: the status does not mention %q in %q", i, word, problems)
+			}
+		}
+		// Other files go on working.
+		late := c.pod(fmt.Sprint("late-", i), "app=server")
+		c.expect(allow(client, server, web), deny(other, server, web), allow(client, late, web), deny(other, late, web))
+	}
+
+	// A new daemon has never seen the good version, and must leave the kernel as it is.
+	c.node.Stop()
+	c.node.Launch()
+	lab.Eventually(t, func() error {
+		if out := c.node.Ctl("status"); !strings.Contains(out.Stdout, file) {
+			return fmt.Errorf("the status does not name %s: %s", file, out)
+		}
+		return nil
+	})
+	c.expect(allow(client, server, web), deny(other, server, web))
+
+	c.Write(file, policyText("guard", `podSelector: {}, ingress: [{}]`))
+	c.expect(allow(other, server, web))
+	if problems := c.node.Status().Source.Problems; len(problems) > 0 {
+		t.Errorf("after the repair the status still has %q", problems)
+	}
+}

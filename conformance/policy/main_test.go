@@ -1,0 +1,136 @@
+// Package policy_test checks NetworkPolicy with real packets, over both families.
+package policy_test
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+var (
+	allow, deny = lab.Allow, lab.Deny
+	tcp, udp    = lab.TCP, lab.UDP
+
+	web           = tcp(80)
+	everyProtocol = []lab.Port{web, udp(80), lab.SCTP(80), lab.Ping}
+)
+
+// cluster is a lab with one node to begin with.
+type cluster struct {
+	*lab.Lab
+	t       *testing.T
+	node    *lab.Node
+	primary lab.Primary
+}
+
+// eachPrimary runs a test behind a routed and a bridged primary, whose packets take different paths.
+func eachPrimary(t *testing.T, test func(*testing.T, *cluster)) {
+	t.Parallel()
+	for name, primary := range map[string]lab.Primary{"ptp": lab.PTP, "bridge": lab.Bridge} {
+		t.Run(name, func(t *testing.T) { test(t, newCluster(t, lab.NodeConfig{Primary: primary})) })
+	}
+}
+
+func newCluster(t *testing.T, cfg lab.NodeConfig) *cluster {
+	t.Parallel()
+	l := lab.New(t)
+	return &cluster{Lab: l, t: t, node: l.AddNode(cfg), primary: cfg.Primary}
+}
+
+func (c *cluster) secondNode() *lab.Node { return c.AddNode(lab.NodeConfig{Primary: c.primary}) }
+
+// spec describes the pod "name" or "namespace/name", with labels written "key=value".
+func spec(name string, labels ...string) lab.PodSpec {
+	s := lab.PodSpec{Name: name, Labels: lab.Labels{}}
+	if namespace, name, ok := strings.Cut(name, "/"); ok {
+		s.Namespace, s.Name = namespace, name
+	}
+	for _, label := range labels {
+		key, value, _ := strings.Cut(label, "=")
+		s.Labels[key] = value
+	}
+	return s
+}
+
+func (c *cluster) pod(name string, labels ...string) *lab.Pod {
+	c.t.Helper()
+	return c.node.AddPod(spec(name, labels...))
+}
+
+// outside makes a host at an address of 198.51.100.0/24 or 203.0.113.0/24, and
+// at its twin: 198.51.100.7 is also 2001:db8::198.51.100.7.
+func (c *cluster) outside(addr string) *lab.Host { return c.AddOutside(addr, "2001:db8::"+addr) }
+
+// policy puts in force the NetworkPolicy "name" or "namespace/name". Its spec
+// is the inside of a YAML flow mapping.
+func (c *cluster) policy(name, body string) {
+	c.t.Helper()
+	c.Apply(policyFile(name), policyText(name, body))
+}
+
+func policyFile(name string) string { return strings.ReplaceAll(name, "/", ".") + ".yaml" }
+
+func policyText(name, body string) string {
+	s := spec(name)
+	return fmt.Sprintf("apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {namespace: %q, name: %q}\nspec: {%s}\n",
+		s.Namespace, s.Name, strings.ReplaceAll(body, "\t", " "))
+}
+
+func (c *cluster) expect(expectations ...lab.Expectation) {
+	c.t.Helper()
+	lab.Expect(c.t, expectations...)
+}
+
+// hold opens a TCP connection and a UDP flow over each family.
+func (c *cluster) hold(from, to lab.Peer, port uint16) []*lab.Conn {
+	c.t.Helper()
+	var conns []*lab.Conn
+	for _, family := range []lab.Family{lab.IPv4, lab.IPv6} {
+		conns = append(conns, lab.Hold(c.t, from, to, family, tcp(port)), lab.Hold(c.t, from, to, family, udp(port)))
+	}
+	return conns
+}
+
+func (c *cluster) expectAlive(conns []*lab.Conn) {
+	c.t.Helper()
+	for _, conn := range conns {
+		if err := conn.Alive(); err != nil {
+			c.t.Errorf("a held connection died: %v", err)
+		}
+	}
+}
+
+// expectCut wants nothing more of the connections to reach their server.
+func (c *cluster) expectCut(conns []*lab.Conn, server *lab.Pod) {
+	c.t.Helper()
+	for _, conn := range conns {
+		local := netip.MustParseAddrPort(conn.LocalAddr().String())
+		witness, err := server.Witness(lab.FamilyOf(local.Addr()), lab.Port{Protocol: conn.LocalAddr().Network()})
+		must(c.t, err)
+		if conn.Echo(lab.Silence()) == nil || witness.Saw(local.Port()) {
+			c.t.Errorf("the %s connection from %s still reaches %s", conn.LocalAddr().Network(), local, server.Name)
+		}
+		witness.Close()
+	}
+}
+
+// blocks returns peers that hold exactly the given addresses.
+func blocks(addrs []netip.Addr) string {
+	var peers []string
+	for _, addr := range addrs {
+		peers = append(peers, fmt.Sprintf("{ipBlock: {cidr: '%s/%d'}}", addr, addr.BitLen()))
+	}
+	return strings.Join(peers, ", ")
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
