@@ -88,3 +88,8 @@ e2e: e2e-apiserver
 
 e2e-apiserver: tools
 	go test -count=1 -timeout 20m -tags e2e ./conformance/apiserver
+
+.PHONY: demo
+
+demo:
+	@go run ./conformance/demo

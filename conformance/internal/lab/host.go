@@ -55,6 +55,9 @@ type Peer interface{ host() *Host }
 
 func (h *Host) host() *Host { return h }
 
+// HostOf returns the host behind a peer.
+func HostOf(p Peer) *Host { return p.host() }
+
 // NewHost makes a host that has only a loopback interface.
 func (l *Lab) NewHost(name string) *Host {
 	l.t.Helper()

@@ -1,0 +1,58 @@
+# A small shop, and a pod next door that has no business with it.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: shop
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: playground
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  namespace: shop
+  name: web
+  labels: {app: web}
+spec:
+  containers:
+    - name: web
+      image: registry.example/shop/web
+      ports: [{name: http, containerPort: 80}]
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  namespace: shop
+  name: api
+  labels: {app: api}
+spec:
+  containers:
+    - name: api
+      image: registry.example/shop/api
+      ports: [{name: http, containerPort: 8080}]
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  namespace: shop
+  name: db
+  labels: {app: db}
+spec:
+  containers:
+    - name: db
+      image: registry.example/shop/db
+      ports: [{name: sql, containerPort: 5432}]
+---
+# It wears the api's label, which counts for nothing in another namespace.
+apiVersion: v1
+kind: Pod
+metadata:
+  namespace: playground
+  name: toy
+  labels: {app: api}
+spec:
+  containers:
+    - name: toy
+      image: registry.example/toy
