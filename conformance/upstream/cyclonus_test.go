@@ -1,0 +1,103 @@
+package upstream
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/mattfenwick/cyclonus/pkg/cli"
+	"github.com/mattfenwick/cyclonus/pkg/connectivity"
+	"github.com/mattfenwick/cyclonus/pkg/connectivity/probe"
+	"github.com/mattfenwick/cyclonus/pkg/generator"
+	"github.com/sirupsen/logrus"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+)
+
+// sliceStride is the share of cyclonus's cases in a slice: one in so many.
+const sliceStride = 12
+
+// The settings are those of `cyclonus generate`, but for shorter waits, batches and loopback.
+func TestCyclonus(t *testing.T) {
+	t.Parallel()
+	logrus.SetLevel(logrus.ErrorLevel)
+	cluster := newCyclonusCluster(t, clusterlab.Connect(t))
+	namespaces := []string{"x", "y", "z"}
+	resources, err := probe.NewDefaultResources(cluster, namespaces, []string{"a", "b", "c"}, []int{80, 81},
+		[]corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP, corev1.ProtocolSCTP},
+		nil, int(clusterlab.Patience.Seconds()), false, "")
+	clusterlab.Must(t, err)
+	ipBlockPod, err := resources.GetPod("z", "c")
+	clusterlab.Must(t, err)
+	interpreter := connectivity.NewInterpreter(cluster, resources, &connectivity.InterpreterConfig{
+		ResetClusterBeforeTestCase:       true,
+		VerifyClusterStateBeforeTestCase: true,
+		KubeProbeRetries:                 1,
+		PerturbationWaitSeconds:          1,
+		BatchJobs:                        true,
+		IgnoreLoopback:                   true,
+	})
+
+	for offset, mode := range []generator.ProbeMode{generator.ProbeModePodIP, generator.ProbeModeServiceIP} {
+		t.Run(string(mode), func(t *testing.T) {
+			all := generator.NewTestCaseGenerator(true, ipBlockPod.IP, namespaces, nil, cli.DefaultExcludeTags).GenerateTestCases()
+			if len(all) != 112 {
+				t.Fatalf("cyclonus generated %d cases, want 112", len(all))
+			}
+			cases := newTally(t)
+			var count cellCount
+			for i, testCase := range all {
+				if *slice && i%sliceStride != offset*sliceStride/2 {
+					continue
+				}
+				for _, step := range testCase.Steps {
+					step.Probe.Mode = mode
+				}
+				cases.run(fmt.Sprintf("%03d", i+1), func(t *testing.T) {
+					count.check(t, interpreter.ExecuteTestCase(testCase))
+				})
+			}
+			t.Logf("%+v", count)
+		})
+	}
+}
+
+// A cellCount sums up what was compared, so that a pass can be told from a run that probed nothing.
+type cellCount struct {
+	Steps, RetriedSteps, Allowed, Blocked, Loopback int
+}
+
+// check holds a result to cyclonus's verdict. cyclonus expects policy to apply
+// between a pod and itself, against the NetworkPolicy API, so it is told to
+// ignore those cells, and they must all be allowed instead.
+func (c *cellCount) check(t *testing.T, result *connectivity.Result) {
+	clusterlab.Must(t, result.Err)
+	if !result.Passed(true) {
+		t.Errorf("cyclonus failed %q", result.TestCase.Description)
+		(&connectivity.Printer{IgnoreLoopback: true}).PrintTestCaseResult(result)
+	}
+	for i, step := range result.Steps {
+		c.Steps++
+		if len(step.KubeProbes) > 1 {
+			c.RetriedSteps++
+			wrong := step.Comparison(0).ValueCounts(true)[connectivity.DifferentComparison]
+			t.Logf("step %d of %q was probed again: %d pairs of pods differed at first", i+1, result.TestCase.Description, wrong)
+		}
+		table := step.LastKubeProbe()
+		for _, pair := range table.Wrapped.Keys() {
+			for port, cell := range table.Get(pair.From, pair.To).JobResults {
+				switch {
+				case pair.From == pair.To:
+					c.Loopback++
+					if cell.Combined != probe.ConnectivityAllowed {
+						t.Errorf("step %d: %s to itself on %s: %s", i+1, pair.From, port, cell.Combined)
+					}
+				case cell.Combined == probe.ConnectivityAllowed:
+					c.Allowed++
+				case cell.Combined == probe.ConnectivityBlocked:
+					c.Blocked++
+				}
+			}
+		}
+	}
+}
