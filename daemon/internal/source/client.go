@@ -89,8 +89,12 @@ func (c *client) builtIn() []resource {
 		{kindNamespace, "namespaces", c.core},
 		{kindNode, "nodes", c.core},
 		{kindPod, "pods", c.core},
-		{kindNetworkPolicy, "networkpolicies", c.networking},
+		c.networkPolicies(),
 	}
+}
+
+func (c *client) networkPolicies() resource {
+	return resource{kindNetworkPolicy, "networkpolicies", c.networking}
 }
 
 func (r resource) get(opts metav1.ListOptions) *rest.Request {
@@ -123,7 +127,7 @@ func (r resource) list(ctx context.Context, visit func(runtime.Object)) (resourc
 func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 	for _, version := range c.clusterPolicy {
 		r := resource{kindClusterPolicy, clusterPolicies, version}
-		err := r.get(metav1.ListOptions{Limit: 1}).Timeout(pageTimeout).Do(ctx).Error()
+		err := r.probe(ctx)
 		switch {
 		case err == nil:
 			return &r, nil
@@ -135,9 +139,17 @@ func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 				return nil, nil
 			}
 		}
-		return nil, fmt.Errorf("list %s: %w", clusterPolicies, err)
+		return nil, err
 	}
-	return nil, nil
+	// A load balancer may answer "not found" to everything.
+	return nil, c.networkPolicies().probe(ctx)
+}
+
+func (r resource) probe(ctx context.Context) error {
+	if err := r.get(metav1.ListOptions{Limit: 1}).Timeout(pageTimeout).Do(ctx).Error(); err != nil {
+		return fmt.Errorf("list %s: %w", r.plural, err)
+	}
+	return nil
 }
 
 // servesClusterPolicies asks discovery, which is cheap and needs no rights.

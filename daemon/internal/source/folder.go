@@ -35,9 +35,8 @@ type Folder struct {
 	flushes chan chan<- struct{}
 
 	// These belong to Run.
-	settleTime time.Duration
-	files      map[string]*file
-	folders    []string
+	files   map[string]*file
+	folders []string
 	// dirty is set while the files hold something that commit has not settled.
 	dirty  bool
 	faults []string
@@ -50,13 +49,12 @@ type Folder struct {
 // NewFolder returns a Source for the manifests in and below dir.
 func NewFolder(dir string, log *slog.Logger) *Folder {
 	return &Folder{
-		dir:        dir,
-		log:        log,
-		flushes:    make(chan chan<- struct{}),
-		settleTime: settleTime,
-		files:      map[string]*file{},
-		dirty:      true,
-		status:     Status{Name: dir},
+		dir:     dir,
+		log:     log,
+		flushes: make(chan chan<- struct{}),
+		files:   map[string]*file{},
+		dirty:   true,
+		status:  Status{Name: dir},
 	}
 }
 
@@ -146,7 +144,7 @@ func (f *Folder) sync(now time.Time, awaited bool, apply func(cluster.Update)) (
 	for _, file := range files {
 		switch {
 		case file.openSince.IsZero():
-		case now.Sub(file.openSince) < f.settleTime:
+		case now.Sub(file.openSince) < settleTime:
 			unsettled = earliest(unsettled, file.openSince)
 		default:
 			problems = append(problems, fileError(file.path, errBeingWritten).Error())
@@ -182,6 +180,7 @@ func (f *Folder) scan(now time.Time) error {
 			changed = f.files[listed.path].refresh(listed, now) || changed
 		}
 		for _, file := range absent {
+			f.followRename(file)
 			changed = file.vanish() || changed
 		}
 		if !changed {
@@ -190,6 +189,19 @@ func (f *Folder) scan(now time.Time) error {
 		f.dirty = true
 	}
 	return nil
+}
+
+// followRename hands a broken file's last good objects on to its new name.
+func (f *Folder) followRename(absent *file) {
+	if absent.fault == nil {
+		return
+	}
+	for _, file := range f.files {
+		if file != absent && file.fault != nil && file.digest == absent.digest && len(file.inForce) == 0 {
+			file.inForce, absent.inForce = absent.inForce, nil
+			return
+		}
+	}
 }
 
 // commit puts the files' latest versions in force, as far as it can. A removal
@@ -210,7 +222,7 @@ func (f *Folder) commit(files []*file, now time.Time, awaited bool, apply func(c
 	var early []*file
 	due := false
 	for _, file := range files {
-		delay := plan.removalDelay(file, awaited, f.settleTime)
+		delay := plan.removalDelay(file, awaited)
 		if delay == 0 {
 			file.shrunkSince = time.Time{}
 			continue

@@ -64,7 +64,7 @@ func (p *plan) assignOwners(files []*file) {
 // removalDelay returns how long to wait before believing that objects have
 // left f for good, or zero if none has. Someone who waits on a removed pod is
 // answered sooner, since pods come and go while others start.
-func (p *plan) removalDelay(f *file, awaited bool, settleTime time.Duration) time.Duration {
+func (p *plan) removalDelay(f *file, awaited bool) time.Duration {
 	var delay time.Duration
 	for id := range f.inForce {
 		switch {

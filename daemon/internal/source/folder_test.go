@@ -1,0 +1,289 @@
+package source
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+func policyNamed(name string, port int) string {
+	return fmt.Sprintf("---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: %s}\nspec: {ingress: [ports: [port: %d]]}\n", name, port)
+}
+
+func podNamed(name string) string {
+	return fmt.Sprintf("---\n{apiVersion: v1, kind: Pod, metadata: {name: %s}}\n", name)
+}
+
+func newFolder(dir string) *Folder { return NewFolder(dir, slog.New(slog.DiscardHandler)) }
+
+func TestFolderSendsEverythingFirstAndThenOnlyChanges(t *testing.T) {
+	dir := t.TempDir()
+	r := record(t, newFolder(dir))
+	r.flushed("[]")
+	write(t, dir+"/a.yaml", policyNamed("a", 80)+policyNamed("b", 80))
+	r.next("[policy default/a, policy default/b]")
+	write(t, dir+"/a.yaml", "# A comment.\n"+policyNamed("a", 80)+policyNamed("b", 81))
+	r.flushed("[policy default/b]")
+	write(t, dir+"/new/nested/pod.yaml", podNamed("web"))
+	r.next("[pod default/web]")
+	for _, name := range []string{".a.yaml.swp", "a.yaml~", "#a.yaml#", ".#a.yaml", "a.yaml.tmp", "4913", ".git/a.yaml"} {
+		write(t, filepath.Join(dir, name), "not: [a manifest")
+	}
+	must(t, os.Symlink(dir, dir+"/new/loop"))
+	r.flushed("")
+	must(t, os.RemoveAll(dir+"/new"))
+	r.flushed("[-pod default/web]")
+	must(t, os.Remove(dir+"/a.yaml"))
+	r.flushed("[-policy default/a, -policy default/b]")
+	if !r.healthy() {
+		t.Errorf("status = %+v", r.Status())
+	}
+}
+
+func TestFlushSeesEveryRewriteOfTheSameSize(t *testing.T) {
+	dir := t.TempDir()
+	r := record(t, newFolder(dir))
+	r.flushed("[]")
+	for port := 100; port < 200; port++ {
+		write(t, dir+"/a.yaml", policyNamed("a", port))
+		must(t, os.Chtimes(dir+"/a.yaml", time.Unix(1, 0), time.Unix(1, 0)))
+		r.flushed("[policy default/a]")
+	}
+}
+
+func TestABrokenEditKeepsItsFilesLastGoodObjects(t *testing.T) {
+	dir := t.TempDir()
+	write(t, dir+"/a.yaml", policyNamed("a", 80)+policyNamed("b", 80))
+	var log strings.Builder
+	r := record(t, NewFolder(dir, slog.New(slog.NewTextHandler(&log, nil))))
+	r.flushed("[policy default/a, policy default/b]")
+
+	write(t, dir+"/a.yaml", policyNamed("a", 81)+policyNamed("b", 70000))
+	write(t, dir+"/c.yaml", policyNamed("c", 80))
+	r.flushed("[policy default/c]")
+	r.flushed("")
+	want := dir + "/a.yaml: line 10: NetworkPolicy default/b: spec.ingress[0].ports[0].port: Invalid value: 70000"
+	if !r.hasProblem(want) || r.Status().StaleSince.IsZero() || strings.Count(log.String(), want) != 1 {
+		t.Errorf("status = %+v, log = %s, want once in each: %s", r.Status(), &log, want)
+	}
+
+	write(t, dir+"/a.yaml", policyNamed("a", 81)+policyNamed("b", 80))
+	r.flushed("[policy default/a]")
+	if !r.healthy() {
+		t.Errorf("status = %+v", r.Status())
+	}
+}
+
+func TestNothingIsAppliedUntilEveryFileHasBeenGood(t *testing.T) {
+	dir := t.TempDir() + "/manifests"
+	r := record(t, newFolder(dir))
+	r.flushed("")
+	if !r.hasProblem("no such file or directory") {
+		t.Errorf("status = %+v", r.Status())
+	}
+	write(t, dir+".new/a.yaml", podNamed("web"))
+	write(t, dir+".new/b.yaml", policyNamed("b", 0))
+	must(t, os.Symlink("nowhere", dir+".new/c.yaml"))
+	must(t, os.Rename(dir+".new", dir))
+	r.flushed("")
+	_, _, err := r.Fetch(t.Context(), cluster.Key{Namespace: "default", Name: "web"})
+	if err == nil || r.Status().Synced || !r.hasProblem("b.yaml") || !r.hasProblem("c.yaml") {
+		t.Errorf("Fetch = %v, status = %+v", err, r.Status())
+	}
+	write(t, dir+"/b.yaml", policyNamed("b", 80))
+	must(t, os.Remove(dir+"/c.yaml"))
+	r.flushed("[pod default/web, policy default/b]")
+
+	must(t, os.Rename(dir, dir+".old"))
+	r.flushed("")
+	if r.Status().StaleSince.IsZero() {
+		t.Errorf("without its folder, status = %+v", r.Status())
+	}
+}
+
+func TestADuplicateIsRefusedUntilTheOriginalGoes(t *testing.T) {
+	dir := t.TempDir()
+	write(t, dir+"/z.yaml", policyNamed("a", 80))
+	r := record(t, newFolder(dir))
+	r.flushed("[policy default/a]")
+	write(t, dir+"/b.yaml", policyNamed("a", 81)+policyNamed("b", 80))
+	r.flushed("")
+	if want := "b.yaml: line 2: NetworkPolicy default/a: also defined in " + dir + "/z.yaml"; !r.hasProblem(want) {
+		t.Errorf("status = %+v, want %s", r.Status(), want)
+	}
+	must(t, os.Remove(dir+"/z.yaml"))
+	r.flushed("[policy default/a, policy default/b]")
+}
+
+// stepper scans a folder by a clock of the test's own.
+type stepper struct {
+	*Folder
+	t   *testing.T
+	now time.Time
+}
+
+func newStepper(t *testing.T, files map[string]string) *stepper {
+	s := &stepper{Folder: newFolder(t.TempDir()), t: t, now: time.Now()}
+	for name, text := range files {
+		s.write(name, text)
+	}
+	s.sync(s.now, false, func(cluster.Update) {})
+	return s
+}
+
+func (s *stepper) path(name string) string { return filepath.Join(s.dir, name) }
+func (s *stepper) write(name, text string) { write(s.t, s.path(name), text) }
+
+func (s *stepper) after(pause time.Duration, want string) {
+	s.t.Helper()
+	s.now = s.now.Add(pause)
+	var got string
+	s.sync(s.now, false, func(u cluster.Update) { got += summary(u) })
+	if got != want {
+		s.t.Fatalf("update = %q, want %q; problems: %q", got, want, s.Status().Problems)
+	}
+}
+
+func TestAnEditorsSaveDropsNothing(t *testing.T) {
+	both := policyNamed("a", 80) + podNamed("web")
+	for name, begin := range map[string]func(*stepper){
+		"renamed away": func(s *stepper) { must(s.t, os.Rename(s.path("a.yaml"), s.path("a.yaml~"))) },
+		"emptied":      func(s *stepper) { s.write("a.yaml", "") },
+		"cut short":    func(s *stepper) { s.write("a.yaml", policyNamed("a", 80)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newStepper(t, map[string]string{"a.yaml": both})
+			for _, saved := range []string{both, both, "broken: ["} {
+				begin(s)
+				s.after(0, "")
+				s.after(settleTime/2, "")
+				s.write("a.yaml", saved)
+				s.after(0, "")
+				s.after(time.Hour, "")
+			}
+		})
+	}
+}
+
+func TestAFileIsNotReadWhileItIsBeingWritten(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": cleanPolicy})
+	out, err := os.Create(s.path("a.yaml"))
+	must(t, err)
+	// The first part alone is a valid policy, which opens every port.
+	start, rest, _ := strings.Cut(cleanPolicy, "    ports:")
+	_, err = out.WriteString(start)
+	must(t, err)
+	s.after(0, "")
+	s.after(time.Hour, "")
+	if problems := s.Status().Problems; len(problems) != 1 || !strings.HasSuffix(problems[0], "a.yaml: still open for writing") {
+		t.Errorf("problems = %q", problems)
+	}
+	_, err = out.WriteString("    ports:" + rest + podNamed("web"))
+	must(t, err)
+	must(t, out.Close())
+	s.after(0, "pod default/web")
+}
+
+func TestAnObjectThatMovesBetweenFilesIsNeverAbsent(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80) + policyNamed("b", 80)})
+	s.write("a.yaml", policyNamed("a", 80))
+	s.after(0, "")
+	s.write("b.yaml", policyNamed("b", 80))
+	s.after(settleTime/2, "")
+	must(t, os.Rename(s.path("b.yaml"), s.path("c.yaml")))
+	s.after(0, "")
+	s.after(time.Hour, "")
+	if problems := s.Status().Problems; len(problems) > 0 {
+		t.Errorf("problems = %q", problems)
+	}
+}
+
+func TestABrokenFileKeepsItsObjectsWhenRenamed(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80)})
+	s.write("a.yaml", policyNamed("a", 0))
+	s.after(0, "")
+	must(t, os.Rename(s.path("a.yaml"), s.path("b.yaml")))
+	s.after(0, "")
+	s.after(time.Hour, "")
+	s.write("b.yaml", policyNamed("a", 81))
+	s.after(0, "policy default/a")
+}
+
+func TestEachRemovalWaitsItsOwnTime(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80), "b.yaml": policyNamed("b", 80)})
+	s.write("a.yaml", policyNamed("c", 80))
+	s.after(0, "")
+	s.write("b.yaml", "")
+	s.after(settleTime/2, "")
+	s.after(settleTime/2, "-policy default/a, policy default/c")
+	s.after(settleTime/2, "-policy default/b")
+}
+
+func TestAConfigMapSwapIsOneUpdate(t *testing.T) {
+	s := newStepper(t, map[string]string{
+		"..1/a.yaml": policyNamed("a", 80), "..1/sub/b.yaml": policyNamed("b", 80), "..1/sub/c.yaml": policyNamed("c", 80),
+		"..2/a.yaml": policyNamed("a", 81), "..2/sub/b.yaml": policyNamed("b", 81),
+	})
+	for link, target := range map[string]string{"..data": "..1", "..data_tmp": "..2", "a.yaml": "..data/a.yaml", "sub": "..data/sub"} {
+		must(t, os.Symlink(target, s.path(link)))
+	}
+	s.after(0, "policy default/a, policy default/b, policy default/c")
+	must(t, os.Rename(s.path("..data_tmp"), s.path("..data")))
+	must(t, os.RemoveAll(s.path("..1")))
+	s.after(0, "")
+	s.after(settleTime, "-policy default/c, policy default/a, policy default/b")
+}
+
+// startPods has 20 callers write 200 manifests and fetch each at once.
+func startPods(t testing.TB, f *Folder) {
+	var callers sync.WaitGroup
+	for caller := range 20 {
+		callers.Go(func() {
+			for i := range 10 {
+				name := fmt.Sprintf("pod-%d-%d", caller, i)
+				if err := os.WriteFile(filepath.Join(f.dir, name+".yaml"), []byte(podNamed(name)), 0o644); err != nil {
+					t.Error(err)
+				}
+				if pod, _, err := f.Fetch(t.Context(), cluster.Key{Namespace: "default", Name: name}); pod == nil {
+					t.Errorf("Fetch(%s) found no pod: %v", name, err)
+				}
+			}
+		})
+	}
+	callers.Wait()
+}
+
+func TestFetchFindsWhatWasJustWritten(t *testing.T) {
+	f := newFolder(t.TempDir())
+	record(t, f)
+	startPods(t, f)
+	write(t, f.dir+"/ns.yaml", "{apiVersion: v1, kind: Namespace, metadata: {name: default, labels: {a: b}}}")
+	pod, ns, err := f.Fetch(t.Context(), cluster.Key{Namespace: "default", Name: "absent"})
+	if pod != nil || ns == nil || ns.Labels["a"] != "b" || err != nil {
+		t.Errorf("Fetch = %v, %v, %v, want only the namespace", pod, ns, err)
+	}
+}
+
+func BenchmarkFolderStarts200Pods(b *testing.B) {
+	for b.Loop() {
+		f := newFolder(b.TempDir())
+		record(b, f)
+		startPods(b, f)
+	}
+}
+
+func BenchmarkFlushOf200UnchangedFiles(b *testing.B) {
+	f := newFolder(b.TempDir())
+	record(b, f)
+	startPods(b, f)
+	for b.Loop() {
+		must(b, f.Flush(b.Context()))
+	}
+}
