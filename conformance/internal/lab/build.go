@@ -54,6 +54,9 @@ func built(pkgs ...string) (string, error) {
 		_, err := os.Stat(file)
 		return file, err
 	}
+	if os.Getenv(enteredVar) == "" {
+		return "", errNotEntered
+	}
 	once, _ := builds.LoadOrStore(fmt.Sprint(pkgs), sync.OnceValue(func() (err error) {
 		// The caller's thread may be in a namespace that cannot fetch modules.
 		wait(func() { err = build(pkgs) })

@@ -59,7 +59,7 @@ type Lab struct {
 func New(t T) *Lab {
 	t.Helper()
 	if os.Getenv(enteredVar) == "" {
-		t.Fatalf("lab: call lab.Main from TestMain, or lab.Run from main")
+		t.Fatalf("%v", errNotEntered)
 	}
 	dir, err := os.MkdirTemp(scratchDir, "")
 	must(t, err)

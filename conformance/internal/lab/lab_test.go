@@ -1,9 +1,11 @@
 package lab_test
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -82,5 +84,26 @@ func TestPodsGetTheAddressesAskedFor(t *testing.T) {
 		if err := pod.Delete(); err != nil {
 			t.Fatal(err)
 		}
+	}
+}
+
+// A retry that the lab itself caused would be blamed on Latch.
+func TestNewPodsNeedNoRetry(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	for _, node := range []*lab.Node{plainNode(l, lab.PTP), plainNode(l, lab.Bridge)} {
+		server := node.AddPod(lab.PodSpec{Name: node.Name})
+		var wg sync.WaitGroup
+		for i := range 20 {
+			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint(node.Name, "-", i)})
+			wg.Go(func() {
+				if err := pod.Add(); err != nil {
+					t.Error(err)
+					return
+				}
+				lab.Expect(t, lab.Allow(pod, server, lab.TCP(80), lab.UDP(80)).FirstTime())
+			})
+		}
+		wg.Wait()
 	}
 }

@@ -19,6 +19,8 @@ const (
 	enteredVar = "LATCH_LAB_ENTERED"
 )
 
+var errNotEntered = errors.New("lab: call lab.Main from TestMain, or lab.Run from main")
+
 // Main runs a package's tests in a mount namespace of their own. It starts
 // the process anew, so it must come first in TestMain.
 func Main(m interface{ Run() int }) {
