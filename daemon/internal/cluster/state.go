@@ -22,6 +22,7 @@ type State struct {
 	nodes      map[string]*Node
 	sandboxes  map[string]*Sandbox
 	claimants  map[netip.Addr][]claimant
+	resolved   map[PodID]map[netip.Addr]*Names
 	changes    Changes
 }
 
@@ -33,6 +34,8 @@ type Changes struct {
 	Policies map[Key]*Policy
 	// Namespaces have other labels.
 	Namespaces map[string]bool
+	// Resolved have other names.
+	Resolved map[Resolution]bool
 }
 
 // NewState returns an empty cluster.
@@ -44,6 +47,7 @@ func NewState() *State {
 		nodes:      map[string]*Node{},
 		sandboxes:  map[string]*Sandbox{},
 		claimants:  map[netip.Addr][]claimant{},
+		resolved:   map[PodID]map[netip.Addr]*Names{},
 	}
 	s.TakeChanges()
 	return s
@@ -63,13 +67,21 @@ func (s *State) Clone() *State {
 	for addr, claimants := range s.claimants {
 		c.claimants[addr] = slices.Clone(claimants)
 	}
+	for pod, names := range s.resolved {
+		c.resolved[pod] = maps.Clone(names)
+	}
 	return c
 }
 
 // TakeChanges returns what has changed since it was last called.
 func (s *State) TakeChanges() Changes {
 	taken := s.changes
-	s.changes = Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}}
+	s.changes = Changes{
+		Addrs:      map[netip.Addr]bool{},
+		Policies:   map[Key]*Policy{},
+		Namespaces: map[string]bool{},
+		Resolved:   map[Resolution]bool{},
+	}
 	return taken
 }
 

@@ -1,0 +1,75 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// How from_pod tells the verdict what a packet was before kube-proxy rewrote it.
+//
+// It fills a slot, and leaves the slot's number in the packet's tc_index, the
+// one field that survives bridges, queues and reassembly. A later classifier
+// can erase that, so a table by source stands behind it.
+#pragma once
+
+#include "visit.h"
+
+// In tc_index: a flow vouches for the packet, unless it is translated anew.
+#define TAG_KNOWN 0x8000
+
+// A packet can wait this long between the hooks, for a neighbour to answer.
+#define HANDOFF_SECONDS 5
+
+static __always_inline void fill(struct origin *origin, const struct visit *v)
+{
+	*origin = (struct origin){.seen = v->now, .key = v->key, .ifindex = v->ifindex};
+}
+
+// leave_slot returns a tag. Each CPU has a ring of slots, so writers never meet.
+static __always_inline __u16 leave_slot(const struct visit *v)
+{
+	__u32 *next = array_at(&cursor, 0);
+	if (!next)
+		return 0;
+	__u32 ring = v->state->slots_per_cpu;
+	*next = *next < ring ? *next + 1 : 1;
+	__u32 number = bpf_get_smp_processor_id() * ring + *next;
+	struct origin *slot = array_at(&slots, number);
+	if (!slot)
+		return 0;
+	fill(slot, v);
+	return number;
+}
+
+static __always_inline struct origin *slot_of(__u32 tag)
+{
+	__u32 number = tag & ~TAG_KNOWN;
+	return number ? array_at(&slots, number) : NULL;
+}
+
+// Destination NAT leaves these three alone.
+static __always_inline void source_key(struct flow_key *key, const struct packet *p)
+{
+	*key = (struct flow_key){.local = p->src, .local_port = p->sport, .protocol = p->protocol};
+}
+
+static __noinline int leave_by_source(const struct visit *v)
+{
+	struct flow_key key;
+	struct origin origin;
+	source_key(&key, &v->packet);
+	fill(&origin, v);
+	bpf_map_update_elem(&origins, &key, &origin, BPF_ANY);
+	return 0;
+}
+
+// recall_slot returns the packet's slot, unless its tag is stale or not ours.
+static __always_inline struct origin *recall_slot(const struct packet *p, __u32 tag)
+{
+	struct origin *slot = slot_of(tag);
+	if (slot && slot->key.local_port == p->sport && slot->key.protocol == p->protocol &&
+	    same_addr(&slot->key.local, &p->src))
+		return slot;
+	return NULL;
+}
+
+static __always_inline struct origin *recall_by_source(const struct packet *p)
+{
+	struct flow_key key;
+	source_key(&key, p);
+	return bpf_map_lookup_elem(&origins, &key);
+}

@@ -1,0 +1,255 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// The keys and values of the pinned maps. They outlive the program that made
+// them: a change of size or meaning needs a new pin format and a migration.
+#pragma once
+
+#include <linux/types.h>
+
+// An IPv6 address, or an IPv4 one mapped into ::ffff:0:0/96.
+struct addr {
+	__be32 word[4];
+};
+
+enum direction {
+	INGRESS,
+	EGRESS,
+};
+
+// ---- Policy
+
+// A decision is a rule's rank in its rule set, shifted left by two, and an
+// action. The lower of two decisions is the one that takes precedence.
+enum action {
+	ACTION_DENY,
+	ACTION_ACCEPT,
+	ACTION_ISOLATE, // deny, except from a pod to itself
+	ACTION_PASS,    // leave it to the lower tiers
+};
+#define ACTION_OF(decision) ((decision) & 3)
+#define NO_DECISION 0xffffffff
+
+// The first matching rule of the Admin tier, and of the tiers below it. They
+// stay apart because a Pass found by identity must mask a Deny found by CIDR.
+struct decisions {
+	__u32 admin;
+	__u32 lower;
+};
+
+struct row {
+	struct decisions enforced;
+	struct decisions audited;
+};
+
+// Pods' identities are odd. This one's rows serve pods that have none of their own.
+#define ANY_POD 1
+// The low bits of a rule set's number say if it denies anything, and if it names domains.
+#define RESTRICTS 1
+#define NAMES_DOMAINS 2
+
+struct binding {
+	__u64 identity;
+	__u64 owner; // tells a pod from the next one to get its address
+};
+
+// Addresses and endpoints hold two versions, and the epoch picks one. So any
+// number of writes take effect together, when the daemon raises the epoch.
+struct address {
+	__u64 since;
+	struct binding now;
+	struct binding before;
+};
+
+enum endpoint_flag {
+	ENDPOINT_BRIDGED = 1,  // a bridge's port
+	ENDPOINT_ROUTES = 2,   // may send from any address
+	ENDPOINT_LEARNING = 4, // being adopted: tracked, but not yet denied
+};
+
+// One host-side veth.
+struct endpoint {
+	__u64 since;
+	__u64 now[2]; // rule sets, by direction
+	__u64 before[2];
+	__u64 owner;
+	__u32 pod; // the index of the pod's first veth, which keys its flows
+	__u32 flags;
+	__u8 bridge_mac[6];
+	__u8 pad[2];
+};
+
+// Where an address on this node lives.
+struct local {
+	__u64 owner;
+	__u32 ifindex;
+	__u32 pad;
+};
+
+struct peer_key {
+	__u64 ruleset;
+	__u64 identity;
+};
+
+struct net_key {
+	__u32 prefixlen;
+	__u32 is_ipv4; // keeps ::/0 from matching mapped addresses
+	__u64 ruleset;
+	struct addr addr;
+};
+
+struct port_key {
+	__u32 prefixlen;
+	__u32 zero;
+	__u64 table;
+	__u8 protocol;
+	__u8 port[2]; // big-endian, so that ranges are prefixes
+	__u8 pad[5];
+};
+
+// An address that a pod has learned from DNS.
+struct name_key {
+	__u64 ruleset;
+	__u64 owner;
+	struct addr addr;
+};
+
+// Port tables. The second also counts names whose time is up, which keep open flows alive.
+struct name_tables {
+	__u64 opening;
+	__u64 ongoing;
+};
+
+// ---- Flows
+
+// A flow as its pod sees it, the same for both directions.
+struct flow_key {
+	__u32 pod;
+	struct addr local;
+	struct addr remote;
+	__u16 local_port;
+	__u16 remote_port;
+	__u8 protocol;
+	__u8 echo; // for ICMP echoes, one more than the requests' direction
+	__u8 pad[2];
+};
+
+// A flow's stage picks its timeout.
+enum stage {
+	STAGE_HANDSHAKE,
+	STAGE_ESTABLISHED,
+	STAGE_HALF_CLOSED,
+	STAGE_CLOSED,
+	STAGE_RESET,
+	STAGE_DATAGRAM,
+	STAGE_STREAM,
+	STAGE_OTHER,
+	STAGES,
+};
+
+// Who a flow's other end is, where its address does not tell.
+enum relation {
+	RELATION_PEER,
+	RELATION_NODE, // the node itself opened the flow
+	RELATION_SELF, // the pod reached itself through a Service
+};
+
+enum sent {
+	SENT_ACK = 1, // or any packet of a protocol that has no handshake
+	SENT_FIN = 2,
+};
+
+// What policy is asked about a flow.
+struct question {
+	struct addr peer; // behind a Service, the backend
+	__u16 port;       // the destination port there
+	__u8 protocol;
+	__u8 direction;
+	__u8 relation;
+	__u8 pad[3];
+};
+
+struct flow {
+	__u64 epoch;  // when it was last judged; zero if never
+	__u64 opened; // in jiffies
+	__u64 seen;
+	__u64 owner;
+	__u64 peer_owner;
+	struct question question;
+	__u32 acked;  // the pod's latest TCP acknowledgement
+	__u8 sent[2]; // by the packets' direction: two CPUs never share a byte
+	__u8 stage;
+	__u8 cut; // now forbidden; kept so that neither end can reopen it
+	__u8 over_quota;
+	__u8 pad[7];
+};
+
+// What one pod has used. The rates count within the second that began at window.
+struct usage {
+	__s64 flows;
+	__u64 window;
+	__s32 unanswered;
+	__u32 events[2]; // for packets dropped, and passed
+	__u32 dns_answers;
+};
+
+// What from_pod saw of a packet, before any translation.
+struct origin {
+	__u64 seen;
+	struct flow_key key;
+	__u32 ifindex;
+	__u32 to_self; // set by the verdict, for to_pod
+	__u32 pad;
+};
+
+// ---- Shared with the daemon through memory
+
+struct state {
+	__u64 epoch;
+	__u32 disabled;
+	__u32 hz;
+	__u32 timeouts[STAGES]; // in jiffies
+	__u32 slots_per_cpu;
+	__u32 unjudged_mark;
+	__u32 pod_quota;     // answered flows that a pod may have
+	__u32 pod_reserve;   // and may have even when the table is crowded
+	__u32 crowded;       // the total at which it is
+	__u32 pending_share; // unanswered flows a second before a pod counts as flooding
+	__u32 event_rate;
+	__u32 dns_ifindex; // the daemon's tap device
+	__u64 dns_lease;   // until when the daemon promises to pass answers on
+	__u8 salt[16];     // keys the daemon's hashes
+	__u64 gap[3];      // keeps the total off the cache lines that every packet reads
+	__s64 flows;
+};
+
+// ---- Reports
+
+// Each outcome has a counter, and those that concern one flow make an event.
+enum outcome {
+	OUTCOME_ALLOWED,
+	OUTCOME_DENIED,
+	OUTCOME_CUT,
+	OUTCOME_MALFORMED,
+	OUTCOME_SPOOFED,
+	OUTCOME_ORPHAN_FRAGMENT,
+	OUTCOME_NO_ENDPOINT,
+	OUTCOME_OVER_QUOTA,
+	OUTCOME_EVENTS_LOST,
+	OUTCOMES,
+};
+
+// Policy's answer to a question.
+struct ruling {
+	__u64 epoch;
+	__u64 ruleset;
+	__u64 peer_owner;
+	__u32 enforced;
+	__u32 audited;
+};
+
+struct event {
+	__u64 time; // CLOCK_MONOTONIC
+	struct ruling ruling;
+	struct question question;
+	struct flow_key key;
+	__u32 outcome;
+};

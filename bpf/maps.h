@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// The maps. The daemon pins them all, and sets the sizes that are 1 here.
+#pragma once
+
+#include <linux/bpf.h>
+#include <stdbool.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#include "layout.h"
+
+#define SHAPE(kind, key_type, value_type, entries, flags) \
+	__uint(type, BPF_MAP_TYPE_##kind);                \
+	__type(key, key_type);                            \
+	__type(value, value_type);                        \
+	__uint(max_entries, entries);                     \
+	__uint(map_flags, flags)
+
+#define MAP(name, ...)              \
+	struct {                    \
+		SHAPE(__VA_ARGS__); \
+	} name SEC(".maps")
+
+MAP(state, ARRAY, __u32, struct state, 1, BPF_F_MMAPABLE);
+
+// Policy, which only the daemon writes. peers, nets and names lead to a table in ports.
+MAP(endpoints, HASH, __u32, struct endpoint, 8192, BPF_F_NO_PREALLOC);
+MAP(locals, HASH, struct addr, struct local, 32768, BPF_F_NO_PREALLOC);
+MAP(addresses, HASH, struct addr, struct address, 1, BPF_F_NO_PREALLOC);
+MAP(peers, HASH, struct peer_key, __u64, 1, BPF_F_NO_PREALLOC);
+MAP(nets, LPM_TRIE, struct net_key, __u64, 1, BPF_F_NO_PREALLOC);
+MAP(names, HASH, struct name_key, struct name_tables, 131072, BPF_F_NO_PREALLOC);
+MAP(ports, LPM_TRIE, struct port_key, struct row, 1, BPF_F_NO_PREALLOC);
+
+// A flow table sits behind a pointer, so that it can be replaced under running
+// programs. While it is, the former table is read too.
+enum generation {
+	CURRENT,
+	FORMER,
+};
+
+#define FLOW_TABLE(name, kind, flags)                                                      \
+	struct {                                                                           \
+		__uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);                                  \
+		__type(key, __u32);                                                        \
+		__uint(max_entries, 2);                                                    \
+		__array(values, struct {                                                   \
+			__uint(type, BPF_MAP_TYPE_##kind);                                 \
+			__uint(key_size, sizeof(struct flow_key));                         \
+			__uint(value_size, sizeof(struct flow));                           \
+			__uint(max_entries, 1);                                            \
+			__uint(map_flags, flags);                                          \
+		});                                                                        \
+	} name SEC(".maps")
+
+FLOW_TABLE(answered, HASH, BPF_F_NO_PREALLOC); // never evicts
+FLOW_TABLE(pending, LRU_HASH, 0);              // unanswered flows of calm pods
+FLOW_TABLE(overflow, LRU_HASH, 0);             // floods, and flows that are closing
+
+MAP(usage, HASH, __u32, struct usage, 16384, BPF_F_NO_PREALLOC);
+MAP(fragments, LRU_HASH, struct flow_key, __u64, 8192, 0);
+
+#define SLOTS 16384
+MAP(slots, ARRAY, __u32, struct origin, SLOTS, 0);
+MAP(cursor, PERCPU_ARRAY, __u32, __u32, 1, 0);
+MAP(origins, LRU_HASH, struct flow_key, struct origin, 8192, 0);
+
+MAP(counters, PERCPU_ARRAY, __u32, __u64, 32, 0);
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 1 << 21);
+} events SEC(".maps");
+
+static __always_inline void *array_at(void *map, __u32 index)
+{
+	return bpf_map_lookup_elem(map, &index);
+}

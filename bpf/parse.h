@@ -1,0 +1,275 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// Packets to plain values. Nothing here decides anything.
+#pragma once
+
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include "maps.h"
+
+enum kind {
+	KIND_MALFORMED,
+	KIND_PLAIN,
+	KIND_LATER_FRAGMENT, // has no ports
+	KIND_ICMP_ERROR,     // quotes another packet, at payload
+	KIND_NEIGHBOUR,      // IPv6 neighbour and listener discovery
+	KIND_ROUTER,         // the part of it that only routers send
+};
+
+// TCP's flags, to which SCTP's chunks are mapped too.
+#define FIN 0x01
+#define SYN 0x02
+#define RST 0x04
+#define ACK 0x10
+
+struct packet {
+	struct addr src, dst;
+	__u32 seq, ack;
+	__u32 fragment_id;
+	__u16 sport, dport; // an echo's identifier stands on the asker's side
+	__u16 payload;
+	__u8 protocol;
+	__u8 kind;
+	__u8 flags;
+	bool fragment;
+	bool echo;
+	bool opens; // may start a flow
+};
+
+// Each type of program reads packets its own way. The choice is a constant,
+// so only one branch of load is compiled.
+enum reader {
+	READ_TC,
+	READ_SOCKET_FILTER,
+	READ_DYNPTR,
+};
+
+#define ETH_HEADER 14
+#define MAX_EXTENSION_HEADERS 8
+
+// load copies from an offset after the start of the IP header.
+static __always_inline bool load(enum reader reader, void *from, __u32 offset, void *to, __u32 len)
+{
+	switch (reader) {
+	case READ_TC:
+		return !bpf_skb_load_bytes(from, ETH_HEADER + offset, to, len);
+	case READ_SOCKET_FILTER:
+		return !bpf_skb_load_bytes_relative(from, offset, to, len, BPF_HDR_START_NET);
+	case READ_DYNPTR:
+		return !bpf_dynptr_read(to, len, from, offset, 0);
+	}
+}
+
+static __always_inline bool same_addr(const struct addr *a, const struct addr *b)
+{
+	return a->word[3] == b->word[3] && a->word[2] == b->word[2] && a->word[1] == b->word[1] &&
+	       a->word[0] == b->word[0];
+}
+
+static __always_inline bool is_ipv4(const struct addr *a)
+{
+	return !a->word[0] && !a->word[1] && a->word[2] == bpf_htonl(0xffff);
+}
+
+static __always_inline bool has_handshake(__u8 protocol)
+{
+	return protocol == IPPROTO_TCP || protocol == IPPROTO_SCTP;
+}
+
+// policy_port is the port that rules see: none, for a protocol without ports.
+static __always_inline __u16 policy_port(const struct packet *p)
+{
+	return has_handshake(p->protocol) || p->protocol == IPPROTO_UDP ? p->dport : 0;
+}
+
+// Where the transport header lies, by the network header's account.
+struct extent {
+	__u32 start, end;
+	__u8 hops;
+	bool later_fragment;
+};
+
+static __always_inline bool parse_ipv4(enum reader reader, void *from, struct packet *p, struct extent *at)
+{
+	struct iphdr ip;
+	if (!load(reader, from, at->start, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
+		return false;
+	p->src = (struct addr){{0, 0, bpf_htonl(0xffff), ip.saddr}};
+	p->dst = (struct addr){{0, 0, bpf_htonl(0xffff), ip.daddr}};
+	p->protocol = ip.protocol;
+	p->fragment_id = ip.id;
+	p->fragment = ip.frag_off & bpf_htons(0x3fff);
+	at->later_fragment = ip.frag_off & bpf_htons(0x1fff);
+	at->end = at->start + bpf_ntohs(ip.tot_len);
+	at->start += ip.ihl * 4;
+	// A fragment at offset 8 could rewrite the TCP flags that were judged.
+	return ip.protocol != IPPROTO_TCP || (ip.frag_off & bpf_htons(0x1fff)) != bpf_htons(1);
+}
+
+static __always_inline bool parse_ipv6(enum reader reader, void *from, struct packet *p, struct extent *at)
+{
+	struct ipv6hdr ip;
+	if (!load(reader, from, at->start, &ip, sizeof(ip)) || ip.version != 6)
+		return false;
+	__builtin_memcpy(&p->src, &ip.saddr, sizeof(p->src));
+	__builtin_memcpy(&p->dst, &ip.daddr, sizeof(p->dst));
+	// A mapped address would borrow an IPv4 pod's identity.
+	if (is_ipv4(&p->src) || is_ipv4(&p->dst))
+		return false;
+	p->protocol = ip.nexthdr;
+	at->hops = ip.hop_limit;
+	at->start += sizeof(ip);
+	at->end = at->start + bpf_ntohs(ip.payload_len);
+
+#pragma nounroll
+	for (int i = 0; i <= MAX_EXTENSION_HEADERS; i++) {
+		struct {
+			__u8 next, length;
+			__be16 offset;
+			__u32 id;
+		} header;
+		__u8 type = p->protocol;
+		if (type != IPPROTO_HOPOPTS && type != IPPROTO_ROUTING && type != IPPROTO_DSTOPTS &&
+		    type != IPPROTO_FRAGMENT)
+			return true;
+		if (!load(reader, from, at->start, &header, sizeof(header)))
+			return false;
+		p->protocol = header.next;
+		if (type != IPPROTO_FRAGMENT) {
+			at->start += 8 + header.length * 8;
+			continue;
+		}
+		if (p->fragment)
+			return false;
+		at->start += 8;
+		p->fragment = true;
+		p->fragment_id = header.id;
+		if (header.offset & bpf_htons(0xfff8)) {
+			at->later_fragment = true;
+			return true;
+		}
+	}
+	return false;
+}
+
+static __always_inline enum kind echo(struct packet *p, bool request, __u16 id)
+{
+	p->echo = true;
+	p->opens = request;
+	if (request)
+		p->sport = id;
+	else
+		p->dport = id;
+	return KIND_PLAIN;
+}
+
+static __always_inline enum kind icmp4_kind(struct packet *p, __u8 type, __u16 id)
+{
+	if (type == 8 || type == 0)
+		return echo(p, type == 8, id);
+	// Unreachable, quench, redirect, time exceeded, parameter problem.
+	return (type >= 3 && type <= 5) || type == 11 || type == 12 ? KIND_ICMP_ERROR : KIND_PLAIN;
+}
+
+// Discovery counts only with the hop limit that proves it has crossed no router.
+static __always_inline enum kind icmp6_kind(struct packet *p, __u8 type, __u16 id, __u8 hops)
+{
+	if (type == 128 || type == 129)
+		return echo(p, type == 128, id);
+	if (type < 128)
+		return KIND_ICMP_ERROR;
+	if (p->fragment)
+		return KIND_PLAIN;
+	if (hops == 255 && type >= 133 && type <= 137)
+		return type == 134 || type == 137 ? KIND_ROUTER : KIND_NEIGHBOUR;
+	// A bridge that snoops needs listener reports to deliver solicitations.
+	bool multicast = (p->dst.word[0] & bpf_htonl(0xff000000)) == bpf_htonl(0xff000000);
+	return hops == 1 && multicast && (type <= 132 || type == 143) ? KIND_NEIGHBOUR : KIND_PLAIN;
+}
+
+static __always_inline __u8 sctp_flags(__u8 chunk)
+{
+	switch (chunk) {
+	case 1: // INIT
+		return SYN;
+	case 2: // INIT ACK
+		return SYN | ACK;
+	case 6:  // ABORT
+	case 14: // SHUTDOWN COMPLETE
+		return RST;
+	default:
+		return ACK;
+	}
+}
+
+// An error quotes as little as eight bytes of the transport header.
+static __always_inline enum kind parse_transport(enum reader reader, void *from, struct packet *p,
+						 const struct extent *at, bool quoted)
+{
+	union {
+		__u8 byte[20];
+		__be16 half[10];
+		__be32 word[5];
+	} h = {};
+	bool icmp = p->protocol == (is_ipv4(&p->src) ? IPPROTO_ICMP : IPPROTO_ICMPV6);
+	if (!icmp && !has_handshake(p->protocol) && p->protocol != IPPROTO_UDP) {
+		p->opens = true;
+		return KIND_PLAIN;
+	}
+
+	__u32 len = 8;
+	if (!quoted && has_handshake(p->protocol))
+		len = p->protocol == IPPROTO_TCP ? 20 : 16;
+	// Padding after a first fragment is not what the receiver will read.
+	if (p->fragment && !quoted && at->start + len > at->end)
+		return KIND_MALFORMED;
+	if (!load(reader, from, at->start, &h, len))
+		return KIND_MALFORMED;
+
+	if (icmp) {
+		p->payload = at->start + 8;
+		if (p->protocol == IPPROTO_ICMP)
+			return icmp4_kind(p, h.byte[0], bpf_ntohs(h.half[2]));
+		return icmp6_kind(p, h.byte[0], bpf_ntohs(h.half[2]), at->hops);
+	}
+	p->sport = bpf_ntohs(h.half[0]);
+	p->dport = bpf_ntohs(h.half[1]);
+	if (p->protocol == IPPROTO_TCP) {
+		p->seq = bpf_ntohl(h.word[1]);
+		p->ack = bpf_ntohl(h.word[2]);
+		p->flags = h.byte[13] & (FIN | SYN | RST | ACK);
+	} else if (p->protocol == IPPROTO_SCTP) {
+		p->flags = sctp_flags(h.byte[12]);
+	}
+	p->opens = p->protocol == IPPROTO_UDP || p->flags == SYN;
+	return KIND_PLAIN;
+}
+
+// parse fills the zeroed p, from the packet itself or from the one that an error quotes.
+static __always_inline void parse(enum reader reader, void *from, const struct packet *error, bool ipv4,
+				  struct packet *p)
+{
+	struct extent at = {.start = error ? error->payload : 0};
+	if (!(ipv4 ? parse_ipv4(reader, from, p, &at) : parse_ipv6(reader, from, p, &at)))
+		p->kind = KIND_MALFORMED;
+	else if (at.later_fragment)
+		p->kind = KIND_LATER_FRAGMENT;
+	else
+		p->kind = parse_transport(reader, from, p, &at, error);
+}
+
+// key_for names p's flow for the pod that it is entering or leaving.
+static __always_inline void key_for(struct flow_key *key, __u32 pod, const struct packet *p, enum direction way)
+{
+	*key = (struct flow_key){
+		.pod = pod,
+		.local = way == EGRESS ? p->src : p->dst,
+		.remote = way == EGRESS ? p->dst : p->src,
+		.local_port = way == EGRESS ? p->sport : p->dport,
+		.remote_port = way == EGRESS ? p->dport : p->sport,
+		.protocol = p->protocol,
+		.echo = p->echo ? 1 + (p->opens ? way : !way) : 0,
+	};
+}

@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// Where flows are kept, and whose quota they count against.
+#pragma once
+
+#include "events.h"
+
+static __always_inline struct flow *lookup(void *table, enum generation generation, const struct flow_key *key)
+{
+	void *map = array_at(table, generation);
+	return map ? bpf_map_lookup_elem(map, key) : NULL;
+}
+
+static __always_inline struct flow *find_in(void *table, const struct flow_key *key)
+{
+	return lookup(table, CURRENT, key) ?: lookup(table, FORMER, key);
+}
+
+static __always_inline bool put_in(void *table, const struct flow_key *key, const struct flow *flow, __u64 flags)
+{
+	void *map = array_at(table, CURRENT);
+	return map && !bpf_map_update_elem(map, key, flow, flags);
+}
+
+static __always_inline bool delete_from(void *table, const struct flow_key *key)
+{
+	void *former = array_at(table, FORMER), *current = array_at(table, CURRENT);
+	bool deleted = former && !bpf_map_delete_elem(former, key);
+	return (current && !bpf_map_delete_elem(current, key)) || deleted;
+}
+
+static __always_inline bool expired(const struct visit *v, const struct flow *flow)
+{
+	return older_than(v, flow->seen, v->state->timeouts[flow->stage % STAGES]);
+}
+
+static __always_inline void charge(const struct visit *v, struct usage *used, __s64 flows)
+{
+	__sync_fetch_and_add(&v->state->flows, flows);
+	if (used)
+		__sync_fetch_and_add(&used->flows, flows);
+}
+
+static __noinline int forget_answered(const struct visit *v)
+{
+	if (delete_from(&answered, &v->key))
+		charge(v, pod_usage(v), -1);
+	return 0;
+}
+
+static __noinline int forget_waiting(const struct visit *v)
+{
+	delete_from(&pending, &v->key);
+	delete_from(&overflow, &v->key);
+	return 0;
+}
+
+// put_waiting stores a flow that has had no answer. A pod that makes many of
+// those gets the overflow table, so that it cannot evict the flows of calm pods.
+static __always_inline void put_waiting(const struct visit *v, const struct flow *flow)
+{
+	struct usage *used = pod_usage(v);
+	if (used && used->unanswered < (__s32)v->state->pending_share) {
+		used->unanswered++;
+		put_in(&pending, &v->key, flow, BPF_ANY);
+	} else {
+		put_in(&overflow, &v->key, flow, BPF_ANY);
+	}
+}
+
+// put_answered stores a flow where nothing evicts it, if its pod has room.
+// The last part of the table is kept for pods that have few flows.
+static __noinline bool put_answered(const struct visit *v, const struct flow *flow)
+{
+	struct usage *used = pod_usage(v);
+	if (!used || used->flows >= v->state->pod_quota)
+		return false;
+	if (v->state->flows >= v->state->crowded && used->flows >= v->state->pod_reserve)
+		return false;
+	if (!put_in(&answered, &v->key, flow, BPF_NOEXIST))
+		return find_in(&answered, &v->key); // another CPU was first
+	charge(v, used, 1);
+	if (used->unanswered > 0)
+		used->unanswered--;
+	return true;
+}
+
+// A found flow and the kind of table that holds it.
+struct found {
+	struct flow *flow;
+	bool answered;
+};
+
+// A flow is void once it has expired, or if its interface has a new pod.
+static __always_inline bool is_void(const struct visit *v, const struct flow *flow)
+{
+	return flow->owner != v->owner || expired(v, flow);
+}
+
+static __noinline int find_answered(const struct visit *v, struct found *found)
+{
+	*found = (struct found){find_in(&answered, &v->key), true};
+	if (found->flow && is_void(v, found->flow)) {
+		forget_answered(v);
+		found->flow = NULL;
+	}
+	return 0;
+}
+
+static __noinline int find_waiting(const struct visit *v, struct found *found)
+{
+	*found = (struct found){find_in(&pending, &v->key) ?: find_in(&overflow, &v->key), false};
+	if (found->flow && is_void(v, found->flow)) {
+		forget_waiting(v);
+		found->flow = NULL;
+	}
+	return 0;
+}
+
+// find looks up v's flow. A flow that moves is stored anew before it is
+// deleted, so a second look at the first table cannot miss it.
+static __always_inline void find(const struct visit *v, struct found *found)
+{
+	find_answered(v, found);
+	if (!found->flow)
+		find_waiting(v, found);
+	if (!found->flow)
+		find_answered(v, found);
+}
+
+static __always_inline void forget(const struct visit *v, struct found *found)
+{
+	if (found->answered)
+		forget_answered(v);
+	else
+		forget_waiting(v);
+	found->flow = NULL;
+}

@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// The verdict on a pod's packet, after destination NAT and before source NAT.
+// Every packet through the node comes here, so most must leave at once.
+#pragma once
+
+#include "admit.h"
+#include "handoff.h"
+
+// needs_verdict is false for the node's own packets, and for those whose flow
+// still goes where it went when it was judged. Only a packet that conntrack
+// calls new, or does not track, can have been sent somewhere else.
+static __always_inline bool needs_verdict(__u32 incoming_ifindex, __u32 tag, bool translated_anew)
+{
+	return incoming_ifindex && (translated_anew || !(tag & TAG_KNOWN));
+}
+
+// trace_back finds the pod that sent a packet which has no slot, if a pod did.
+static __noinline bool trace_back(struct visit *v, bool translated_anew)
+{
+	struct origin *origin = recall_by_source(&v->packet);
+	if (origin && (translated_anew || !older_than(v, origin->seen, HANDOFF_SECONDS * v->state->hz))) {
+		v->key = origin->key;
+		if (enter(v, origin->ifindex))
+			return true;
+	}
+	if (!translated_anew)
+		return false;
+	struct local *local = bpf_map_lookup_elem(&locals, &v->packet.src);
+	if (!local || !enter(v, local->ifindex))
+		return false;
+	// Nothing shows that it came through the veth, so it must open no flow.
+	key_for(&v->key, v->key.pod, &v->packet, EGRESS);
+	v->packet.opens = false;
+	return true;
+}
+
+// on_course reports whether the packet is going where its flow was allowed to.
+static __noinline bool on_course(const struct visit *v)
+{
+	if (v->packet.flags == SYN || v->packet.kind == KIND_LATER_FRAGMENT)
+		return false;
+	struct found found;
+	find(v, &found);
+	if (!found.flow || is_cut(v, found.flow))
+		return false;
+	const struct question *q = &found.flow->question;
+	if (q->direction == EGRESS)
+		return q->port == policy_port(&v->packet) && same_addr(&q->peer, &v->packet.dst);
+	return v->key.remote_port == v->packet.dport && same_addr(&v->key.remote, &v->packet.dst);
+}
+
+// One source can have many flows, so a key found by source may be another's.
+static __noinline bool on_course_as_seen(struct visit *v)
+{
+	struct flow_key recalled = v->key;
+	key_for(&v->key, recalled.pod, &v->packet, EGRESS);
+	bool known = on_course(v);
+	v->key = recalled;
+	return known;
+}
+
+static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, bool translated_anew)
+{
+	struct visit v = {.way = EGRESS};
+	__u8 version;
+	if (!begin(&v) || !load(reader, from, 0, &version, 1))
+		return true;
+	parse(reader, from, NULL, version >> 4 == 4, &v.packet);
+	// from_pod has had the last word on these.
+	if (v.packet.kind == KIND_MALFORMED || v.packet.kind == KIND_ICMP_ERROR || v.packet.kind == KIND_NEIGHBOUR)
+		return true;
+
+	struct origin *slot = recall_slot(&v.packet, tag);
+	if (slot) {
+		v.key = slot->key;
+		if (!enter(&v, slot->ifindex))
+			return v.state->disabled;
+	} else if (!trace_back(&v, translated_anew) || on_course_as_seen(&v)) {
+		return true;
+	}
+	if (on_course(&v) || (v.packet.kind == KIND_LATER_FRAGMENT && first_fragment_passed(&v)))
+		return true;
+
+	struct question q;
+	ask_egress(&v, &q);
+	bool passed = admit_packet(&v, &q);
+	if (slot)
+		slot->to_self = passed && q.relation == RELATION_SELF;
+	if (!passed && v.packet.fragment && v.packet.kind != KIND_LATER_FRAGMENT)
+		note_first_fragment(&v, false);
+	return passed;
+}

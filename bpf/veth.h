@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
+// from_pod and to_pod: the hooks on the host's end of a pod's veth.
+#pragma once
+
+#include <linux/if_ether.h>
+#include <linux/pkt_cls.h>
+
+#include "admit.h"
+#include "dns.h"
+#include "handoff.h"
+
+// What the flow tables say of a packet.
+enum standing {
+	UNKNOWN,
+	VOUCHED,
+	FORBIDDEN,
+};
+
+// An error belongs to the flow that it quotes, if it goes to that packet's sender.
+static __noinline bool key_for_quoted(struct __sk_buff *skb, struct visit *v)
+{
+	struct packet quoted = {};
+	parse(READ_TC, skb, &v->packet, is_ipv4(&v->packet.src), &quoted);
+	if (quoted.kind != KIND_PLAIN || !same_addr(&quoted.src, &v->packet.dst))
+		return false;
+	key_for(&v->key, v->key.pod, &quoted, !v->way);
+	return true;
+}
+
+static __always_inline enum standing error_standing(struct __sk_buff *skb, struct visit *v)
+{
+	if (!key_for_quoted(skb, v))
+		return UNKNOWN;
+	struct found found;
+	find(v, &found);
+	review(v, &found);
+	key_for(&v->key, v->key.pod, &v->packet, v->way);
+	return found.flow && !is_cut(v, found.flow) ? VOUCHED : UNKNOWN;
+}
+
+static __always_inline enum standing flow_standing(struct visit *v)
+{
+	if (v->packet.flags == SYN)
+		return UNKNOWN;
+	struct found found;
+	find_for_packet(v, &found);
+	review(v, &found);
+	if (!found.flow)
+		return UNKNOWN;
+	// The pod's own datagrams can meet another backend next time.
+	bool may_move = v->way == EGRESS && v->packet.opens && found.flow->question.direction == EGRESS;
+	if (is_cut(v, found.flow)) {
+		if (may_move)
+			return UNKNOWN;
+		count(OUTCOME_DENIED);
+		return FORBIDDEN;
+	}
+	if (may_move)
+		leave_by_source(v);
+	track(v, &found);
+	return VOUCHED;
+}
+
+static __always_inline enum standing standing(struct __sk_buff *skb, struct visit *v)
+{
+	switch (v->packet.kind) {
+	case KIND_LATER_FRAGMENT:
+		return first_fragment_passed(v) ? VOUCHED : UNKNOWN;
+	case KIND_ICMP_ERROR:
+		return error_standing(skb, v);
+	default:
+		return flow_standing(v);
+	}
+}
+
+static __always_inline bool owns_source(const struct visit *v)
+{
+	const struct addr *src = &v->packet.src;
+	struct local *local = bpf_map_lookup_elem(&locals, src);
+	if ((local && local->owner == v->owner) || v->flags & ENDPOINT_ROUTES)
+		return true;
+	bool link_local = (src->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
+	bool unspecified = !(src->word[0] | src->word[1] | src->word[2] | src->word[3]);
+	return link_local || (unspecified && v->packet.kind == KIND_NEIGHBOUR);
+}
+
+// A frame for another port of the bridge may never see netfilter.
+static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct endpoint *endpoint)
+{
+	if (!(endpoint->flags & ENDPOINT_BRIDGED))
+		return true;
+	__u16 mac[3];
+	const __u16 *bridge = (const __u16 *)endpoint->bridge_mac;
+	return !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == bridge[0] && mac[1] == bridge[1] &&
+	       mac[2] == bridge[2];
+}
+
+// A connection keeps its backend for life, so only datagrams need a slot.
+static __always_inline void tag_known(struct __sk_buff *skb, const struct visit *v)
+{
+	skb->tc_index = TAG_KNOWN | (v->packet.opens ? leave_slot(v) : 0);
+}
+
+static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v, const struct endpoint *endpoint)
+{
+	// Read now: the daemon may free the endpoint while the rest runs.
+	bool deferrable = meets_netfilter(skb, endpoint) && v->packet.kind != KIND_ICMP_ERROR;
+	bool restricted = endpoint->now[EGRESS] & RESTRICTS;
+	if (!owns_source(v)) {
+		report_unjudged(v, OUTCOME_SPOOFED);
+		return false;
+	}
+
+	// Discovery is left to the verdict, which stops it if the node forwards it.
+	bool discovery = v->packet.kind == KIND_NEIGHBOUR;
+	enum standing known = discovery ? UNKNOWN : standing(skb, v);
+	if (known == FORBIDDEN)
+		return false;
+	if (known == UNKNOWN && (deferrable || discovery)) {
+		skb->tc_index = leave_slot(v);
+		leave_by_source(v);
+		if (restricted && !discovery && !lenient(v))
+			skb->mark |= v->state->unjudged_mark;
+		return true;
+	}
+	if (known == UNKNOWN) {
+		struct question q;
+		ask_egress(v, &q);
+		if (!admit_packet(v, &q))
+			return false;
+	}
+	tag_known(skb, v);
+	return true;
+}
+
+static __always_inline enum relation sender(struct __sk_buff *skb, const struct visit *v)
+{
+	// Fragmenting a forwarded packet can lose its incoming interface, but it gains no socket.
+	if (!skb->ingress_ifindex && (!v->packet.fragment || skb->sk))
+		return RELATION_NODE;
+	struct origin *slot = slot_of(skb->tc_index);
+	if (slot && slot->to_self && slot->key.pod == v->key.pod) {
+		slot->to_self = false;
+		return RELATION_SELF;
+	}
+	bool turned_back = skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES);
+	return turned_back ? RELATION_SELF : RELATION_PEER;
+}
+
+static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
+{
+	if (v->packet.kind == KIND_NEIGHBOUR || v->packet.kind == KIND_ROUTER)
+		return true;
+	enum standing known = standing(skb, v);
+	if (known != UNKNOWN)
+		return known == VOUCHED;
+	struct question q = {
+		.peer = v->packet.src,
+		.port = policy_port(&v->packet),
+		.protocol = v->packet.protocol,
+		.direction = INGRESS,
+		.relation = sender(skb, v),
+	};
+	if (q.relation == RELATION_SELF)
+		q.peer = v->packet.dst; // its source has been masqueraded
+	return admit_packet(v, &q);
+}
+
+// established handles nearly every packet, with one hash lookup. The flow's
+// key has the pod's address, which was checked on the flow's way here.
+static __always_inline bool established(const struct visit *v, enum direction way)
+{
+	if (v->packet.kind != KIND_PLAIN || v->packet.fragment || v->packet.flags & (FIN | SYN | RST))
+		return false;
+	if (way == INGRESS && v->packet.sport == DNS_PORT)
+		return false;
+	struct flow *flow = lookup(&answered, CURRENT, &v->key);
+	if (!flow || READ_ONCE(flow->epoch) != READ_ONCE(v->state->epoch) || flow->cut || expired(v, flow))
+		return false;
+	touch(v, flow, way);
+	return true;
+}
+
+static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum direction way)
+{
+	__be16 ethertype = skb->protocol;
+	bool tagged = way == EGRESS && skb->vlan_present;
+	if (ethertype == bpf_htons(ETH_P_ARP) && !tagged)
+		return true;
+	if ((ethertype == bpf_htons(ETH_P_IP) || ethertype == bpf_htons(ETH_P_IPV6)) && !tagged)
+		parse(READ_TC, skb, NULL, ethertype == bpf_htons(ETH_P_IP), &v->packet);
+	key_for(&v->key, skb->ifindex, &v->packet, way);
+	if (established(v, way)) {
+		if (way == EGRESS)
+			tag_known(skb, v);
+		return true;
+	}
+
+	struct endpoint *endpoint = enter(v, skb->ifindex);
+	if (!endpoint) {
+		count(OUTCOME_NO_ENDPOINT);
+		return false;
+	}
+	if (v->packet.kind == KIND_MALFORMED) {
+		report_unjudged(v, OUTCOME_MALFORMED);
+		return false;
+	}
+	bool learns = endpoint->now[EGRESS] & NAMES_DOMAINS;
+	bool passed = way == EGRESS ? leaving(skb, v, endpoint) : arriving(skb, v);
+	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
+		note_first_fragment(v, passed);
+	return passed && !(way == INGRESS && learns && held_for_daemon(skb, v));
+}
+
+static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
+{
+	struct visit v = {.way = way, .ifindex = skb->ifindex};
+	if (way == EGRESS)
+		skb->tc_index = 0; // whatever the pod put there
+	if (!begin(&v))
+		return TC_ACT_SHOT;
+	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
+	return passes(skb, &v, way) || v.state->disabled ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+}

@@ -1,0 +1,131 @@
+package compile
+
+import (
+	"maps"
+	"math/bits"
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+// portTable is what some rules of a rule set say about every protocol and port.
+type portTable struct {
+	rows  map[tables.PortKey]tables.Row
+	users int
+}
+
+// span is a half-open range of points, a point being protocol<<16 | port.
+type span struct {
+	start, end uint32
+	row        tables.Row
+}
+
+const pointBits = 24
+
+func namesPorts(ports []cluster.Port) bool {
+	return slices.ContainsFunc(ports, func(p cluster.Port) bool { return p.Name != "" })
+}
+
+// resolve returns the destination's ports that a named port stands for.
+func resolve(port cluster.Port, destination []cluster.NamedPort) []cluster.NamedPort {
+	var found []cluster.NamedPort
+	for _, d := range destination {
+		if d.Name == port.Name && (port.Protocol == 0 || port.Protocol == d.Protocol) {
+			found = append(found, d)
+		}
+	}
+	return found
+}
+
+// acquire returns a reference to the table for some rules and a destination's named ports.
+func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.NamedPort) tables.PortTable {
+	h := c.salt.hasher("ports")
+	h.number(uint64(set.id))
+	h.namedPorts(destination)
+	for _, i := range rules {
+		h.number(uint64(i))
+	}
+	id := tables.PortTable(h.sum())
+	if c.portTables[id] == nil {
+		c.portTables[id] = &portTable{rows: portRows(id, set, rules, destination)}
+		maps.Copy(c.change.Ports, c.portTables[id].rows)
+	}
+	c.portTables[id].users++
+	return id
+}
+
+func (c *Compiler) release(id tables.PortTable) {
+	table := c.portTables[id]
+	if table == nil {
+		return
+	}
+	if table.users--; table.users == 0 {
+		delete(c.portTables, id)
+		for key := range table.rows {
+			c.change.Ports[key] = tables.Row{}
+		}
+	}
+}
+
+func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []cluster.NamedPort) map[tables.PortKey]tables.Row {
+	base := tables.EmptyRow
+	var spans []span
+	for _, i := range rules {
+		r := &set.rules[i]
+		if r.AnyPort {
+			base = base.Merge(r.row)
+		}
+		add := func(protocol cluster.Protocol, first, last uint16) {
+			spans = append(spans, span{uint32(protocol)<<16 + uint32(first), uint32(protocol)<<16 + uint32(last) + 1, r.row})
+		}
+		for _, port := range r.Ports {
+			if port.Name == "" {
+				add(port.Protocol, port.First, port.Last)
+			}
+			for _, d := range resolve(port, destination) {
+				add(d.Protocol, d.Port, d.Port)
+			}
+		}
+	}
+
+	rows := map[tables.PortKey]tables.Row{}
+	if base != tables.EmptyRow {
+		rows[tables.PortKey{Table: id}] = base
+	}
+	for _, s := range flatten(spans, base) {
+		for s.row != base && s.start < s.end {
+			// The largest aligned block that starts here and fits.
+			free := min(bits.TrailingZeros32(s.start), bits.Len32(s.end-s.start)-1)
+			rows[tables.PortKey{Table: id, Protocol: uint8(s.start >> 16), Port: uint16(s.start), Bits: uint8(pointBits - free)}] = s.row
+			s.start += 1 << free
+		}
+	}
+	return rows
+}
+
+// flatten settles overlaps: it returns disjoint spans, each with the merged rows over it.
+func flatten(spans []span, base tables.Row) []span {
+	var edges []uint32
+	for _, s := range spans {
+		edges = append(edges, s.start, s.end)
+	}
+	slices.Sort(edges)
+	edges = slices.Compact(edges)
+
+	rows := slices.Repeat([]tables.Row{base}, len(edges))
+	for _, s := range spans {
+		for i, _ := slices.BinarySearch(edges, s.start); edges[i] < s.end; i++ {
+			rows[i] = rows[i].Merge(s.row)
+		}
+	}
+	var flat []span
+	for i := 1; i < len(edges); i++ {
+		if last := len(flat) - 1; last >= 0 && flat[last].row == rows[i-1] {
+			flat[last].end = edges[i]
+		} else {
+			flat = append(flat, span{edges[i-1], edges[i], rows[i-1]})
+		}
+	}
+	return flat
+}

@@ -1,0 +1,116 @@
+package compile
+
+import (
+	"net/netip"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+// subject is a pod that has a sandbox on this node.
+type subject struct {
+	pod   *cluster.Pod
+	owner tables.Owner
+	sets  [2]*ruleSet
+
+	names     map[netip.Addr]tables.NameTables
+	namesDone bool // names are those for the present egress rule set
+}
+
+// RuleSets returns the rule sets of a pod that had a sandbox at the last update.
+func (c *Compiler) RuleSets(pod cluster.PodID) [2]tables.RuleSet {
+	s := c.subjects[pod]
+	if s == nil {
+		return [2]tables.RuleSet{}
+	}
+	return [2]tables.RuleSet{s.sets[cluster.Ingress].id, s.sets[cluster.Egress].id}
+}
+
+// assign gives each subject its rule sets, collects those that none has any
+// more, and returns the new ones.
+func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) (made map[*ruleSet]bool) {
+	made = map[*ruleSet]bool{}
+	present := presentPods(state)
+	for id, s := range c.subjects {
+		if present[id] == nil {
+			c.use(s, [2]*ruleSet{})
+			delete(c.subjects, id)
+		}
+	}
+	for id, pod := range present {
+		s := c.subjects[id]
+		if s == nil {
+			s = &subject{owner: c.salt.Owner(id), names: map[netip.Addr]tables.NameTables{}}
+			c.subjects[id] = s
+		}
+		if s.pod == pod && !affected(state, changes, pod) {
+			continue
+		}
+		s.pod = pod
+		policies := state.PoliciesFor(pod)
+		var sets [2]*ruleSet
+		for direction := range sets {
+			set := c.ruleSetFor(state, pod, policies, cluster.Direction(direction))
+			if c.ruleSets[set.id] == nil {
+				c.ruleSets[set.id], made[set] = set, true
+			}
+			sets[direction] = set
+		}
+		c.use(s, sets)
+	}
+	for _, set := range c.ruleSets {
+		if set.subjects == 0 {
+			c.dropRuleSet(set)
+		}
+	}
+	return made
+}
+
+// presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.
+func presentPods(state *cluster.State) map[cluster.PodID]*cluster.Pod {
+	pods := map[cluster.PodID]*cluster.Pod{}
+	newest := map[cluster.PodID]*cluster.Sandbox{}
+	for _, sandbox := range state.Sandboxes() {
+		id := sandbox.Pod.ID()
+		if other := newest[id]; other == nil || sandbox.Since.After(other.Since) {
+			newest[id], pods[id] = sandbox, sandbox.Pod
+		}
+	}
+	return pods
+}
+
+// affected reports whether the policies that select an unchanged pod may have changed.
+func affected(state *cluster.State, changes cluster.Changes, pod *cluster.Pod) bool {
+	if changes.Namespaces[pod.Namespace] {
+		return true
+	}
+	for key, before := range changes.Policies {
+		if key.Namespace != "" && key.Namespace != pod.Namespace {
+			continue
+		}
+		for _, p := range []*cluster.Policy{before, state.Policy(key)} {
+			if p != nil && p.Subject.Matches(state.Namespace(pod.Namespace), pod.Labels) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (c *Compiler) use(s *subject, sets [2]*ruleSet) {
+	if s.sets[cluster.Egress] != sets[cluster.Egress] {
+		for addr := range s.names {
+			c.setNames(s, addr, tables.NameTables{})
+		}
+		s.namesDone = false
+	}
+	for direction, set := range sets {
+		if old := s.sets[direction]; old != nil {
+			old.subjects--
+		}
+		if set != nil {
+			set.subjects++
+		}
+	}
+	s.sets = sets
+}

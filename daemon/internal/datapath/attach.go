@@ -1,0 +1,114 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// ErrNoDevice means that an interface has gone.
+var ErrNoDevice = errors.New("no such interface")
+
+// vethHook is a way to run from_pod and to_pod on an interface.
+type vethHook interface {
+	kind() Hook
+	// attach puts a program in place of ours, and reports whether none was there.
+	attach(ifindex int, side side) (missing bool, err error)
+	// current reports whether the side's program is in place.
+	current(ifindex int, side side) bool
+	// present reports whether any program of ours is.
+	present(ifindex int) bool
+	detach(ifindex int) error
+}
+
+// side is one of the two programs on a veth.
+type side struct {
+	fromPod bool // on the interface's ingress
+	program *ebpf.Program
+	id      ebpf.ProgramID
+}
+
+func (d *Datapath) chooseVethHook() error {
+	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
+	for i, name := range []string{bpfProgLatchToPod, bpfProgLatchFromPod} {
+		id, err := programID(d.programs[name])
+		if err != nil {
+			return err
+		}
+		d.sides[i] = side{name == bpfProgLatchFromPod, d.programs[name], id}
+	}
+	d.veth, d.otherVeth = tcx{d.pins}, clsact{}
+	err := probeTCX(d.sides[0].program)
+	if d.config.TCHook == TCX {
+		return err
+	}
+	if d.config.TCHook == Clsact || err != nil {
+		d.veth, d.otherVeth = d.otherVeth, d.veth
+	}
+	return nil
+}
+
+// Attach runs this binary's programs on a veth, which needs an entry in
+// Endpoints. It reports whether one of the hooks had no program of ours.
+func (d *Datapath) Attach(ifindex int) (missing bool, _ error) {
+	switching := d.otherVeth.present(ifindex)
+	for _, s := range d.sides {
+		absent, err := d.veth.attach(ifindex, s)
+		if errors.Is(err, unix.ENODEV) {
+			err = ErrNoDevice
+		}
+		if err != nil {
+			return false, fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err)
+		}
+		missing = missing || absent
+	}
+	if switching {
+		return false, d.otherVeth.detach(ifindex)
+	}
+	return missing, nil
+}
+
+// Attached reports whether this binary's programs run on a veth.
+func (d *Datapath) Attached(ifindex int) bool {
+	return d.veth.current(ifindex, d.sides[0]) && d.veth.current(ifindex, d.sides[1])
+}
+
+// Detach takes the programs off a veth, which may have gone.
+func (d *Datapath) Detach(ifindex int) error {
+	return errors.Join(d.veth.detach(ifindex), d.otherVeth.detach(ifindex))
+}
+
+// Teardown removes every hook and pin. It fails while a daemon has them open.
+func Teardown(dir string) error {
+	// Filters and tables outlive pins, so they are looked for in any case.
+	lock, err := lockDir(dir)
+	if err == nil {
+		defer lock.Close()
+		err = checkFormat(dir)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	// Half a datapath would drop answers to what the other half lets out.
+	if err := SetDisabled(dir, true); err != nil && !errors.Is(err, ErrNoPins) {
+		return err
+	}
+	links, err := netlink.LinkList()
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return fmt.Errorf("list interfaces: %w", err)
+	}
+	var errs []error
+	for _, l := range links {
+		errs = append(errs, clsact{}.detach(l.Attrs().Index))
+	}
+	if err := errors.Join(append(errs, (&xtables{}).detach(), os.RemoveAll(string(pinsIn(dir))))...); err != nil {
+		return err
+	}
+	_ = os.Remove(dir) // stays if it is a mount point, or holds others' pins
+	return nil
+}

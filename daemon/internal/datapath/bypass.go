@@ -1,0 +1,56 @@
+package datapath
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"github.com/vishvananda/netlink"
+)
+
+// bypassers are the CNIs that forward from a pod's veth in eBPF, by how their programs' names begin.
+var bypassers = map[string]string{
+	"cil_":    "Cilium",
+	"cali_":   "Calico's eBPF data plane",
+	"calico_": "Calico's eBPF data plane",
+}
+
+// CheckPath fails if a veth's packets would go round netfilter, where they get their verdict.
+func CheckPath(ifindex int) error {
+	var ids []ebpf.ProgramID
+	// Where a query fails, the kernel has nothing of that kind.
+	if found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: ebpf.AttachTCXIngress}); err == nil {
+		for _, p := range found.Programs {
+			ids = append(ids, p.ID)
+		}
+	}
+	filters, _ := netlink.FilterList(device(ifindex), parent(true))
+	for _, f := range filters {
+		if bpf, ok := f.(*netlink.BpfFilter); ok {
+			ids = append(ids, ebpf.ProgramID(bpf.Id))
+		}
+	}
+	for _, id := range ids {
+		name := programName(id)
+		for prefix, cni := range bypassers {
+			if strings.HasPrefix(name, prefix) {
+				return fmt.Errorf("%s (program %s) forwards its packets past netfilter, where Latch judges them; use that CNI's own policy engine", cni, name)
+			}
+		}
+	}
+	return nil
+}
+
+func programName(id ebpf.ProgramID) string {
+	program, err := ebpf.NewProgramFromID(id)
+	if err != nil {
+		return ""
+	}
+	defer program.Close()
+	info, err := program.Info()
+	if err != nil {
+		return ""
+	}
+	return info.Name
+}

@@ -1,0 +1,148 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// clsact attaches by tc filters, which last as long as the interface.
+type clsact struct{}
+
+// Our filters go by their handle, and come before all others.
+const (
+	filterHandle   = 0x1a7c
+	filterPriority = 1
+)
+
+func (clsact) kind() Hook { return Clsact }
+
+func device(ifindex int) netlink.Link {
+	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: ifindex}}
+}
+
+func parent(fromPod bool) uint32 {
+	if fromPod {
+		return netlink.HANDLE_MIN_INGRESS
+	}
+	return netlink.HANDLE_MIN_EGRESS
+}
+
+// ours returns our filter on one side of an interface, or nil.
+func ours(ifindex int, fromPod bool) *netlink.BpfFilter {
+	filters, _ := netlink.FilterList(device(ifindex), parent(fromPod)) // none, if that fails
+	for _, f := range filters {
+		if bpf, ok := f.(*netlink.BpfFilter); ok && bpf.Handle == filterHandle && bpf.Priority == filterPriority {
+			return bpf
+		}
+	}
+	return nil
+}
+
+func (c clsact) attach(ifindex int, s side) (missing bool, _ error) {
+	old := ours(ifindex, s.fromPod)
+	if old != nil && old.Id == int(s.id) {
+		return false, nil
+	}
+	if old == nil {
+		if err := makeRoom(ifindex, s.fromPod); err != nil {
+			return true, err
+		}
+	}
+	return old == nil, netlink.FilterReplace(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{
+			LinkIndex: ifindex, Parent: parent(s.fromPod), Handle: filterHandle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
+		},
+		Fd: s.program.FD(), Name: "latch", DirectAction: true,
+	})
+}
+
+func clsactQdisc(ifindex int) netlink.Qdisc {
+	return &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: ifindex, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)}}
+}
+
+// makeRoom gives an interface a clsact qdisc with the first priority free. The
+// bandwidth plugin leaves an ingress qdisc, which cannot stand beside one, and
+// a filter at that priority; its filters are moved along.
+func makeRoom(ifindex int, fromPod bool) error {
+	err := netlink.QdiscAdd(clsactQdisc(ifindex))
+	if !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	qdiscs, err := netlink.QdiscList(device(ifindex))
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		return err
+	}
+	ingress := slices.IndexFunc(qdiscs, func(q netlink.Qdisc) bool { return q.Type() == "ingress" })
+	fromPod = fromPod || ingress >= 0
+	filters, err := netlink.FilterList(device(ifindex), parent(fromPod))
+	if err != nil {
+		return err
+	}
+	if ingress < 0 {
+		// Filters of one kind and protocol can share a priority, and the newest runs first.
+		if i := slices.IndexFunc(filters, inTheWay); i >= 0 {
+			return fmt.Errorf("a %s filter has tc priority %d, which Latch needs in order to run first", filters[i].Type(), filterPriority)
+		}
+		return nil
+	}
+
+	for _, f := range filters {
+		if _, movable := f.(*netlink.U32); !movable {
+			return fmt.Errorf("an ingress qdisc is in the way of clsact, and its %s filter cannot be moved", f.Type())
+		}
+	}
+	if err := errors.Join(netlink.QdiscDel(qdiscs[ingress]), netlink.QdiscAdd(clsactQdisc(ifindex))); err != nil {
+		return fmt.Errorf("replace the ingress qdisc: %w", err)
+	}
+	for _, f := range filters {
+		attrs := f.Attrs()
+		attrs.Parent, attrs.Handle, attrs.Priority = parent(true), 0, attrs.Priority+1
+		moved := f.(*netlink.U32)
+		moved.RedirIndex = 0 // a shorthand for one of its actions, which would be added twice
+		for _, action := range moved.Actions {
+			action.Attrs().Index = 0
+		}
+		if err := netlink.FilterAdd(moved); err != nil {
+			return fmt.Errorf("move a filter from the ingress qdisc: %w", err)
+		}
+	}
+	return nil
+}
+
+func inTheWay(f netlink.Filter) bool {
+	return f.Attrs().Priority == filterPriority && (f.Type() != "bpf" || f.Attrs().Protocol != unix.ETH_P_ALL)
+}
+
+func (clsact) current(ifindex int, s side) bool {
+	f := ours(ifindex, s.fromPod)
+	return f != nil && f.Id == int(s.id)
+}
+
+func (clsact) present(ifindex int) bool {
+	return ours(ifindex, true) != nil || ours(ifindex, false) != nil
+}
+
+func (c clsact) detach(ifindex int) error {
+	if !c.present(ifindex) {
+		return nil
+	}
+	others := 0
+	for _, fromPod := range []bool{true, false} {
+		if f := ours(ifindex, fromPod); f != nil {
+			err := netlink.FilterDel(&netlink.BpfFilter{FilterAttrs: f.FilterAttrs, Fd: -1})
+			if err != nil && ours(ifindex, fromPod) != nil {
+				return fmt.Errorf("remove the filter from interface %d: %w", ifindex, err)
+			}
+		}
+		rest, _ := netlink.FilterList(device(ifindex), parent(fromPod)) // none, if the interface has gone
+		others += len(rest)
+	}
+	if others == 0 {
+		_ = netlink.QdiscDel(clsactQdisc(ifindex)) // an empty one does no harm
+	}
+	return nil
+}

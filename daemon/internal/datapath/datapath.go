@@ -1,0 +1,149 @@
+// Package datapath owns what is in the kernel: it loads, pins and attaches the
+// programs, writes tables and looks after flows. It knows nothing of Kubernetes.
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"slices"
+	"sync"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/rlimit"
+)
+
+// Datapath is the open, pinned state of one node. Apply, Replace and Read must
+// not run at once, nor two calls for one interface; all else may.
+type Datapath struct {
+	config Config
+	log    *slog.Logger
+	pins   pins
+	open   []io.Closer
+
+	maps     map[string]*ebpf.Map
+	programs map[string]*ebpf.Program
+	flows    map[string]*ebpf.Map // the tables that the maps of those names point to
+	state    *bpfState            // the kernel's own memory
+	accounts sync.Mutex           // keeps a sweep from closing an account that Apply has just opened
+
+	// The hooks in use, and the others, which an earlier daemon may have used.
+	sides                 [2]side
+	veth, otherVeth       vethHook
+	verdict, otherVerdict verdictHook
+	verdictMu             sync.Mutex
+	verdictSet            bool
+}
+
+// Open locks the pinned state, creates what is missing, and switches every
+// hook in place to this binary's programs. No verdict changes and no flow is lost.
+func Open(config Config, log *slog.Logger) (*Datapath, error) {
+	if err := config.validate(); err != nil {
+		return nil, err
+	}
+	d := &Datapath{config: config, log: log, maps: map[string]*ebpf.Map{}, programs: map[string]*ebpf.Program{}}
+	if err := d.start(); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *Datapath) start() (err error) {
+	// Kernels before 5.11 count maps against this limit.
+	if err := rlimit.RemoveMemlock(); err != nil {
+		return fmt.Errorf("lift the limit on locked memory: %w", err)
+	}
+	var lock io.Closer
+	if d.pins, lock, err = openPins(d.config.Dir); err != nil {
+		return err
+	}
+	d.open = append(d.open, lock)
+	spec, err := loadBpf()
+	if err != nil {
+		return err
+	}
+	// It only names types for the generator.
+	delete(spec.Maps, ".bss")
+	clear(spec.Variables)
+
+	if err := d.openMaps(spec); err != nil {
+		return err
+	}
+	if err := d.openState(); err != nil {
+		return err
+	}
+	if err := d.load(spec, bpfProgLatchFromPod, bpfProgLatchToPod, bpfProgLatchControl); err != nil {
+		return err
+	}
+	if err := d.openFlowTables(spec); err != nil {
+		return err
+	}
+	if err := d.chooseVethHook(); err != nil {
+		return err
+	}
+	if err := d.chooseVerdictHook(spec); err != nil {
+		return err
+	}
+	return d.upgrade()
+}
+
+// load loads some of the programs, against the pinned maps.
+func (d *Datapath) load(all *ebpf.CollectionSpec, names ...string) error {
+	spec := all.Copy()
+	for name := range spec.Programs {
+		if !slices.Contains(names, name) {
+			delete(spec.Programs, name)
+		}
+	}
+	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: d.maps})
+	if err != nil {
+		return fmt.Errorf("load programs (Latch needs Linux 5.10 and root): %w", err)
+	}
+	defer collection.Close()
+	for _, name := range names {
+		d.programs[name] = collection.DetachProgram(name)
+		d.open = append(d.open, d.programs[name])
+	}
+	return nil
+}
+
+// upgrade replaces the programs of an earlier daemon. It comes before any
+// write, since those programs may be reading maps that have been outgrown.
+func (d *Datapath) upgrade() error {
+	endpoints, err := d.Endpoints()
+	if err != nil || len(endpoints) == 0 {
+		return err
+	}
+	for ifindex := range endpoints {
+		if !d.veth.present(ifindex) && !d.otherVeth.present(ifindex) {
+			continue // the index may be another device's by now
+		}
+		if _, err := d.Attach(ifindex); err != nil && !errors.Is(err, ErrNoDevice) {
+			return err
+		}
+	}
+	_, err = d.AttachVerdict()
+	return err
+}
+
+// Hooks returns the hooks in use on veths, and for the verdict.
+func (d *Datapath) Hooks() (tc, verdict Hook) { return d.veth.kind(), d.verdict.kind() }
+
+// Close lets go of the state and leaves it all in force.
+func (d *Datapath) Close() {
+	for _, c := range slices.Backward(d.open) {
+		_ = c.Close() // nothing is buffered, so nothing can be lost
+	}
+	d.open = nil
+}
+
+func programID(p *ebpf.Program) (ebpf.ProgramID, error) {
+	info, err := p.Info()
+	if err != nil {
+		return 0, fmt.Errorf("identify program: %w", err)
+	}
+	id, _ := info.ID()
+	return id, nil
+}

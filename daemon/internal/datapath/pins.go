@@ -1,0 +1,127 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+
+	"golang.org/x/sys/unix"
+)
+
+// pinFormat names the folder of the pins. It stands for the layouts in bpf/layout.h.
+const pinFormat = "v1"
+
+var anyFormat = regexp.MustCompile(`^v[0-9]+$`)
+
+// ErrLocked means that another process has the pinned state open.
+var ErrLocked = errors.New("another latchd is running")
+
+// pins is the folder for the present format.
+type pins string
+
+func pinsIn(dir string) pins { return pins(filepath.Join(dir, pinFormat)) }
+
+func (p pins) mapPath(name string) string  { return filepath.Join(string(p), "maps", name) }
+func (p pins) linkPath(name string) string { return filepath.Join(string(p), "links", name) }
+
+// openPins prepares dir and locks it until the closer is closed.
+func openPins(dir string) (pins, io.Closer, error) {
+	if err := mountBPF(dir); err != nil {
+		return "", nil, err
+	}
+	lock, err := lockDir(dir)
+	if err != nil {
+		return "", nil, err
+	}
+	p := pinsIn(dir)
+	err = errors.Join(checkFormat(dir), os.MkdirAll(p.mapPath(""), 0o700), os.MkdirAll(p.linkPath(""), 0o700))
+	if err != nil {
+		lock.Close()
+		return "", nil, err
+	}
+	return p, lock, nil
+}
+
+func lockDir(dir string) (*os.File, error) {
+	lock, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		lock.Close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			err = ErrLocked
+		}
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	return lock, nil
+}
+
+// checkFormat refuses pins of a later release, whose programs are still enforcing.
+func checkFormat(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		if anyFormat.MatchString(e.Name()) && e.Name() != pinFormat {
+			return fmt.Errorf("%s has pins of format %s and this latchd knows only %s: run the release that made them, or its `latchd teardown`",
+				dir, e.Name(), pinFormat)
+		}
+	}
+	return nil
+}
+
+// mountBPF makes dir a folder on a BPF file system, mounting one if it must.
+func mountBPF(dir string) error {
+	dir = filepath.Clean(dir)
+	// Nothing can be made in sysfs, so there the mount goes on the folder meant for it.
+	const usual = "/sys/fs/bpf"
+	target := dir
+	if rel, err := filepath.Rel(usual, dir); err == nil && filepath.IsLocal(rel) {
+		target = usual
+	}
+	if err := os.MkdirAll(target, 0o700); err != nil {
+		return fmt.Errorf("make the folder for pins: %w", err)
+	}
+	var info unix.Statfs_t
+	if err := unix.Statfs(target, &info); err != nil {
+		return fmt.Errorf("inspect %s: %w", target, err)
+	}
+	if info.Type != unix.BPF_FS_MAGIC {
+		if err := unix.Mount("bpf", target, "bpf", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=0700"); err != nil {
+			return fmt.Errorf("%s is not on a BPF file system (bpffs), and mounting one failed: %w; run `mount -t bpf bpf %s`", dir, err, target)
+		}
+	}
+	return os.MkdirAll(dir, 0o700)
+}
+
+// nextSuffix marks a pin that is about to replace another.
+const nextSuffix = "-next"
+
+// repin pins an object over whatever is at path, in one step.
+func repin(object interface{ Pin(string) error }, path string) error {
+	next := path + nextSuffix
+	if err := unpin(next); err != nil {
+		return err
+	}
+	if err := object.Pin(next); err != nil {
+		return fmt.Errorf("pin %s: %w", path, err)
+	}
+	return os.Rename(next, path)
+}
+
+// unpin drops a pin. The kernel frees the object later, which is much quicker than detaching.
+func unpin(paths ...string) error {
+	var errs []error
+	for _, path := range paths {
+		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+			errs = append(errs, err)
+		}
+	}
+	return errors.Join(errs...)
+}

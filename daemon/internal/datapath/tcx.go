@@ -1,0 +1,108 @@
+package datapath
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"time"
+
+	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/link"
+	"golang.org/x/sys/unix"
+)
+
+// tcx attaches by links, which last as long as their pins.
+type tcx struct{ pins pins }
+
+func probeTCX(program *ebpf.Program) error {
+	_, err := link.AttachTCX(link.TCXOptions{Interface: math.MaxInt32, Program: program, Attach: ebpf.AttachTCXIngress})
+	if errors.Is(err, unix.ENODEV) {
+		return nil
+	}
+	return fmt.Errorf("this kernel has no tcx: %w", err)
+}
+
+func (tcx) kind() Hook { return TCX }
+
+func (t tcx) path(ifindex int, fromPod bool) string {
+	if fromPod {
+		return t.pins.linkPath(fmt.Sprint("from-pod-", ifindex))
+	}
+	return t.pins.linkPath(fmt.Sprint("to-pod-", ifindex))
+}
+
+// open returns the pinned link and its program, or nil if it is missing or detached.
+func (t tcx) open(ifindex int, fromPod bool) (link.Link, ebpf.ProgramID, error) {
+	l, err := link.LoadPinnedLink(t.path(ifindex, fromPod), nil)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, 0, nil
+	}
+	if err != nil {
+		return nil, 0, err
+	}
+	info, err := l.Info()
+	if err != nil || info.TCX() == nil || int(info.TCX().Ifindex) != ifindex {
+		l.Close()
+		return nil, 0, err
+	}
+	return l, info.Program, nil
+}
+
+func (t tcx) attach(ifindex int, s side) (missing bool, _ error) {
+	l, id, err := t.open(ifindex, s.fromPod)
+	if err != nil {
+		return false, err
+	}
+	if l != nil {
+		defer l.Close()
+		if id == s.id {
+			return false, nil
+		}
+		if err := l.Update(s.program); !errors.Is(err, unix.ENOLINK) {
+			return false, err
+		}
+	}
+	// At the head, since a program before ours could pass a packet for good.
+	options := link.TCXOptions{Interface: ifindex, Program: s.program, Attach: ebpf.AttachTCXEgress, Anchor: link.Head()}
+	if s.fromPod {
+		options.Attach = ebpf.AttachTCXIngress
+	}
+	fresh, err := link.AttachTCX(options)
+	// A link that has just lost its pin lingers until the kernel gets round to it.
+	for try := 0; errors.Is(err, unix.EEXIST) && try < 100; try++ {
+		time.Sleep(10 * time.Millisecond)
+		fresh, err = link.AttachTCX(options)
+	}
+	if err != nil {
+		return true, err
+	}
+	defer fresh.Close()
+	if err := unpin(t.path(ifindex, s.fromPod)); err != nil {
+		return true, err
+	}
+	return true, fresh.Pin(t.path(ifindex, s.fromPod))
+}
+
+func (t tcx) current(ifindex int, s side) bool {
+	l, id, _ := t.open(ifindex, s.fromPod)
+	if l == nil {
+		return false
+	}
+	l.Close()
+	return id == s.id
+}
+
+func (t tcx) present(ifindex int) bool {
+	for _, fromPod := range []bool{true, false} {
+		if l, _, _ := t.open(ifindex, fromPod); l != nil {
+			l.Close()
+			return true
+		}
+	}
+	return false
+}
+
+func (t tcx) detach(ifindex int) error {
+	return unpin(t.path(ifindex, true), t.path(ifindex, false))
+}

@@ -1,0 +1,65 @@
+package datapath
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"github.com/cilium/ebpf"
+)
+
+// verdictHook is a way to run the verdict after destination NAT.
+type verdictHook interface {
+	kind() Hook
+	// attach puts this binary's program in place of ours, and reports whether none was there.
+	attach() (missing bool, err error)
+	detach() error
+}
+
+// Just before source NAT on the way out, and just after IPVS on the way in.
+const (
+	postroutingPriority = 99
+	inputPriority       = 101
+)
+
+func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
+	links, table := &netfilter{pins: d.pins}, &xtables{}
+	if d.config.VerdictHook != XtBPF {
+		err := d.load(spec, bpfProgLatchVerdict)
+		if err == nil {
+			links.program = d.programs[bpfProgLatchVerdict]
+			d.verdict, d.otherVerdict = links, table
+			return nil
+		}
+		if d.config.VerdictHook == Netfilter {
+			return fmt.Errorf("the netfilter hook needs Linux 6.4 with BTF: %w", err)
+		}
+		d.log.Debug("no netfilter link in this kernel", "error", err)
+	}
+	if err := d.load(spec, bpfProgLatchMatchNew, bpfProgLatchMatchOld); err != nil {
+		return err
+	}
+	table.matchNew, table.matchOld = d.programs[bpfProgLatchMatchNew], d.programs[bpfProgLatchMatchOld]
+	d.verdict, d.otherVerdict = table, links
+	return nil
+}
+
+// AttachVerdict puts the verdict in place, or back in place. It reports whether
+// any part was missing, other than at the first call.
+func (d *Datapath) AttachVerdict() (missing bool, _ error) {
+	d.verdictMu.Lock()
+	defer d.verdictMu.Unlock()
+	missing, err := d.verdict.attach()
+	if err != nil {
+		return missing, fmt.Errorf("attach the verdict by %s: %w", d.verdict.kind(), err)
+	}
+	if d.verdictSet {
+		return missing, nil
+	}
+	// The mark may be set only while our table is there to clear it.
+	atomic.StoreUint32(&d.state.UnjudgedMark, unjudgedMark*bit[uint32](d.verdict.kind() == XtBPF))
+	if err := d.otherVerdict.detach(); err != nil {
+		return false, fmt.Errorf("detach the verdict from %s: %w", d.otherVerdict.kind(), err)
+	}
+	d.verdictSet = true
+	return false, nil
+}

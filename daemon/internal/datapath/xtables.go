@@ -1,0 +1,160 @@
+package datapath
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/cilium/ebpf"
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/userdata"
+	"github.com/google/nftables/xt"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// xtables attaches the verdict as xt_bpf matches in an nftables table.
+//
+// Anyone's `nft flush ruleset` removes that. So from_pod marks the packets that
+// await a verdict, the table clears the mark, and a routing rule drops those
+// that still have it.
+type xtables struct {
+	matchNew, matchOld *ebpf.Program
+}
+
+// unjudgedMark is a bit that kube-proxy, portmap, Calico and AWS's CNI leave alone.
+const unjudgedMark = 0x40
+
+var nftTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: "latch"}
+
+type nftChain struct {
+	chain *nftables.Chain
+	rules [][]expr.Any
+}
+
+func (*xtables) kind() Hook { return XtBPF }
+
+func (x *xtables) attach() (missing bool, _ error) {
+	conn, err := nftables.New(nftables.AsLasting())
+	if err != nil {
+		return false, err
+	}
+	defer conn.CloseLasting() //nolint:errcheck // every change has been acknowledged
+	id, err := programID(x.matchNew)
+	if err != nil {
+		return false, err
+	}
+	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", id))
+	if missing = !x.intact(conn, comment); missing {
+		// Starting over is for a table that someone has reshaped: it unhooks the chains for a moment.
+		if x.write(conn, comment, false) != nil || !x.intact(conn, comment) {
+			if err := x.write(conn, comment, true); err != nil {
+				return true, fmt.Errorf("write nftables table inet latch (needs the modules nft_compat, nft_ct and xt_bpf): %w", err)
+			}
+		}
+	}
+	for _, rule := range blackholes() {
+		switch err := netlink.RuleAdd(rule); {
+		case err == nil:
+			missing = true
+		case !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.EAFNOSUPPORT):
+			return missing, fmt.Errorf("add the routing rule: %w", err)
+		}
+	}
+	return missing, nil
+}
+
+func (x *xtables) intact(conn *nftables.Conn, comment []byte) bool {
+	table, err := conn.ListTableOfFamily(nftTable.Name, nftTable.Family)
+	if err != nil || table.Flags != 0 { // the one flag that can be set later is dormant
+		return false
+	}
+	for _, c := range x.chains() {
+		rules, err := conn.GetRules(nftTable, c.chain)
+		foreign := func(r *nftables.Rule) bool { return !slices.Equal(r.UserData, comment) }
+		if err != nil || len(rules) != len(c.rules) || slices.ContainsFunc(rules, foreign) {
+			return false
+		}
+	}
+	return true
+}
+
+// write replaces the table's rules in one transaction.
+func (x *xtables) write(conn *nftables.Conn, comment []byte, startOver bool) error {
+	if startOver {
+		conn.DelTable(nftTable)
+	}
+	conn.AddTable(nftTable)
+	conn.FlushTable(nftTable)
+	for _, c := range x.chains() {
+		conn.AddChain(c.chain)
+		for _, rule := range c.rules {
+			conn.AddRule(&nftables.Rule{Table: nftTable, Chain: c.chain, Exprs: rule, UserData: comment})
+		}
+	}
+	return conn.Flush()
+}
+
+func (x *xtables) chains() []nftChain {
+	chain := func(name string, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...[]expr.Any) nftChain {
+		return nftChain{&nftables.Chain{Table: nftTable, Name: name, Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: &priority}, rules}
+	}
+	judge := [][]expr.Any{dropIf(expr.CmpOpNeq, x.matchNew), dropIf(expr.CmpOpEq, x.matchOld)}
+	return []nftChain{
+		chain("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw, []expr.Any{
+			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
+			mask(^uint32(unjudgedMark)),
+			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
+		}),
+		chain("postrouting", nftables.ChainHookPostrouting, postroutingPriority, judge...),
+		chain("input", nftables.ChainHookInput, inputPriority, judge...),
+	}
+}
+
+// dropIf is `ct state & (new|untracked) OP 0`, the program's match, and a drop.
+func dropIf(op expr.CmpOp, program *ebpf.Program) []expr.Any {
+	// struct xt_bpf_info_v1: a mode, a descriptor, and room for what other modes need.
+	const size, byDescriptor = 528, 2
+	info := make(xt.Unknown, size)
+	binary.NativeEndian.PutUint16(info, byDescriptor)
+	binary.NativeEndian.PutUint32(info[4:], uint32(program.FD()))
+	return []expr.Any{
+		&expr.Ct{Key: expr.CtKeySTATE, Register: 1},
+		mask(expr.CtStateBitNEW | expr.CtStateBitUNTRACKED),
+		&expr.Cmp{Op: op, Register: 1, Data: make([]byte, 4)},
+		&expr.Match{Name: "bpf", Rev: 1, Info: &info},
+		&expr.Verdict{Kind: expr.VerdictDrop},
+	}
+}
+
+func mask(bits uint32) expr.Any {
+	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, bits), Xor: make([]byte, 4)}
+}
+
+func blackholes() []*netlink.Rule {
+	var rules []*netlink.Rule
+	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
+		rule := netlink.NewRule()
+		rule.Family, rule.Priority, rule.Type = family, 1, unix.RTN_BLACKHOLE
+		rule.Mark, rule.Mask = unjudgedMark, new(uint32(unjudgedMark))
+		rules = append(rules, rule)
+	}
+	return rules
+}
+
+func (*xtables) detach() error {
+	for _, rule := range blackholes() {
+		err := netlink.RuleDel(rule)
+		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.EAFNOSUPPORT) && !errors.Is(err, unix.EOPNOTSUPP) {
+			return fmt.Errorf("remove the routing rule: %w", err)
+		}
+	}
+	conn := &nftables.Conn{}
+	if table, _ := conn.ListTableOfFamily(nftTable.Name, nftTable.Family); table == nil {
+		return nil // no table, or no nftables
+	}
+	conn.DelTable(nftTable)
+	return conn.Flush()
+}
