@@ -126,7 +126,7 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 		return nil, err
 	}
 	if err := utils.ValidateNetworkName(network.Name); err != nil {
-		return nil, fmt.Errorf(`"name": %w`, err)
+		return nil, fmt.Errorf(`"name" is %q: %s`, network.Name, err.Msg)
 	}
 	if !slices.Contains(versions, network.CNIVersion) {
 		return nil, fmt.Errorf(`network %s: "cniVersion" is %q, and Latch needs one of %s`,
