@@ -1111,17 +1111,12 @@ func (x *ListMapsResponse) GetMaps() []*Map {
 	return nil
 }
 
-// Map is one of the kernel's maps.
+// Map is one of the kernel's maps that can fill up.
 type Map struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The kernel's kind of map, such as "Hash". An "LRUHash" evicts when full.
-	Type string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
-	// How many entries it holds. Absent for arrays and rings, which do not fill up.
-	Entries  *uint32 `protobuf:"varint,3,opt,name=entries,proto3,oneof" json:"entries,omitempty"`
-	Capacity uint32  `protobuf:"varint,4,opt,name=capacity,proto3" json:"capacity,omitempty"`
-	// The memory that the kernel charges for it.
-	Bytes         uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Entries       uint32                 `protobuf:"varint,2,opt,name=entries,proto3" json:"entries,omitempty"`
+	Capacity      uint32                 `protobuf:"varint,3,opt,name=capacity,proto3" json:"capacity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1163,16 +1158,9 @@ func (x *Map) GetName() string {
 	return ""
 }
 
-func (x *Map) GetType() string {
-	if x != nil {
-		return x.Type
-	}
-	return ""
-}
-
 func (x *Map) GetEntries() uint32 {
-	if x != nil && x.Entries != nil {
-		return *x.Entries
+	if x != nil {
+		return x.Entries
 	}
 	return 0
 }
@@ -1180,13 +1168,6 @@ func (x *Map) GetEntries() uint32 {
 func (x *Map) GetCapacity() uint32 {
 	if x != nil {
 		return x.Capacity
-	}
-	return 0
-}
-
-func (x *Map) GetBytes() uint64 {
-	if x != nil {
-		return x.Bytes
 	}
 	return 0
 }
@@ -1447,15 +1428,11 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x0fListMapsRequest\"O\n" +
 	"\x10ListMapsResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12'\n" +
-	"\x04maps\x18\x02 \x03(\v2\x13.latch.admin.v1.MapR\x04maps\"\x8a\x01\n" +
+	"\x04maps\x18\x02 \x03(\v2\x13.latch.admin.v1.MapR\x04maps\"O\n" +
 	"\x03Map\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04type\x18\x02 \x01(\tR\x04type\x12\x1d\n" +
-	"\aentries\x18\x03 \x01(\rH\x00R\aentries\x88\x01\x01\x12\x1a\n" +
-	"\bcapacity\x18\x04 \x01(\rR\bcapacity\x12\x14\n" +
-	"\x05bytes\x18\x05 \x01(\x04R\x05bytesB\n" +
-	"\n" +
-	"\b_entries\"\x0f\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\aentries\x18\x02 \x01(\rR\aentries\x12\x1a\n" +
+	"\bcapacity\x18\x03 \x01(\rR\bcapacity\"\x0f\n" +
 	"\rVerifyRequest\"F\n" +
 	"\x0eVerifyResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12 \n" +
@@ -1571,7 +1548,6 @@ func file_admin_v1_admin_proto_init() {
 	file_admin_v1_model_proto_init()
 	file_admin_v1_verdict_proto_init()
 	file_admin_v1_admin_proto_msgTypes[10].OneofWrappers = []any{}
-	file_admin_v1_admin_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

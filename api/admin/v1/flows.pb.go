@@ -46,7 +46,6 @@ type Flow struct {
 	// "spoofed"          the source address is not the pod's
 	// "malformed"        the packet's headers cannot be read
 	// "orphan-fragment"  a later fragment came before its first
-	// "no-endpoint"      the veth belongs to no known pod
 	// It is "unknown" if the rules changed before the record was named.
 	Reason string `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
 	// Set if the reason is "rule".
@@ -298,11 +297,13 @@ type Connection struct {
 	State string `protobuf:"bytes,7,opt,name=state,proto3" json:"state,omitempty"`
 	// Whether policy now forbids it. A flow is judged again by its next packet.
 	Cut bool `protobuf:"varint,8,opt,name=cut,proto3" json:"cut,omitempty"`
-	// The map that holds it: "answered", which never evicts, "pending" or "overflow".
-	Table string `protobuf:"bytes,9,opt,name=table,proto3" json:"table,omitempty"`
+	// Whether a flood could push it out: it is unanswered, closing, or past its pod's quota.
+	Evictable bool `protobuf:"varint,9,opt,name=evictable,proto3" json:"evictable,omitempty"`
 	// The time since its first packet, and since its latest.
-	Age           *durationpb.Duration `protobuf:"bytes,10,opt,name=age,proto3" json:"age,omitempty"`
-	Idle          *durationpb.Duration `protobuf:"bytes,11,opt,name=idle,proto3" json:"idle,omitempty"`
+	Age  *durationpb.Duration `protobuf:"bytes,10,opt,name=age,proto3" json:"age,omitempty"`
+	Idle *durationpb.Duration `protobuf:"bytes,11,opt,name=idle,proto3" json:"idle,omitempty"`
+	// The time that it has left if no packet comes.
+	ExpiresIn     *durationpb.Duration `protobuf:"bytes,12,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -393,11 +394,11 @@ func (x *Connection) GetCut() bool {
 	return false
 }
 
-func (x *Connection) GetTable() string {
+func (x *Connection) GetEvictable() bool {
 	if x != nil {
-		return x.Table
+		return x.Evictable
 	}
-	return ""
+	return false
 }
 
 func (x *Connection) GetAge() *durationpb.Duration {
@@ -410,6 +411,13 @@ func (x *Connection) GetAge() *durationpb.Duration {
 func (x *Connection) GetIdle() *durationpb.Duration {
 	if x != nil {
 		return x.Idle
+	}
+	return nil
+}
+
+func (x *Connection) GetExpiresIn() *durationpb.Duration {
+	if x != nil {
+		return x.ExpiresIn
 	}
 	return nil
 }
@@ -442,7 +450,7 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\x04port\x18\x05 \x01(\rR\x04port\x12\x1a\n" +
 	"\bprotocol\x18\x06 \x01(\tR\bprotocol\x12\x1c\n" +
 	"\tdirection\x18\a \x01(\tR\tdirection\x12\x1a\n" +
-	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xf6\x02\n" +
+	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xb8\x03\n" +
 	"\n" +
 	"Connection\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
@@ -452,11 +460,13 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\vdestination\x18\x05 \x01(\v2\x15.latch.admin.v1.PartyR\vdestination\x12\x18\n" +
 	"\aservice\x18\x06 \x01(\tR\aservice\x12\x14\n" +
 	"\x05state\x18\a \x01(\tR\x05state\x12\x10\n" +
-	"\x03cut\x18\b \x01(\bR\x03cut\x12\x14\n" +
-	"\x05table\x18\t \x01(\tR\x05table\x12+\n" +
+	"\x03cut\x18\b \x01(\bR\x03cut\x12\x1c\n" +
+	"\tevictable\x18\t \x01(\bR\tevictable\x12+\n" +
 	"\x03age\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x03age\x12-\n" +
-	"\x04idle\x18\v \x01(\v2\x19.google.protobuf.DurationR\x04idleB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
+	"\x04idle\x18\v \x01(\v2\x19.google.protobuf.DurationR\x04idle\x128\n" +
+	"\n" +
+	"expires_in\x18\f \x01(\v2\x19.google.protobuf.DurationR\texpiresInB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
 
 var (
 	file_admin_v1_flows_proto_rawDescOnce sync.Once
@@ -493,11 +503,12 @@ var file_admin_v1_flows_proto_depIdxs = []int32{
 	4,  // 7: latch.admin.v1.Connection.destination:type_name -> latch.admin.v1.Party
 	8,  // 8: latch.admin.v1.Connection.age:type_name -> google.protobuf.Duration
 	8,  // 9: latch.admin.v1.Connection.idle:type_name -> google.protobuf.Duration
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	8,  // 10: latch.admin.v1.Connection.expires_in:type_name -> google.protobuf.Duration
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_flows_proto_init() }

@@ -36,7 +36,6 @@ const (
 	ReasonSpoofed        = "spoofed"
 	ReasonMalformed      = "malformed"
 	ReasonOrphanFragment = "orphan-fragment"
-	ReasonNoEndpoint     = "no-endpoint"
 	ReasonUnknown        = "unknown"
 )
 

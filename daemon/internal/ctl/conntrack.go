@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/flowlog"
@@ -68,12 +69,14 @@ func (a *app) connectionsOf(ctx context.Context, d *daemon, filter *adminv1.Flow
 }
 
 func connectionRows(connections []*adminv1.Connection) [][]string {
-	rows := [][]string{{"NODE", "DIRECTION", "PROTOCOL", "SOURCE", "DESTINATION", "VIA", "STATE", "AGE", "IDLE"}}
+	rows := [][]string{{"NODE", "DIRECTION", "PROTOCOL", "SOURCE", "DESTINATION", "VIA", "STATE", "AGE", "IDLE", "EXPIRES"}}
 	for _, c := range connections {
 		rows = append(rows, []string{
 			c.Node, c.Direction, c.Protocol, socketName(c.Source), socketName(c.Destination), cmp.Or(c.Service, "-"),
-			pick(c.Cut, "cut", c.State), c.Age.AsDuration().Round(time.Second).String(), c.Idle.AsDuration().Round(time.Second).String(),
+			pick(c.Cut, "cut", c.State), seconds(c.Age), seconds(c.Idle), seconds(c.ExpiresIn),
 		})
 	}
 	return rows
 }
+
+func seconds(d *durationpb.Duration) string { return d.AsDuration().Round(time.Second).String() }

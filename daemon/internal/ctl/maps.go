@@ -31,14 +31,11 @@ func (a *app) mapsCommand() *cobra.Command {
 }
 
 func mapRows(lists []*adminv1.ListMapsResponse) [][]string {
-	rows := [][]string{{"NODE", "MAP", "TYPE", "ENTRIES", "CAPACITY", "FILL", "MEMORY"}}
+	rows := [][]string{{"NODE", "MAP", "ENTRIES", "CAPACITY", "FILL"}}
 	for _, list := range lists {
 		for _, m := range list.Maps {
-			entries, fill := "-", "-"
-			if m.Entries != nil {
-				entries, fill = fmt.Sprint(*m.Entries), fmt.Sprintf("%.1f%%", 100*float64(*m.Entries)/float64(max(m.Capacity, 1)))
-			}
-			rows = append(rows, []string{list.Node, m.Name, m.Type, entries, fmt.Sprint(m.Capacity), fill, fmt.Sprintf("%d KiB", (m.Bytes+1023)/1024)})
+			fill := 100 * float64(m.Entries) / float64(max(m.Capacity, 1))
+			rows = append(rows, []string{list.Node, m.Name, fmt.Sprint(m.Entries), fmt.Sprint(m.Capacity), fmt.Sprintf("%.1f%%", fill)})
 		}
 	}
 	return rows

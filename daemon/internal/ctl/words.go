@@ -73,8 +73,6 @@ func because(direction string, d *adminv1.Decision) string {
 		return "the packet is malformed"
 	case adminv1.ReasonOrphanFragment:
 		return "a later fragment came before its first"
-	case adminv1.ReasonNoEndpoint:
-		return "the interface belongs to no known pod"
 	case adminv1.ReasonUnknown:
 		return "by rules that have since changed"
 	default:

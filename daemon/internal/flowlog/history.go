@@ -93,9 +93,15 @@ func (h *History) Reader() *Reader {
 
 func (r *ring) oldest() uint64 { return r.next - uint64(len(r.entries)) }
 
+// Losses counts records that a Reader will never see.
+type Losses struct {
+	// Upstream never reached the history. Overtaken had left it before they were read.
+	Upstream, Overtaken uint64
+}
+
 // Read returns the records that r has not seen, oldest first, and how many it
 // never will. It does not wait.
-func (r *Reader) Read() (flows iter.Seq[*adminv1.Flow], lost uint64) {
+func (r *Reader) Read() (flows iter.Seq[*adminv1.Flow], lost Losses) {
 	entries, lost := r.advance()
 	slices.SortFunc(entries, func(a, b entry) int { return cmp.Compare(a.order, b.order) })
 	return func(yield func(*adminv1.Flow) bool) {
@@ -108,15 +114,15 @@ func (r *Reader) Read() (flows iter.Seq[*adminv1.Flow], lost uint64) {
 	}, lost
 }
 
-func (r *Reader) advance() (entries []entry, lost uint64) {
+func (r *Reader) advance() (entries []entry, lost Losses) {
 	h := r.history
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	lost, r.lost, r.changed = h.lost-r.lost, h.lost, h.changed
+	lost.Upstream, r.lost, r.changed = h.lost-r.lost, h.lost, h.changed
 	for i := range h.rings {
 		ring := &h.rings[i]
 		from := max(r.next[i], ring.oldest())
-		lost += from - r.next[i]
+		lost.Overtaken += from - r.next[i]
 		for n := from; n < ring.next; n++ {
 			entries = append(entries, ring.entries[n%ring.size])
 		}

@@ -20,7 +20,7 @@ func add(h *History, words string, lost uint64) {
 	h.Add(flows, lost)
 }
 
-func mustRead(t *testing.T, r *Reader, want string, wantLost uint64) {
+func mustRead(t *testing.T, r *Reader, want string, wantLost Losses) {
 	t.Helper()
 	flows, lost := r.Read()
 	var words []string
@@ -28,25 +28,25 @@ func mustRead(t *testing.T, r *Reader, want string, wantLost uint64) {
 		words = append(words, flow.Node)
 	}
 	if got := strings.Join(words, " "); got != want || lost != wantLost {
-		t.Errorf("read %q and lost %d, want %q and %d", got, lost, want, wantLost)
+		t.Errorf("read %q and lost %+v, want %q and %+v", got, lost, want, wantLost)
 	}
 }
 
 func TestAllowedTrafficDoesNotPushOutDenials(t *testing.T) {
 	h := NewHistory(2)
 	add(h, "a1 d1 a2 a3 a4 d2 a5", 0)
-	mustRead(t, h.Reader(), "d1 a4 d2 a5", 0)
+	mustRead(t, h.Reader(), "d1 a4 d2 a5", Losses{})
 }
 
 func TestAnOvertakenReaderIsToldWhatItLost(t *testing.T) {
 	h := NewHistory(2)
 	slow, quick := h.Reader(), h.Reader()
 	add(h, "a1 a2", 0)
-	mustRead(t, quick, "a1 a2", 0)
+	mustRead(t, quick, "a1 a2", Losses{})
 	add(h, "a3 a4", 10)
-	mustRead(t, quick, "a3 a4", 10)
-	mustRead(t, slow, "a3 a4", 12)
-	mustRead(t, slow, "", 0)
+	mustRead(t, quick, "a3 a4", Losses{Upstream: 10})
+	mustRead(t, slow, "a3 a4", Losses{Upstream: 10, Overtaken: 2})
+	mustRead(t, slow, "", Losses{})
 }
 
 func TestAReaderIsWokenOnlyByNews(t *testing.T) {
