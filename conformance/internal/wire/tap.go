@@ -1,0 +1,132 @@
+package wire
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"golang.org/x/sys/unix"
+)
+
+// A Tap sends frames from an interface, and remembers those that arrive there.
+type Tap struct {
+	fd    int
+	iface *net.Interface
+
+	mu      sync.Mutex
+	arrived [][]byte
+}
+
+// OpenTap opens a tap on an interface of the calling thread's network namespace.
+func OpenTap(name string) (*Tap, error) {
+	iface, err := net.InterfaceByName(name)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	everyProtocol := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
+	err = errors.Join(
+		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 16<<20),
+		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_IGNORE_OUTGOING, 1),
+		unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: iface.Index}),
+	)
+	if err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("tap %s: %w", name, err)
+	}
+	return &Tap{fd: fd, iface: iface}, nil
+}
+
+// KeepOnlyPort has the kernel drop all but the packets to one port from the
+// tap, so that a busy interface cannot fill its buffer. It knows only packets
+// without options or extension headers.
+func (t *Tap) KeepOnlyPort(port uint16) error {
+	const (
+		load16  = unix.BPF_LD | unix.BPF_H | unix.BPF_ABS
+		ifEqual = unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K
+	)
+	filter := []unix.SockFilter{
+		{Code: load16, K: 14 + 20 + 2},
+		{Code: ifEqual, K: uint32(port), Jt: 2},
+		{Code: load16, K: 14 + 40 + 2},
+		{Code: ifEqual, K: uint32(port), Jf: 1},
+		{Code: unix.BPF_RET, K: 256},
+		{Code: unix.BPF_RET},
+	}
+	return unix.SetsockoptSockFprog(t.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]})
+}
+
+// Close releases the tap. It may be called again.
+func (t *Tap) Close() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	fd := t.fd
+	t.fd = -1
+	return unix.Close(fd)
+}
+
+// MAC returns the address of the tapped interface.
+func (t *Tap) MAC() net.HardwareAddr { return t.iface.HardwareAddr }
+
+// SendIP sends packets to a neighbour.
+func (t *Tap) SendIP(to net.HardwareAddr, packets ...Packet) error {
+	for _, p := range packets {
+		if err := t.Send(to, p.EtherType(), p.Bytes()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Send sends one Ethernet frame. A frame that the far end drops is no error.
+func (t *Tap) Send(to net.HardwareAddr, etherType uint16, payload []byte) error {
+	frame := slices.Concat(to, t.iface.HardwareAddr, binary.BigEndian.AppendUint16(nil, etherType), payload)
+	protocol := binary.NativeEndian.Uint16(frame[12:])
+	err := unix.Sendto(t.fd, frame, 0, &unix.SockaddrLinklayer{Protocol: protocol, Ifindex: t.iface.Index})
+	if errors.Is(err, unix.ENOBUFS) {
+		return nil
+	}
+	return err
+}
+
+// Count returns how many of the frames that have arrived so far match.
+func (t *Tap) Count(match func(frame []byte) bool) (n int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var buffer [2048]byte
+	for {
+		size, _, err := unix.Recvfrom(t.fd, buffer[:], unix.MSG_DONTWAIT)
+		if err != nil {
+			break
+		}
+		t.arrived = append(t.arrived, bytes.Clone(buffer[:size]))
+	}
+	for _, frame := range t.arrived {
+		if match(frame) {
+			n++
+		}
+	}
+	return n
+}
+
+// Containing matches the frames that hold a text.
+func Containing(text string) func([]byte) bool {
+	return func(frame []byte) bool { return bytes.Contains(frame, []byte(text)) }
+}
+
+// ToPort matches TCP, UDP and SCTP packets by their destination port.
+func ToPort(port uint16) func([]byte) bool {
+	return func(frame []byte) bool {
+		transport := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Lazy).TransportLayer()
+		return transport != nil && bytes.Equal(transport.TransportFlow().Dst().Raw(), binary.BigEndian.AppendUint16(nil, port))
+	}
+}
