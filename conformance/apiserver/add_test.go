@@ -1,0 +1,177 @@
+//go:build e2e
+
+package apiserver
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"testing"
+
+	cnitypes "github.com/containernetworking/cni/pkg/types"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func awaitIsolated(t *testing.T, p pod) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		isolated := func(e lab.Endpoint) bool { return e.ContainerID == p.Runtime.ContainerID && e.IngressIsolated }
+		if !slices.ContainsFunc(p.Node.Endpoints(), isolated) {
+			return fmt.Errorf("%s is not isolated", p.Name)
+		}
+		return nil
+	})
+}
+
+func TestAddThatComesBeforeTheWatchHasThePodOrItsNamespace(t *testing.T) {
+	node := newNode(t, lab.New(t))
+	proxy := interpose(t, node)
+	node.Start()
+	shop := newNamespace(t)
+	admitToDB(t, shop, `namespaceSelector: {matchLabels: {trusted: "true"}}`)
+	awaitIsolated(t, startPod(t, node, shop, "db"))
+
+	release := hold(t, &proxy.watches)
+	friends := newNamespace(t)
+	labelNamespace(t, friends, `trusted: "true"`)
+	db := newPod(t, node, shop, "late-db")
+	db.Object.Labels["app"] = "db"
+	db.create()
+	must(t, db.Add())
+	friend, stranger := startPod(t, node, friends, "friend"), startPod(t, node, shop, "stranger")
+	lab.Expect(t, lab.Allow(friend, db, http80), lab.Deny(stranger, db, http80))
+
+	release()
+	labelNamespace(t, shop, `trusted: "true"`)
+	eventually(t, lab.Allow(stranger, db, http80), lab.Allow(friend, db, http80), lab.Deny(friend, db, http81))
+}
+
+func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
+	node := newNode(t, lab.New(t))
+	proxy := interpose(t, node)
+	node.Start()
+	shop := newNamespace(t)
+	admitToDB(t, shop, fromWeb)
+	db, old := startPod(t, node, shop, "db"), startPod(t, node, shop, "web")
+	awaitIsolated(t, db)
+	// Once this shows, the watch has delivered the old pod too.
+	db.patch(`metadata: {labels: {app: none}}`)
+	eventually(t, lab.Allow(old, db, http81))
+	db.patch(`metadata: {labels: {app: db}}`)
+	awaitIsolated(t, db)
+
+	release := hold(t, &proxy.watches)
+	old.patch(`metadata: {labels: {edited: "true"}}`)
+	old.deleteObject()
+	namesake := newPod(t, node, shop, "web")
+	namesake.Object.Labels["app"] = "impostor"
+	namesake.create()
+	must(t, namesake.Add())
+	lab.Expect(t, lab.Deny(namesake, db, http80), lab.Allow(old, db, http80))
+
+	release()
+	namesake.patch(`metadata: {labels: {app: web}}`)
+	eventually(t, lab.Allow(namesake, db, http80), lab.Allow(old, db, http80))
+}
+
+func TestAddWithAStaleUIDFails(t *testing.T) {
+	node, shop := startNode(t, lab.New(t)), newNamespace(t)
+	stale := newPod(t, node, shop, "web")
+	stale.create()
+	stale.deleteObject()
+	current := newPod(t, node, shop, "web")
+	current.create()
+
+	node.Chain[len(node.Chain)-1]["timeout"] = "3s"
+	err := stale.Add()
+	if refusal, ok := errors.AsType[*cnitypes.Error](err); !ok || refusal.Code != cnitypes.ErrTryAgainLater {
+		t.Errorf("ADD = %v, want code 11", err)
+	}
+	if endpoints := node.Endpoints(); len(endpoints) > 0 {
+		t.Errorf("endpoints = %+v", endpoints)
+	}
+	if condition := conditionOf(current.stored(), api.PodCondition); condition != nil {
+		t.Errorf("the current pod got %+v", condition)
+	}
+}
+
+func TestAStaticPodGoesByItsMirror(t *testing.T) {
+	node, shop := startNode(t, lab.New(t)), newNamespace(t)
+	admitToDB(t, shop, fromWeb)
+	db := newPod(t, node, shop, "db")
+	db.Object.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: "0123abcd"}
+	db.create()
+	db.passUID("0123abcd")
+	must(t, db.Add())
+	web := startPod(t, node, shop, "web")
+	eventually(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
+	awaitPublished(t, db)
+
+	// The kubelet makes a deleted mirror anew, with another UID of its own.
+	db.deleteObject()
+	db.Object.Labels["app"] = "none"
+	db.create()
+	eventually(t, lab.Allow(web, db, http81))
+}
+
+func conditionOf(pod *corev1.Pod, kind corev1.PodConditionType) *corev1.PodCondition {
+	i := slices.IndexFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
+	if i < 0 {
+		return nil
+	}
+	return &pod.Status.Conditions[i]
+}
+
+func awaitPublished(t *testing.T, p pod) {
+	t.Helper()
+	want := fmt.Sprintf("%s,%s", p.Addr(lab.IPv4), p.Addr(lab.IPv6))
+	lab.Eventually(t, func() error {
+		if c := conditionOf(p.stored(), api.PodCondition); c == nil || c.Status != corev1.ConditionTrue || c.Message != want {
+			return fmt.Errorf("the condition of %s is %+v, want true with %s", p.Name, c, want)
+		}
+		return nil
+	})
+}
+
+func TestAnotherNodeLearnsAddressesFromTheConditionAlone(t *testing.T) {
+	l := lab.New(t)
+	here, there, shop := startNode(t, l), startNode(t, l), newNamespace(t)
+	admitToDB(t, shop, fromWeb)
+	db, stranger := startPod(t, there, shop, "db"), startPod(t, here, shop, "stranger")
+	web := newPod(t, here, shop, "web")
+	web.create()
+	web.patch(`status: {conditions: [{type: PodScheduled, status: "True"}]}`, "status")
+	must(t, web.Add())
+
+	awaitPublished(t, web)
+	eventually(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	if stored := web.stored(); conditionOf(stored, corev1.PodScheduled) == nil || len(stored.Status.PodIPs) > 0 {
+		t.Errorf("more than the condition changed: %+v", stored.Status)
+	}
+}
+
+func TestALatePublicationFailsNoAddAndMissesANamesake(t *testing.T) {
+	node := newNode(t, lab.New(t))
+	proxy := interpose(t, node)
+	node.Start()
+	shop := newNamespace(t)
+
+	release := hold(t, &proxy.writes)
+	startPod(t, node, shop, "web").deleteObject()
+	namesake := newPod(t, node, shop, "web")
+	namesake.create()
+	release()
+	lab.Eventually(t, func() error {
+		if len(proxy.seen("status")) == 0 {
+			return errors.New("latchd has published nothing")
+		}
+		return nil
+	})
+	if write := proxy.seen("status")[0]; write.status == http.StatusOK || conditionOf(namesake.stored(), api.PodCondition) != nil {
+		t.Errorf("the write %+v left the namesake with %+v", write, namesake.stored().Status.Conditions)
+	}
+}

@@ -1,0 +1,135 @@
+//go:build e2e
+
+package apiserver
+
+import (
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"testing"
+
+	"k8s.io/client-go/dynamic"
+
+	"github.com/latch-policy/latch/conformance/internal/controlplane"
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// The tests take turns at one control plane, which is slow to start.
+var (
+	plane     *controlplane.ControlPlane
+	planeHost *lab.Host
+	planeAddr = netip.MustParsePrefix("192.168.200.1/32")
+	admin     *dynamic.DynamicClient
+	// kubeconfig has only the rights below.
+	kubeconfig string
+	nodeCount  int
+)
+
+const daemonUser = "latchd"
+
+const daemonRights = `
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: latchd}
+rules:
+- {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
+- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [""], resources: [events], verbs: [create]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+- {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: latchd}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latchd}
+subjects: [{kind: User, name: latchd}]`
+
+func TestMain(m *testing.M) {
+	lab.Run(func(t lab.T) {
+		l := lab.New(t)
+		planeHost = l.NewHost("control-plane")
+		must(t, planeHost.AddAddr("lo", planeAddr))
+		var err error
+		plane, err = controlplane.Start(controlplane.Options{
+			Dir: filepath.Join(l.Dir, "control-plane"), Address: planeAddr.Addr(), Enter: planeHost.Do,
+			// No controller runs that would make service accounts.
+			Flags: []string{"--disable-admission-plugins=ServiceAccount"},
+		})
+		must(t, err)
+		t.Cleanup(plane.Stop)
+		kubeconfig, err = plane.Kubeconfig(daemonUser)
+		must(t, err)
+		cfg, err := plane.Config("admin", controlplane.Masters)
+		must(t, err)
+		admin, err = dynamic.NewForConfig(cfg)
+		must(t, err)
+		apply(t, "", daemonRights)
+		if m.Run() != 0 {
+			t.Errorf("some tests failed")
+		}
+	})
+}
+
+func must(t lab.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
+
+// newNode makes a node with a link to the control plane, and leaves latchd to
+// be started. Its name and pod addresses are those of no other test's node.
+func newNode(t *testing.T, l *lab.Lab) *lab.Node {
+	t.Helper()
+	nodeCount++
+	prefix := func(format string) netip.Prefix { return netip.MustParsePrefix(fmt.Sprintf(format, nodeCount)) }
+	node := l.AddNode(lab.NodeConfig{
+		Name:     fmt.Sprint("node", nodeCount),
+		PodCIDRs: []netip.Prefix{prefix("10.244.%d.0/24"), prefix("fd00:244:%d::/64")},
+		NoDaemon: true,
+	})
+	node.Kubeconfig = kubeconfig
+	gateway := prefix("172.30.%d.1/24")
+	must(t, lab.Veth(node, "api", planeHost, node.Name))
+	must(t, planeHost.AddAddr(node.Name, gateway))
+	must(t, node.AddAddr("api", prefix("172.30.%d.2/24")))
+	must(t, node.AddRoute(planeAddr, gateway.Addr()))
+	return node
+}
+
+func startNode(t *testing.T, l *lab.Lab) *lab.Node {
+	t.Helper()
+	node := newNode(t, l)
+	node.Start()
+	return node
+}
+
+// eventually waits for a change to reach the kernel.
+func eventually(t *testing.T, expectations ...lab.Expectation) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		// An attempt to connect too early would wait out its retransmissions.
+		for _, e := range expectations {
+			if e.Want != lab.Allowed {
+				continue
+			}
+			lab.Serve(t, e.To, e.Ports[0])
+			probe := lab.Probe{From: e.From, To: e.To.Addrs[0], Port: e.Ports[0], Wait: lab.Silence()}
+			if result := probe.Run(); result.Outcome != lab.Allowed {
+				return fmt.Errorf("%s: %s", probe, result.Outcome)
+			}
+		}
+		return lab.Verify(expectations...)
+	})
+}
+
+func awaitHealthy(t *testing.T, node *lab.Node) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		if source := node.Status().Source; !source.Synced || source.StaleSince != "" || len(source.Problems) > 0 {
+			return fmt.Errorf("the source is %+v", source)
+		}
+		return nil
+	})
+}

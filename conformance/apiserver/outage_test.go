@@ -1,0 +1,92 @@
+//go:build e2e
+
+package apiserver
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// awaitStale returns the time since which the node's daemon says that it is stale.
+func awaitStale(t *testing.T, node *lab.Node) (since time.Time) {
+	t.Helper()
+	lab.Eventually(t, func() (err error) {
+		// A daemon that has only just been launched does not answer yet.
+		var status lab.Status
+		out := node.Ctl("status", "-o", "json")
+		if json.Unmarshal([]byte(out.Stdout), &status) != nil || len(status.Source.Problems) == 0 {
+			return fmt.Errorf("status names no problem: %s", out)
+		}
+		since, err = time.Parse(time.RFC3339, status.Source.StaleSince)
+		return err
+	})
+	return since
+}
+
+func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
+	installCRD(t, "v1beta1", nil)
+	shop := newNamespace(t)
+	denyIngress(t, "v1beta1", shop, allPods)
+	policy := admitToDB(t, shop, fromWeb)
+	l := lab.New(t)
+	steady, restarted := startNode(t, l), startNode(t, l)
+	db, web, stranger := startPod(t, restarted, shop, "db"), startPod(t, steady, shop, "web"), startPod(t, steady, shop, "stranger")
+	enforced := []lab.Expectation{
+		lab.Allow(web, db, http80), lab.Deny(stranger, db, http80), // by the NetworkPolicy
+		lab.Allow(db, web, http80), lab.Deny(db, web, http81), lab.Deny(stranger, web, http81), // by the cluster's
+	}
+	eventually(t, enforced...)
+	held := lab.Hold(t, web, db, lab.IPv4, http80)
+
+	plane.StopAPIServer()
+	stopped := time.Now()
+	t.Cleanup(func() {
+		plane.StopAPIServer()
+		must(t, plane.StartAPIServer())
+	})
+	if since := awaitStale(t, steady); since.Sub(stopped).Abs() > lab.Patience() {
+		t.Errorf("stale since %s, but the API server stopped at %s", since, stopped)
+	}
+	if out := steady.Ctl("status"); !strings.Contains(strings.ToLower(out.Stdout), "stale") {
+		t.Errorf("status does not say that it is stale: %s", out)
+	}
+	lab.Expect(t, enforced...)
+
+	restarted.Kill()
+	restarted.Launch()
+	awaitStale(t, restarted)
+	if status := restarted.Status(); status.Ready || status.Source.Synced {
+		t.Errorf("without ever reaching the API server, status = %+v", status)
+	}
+	lab.Expect(t, enforced...)
+	must(t, held.Alive())
+
+	// It comes back as an older one would be, without streaming lists.
+	must(t, plane.StartAPIServer("--feature-gates=WatchList=false"))
+	awaitHealthy(t, steady)
+	awaitHealthy(t, restarted)
+	lab.Expect(t, enforced...)
+	must(t, held.Alive())
+	remove(t, policy)
+	eventually(t, lab.Allow(stranger, db, http80), lab.Deny(stranger, db, http81))
+}
+
+func TestAHungAPIServerIsNoticed(t *testing.T) {
+	node, shop := startNode(t, lab.New(t)), newNamespace(t)
+	db, web := startPod(t, node, shop, "db"), startPod(t, node, shop, "web")
+	awaitHealthy(t, node)
+
+	must(t, plane.SignalAPIServer(syscall.SIGSTOP))
+	t.Cleanup(func() { _ = plane.SignalAPIServer(syscall.SIGCONT) })
+	awaitStale(t, node)
+	must(t, plane.SignalAPIServer(syscall.SIGCONT))
+	awaitHealthy(t, node)
+	admitToDB(t, shop, fromWeb)
+	eventually(t, lab.Deny(web, db, http81))
+}

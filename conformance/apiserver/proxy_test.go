@@ -1,0 +1,112 @@
+//go:build e2e
+
+package apiserver
+
+import (
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"os"
+	"path"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// proxy stands between a node's latchd and the API server, and can hold back
+// what the watches of pods and namespaces deliver, or the daemon's writes.
+type proxy struct {
+	watches, writes sync.RWMutex
+
+	mu        sync.Mutex
+	exchanges []exchange
+}
+
+type exchange struct {
+	method, resource, contentType string
+	query                         url.Values
+	status                        int
+}
+
+func interpose(t *testing.T, node *lab.Node) *proxy {
+	t.Helper()
+	cfg, err := plane.Config(daemonUser)
+	must(t, err)
+	target, err := url.Parse(plane.URL)
+	must(t, err)
+	p, forward := &proxy{}, httputil.NewSingleHostReverseProxy(target)
+	forward.Transport, err = rest.TransportFor(cfg)
+	must(t, err)
+	forward.FlushInterval, forward.ModifyResponse, forward.ErrorLog = -1, p.observe, log.New(io.Discard, "", 0)
+
+	server := &httptest.Server{Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet {
+			pass(&p.writes)
+		}
+		forward.ServeHTTP(w, r)
+	})}}
+	must(t, node.Do(func() (err error) {
+		server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
+		return err
+	}))
+	server.Start()
+	t.Cleanup(func() { _ = server.Config.Close() })
+
+	node.Kubeconfig = filepath.Join(node.Dir, "proxy.kubeconfig")
+	must(t, os.WriteFile(node.Kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
+  contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: "`+server.URL+`"}}]}`), 0o600))
+	return p
+}
+
+func (p *proxy) observe(r *http.Response) error {
+	e := exchange{r.Request.Method, path.Base(r.Request.URL.Path), r.Header.Get("Content-Type"), r.Request.URL.Query(), r.StatusCode}
+	if e.query.Has("watch") && (e.resource == "pods" || e.resource == "namespaces") {
+		r.Body = heldBody{r.Body, &p.watches}
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.exchanges = append(p.exchanges, e)
+	return nil
+}
+
+func (p *proxy) seen(resource string) (found []exchange) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, e := range p.exchanges {
+		if e.resource == resource {
+			found = append(found, e)
+		}
+	}
+	return found
+}
+
+// hold shuts a gate until release is called or the test ends.
+func hold(t *testing.T, gate *sync.RWMutex) (release func()) {
+	gate.Lock()
+	release = sync.OnceFunc(gate.Unlock)
+	t.Cleanup(release)
+	return release
+}
+
+func pass(gate *sync.RWMutex) {
+	gate.RLock()
+	defer gate.RUnlock()
+}
+
+type heldBody struct {
+	io.ReadCloser
+	gate *sync.RWMutex
+}
+
+func (b heldBody) Read(data []byte) (int, error) {
+	defer pass(b.gate)
+	return b.ReadCloser.Read(data)
+}
