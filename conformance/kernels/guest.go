@@ -34,7 +34,7 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "2", "-m", "3G",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(kernelDir, imageFile), "-initrd", initramfs,
-		"-append", "console=ttyS0 quiet panic=-1 oops=panic mitigations=off no_timer_check")
+		"-append", "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check")
 	cmd.Stderr = os.Stderr
 	console, err := cmd.StdoutPipe()
 	if err != nil {

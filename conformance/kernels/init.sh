@@ -2,7 +2,7 @@
 # The guest's first process: runs every test binary, reports, and powers off.
 /bin/busybox mkdir -p /dev /proc /run /sbin /sys /tmp /usr/bin /usr/sbin /var
 /bin/busybox --install -s
-export PATH=/bin:/sbin:/usr/bin:/usr/sbin LATCH_TEST_BIN=/programs
+export PATH=/bin:/sbin:/usr/bin:/usr/sbin LATCH_BIN_DIR=/programs LATCH_SLOW=3
 
 run_tests() {
 	mount -t devtmpfs dev /dev && mount -t proc proc /proc && mount -t sysfs sys /sys &&

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
 //go:embed init.sh
@@ -34,7 +36,7 @@ func (s suite) build(ctx context.Context, root string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	arguments := []string{"-test.run=" + s.pattern, "-test.v=" + strconv.FormatBool(s.verbose), "-test.parallel=4"}
+	arguments := []string{"-test.run=" + s.pattern, "-test.v=" + strconv.FormatBool(s.verbose)}
 	err = errors.Join(
 		os.MkdirAll(filepath.Join(root, "bin"), 0o755),
 		os.WriteFile(filepath.Join(root, "bin", "busybox"), busybox, 0o755),
@@ -81,9 +83,8 @@ func buildTest(ctx context.Context, pkg, dir string) error {
 
 // buildPrograms builds what a lab would otherwise build for itself: a guest has no Go.
 func buildPrograms(ctx context.Context, dir string) error {
-	const plugins = "github.com/containernetworking/plugins/plugins/"
-	return goTool(ctx, "build", "-ldflags=-s -w", "-o", dir+"/", "./plugins/latch", "./daemon/cmd/...",
-		plugins+"main/ptp", plugins+"main/bridge", plugins+"ipam/host-local", plugins+"meta/portmap")
+	build := []string{"build", "-buildvcs=false", "-ldflags=-s -w", "-o", dir + "/", lab.Latch, lab.Latchd, lab.Latchctl}
+	return goTool(ctx, append(build, lab.ReferencePlugins...)...)
 }
 
 func goTool(ctx context.Context, args ...string) error {

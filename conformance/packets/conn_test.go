@@ -1,0 +1,219 @@
+package packets
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+var protocols = []string{"tcp", "udp"}
+
+// A conn is both ends of a TCP or UDP connection, so that either can speak first.
+type conn struct{ client, server net.Conn }
+
+func (c conn) String() string {
+	return fmt.Sprintf("%s %s -> %s", c.client.LocalAddr().Network(), c.client.LocalAddr(), c.client.RemoteAddr())
+}
+
+type conns []conn
+
+// hold opens a connection over each protocol and family to a host's heldPort.
+func (s *site) hold(from, to *lab.Host) (held conns) {
+	s.t.Helper()
+	for _, addr := range to.Addrs {
+		for _, protocol := range protocols {
+			held = append(held, s.connect(protocol, from, to, netip.AddrPortFrom(addr, heldPort)))
+		}
+	}
+	return held
+}
+
+// connect dials an address that leads to a host's heldPort, and hears from both ends.
+func (s *site) connect(protocol string, from, to *lab.Host, via netip.AddrPort) conn {
+	s.t.Helper()
+	open := s.connectUDP
+	if protocol == "tcp" {
+		open = s.connectTCP
+	}
+	c, err := open(from, to, via)
+	if err == nil {
+		s.t.Cleanup(c.close)
+		err = c.exchange()
+	}
+	if err != nil {
+		s.t.Fatalf("connect over %s from %s to %s at %s: %v", protocol, from.Name, to.Name, via, err)
+	}
+	return c
+}
+
+func (s *site) connectTCP(from, to *lab.Host, via netip.AddrPort) (c conn, err error) {
+	listener := s.listener(to)
+	if c.client, err = dial(from, "tcp", nil, via); err != nil {
+		return c, err
+	}
+	if err := listener.SetDeadline(time.Now().Add(lab.Patience())); err != nil {
+		return c, err
+	}
+	c.server, err = listener.Accept()
+	return c, err
+}
+
+// listener returns the host's TCP listener on heldPort, which stays open as a server's would.
+func (s *site) listener(on *lab.Host) *net.TCPListener {
+	s.t.Helper()
+	if s.listeners[on] == nil {
+		must(s.t, on.Do(func() (err error) {
+			s.listeners[on], err = listenOnHeldPort()
+			return err
+		}))
+		s.t.Cleanup(func() { s.listeners[on].Close() })
+	}
+	return s.listeners[on]
+}
+
+// listenOnHeldPort listens in both families. Its connections send no keep-alives.
+func listenOnHeldPort() (*net.TCPListener, error) {
+	config := net.ListenConfig{KeepAlive: -1}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(context.Background(), "tcp", fmt.Sprintf("[::]:%d", heldPort))
+	if err != nil {
+		return nil, err
+	}
+	return listener.(*net.TCPListener), nil
+}
+
+func (s *site) connectUDP(from, to *lab.Host, via netip.AddrPort) (c conn, err error) {
+	local := net.UDPAddrFromAddrPort(netip.AddrPortFrom(to.Addr(lab.FamilyOf(via.Addr())), heldPort))
+	var door net.PacketConn
+	err = to.Do(func() (err error) {
+		door, err = (&net.ListenConfig{Control: reuseAddr}).ListenPacket(context.Background(), "udp", local.String())
+		return err
+	})
+	if err != nil {
+		return c, err
+	}
+	defer door.Close()
+	if c.client, err = dial(from, "udp", nil, via); err != nil {
+		return c, err
+	}
+	if _, err := c.client.Write([]byte("hello")); err != nil {
+		return c, err
+	}
+	if err := door.SetDeadline(time.Now().Add(lab.Patience())); err != nil {
+		return c, err
+	}
+	_, caller, err := door.ReadFrom(make([]byte, 16))
+	if err != nil {
+		return c, err
+	}
+	c.server, err = dial(to, "udp", local, caller.(*net.UDPAddr).AddrPort())
+	return c, err
+}
+
+// dial opens a socket that sends nothing unasked. local may be nil.
+func dial(from *lab.Host, protocol string, local net.Addr, to netip.AddrPort) (c net.Conn, err error) {
+	dialer := net.Dialer{Timeout: lab.Patience(), KeepAlive: -1}
+	if local != nil {
+		dialer.LocalAddr, dialer.Control = local, reuseAddr
+	}
+	err = from.Do(func() (err error) {
+		c, err = dialer.Dial(protocol, to.String())
+		return err
+	})
+	return c, err
+}
+
+func reuseAddr(_, _ string, c syscall.RawConn) error {
+	var err error
+	return errors.Join(c.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) }), err)
+}
+
+func (c conn) close() {
+	c.client.Close()
+	c.server.Close()
+}
+
+// exchange lets the server speak first: a client's datagram would open a lost flow anew.
+func (c conn) exchange() error {
+	if err := say(c.server, c.client, lab.Patience()); err != nil {
+		return fmt.Errorf("%s: from the server: %w", c, err)
+	}
+	if err := say(c.client, c.server, lab.Patience()); err != nil {
+		return fmt.Errorf("%s: from the client: %w", c, err)
+	}
+	return nil
+}
+
+// say sends a fresh message from one end and waits for it at the other.
+func say(from, to net.Conn, wait time.Duration) error {
+	message := []byte(rand.Text())
+	if _, err := from.Write(message); err != nil {
+		return err
+	}
+	if err := to.SetReadDeadline(time.Now().Add(wait)); err != nil {
+		return err
+	}
+	var heard []byte
+	for buffer := make([]byte, 1500); !bytes.Contains(heard, message); {
+		n, err := to.Read(buffer)
+		if err != nil {
+			return err
+		}
+		heard = append(heard, buffer[:n]...)
+	}
+	return nil
+}
+
+// expectAlive checks that every connection carries data both ways.
+func (cs conns) expectAlive(t *testing.T) {
+	t.Helper()
+	if err := each(cs, conn.exchange); err != nil {
+		t.Errorf("allowed connections died:\n%v", err)
+	}
+}
+
+// expectCut checks that no connection carries data either way, whichever end
+// sends the first packet after the change.
+func (cs conns) expectCut(t *testing.T, serverFirst bool) {
+	t.Helper()
+	err := each(cs, func(c conn) error {
+		a, b := c.client, c.server
+		if serverFirst {
+			a, b = b, a
+		}
+		for range 2 {
+			if err := say(a, b, lab.Silence()); !errors.Is(err, os.ErrDeadlineExceeded) {
+				return fmt.Errorf("%s: a message from %s met no silence (error: %w)", c, a.LocalAddr(), err)
+			}
+			a, b = b, a
+		}
+		return nil
+	})
+	if err != nil {
+		t.Errorf("forbidden connections live on:\n%v", err)
+	}
+}
+
+// each calls f for all items at once.
+func each[T any](items []T, f func(T) error) error {
+	errs := make([]error, len(items))
+	var wg sync.WaitGroup
+	for i, item := range items {
+		wg.Go(func() { errs[i] = f(item) })
+	}
+	wg.Wait()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,10 @@
+//go:build !guest
+
+package packets
+
+import "github.com/latch-policy/latch/conformance/internal/proxy"
+
+var (
+	hookSets   = []hookSet{bestHooks, oldHooks}
+	proxyModes = []proxy.Mode{proxy.IPTables, proxy.NFTables}
+)

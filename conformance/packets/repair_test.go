@@ -1,0 +1,205 @@
+package packets
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/cilium/ebpf/link"
+	"github.com/google/nftables"
+	"github.com/vishvananda/netlink"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+var quickChecks = []string{"--check-interval=" + lab.Scale(200*time.Millisecond).String()}
+
+// A mishap is something that another program, or a person, can do to one kind of hook.
+type mishap struct {
+	name, hook string
+	happen     func(*testing.T, *workload)
+}
+
+var mishaps = []mishap{
+	{"a link's pin is removed", "tcx", func(t *testing.T, w *workload) {
+		must(t, os.Remove(linkPin(t, w.node, fmt.Sprint("to-pod-", w.server.HostVeth().Attrs().Index))))
+	}},
+	{"a link is detached", "tcx", func(t *testing.T, w *workload) {
+		detach(t, linkPin(t, w.node, fmt.Sprint("from-pod-", w.client.HostVeth().Attrs().Index)))
+	}},
+	{"a verdict link's pin is removed", "netfilter", func(t *testing.T, w *workload) {
+		must(t, os.Remove(linkPin(t, w.node, "verdict-*")))
+	}},
+	{"a verdict link is detached", "netfilter", func(t *testing.T, w *workload) { detach(t, linkPin(t, w.node, "verdict-*")) }},
+	{"a filter is deleted", "clsact", func(t *testing.T, w *workload) {
+		veth := w.client.HostVeth()
+		must(t, w.node.Do(func() error {
+			filters, err := filtersOn(veth)
+			if err != nil {
+				return err
+			}
+			return netlink.FilterDel(filters[0])
+		}))
+	}},
+	{"the qdisc is deleted", "clsact", func(t *testing.T, w *workload) {
+		index := w.server.HostVeth().Attrs().Index
+		must(t, w.node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
+	}},
+	{"the table is emptied", "xt_bpf", func(t *testing.T, w *workload) {
+		editRuleset(t, w.node, func(nft *nftables.Conn) { nft.FlushTable(latchTable) })
+	}},
+	{"the table is deleted", "xt_bpf", func(t *testing.T, w *workload) {
+		editRuleset(t, w.node, func(nft *nftables.Conn) { nft.DelTable(latchTable) })
+	}},
+	{"the routing rule is deleted", "xt_bpf", func(t *testing.T, w *workload) {
+		rules := markRules(t, w.node)
+		must(t, w.node.Do(func() error { return netlink.RuleDel(&rules[0]) }))
+		eventually(t, "the rule was back", func() bool { return len(markRules(t, w.node)) == len(rules) })
+	}},
+}
+
+var latchTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: "latch"}
+
+func linkPin(t *testing.T, node *lab.Node, pattern string) string {
+	t.Helper()
+	paths, err := filepath.Glob(filepath.Join(node.BPFDir, "v1", "links", pattern))
+	if len(paths) == 0 {
+		t.Fatalf("no pin matches %s among %q (error: %v)", pattern, pins(t, node), err)
+	}
+	return paths[0]
+}
+
+func detach(t *testing.T, pin string) {
+	t.Helper()
+	l, err := link.LoadPinnedLink(pin, nil)
+	must(t, err)
+	must(t, errors.Join(l.Detach(), l.Close()))
+}
+
+func editRuleset(t *testing.T, node *lab.Node, edit func(*nftables.Conn)) {
+	t.Helper()
+	var nft nftables.Conn
+	edit(&nft)
+	must(t, node.Do(nft.Flush))
+}
+
+func TestLostHooksAreRepairedAndReported(t *testing.T) {
+	underEachHookSet(t, func(t *testing.T, s *site) {
+		node := s.patientNode(lab.NodeConfig{Flags: quickChecks})
+		w := s.workload(node)
+		for _, m := range mishaps {
+			before := status(t, node)
+			if m.hook != before.GetTcHook() && m.hook != before.GetVerdictHook() {
+				continue
+			}
+			t.Run(m.name, func(t *testing.T) {
+				logged := len(node.Daemon.Log())
+				m.happen(t, w)
+				eventually(t, "a repair was reported", func() bool { return status(t, node).GetRepairs() > before.GetRepairs() })
+				if len(node.Daemon.Log()) == logged {
+					t.Error("the repair was not logged")
+				}
+				w.expectWell(t)
+			})
+		}
+		repairs := status(t, node).GetRepairs()
+		if repairs == 0 {
+			t.Error("no mishap applied to this node's hooks")
+		}
+		w.expectChangesApply(t)
+		if now := status(t, node).GetRepairs(); now != repairs {
+			t.Errorf("%d more repairs were reported with nothing broken", now-repairs)
+		}
+	})
+}
+
+func TestAFlushedRulesetLetsNothingThroughWhileTheDaemonIsAway(t *testing.T) {
+	underEachHookSet(t, func(t *testing.T, s *site) {
+		node := s.patientNode(lab.NodeConfig{})
+		w := s.workload(node)
+		direct := s.hold(w.client.Host, w.server.Host)
+		node.Kill()
+		editRuleset(t, node, (*nftables.Conn).FlushRuleset)
+		w.proxy.sync(t)
+
+		lab.Expect(t, lab.Deny(w.client, w.stranger, open...), w.toStranger.expect(w.client.Host, lab.Dropped), lab.Deny(w.stranger, w.server, open...))
+		direct.expectAlive(t)
+		node.Start()
+		w.idle = direct
+		w.expectWell(t)
+	})
+}
+
+func TestBreakGlassAndTeardown(t *testing.T) {
+	underEachHookSet(t, func(t *testing.T, s *site) {
+		node := s.patientNode(lab.NodeConfig{Flags: quickChecks})
+		w := s.workload(node)
+		run := func(subcommand string) {
+			t.Helper()
+			if out := node.Subcommand(subcommand); out.Code != 0 {
+				t.Fatalf("latchd %s: %s", subcommand, out)
+			}
+		}
+		expectAllOpen := func() {
+			t.Helper()
+			lab.Expect(t, lab.Allow(w.stranger, w.server, open...), lab.Allow(w.server, w.client, open...), w.toStranger.expect(w.client.Host, lab.Allowed))
+		}
+		traffic := s.startTraffic(w.client.Host, w.server.Host)
+
+		node.Kill()
+		run("disable")
+		expectAllOpen()
+		node.Start()
+		expectAllOpen()
+		if _, err := os.Stat(api.DisabledFile(node.RunDir)); err != nil || !status(t, node).GetDisabled() {
+			t.Errorf("after a restart the node does not show as disabled (error: %v)", err)
+		}
+		w.idle = append(w.idle, s.hold(w.client.Host, w.server.Host)...)
+		forbidden := append(s.hold(w.stranger.Host, w.server.Host), s.hold(w.client.Host, w.stranger.Host)...)
+
+		run("enable")
+		w.expectWell(t)
+		forbidden.expectCut(t, true)
+
+		if out := node.Subcommand("teardown"); out.Code == 0 {
+			t.Fatalf("teardown went ahead under a running daemon: %s", out)
+		}
+		w.expectWell(t)
+
+		node.Kill()
+		run("teardown")
+		traffic.stop(t)
+		eventually(t, "no program was left", func() bool { return len(programsOn(t, node, w.client.HostVeth())) == 0 })
+		expectAllOpen()
+		w.idle.expectAlive(t)
+		records, _ := filepath.Glob(filepath.Join(node.RunDir, "endpoints", "*"))
+		if left, rules := pins(t, node), markRules(t, node); len(left)+len(rules)+len(records) > 0 || hasLatchTable(t, node) {
+			t.Errorf("teardown left the pins %q, the rules %v, the records %q, or the nftables table", left, rules, records)
+		}
+		must(t, w.stranger.Delete())
+	})
+}
+
+func TestEachKernelGetsItsHooks(t *testing.T) {
+	t.Parallel()
+	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
+	must(t, err)
+	var major, minor int
+	_, err = fmt.Sscanf(string(release), "%d.%d", &major, &minor)
+	must(t, err)
+
+	got := status(t, newSite(t, bestHooks).node(lab.NodeConfig{}))
+	tc, verdict := "clsact", "xt_bpf"
+	if version := major*100 + minor; version >= 606 {
+		tc, verdict = "tcx", "netfilter"
+	} else if version >= 604 {
+		verdict = "netfilter"
+	}
+	if got.GetTcHook() != tc || got.GetVerdictHook() != verdict {
+		t.Errorf("Linux %d.%d got %s and %s, want %s and %s", major, minor, got.GetTcHook(), got.GetVerdictHook(), tc, verdict)
+	}
+}

@@ -1,0 +1,186 @@
+package packets
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/latch-policy/latch/api"
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(echoServerVar) != "" {
+		runEchoServer()
+	}
+	// These tests mostly wait, so more can run at once than there are CPUs.
+	_ = flag.Set("test.parallel", "6")
+	lab.Main(m)
+}
+
+// A hookSet is the flags that choose how latchd attaches its programs.
+type hookSet struct {
+	name  string
+	flags []string
+}
+
+var (
+	bestHooks = hookSet{"best hooks", []string{"--tc-hook=auto", "--verdict-hook=auto"}}
+	oldHooks  = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf"}}
+
+	families = []lab.Family{lab.IPv4, lab.IPv6}
+)
+
+// A site is a lab whose daemons use one hook set.
+type site struct {
+	*lab.Lab
+	t         *testing.T
+	hooks     hookSet
+	listeners map[*lab.Host]*net.TCPListener
+}
+
+func newSite(t *testing.T, hooks hookSet) *site {
+	t.Helper()
+	return &site{Lab: lab.New(t), t: t, hooks: hooks, listeners: map[*lab.Host]*net.TCPListener{}}
+}
+
+// underEachHookSet runs a test in parallel with others, in one site for each hook set.
+func underEachHookSet(t *testing.T, test func(*testing.T, *site)) {
+	t.Parallel()
+	for _, hooks := range hookSets {
+		t.Run(hooks.name, func(t *testing.T) {
+			t.Parallel()
+			test(t, newSite(t, hooks))
+		})
+	}
+}
+
+func (s *site) node(cfg lab.NodeConfig) *lab.Node {
+	s.t.Helper()
+	cfg.Flags = slices.Concat(s.hooks.flags, cfg.Flags)
+	node := s.AddNode(cfg)
+	// On older kernels all namespaces share one budget for ICMPv6 errors.
+	must(s.t, node.Sysctl("net/ipv6/icmp/ratemask=\n"))
+	return node
+}
+
+// plainNode adds a node without Latch.
+func (s *site) plainNode(primary lab.Primary) *lab.Node {
+	s.t.Helper()
+	return s.node(lab.NodeConfig{Primary: primary, NoLatch: true, NoDaemon: true})
+}
+
+// outside adds the nth host beyond the router.
+func (s *site) outside(n int) *lab.Host {
+	s.t.Helper()
+	return s.AddOutside(fmt.Sprintf("198.51.100.%d", n), fmt.Sprintf("2001:db8::%d", n))
+}
+
+// spec describes a pod. "web-2" is named so and labelled app=web; "shop/web" is in namespace shop.
+func spec(name string) lab.PodSpec {
+	namespace, name := splitName(name)
+	app, _, _ := strings.Cut(name, "-")
+	return lab.PodSpec{Namespace: namespace, Name: name, Labels: lab.Labels{"app": app}}
+}
+
+func splitName(name string) (namespace, rest string) {
+	if namespace, rest, found := strings.Cut(name, "/"); found {
+		return namespace, rest
+	}
+	return "default", name
+}
+
+func (s *site) pod(node *lab.Node, name string) *lab.Pod {
+	s.t.Helper()
+	return s.start(node.NewPod(spec(name)))
+}
+
+// start runs ADD, and returns once every daemon knows the pod's addresses.
+func (s *site) start(pod *lab.Pod) *lab.Pod {
+	s.t.Helper()
+	must(s.t, pod.Add())
+	must(s.t, pod.Publish())
+	s.settle()
+	return pod
+}
+
+// enforce makes these the site's only policies.
+func (s *site) enforce(policies ...string) {
+	s.t.Helper()
+	s.Write("policies.yaml", strings.Join(policies, ""))
+	s.settle()
+}
+
+func (s *site) relabel(pod *lab.Pod, app string) {
+	s.t.Helper()
+	pod.Object.Labels = lab.Labels{"app": app}
+	must(s.t, pod.WriteObject())
+	s.settle()
+}
+
+// settle returns once the manifests are in force wherever latchd runs.
+func (s *site) settle() {
+	s.t.Helper()
+	for _, node := range s.Nodes() {
+		if !node.Running() {
+			continue
+		}
+		if problems := status(s.t, node).GetSource().GetProblems(); len(problems) > 0 {
+			s.t.Fatalf("%s objects to the manifests: %q", node.Name, problems)
+		}
+	}
+}
+
+func status(t *testing.T, node *lab.Node) *adminv1.StatusResponse {
+	t.Helper()
+	status, err := askStatus(node)
+	must(t, err)
+	return status
+}
+
+// askStatus calls the admin API itself: under emulation, starting latchctl takes a second.
+func askStatus(node *lab.Node) (*adminv1.StatusResponse, error) {
+	conn, err := grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience())
+	defer cancel()
+	return adminv1.NewAdminServiceClient(conn).Status(ctx, &adminv1.StatusRequest{})
+}
+
+// watchCounter returns a function that tells how far a counter has risen since now.
+func watchCounter(t *testing.T, node *lab.Node, name string) func() uint64 {
+	t.Helper()
+	read := func() uint64 { return status(t, node).GetCounters()[name] }
+	before := read()
+	return func() uint64 { return read() - before }
+}
+
+// eventually waits until a condition holds.
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	lab.Eventually(t, func() error {
+		if !holds() {
+			return fmt.Errorf("waited in vain until %s", what)
+		}
+		return nil
+	})
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
