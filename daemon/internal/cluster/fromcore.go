@@ -51,11 +51,13 @@ func workloadOf(pod *corev1.Pod) string {
 // sidecars, and the first declaration of a name and protocol wins.
 func namedPorts(spec *corev1.PodSpec) []NamedPort {
 	var ports []NamedPort
+	taken := map[NamedPort]bool{}
 	declare := func(c *corev1.Container) {
 		for _, p := range c.Ports {
 			protocol, known := portProtocol(p.Protocol)
-			taken := func(q NamedPort) bool { return q.Name == p.Name && q.Protocol == protocol }
-			if p.Name != "" && known && validPort(p.ContainerPort) && !slices.ContainsFunc(ports, taken) {
+			name := NamedPort{Name: p.Name, Protocol: protocol}
+			if p.Name != "" && known && validPort(p.ContainerPort) && !taken[name] {
+				taken[name] = true
 				ports = append(ports, NamedPort{Name: p.Name, Protocol: protocol, Port: uint16(p.ContainerPort)})
 			}
 		}
@@ -77,14 +79,14 @@ func claimsOf(pod *corev1.Pod) []Claim {
 		return nil
 	}
 	var claims []Claim
-	claim := func(text string, since time.Time) {
+	claim := func(text string, since time.Time, published bool) {
 		addr, ok := parseAddr(text)
 		if !ok {
 			return
 		}
 		i := slices.IndexFunc(claims, func(c Claim) bool { return c.Addr == addr })
 		if i < 0 {
-			claims = append(claims, Claim{Addr: addr, Since: since.UTC()})
+			claims = append(claims, Claim{Addr: addr, Since: since.UTC(), Unconfirmed: published})
 		} else if since.After(claims[i].Since) {
 			claims[i].Since = since.UTC()
 		}
@@ -93,14 +95,14 @@ func claimsOf(pod *corev1.Pod) []Claim {
 	if status.StartTime != nil {
 		started = status.StartTime.Time
 	}
-	claim(status.PodIP, started)
+	claim(status.PodIP, started, false)
 	for _, ip := range status.PodIPs {
-		claim(ip.IP, started)
+		claim(ip.IP, started, false)
 	}
 	for _, c := range status.Conditions {
 		if c.Type == api.PodCondition && c.Status == corev1.ConditionTrue {
 			for text := range strings.SplitSeq(c.Message, ",") {
-				claim(strings.TrimSpace(text), c.LastTransitionTime.Time)
+				claim(strings.TrimSpace(text), c.LastTransitionTime.Time, true)
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"slices"
+	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
@@ -83,7 +84,9 @@ func (f *faults) addr(text string, path *field.Path) {
 }
 
 func (f *faults) portName(name string, path *field.Path) {
-	if causes := validation.IsValidPortName(name); len(causes) > 0 {
+	if _, err := strconv.Atoi(name); err == nil {
+		f.add(field.Invalid(path, name, "a number in quotes counts as a name, and a name needs a letter"))
+	} else if causes := validation.IsValidPortName(name); len(causes) > 0 {
 		f.add(field.Invalid(path, name, "as the name of a port, "+causes[0]))
 	}
 }

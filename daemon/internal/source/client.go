@@ -135,7 +135,7 @@ func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 			continue
 		case apierrors.IsForbidden(err):
 			// Rights are checked first, and nobody needs them to a kind that is not there.
-			if served, err := c.servesClusterPolicies(ctx); err == nil && !served {
+			if maybe, err := c.mayHaveCRD(ctx); err == nil && !maybe {
 				return nil, nil
 			}
 		}
@@ -152,12 +152,15 @@ func (r resource) probe(ctx context.Context) error {
 	return nil
 }
 
-// servesClusterPolicies asks discovery, which is cheap and needs no rights.
-func (c *client) servesClusterPolicies(ctx context.Context) (bool, error) {
+// mayHaveCRD asks discovery, which is cheap and as a rule needs no rights.
+func (c *client) mayHaveCRD(ctx context.Context) (bool, error) {
 	var group metav1.APIGroup
 	err := c.clusterPolicy[0].Get().AbsPath("/apis", clusterPolicyGroup).Timeout(heartbeatTimeout).MaxRetries(0).Do(ctx).Into(&group)
-	if apierrors.IsNotFound(err) {
+	switch {
+	case apierrors.IsNotFound(err):
 		return false, nil
+	case apierrors.IsForbidden(err):
+		return true, nil
 	}
 	return slices.ContainsFunc(group.Versions, func(v metav1.GroupVersionForDiscovery) bool {
 		return slices.Contains(clusterPolicyVersions, v.Version)

@@ -38,8 +38,10 @@ type Folder struct {
 	files   map[string]*file
 	folders []string
 	// dirty is set while the files hold something that commit has not settled.
-	dirty  bool
-	faults []string
+	dirty bool
+	// heldSince is when the oldest change that commit holds back began, or zero.
+	heldSince time.Time
+	faults    []string
 
 	mu      sync.Mutex
 	objects map[objectID]model
@@ -131,6 +133,7 @@ func drain[T any](c <-chan T) []T {
 
 // sync applies what has changed. If a change has yet to settle, it returns when the oldest began.
 func (f *Folder) sync(now time.Time, awaited bool, apply func(cluster.Update)) (unsettled time.Time) {
+	opened := f.openedSince(now)
 	if err := f.scan(now); err != nil {
 		f.report(now, []string{printable(fmt.Sprintf("list manifests: %v", err))})
 		return time.Time{}
@@ -138,24 +141,35 @@ func (f *Folder) sync(now time.Time, awaited bool, apply func(cluster.Update)) (
 	files := slices.SortedFunc(maps.Values(f.files), func(a, b *file) int { return cmp.Compare(a.path, b.path) })
 	if f.dirty {
 		unsettled = f.commit(files, now, awaited, apply)
-		f.dirty = !unsettled.IsZero()
+		if f.dirty = !unsettled.IsZero(); f.dirty {
+			// A file that has just been closed began to change when it was opened.
+			f.heldSince = earliest(f.heldSince, earliest(unsettled, opened))
+			unsettled = f.heldSince
+		}
 	}
 	problems := slices.Clone(f.faults)
 	for _, file := range files {
-		switch {
-		case file.openSince.IsZero():
-		case now.Sub(file.openSince) < settleTime:
-			unsettled = earliest(unsettled, file.openSince)
-		default:
+		if !file.openSince.IsZero() && now.Sub(file.openSince) >= settleTime {
 			problems = append(problems, fileError(file.path, errBeingWritten).Error())
 		}
 	}
 	f.report(now, problems)
-	return unsettled
+	return earliest(unsettled, f.openedSince(now))
 }
 
+// openedSince returns when the oldest write began that is still worth waiting for, or zero.
+func (f *Folder) openedSince(now time.Time) (since time.Time) {
+	for _, file := range f.files {
+		if now.Sub(file.openSince) < settleTime {
+			since = earliest(since, file.openSince)
+		}
+	}
+	return since
+}
+
+// earliest passes over a time that is zero.
 func earliest(a, b time.Time) time.Time {
-	if a.IsZero() || b.Before(a) {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
 		return b
 	}
 	return a
@@ -219,31 +233,13 @@ func (f *Folder) commit(files []*file, now time.Time, awaited bool, apply func(c
 		return time.Time{}
 	}
 
-	var early []*file
-	due := false
-	for _, file := range files {
-		delay := plan.removalDelay(file, awaited)
-		if delay == 0 {
-			file.shrunkSince = time.Time{}
-			continue
-		}
-		file.shrunkSince = earliest(file.shrunkSince, now)
-		if now.Sub(file.shrunkSince) >= delay {
-			due = true
-		} else {
-			early, unsettled = append(early, file), earliest(unsettled, file.shrunkSince)
-		}
-	}
-	if len(early) > 0 {
-		if !due {
-			return unsettled
-		}
-		for _, file := range early {
-			plan.kept[file] = nil
-		}
-		plan.assignOwners(files)
+	unsettled, due := plan.deferRemovals(files, now, awaited)
+	overdue := !f.heldSince.IsZero() && now.Sub(f.heldSince) >= 2*settleTime
+	if !unsettled.IsZero() && !due && !overdue {
+		return unsettled
 	}
 	f.enact(plan, files, apply)
+	f.heldSince = time.Time{}
 	return unsettled
 }
 

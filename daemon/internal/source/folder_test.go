@@ -226,6 +226,40 @@ func TestEachRemovalWaitsItsOwnTime(t *testing.T) {
 	s.after(settleTime/2, "-policy default/b")
 }
 
+func TestSavesThatOverlapNeitherStarveAChangeNorEndAFlushEarly(t *testing.T) {
+	files := map[string]string{"a.yaml": policyNamed("a", 80), "b.yaml": policyNamed("b", 80)}
+	s := newStepper(t, files)
+	s.write("pod.yaml", podNamed("web"))
+	began := s.now
+	var applied string
+	for turn := 0; applied == ""; turn++ {
+		s.write("a.yaml", files["a.yaml"])
+		s.write("b.yaml", files["b.yaml"])
+		s.write([]string{"a.yaml", "b.yaml"}[turn%2], "")
+		now := began.Add(time.Duration(turn) * settleTime / 2)
+		unsettled := s.sync(now, true, func(u cluster.Update) { applied = summary(u) })
+		if applied == "" && (!unsettled.Equal(began) || turn > 10) {
+			t.Fatalf("at turn %d the pod is still held back, and Flush waits for changes since %s", turn, unsettled)
+		}
+	}
+	if applied != "pod default/web" {
+		t.Errorf("update = %q", applied)
+	}
+}
+
+func TestAMoveThatMustWaitHoldsBackTheFileThatItLeaves(t *testing.T) {
+	s := newStepper(t, map[string]string{
+		"a.yaml": policyNamed("a", 80) + policyNamed("removed", 80), "b.yaml": policyNamed("b", 80), "due.yaml": policyNamed("due", 80),
+	})
+	s.write("due.yaml", "")
+	s.after(0, "")
+	s.write("a.yaml", "")
+	s.write("b.yaml", "")
+	s.write("both.yaml", policyNamed("a", 80)+policyNamed("b", 80))
+	s.after(settleTime, "-policy default/due")
+	s.after(settleTime, "-policy default/removed")
+}
+
 func TestAConfigMapSwapIsOneUpdate(t *testing.T) {
 	s := newStepper(t, map[string]string{
 		"..1/a.yaml": policyNamed("a", 80), "..1/sub/b.yaml": policyNamed("b", 80), "..1/sub/c.yaml": policyNamed("c", 80),

@@ -96,6 +96,16 @@ func TestKubeNeedsNoRightsToAnAbsentCRD(t *testing.T) {
 	server.follow(t).next("[]")
 }
 
+func TestKubeFindsANewCRDWithoutDiscovery(t *testing.T) {
+	server := newScriptedServer(t, true)
+	server.fail(clusterPolicyGroup, http.StatusForbidden)
+	r := server.follow(t)
+	r.next("[]")
+	server.set(clusterPolicies, guard)
+	r.next("[policy guard]")
+	eventually(t, "the source is healthy", r.healthy)
+}
+
 func TestKubeKeepsClusterPoliciesThatDiscoveryOmits(t *testing.T) {
 	server := newScriptedServer(t, true)
 	server.set(clusterPolicies, guard)

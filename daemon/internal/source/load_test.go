@@ -87,6 +87,7 @@ var savedForms = map[string]string{
 	"List":                  "apiVersion: v1\nkind: List\nmetadata: {resourceVersion: ''}\nitems:\n" + asItem(cleanPod) + asItem(cleanPolicy),
 	"empty List":            clean + "---\n{apiVersion: v1, kind: List, items: null}",
 	"JSON stream":           podJSON + "\n" + policyJSON,
+	"80.0":                  podJSON + strings.Replace(policyJSON, "80", "80.0", 1),
 	"JSON array":            "[" + podJSON + ",\n\t" + policyJSON + "]",
 	"JSON as YAML":          policyJSON + "\n---\n" + cleanPod,
 	"typed lists": `{"apiVersion": "v1", "kind": "PodList", "items": [{` + podFields + `}]}
@@ -158,6 +159,7 @@ func TestAFaultIsRefusedWithItsPlaceAndCause(t *testing.T) {
 		{cleanPod + cleanPolicy, `line 8: duplicate key "apiVersion", first at line 1`},
 		{"{\"kind\": \"Pod\",\n\"kind\": \"Pod\"}", `line 2: duplicate key "kind"`},
 		{edit("443", "70000"), `line 16: ` + policy + `spec.ingress[0].ports[1].port: Invalid value: 70000`},
+		{edit("443", `"443"`), `line 16: ` + policy + `spec.ingress[0].ports[1].port: Invalid value: "443": a number in quotes`},
 		{edit("443", "4.5"), `line 16: ` + policy + `spec.ingress[0].ports[1].port: must be a whole number in range, not 4.5`},
 		{edit("443", "[443]"), `line 16: ` + policy + `spec.ingress[0].ports[1].port: must be`},
 		{edit("0/8", "0/33"), `line 13: ` + policy + `spec.ingress[0].from[0].ipBlock.cidr: Invalid value: "10.0.0.0/33"`},

@@ -61,6 +61,35 @@ func (p *plan) assignOwners(files []*file) {
 	}
 }
 
+// deferRemovals holds back each file that lost objects only a moment ago, and
+// returns when the first of them did. due reports a removal whose time has come.
+func (p *plan) deferRemovals(files []*file, now time.Time, awaited bool) (oldest time.Time, due bool) {
+	for _, f := range files {
+		if p.removalDelay(f, awaited) == 0 {
+			f.shrunkSince = time.Time{}
+		}
+	}
+	// To hold one file back can strand an object that was moving between two others.
+	for held := true; held; {
+		held = false
+		for _, f := range files {
+			delay := p.removalDelay(f, awaited)
+			if delay == 0 {
+				continue
+			}
+			if f.shrunkSince = earliest(f.shrunkSince, now); now.Sub(f.shrunkSince) >= delay {
+				due = true
+			} else {
+				p.kept[f], oldest, held = nil, earliest(oldest, f.shrunkSince), true
+			}
+		}
+		if held {
+			p.assignOwners(files)
+		}
+	}
+	return oldest, due
+}
+
 // removalDelay returns how long to wait before believing that objects have
 // left f for good, or zero if none has. Someone who waits on a removed pod is
 // answered sooner, since pods come and go while others start.

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
@@ -55,7 +54,7 @@ func eachDocument(data []byte, visit func(*value) error) error {
 }
 
 func toUTF8(data []byte) ([]byte, error) {
-	var unmarked encoding.Encoding = unicode.UTF8
+	unmarked := unicode.UTF8
 	switch {
 	case len(data) < 2:
 	case data[0] != 0 && data[1] == 0:
@@ -259,6 +258,10 @@ func (r *jsonReader) read(depth int) (*value, error) {
 	case json.Delim('['):
 		v.shape = sequence
 	default:
+		// To kubectl, as to YAML, 80.0 is a whole number.
+		if number, ok := token.(json.Number); ok {
+			token = json.Number(strings.TrimSuffix(number.String(), ".0"))
+		}
 		text, err := json.Marshal(token)
 		v.json = string(text)
 		return v, err

@@ -124,11 +124,11 @@ func (k *Kube) watch(ctx context.Context, r resource, opts metav1.ListOptions) (
 // to a watch. Its question also finds the CRD when that arrives.
 func (k *Kube) heartbeat(ctx context.Context) {
 	for heard := time.Now(); ; {
-		served, err := k.client.servesClusterPolicies(ctx)
+		maybe, err := k.client.mayHaveCRD(ctx)
 		if ctx.Err() != nil {
 			return
 		}
-		if served {
+		if maybe {
 			signal(k.crdSeen)
 		}
 		k.mu.Lock()
