@@ -56,17 +56,17 @@ static __noinline bool admit(const struct visit *v, const struct question *q)
 	}
 
 	struct ruling r;
-	if (!judge(v, q, false, &r)) {
-		if (!lenient(v)) {
-			report(v, OUTCOME_DENIED, q, &r);
-			return false;
-		}
-		r.epoch = 0;
-	} else if (v->packet.opens) {
-		report(v, OUTCOME_ALLOWED, q, &r);
+	bool allowed = judge(v, q, false, &r);
+	if (!allowed && !lenient(v)) {
+		report(v, OUTCOME_DENIED, q, &r);
+		return false;
 	}
 	if (!v->packet.opens)
 		return true;
+	if (allowed)
+		report(v, OUTCOME_ALLOWED, q, &r);
+	if (lenient(v))
+		r.epoch = 0;
 
 	if (!syn)
 		find(v, &old);

@@ -36,6 +36,13 @@ static __noinline bool seed(const struct visit *v, struct __sk_buff *skb)
 	struct flow flow;
 	if (bpf_skb_load_bytes(skb, offsetof(struct command, flow), &flow, sizeof(flow)))
 		return false;
+	// A flow first seen in mid-course may have been taken for one in the other direction.
+	struct found old;
+	find(v, &old);
+	if (old.flow && !old.flow->epoch)
+		old.flow->question = flow.question;
+	if (old.flow && (old.answered || old.flow->epoch))
+		return true;
 	flow.owner = v->owner;
 	flow.opened = flow.seen = v->now;
 	return put_answered(v, &flow) || put_in(&overflow, &v->key, &flow, BPF_NOEXIST);

@@ -64,6 +64,8 @@ type NamedPort struct {
 type Claim struct {
 	Addr  netip.Addr
 	Since time.Time
+	// Unconfirmed is set while only Latch's condition lists it, and not the kubelet.
+	Unconfirmed bool
 }
 
 // Namespace is a namespace. Its labels always include its name.

@@ -39,6 +39,11 @@ func (p *Pod) Same(q *Pod) bool {
 	return p != nil && q != nil && p.Key == q.Key && p.UID == q.UID
 }
 
+// Lists reports whether the kubelet reports addr as the pod's.
+func (p *Pod) Lists(addr netip.Addr) bool {
+	return slices.ContainsFunc(p.Claims, func(c Claim) bool { return c.Addr == addr && !c.Unconfirmed })
+}
+
 // Owner returns who has addr now.
 func (s *State) Owner(addr netip.Addr) Party {
 	claimants := s.claimants[addr]
@@ -140,9 +145,18 @@ func (s *State) restate(key Key, pod *Pod) {
 		for _, claim := range old.Claims {
 			s.withdraw(claim.Addr, func(c claimant) bool { return c.pod == old && c.sandbox == nil })
 		}
+		if delete(s.podsOn[old.Node], old); len(s.podsOn[old.Node]) == 0 {
+			delete(s.podsOn, old.Node)
+		}
 	}
-	setNested(s.pods, key, pod)
-	if pod == nil || pod.HostNetwork || s.sandboxesOf(pod) != nil {
+	if setNested(s.pods, key, pod); pod == nil {
+		return
+	}
+	if s.podsOn[pod.Node] == nil {
+		s.podsOn[pod.Node] = map[*Pod]bool{}
+	}
+	s.podsOn[pod.Node][pod] = true
+	if pod.HostNetwork || s.sandboxesOf(pod) != nil {
 		return
 	}
 	for _, claim := range pod.Claims {

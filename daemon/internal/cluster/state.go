@@ -18,6 +18,7 @@ type State struct {
 
 	pods       map[string]map[string]*Pod    // by namespace, then name
 	policies   map[string]map[string]*Policy // likewise; "" holds the cluster's
+	podsOn     map[string]map[*Pod]bool      // by node
 	namespaces map[string]*Namespace
 	nodes      map[string]*Node
 	sandboxes  map[string]*Sandbox
@@ -43,6 +44,7 @@ func NewState() *State {
 	s := &State{
 		pods:       map[string]map[string]*Pod{},
 		policies:   map[string]map[string]*Policy{},
+		podsOn:     map[string]map[*Pod]bool{},
 		namespaces: map[string]*Namespace{},
 		nodes:      map[string]*Node{},
 		sandboxes:  map[string]*Sandbox{},
@@ -60,6 +62,9 @@ func (s *State) Clone() *State {
 	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
 	for ns, pods := range s.pods {
 		c.pods[ns] = maps.Clone(pods)
+	}
+	for node, pods := range s.podsOn {
+		c.podsOn[node] = maps.Clone(pods)
 	}
 	for ns, policies := range s.policies {
 		c.policies[ns] = maps.Clone(policies)
@@ -158,6 +163,9 @@ func (s *State) Pod(key Key) *Pod { return s.pods[key.Namespace][key.Name] }
 
 // Pods yields the source's pods in no order.
 func (s *State) Pods() iter.Seq[*Pod] { return allNested(s.pods) }
+
+// PodsOn yields the source's pods that are bound to a node, or with "" to none.
+func (s *State) PodsOn(node string) iter.Seq[*Pod] { return maps.Keys(s.podsOn[node]) }
 
 // Node returns the named node, or nil.
 func (s *State) Node(name string) *Node { return s.nodes[name] }

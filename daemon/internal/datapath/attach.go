@@ -17,8 +17,8 @@ var ErrNoDevice = errors.New("no such interface")
 // vethHook is a way to run from_pod and to_pod on an interface.
 type vethHook interface {
 	kind() Hook
-	// attach puts a program in place of ours, and reports whether none was there.
-	attach(ifindex int, side side) (missing bool, err error)
+	// attach puts a program in place of any of ours.
+	attach(ifindex int, side side) error
 	// current reports whether the side's program is in place.
 	current(ifindex int, side side) bool
 	// present reports whether any program of ours is.
@@ -54,23 +54,18 @@ func (d *Datapath) chooseVethHook() error {
 }
 
 // Attach runs this binary's programs on a veth, which needs an entry in
-// Endpoints. It reports whether one of the hooks had no program of ours.
-func (d *Datapath) Attach(ifindex int) (missing bool, _ error) {
-	switching := d.otherVeth.present(ifindex)
+// Endpoints.
+func (d *Datapath) Attach(ifindex int) error {
 	for _, s := range d.sides {
-		absent, err := d.veth.attach(ifindex, s)
+		err := d.veth.attach(ifindex, s)
 		if errors.Is(err, unix.ENODEV) {
 			err = ErrNoDevice
 		}
 		if err != nil {
-			return false, fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err)
+			return fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err)
 		}
-		missing = missing || absent
 	}
-	if switching {
-		return false, d.otherVeth.detach(ifindex)
-	}
-	return missing, nil
+	return d.otherVeth.detach(ifindex)
 }
 
 // Attached reports whether this binary's programs run on a veth.
@@ -78,10 +73,18 @@ func (d *Datapath) Attached(ifindex int) bool {
 	return d.veth.current(ifindex, d.sides[0]) && d.veth.current(ifindex, d.sides[1])
 }
 
+// Hooked reports whether a veth has a program of any latchd's.
+func (d *Datapath) Hooked(ifindex int) bool {
+	return d.veth.present(ifindex) || d.otherVeth.present(ifindex)
+}
+
 // Detach takes the programs off a veth, which may have gone.
 func (d *Datapath) Detach(ifindex int) error {
 	return errors.Join(d.veth.detach(ifindex), d.otherVeth.detach(ifindex))
 }
+
+// DropDeadLinks removes the pins of links whose interface has gone. It must not run beside Attach.
+func (d *Datapath) DropDeadLinks() error { return tcx{d.pins}.dropDead() }
 
 // Teardown removes every hook and pin. It fails while a daemon has them open.
 func Teardown(dir string) error {

@@ -42,17 +42,17 @@ func ours(ifindex int, fromPod bool) *netlink.BpfFilter {
 	return nil
 }
 
-func (c clsact) attach(ifindex int, s side) (missing bool, _ error) {
+func (c clsact) attach(ifindex int, s side) error {
 	old := ours(ifindex, s.fromPod)
 	if old != nil && old.Id == int(s.id) {
-		return false, nil
+		return nil
 	}
 	if old == nil {
 		if err := makeRoom(ifindex, s.fromPod); err != nil {
-			return true, err
+			return err
 		}
 	}
-	return old == nil, netlink.FilterReplace(&netlink.BpfFilter{
+	return netlink.FilterReplace(&netlink.BpfFilter{
 		FilterAttrs: netlink.FilterAttrs{
 			LinkIndex: ifindex, Parent: parent(s.fromPod), Handle: filterHandle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
 		},

@@ -117,10 +117,10 @@ func (d *Datapath) upgrade() error {
 		return err
 	}
 	for ifindex := range endpoints {
-		if !d.veth.present(ifindex) && !d.otherVeth.present(ifindex) {
+		if !d.Hooked(ifindex) {
 			continue // the index may be another device's by now
 		}
-		if _, err := d.Attach(ifindex); err != nil && !errors.Is(err, ErrNoDevice) {
+		if err := d.Attach(ifindex); err != nil && !errors.Is(err, ErrNoDevice) {
 			return err
 		}
 	}

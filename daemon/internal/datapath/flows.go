@@ -135,7 +135,7 @@ func (d *Datapath) closeAccounts() error {
 }
 
 // Seed adds a connection that was open before its pod was tracked. Its next
-// packet has it judged. A flow that is already answered is left as it is.
+// packet has it judged. A flow that has been judged is left as it is.
 func (d *Datapath) Seed(t Tuple, q Question) error {
 	stage := Stream
 	if t.Protocol == unix.IPPROTO_TCP || t.Protocol == unix.IPPROTO_SCTP {

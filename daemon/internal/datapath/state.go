@@ -86,8 +86,12 @@ func (d *Datapath) Epoch() uint64 { return atomic.LoadUint64(&d.state.Epoch) }
 // Disabled reports whether an operator has turned enforcement off.
 func (d *Datapath) Disabled() bool { return atomic.LoadUint32(&d.state.Disabled) != 0 }
 
-// SetDisabled turns enforcement off or on at once, whether or not a daemon has
-// the pins in dir open. Flows are tracked meanwhile, and judged afterwards.
+// SetDisabled turns enforcement off or on at once. Flows are tracked meanwhile, and judged afterwards.
+func (d *Datapath) SetDisabled(disabled bool) {
+	atomic.StoreUint32(&d.state.Disabled, bit[uint32](disabled))
+}
+
+// SetDisabled does the same to the pins in dir, whether or not a daemon has them open.
 func SetDisabled(dir string, disabled bool) error {
 	m, err := ebpf.LoadPinnedMap(pinsIn(dir).mapPath(bpfMapState), nil)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"os"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -49,18 +52,18 @@ func (t tcx) open(ifindex int, fromPod bool) (link.Link, ebpf.ProgramID, error) 
 	return l, info.Program, nil
 }
 
-func (t tcx) attach(ifindex int, s side) (missing bool, _ error) {
+func (t tcx) attach(ifindex int, s side) error {
 	l, id, err := t.open(ifindex, s.fromPod)
 	if err != nil {
-		return false, err
+		return err
 	}
 	if l != nil {
 		defer l.Close()
 		if id == s.id {
-			return false, nil
+			return nil
 		}
 		if err := l.Update(s.program); !errors.Is(err, unix.ENOLINK) {
-			return false, err
+			return err
 		}
 	}
 	// At the head, since a program before ours could pass a packet for good.
@@ -75,13 +78,13 @@ func (t tcx) attach(ifindex int, s side) (missing bool, _ error) {
 		fresh, err = link.AttachTCX(options)
 	}
 	if err != nil {
-		return true, err
+		return err
 	}
 	defer fresh.Close()
 	if err := unpin(t.path(ifindex, s.fromPod)); err != nil {
-		return true, err
+		return err
 	}
-	return true, fresh.Pin(t.path(ifindex, s.fromPod))
+	return fresh.Pin(t.path(ifindex, s.fromPod))
 }
 
 func (t tcx) current(ifindex int, s side) bool {
@@ -105,4 +108,22 @@ func (t tcx) present(ifindex int) bool {
 
 func (t tcx) detach(ifindex int) error {
 	return unpin(t.path(ifindex, true), t.path(ifindex, false))
+}
+
+func (t tcx) dropDead() error {
+	pinned, err := os.ReadDir(t.pins.linkPath(""))
+	errs := []error{err}
+	for _, pin := range pinned {
+		side, number, _ := strings.Cut(pin.Name(), "-pod-")
+		ifindex, err := strconv.Atoi(number)
+		if err != nil {
+			continue // the verdict's
+		}
+		if l, _, err := t.open(ifindex, side == "from"); l != nil {
+			l.Close()
+		} else if err == nil {
+			errs = append(errs, unpin(t.pins.linkPath(pin.Name())))
+		}
+	}
+	return errors.Join(errs...)
 }

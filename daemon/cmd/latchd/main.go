@@ -1,0 +1,101 @@
+// Command latchd is Latch's node daemon.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/daemon/internal/datapath"
+	"github.com/latch-policy/latch/daemon/internal/endpoint"
+)
+
+var version = "devel"
+
+type options struct {
+	endpoint              endpoint.Config
+	datapath              datapath.Config
+	kubeconfig, manifests string
+	logLevel              slog.Level
+}
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	err := command().ExecuteContext(ctx)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "latchd:", err)
+		os.Exit(1)
+	}
+}
+
+func command() *cobra.Command {
+	o := &options{datapath: datapath.DefaultConfig()}
+	root := &cobra.Command{
+		Use:   "latchd --node-name NAME [--kubeconfig FILE | --manifests DIR]",
+		Short: "Enforce network policy on this node",
+		Long: "latchd keeps this node's network policy in the kernel. Without --kubeconfig or --manifests\n" +
+			"it uses the cluster that it runs in. Stopping it leaves everything enforced.",
+		Version:           version,
+		Args:              cobra.NoArgs,
+		SilenceUsage:      true,
+		SilenceErrors:     true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		RunE:              func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), o) },
+	}
+	root.PersistentFlags().StringVar(&o.endpoint.RunDir, "run-dir", api.DefaultRunDir, "folder for sockets and endpoint records")
+	root.PersistentFlags().StringVar(&o.datapath.Dir, "bpf-dir", o.datapath.Dir, "folder for pins, on a BPF file system; one is mounted if need be")
+
+	f := root.Flags()
+	f.SortFlags = false
+	f.StringVar(&o.endpoint.Node, "node-name", "", "this node's name in the cluster (required)")
+	f.StringVar(&o.kubeconfig, "kubeconfig", "", "watch the cluster that this file names")
+	f.StringVar(&o.manifests, "manifests", "", "watch this folder of manifests instead of a cluster")
+	f.BoolVar(&o.endpoint.Audit, "audit", false, "enforce no policy, and record what each would do")
+	f.StringSliceVar(&o.endpoint.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
+	f.StringSliceVar(&o.endpoint.NetnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
+	f.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
+	f.DurationVar(&o.endpoint.CheckInterval, "check-interval", 2*time.Second, "how often to repair hooks, clear away dead endpoints and adopt pods")
+	f.DurationVar(&o.endpoint.SweepInterval, "sweep-interval", 10*time.Second, "how often to free expired flows")
+
+	d := &o.datapath
+	f.StringVar((*string)(&d.TCHook), "tc-hook", string(d.TCHook), "how to attach to veths: auto, tcx or clsact")
+	f.StringVar((*string)(&d.VerdictHook), "verdict-hook", string(d.VerdictHook), "how to attach the verdict: auto, netfilter or xt_bpf")
+	f.Uint32Var(&d.MaxFlows, "max-flows", d.MaxFlows, "answered flows on the node")
+	f.Uint32Var(&d.MaxFlowsPerPod, "max-flows-per-pod", d.MaxFlowsPerPod, "answered flows of one pod")
+	f.Uint32Var(&d.MaxPendingFlows, "max-pending-flows", d.MaxPendingFlows, "size of each of the two tables of unanswered flows")
+	f.Uint32Var(&d.MaxAddresses, "max-addresses", d.MaxAddresses, "addresses of pods and nodes in the cluster")
+	f.Uint32Var(&d.MaxRows, "max-rows", d.MaxRows, "rows in each table of compiled rules")
+	f.Uint32Var(&d.EventRate, "event-rate", d.EventRate, "flow records a second for one pod, for drops and for new flows each")
+	for stage := range datapath.Stages {
+		f.DurationVar(&d.Timeouts[stage], "timeout-"+stage.String(), d.Timeouts[stage], "how long a flow in the "+stage.String()+" stage lives idle")
+	}
+	root.MarkFlagsMutuallyExclusive("kubeconfig", "manifests")
+
+	root.AddCommand(
+		action("disable", "Let everything pass, at once, whether or not the daemon runs", "Enforcement is off on this node. `latchd enable` turns it on.",
+			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, true) }),
+		action("enable", "Enforce again after disable", "Enforcement is on.",
+			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, false) }),
+		action("teardown", "Remove every hook, pin and record; stop the daemon first", "Latch has left the kernel.",
+			func() error { return endpoint.Teardown(o.endpoint.RunDir, d.Dir) }),
+	)
+	return root
+}
+
+func action(name, short, done string, do func() error) *cobra.Command {
+	return &cobra.Command{Use: name, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error {
+		if err := do(); err != nil {
+			return err
+		}
+		_, err := fmt.Fprintln(cmd.OutOrStdout(), done)
+		return err
+	}}
+}

@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/daemon/internal/datapath"
+	"github.com/latch-policy/latch/daemon/internal/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/server"
+	"github.com/latch-policy/latch/daemon/internal/source"
+)
+
+// run wires the daemon's parts together, and runs them until ctx ends or one fails.
+func run(ctx context.Context, o *options) error {
+	if o.endpoint.Node == "" {
+		return errors.New("--node-name is required")
+	}
+	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
+	klog.SetSlogLogger(log)
+	src, err := openSource(o, log)
+	if err != nil {
+		return err
+	}
+	lock, err := server.LockRunDir(o.endpoint.RunDir)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	dp, err := datapath.Open(o.datapath, log)
+	if err != nil {
+		return err
+	}
+	defer dp.Close()
+	manager, err := endpoint.New(o.endpoint, src, dp, log)
+	if err != nil {
+		return err
+	}
+	tc, verdict := dp.Hooks()
+	log.Info("starting", "version", version, "node", o.endpoint.Node, "source", src.Status().Name, "tc", tc, "verdict", verdict)
+
+	// Stopping waits for handlers, which use the datapath.
+	cni := grpc.NewServer(grpc.WaitForHandlers(true))
+	server.RegisterCNI(cni, manager, log)
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return manager.Run(ctx) })
+	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
+	return group.Wait()
+}
+
+func openSource(o *options, log *slog.Logger) (source.Source, error) {
+	if o.manifests != "" {
+		return source.NewFolder(o.manifests, log), nil
+	}
+	if o.kubeconfig != "" {
+		config, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
+		if err != nil {
+			return nil, fmt.Errorf("--kubeconfig: %w", err)
+		}
+		return source.NewKube(config, log)
+	}
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
+	}
+	return source.NewKube(config, log)
+}

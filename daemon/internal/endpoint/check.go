@@ -1,0 +1,109 @@
+package endpoint
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/podnet"
+)
+
+// check makes the node what it should be. It clears away sandboxes whose veths
+// have gone, mends lost hooks and adopts pods that no ADD announced. The first
+// time that the cluster is known, it also takes over from the last daemon.
+func (m *Manager) check() {
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	veths, err := podnet.Veths()
+	if m.note("interfaces", err); err != nil {
+		return
+	}
+	m.note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks()))
+
+	m.mu.Lock()
+	if m.loaded && !m.synced {
+		m.noteLocked("records", m.restore(veths))
+		m.synced = true
+	}
+	if m.unsure {
+		_ = m.commit() // noted
+	}
+	current, guarding := !m.unsure, len(m.written.Endpoints) > 0
+	m.mu.Unlock()
+	if !current && !guarding {
+		return
+	}
+
+	lost, err := m.datapath.AttachVerdict()
+	m.note("verdict", err)
+	if lost && err == nil {
+		m.repaired(errors.New("the verdict's hook was missing"))
+	}
+	m.note("hooks", m.mend(lost))
+	if !current || err != nil {
+		return
+	}
+	m.note("adoption", m.adoptStrays(veths))
+	if m.Ready() != nil {
+		close(m.ready)
+		m.log.Info("ready", "endpoints", len(m.snapshot()))
+	}
+}
+
+// prune follows what has happened to the recorded veths.
+func (m *Manager) prune(veths map[int]podnet.Veth) error {
+	var errs []error
+	for _, r := range m.snapshot() {
+		var rest, gone []veth
+		changed := false
+		for _, v := range r.Veths {
+			if now := veths[v.Index]; v.is(now) {
+				rest = append(rest, recordVeth(now, v.Addrs))
+				changed = changed || now.Bridge != v.Bridge || now.Name != v.Name
+			} else {
+				gone = append(gone, v)
+			}
+		}
+		if rest == nil {
+			m.log.Info("cleared away an endpoint whose veth has gone", "pod", r.Pod.id().Key)
+			errs = append(errs, m.release(r))
+			continue
+		}
+		for _, v := range gone {
+			errs = append(errs, m.datapath.Detach(v.Index))
+		}
+		if changed || gone != nil {
+			errs = append(errs, m.edit(r.ID, func(r *record) { r.Veths = rest }))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// mend puts back lost hooks, and seeds the connections that they missed.
+func (m *Manager) mend(verdictLost bool) error {
+	var missed []*record
+	for _, r := range m.snapshot() {
+		m.mu.Lock()
+		written := !slices.ContainsFunc(r.Veths, func(v veth) bool { return m.written.Endpoints[v.Index].Owner == 0 })
+		learning := m.learning[r.ID]
+		m.mu.Unlock()
+		lost := m.unhooked(r)
+		switch {
+		case !written: // a hook would drop everything
+		case learning:
+			missed = append(missed, r)
+		case lost != nil:
+			m.repaired(errors.Join(lost...))
+			missed = append(missed, r)
+		case verdictLost:
+			missed = append(missed, r)
+		}
+	}
+	return m.takeOver(missed)
+}
+
+func (m *Manager) repaired(cause error) {
+	m.log.Warn("repairing a lost hook", "cause", cause)
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.repairs++
+}

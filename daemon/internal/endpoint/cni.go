@@ -1,0 +1,225 @@
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/datapath"
+	"github.com/latch-policy/latch/daemon/internal/podnet"
+)
+
+// What can go wrong with a CNI call, besides the errors of podnet.
+var (
+	ErrNotReady          = errors.New("latchd is not ready")
+	ErrUnknownPod        = errors.New("pod not known")
+	ErrUnknownAttachment = errors.New("attachment not known")
+)
+
+// fetchInterval is how often an ADD asks again for a pod that is not there.
+const fetchInterval = 250 * time.Millisecond
+
+// Add guards the sandbox in netns, and returns once its pod's policy is in the
+// kernel. It waits for the pod as long as ctx allows.
+func (m *Manager) Add(ctx context.Context, at Attachment, netns string, id cluster.PodID) error {
+	network, err := podnet.Inspect(netns)
+	if err != nil {
+		return err
+	}
+	primary := slices.IndexFunc(network.Interfaces, func(i podnet.Interface) bool { return i.Name == at.Ifname })
+	if err := guardable(network); err != nil {
+		return err
+	}
+	if primary < 0 {
+		return fmt.Errorf("%w: %s has no veth %q that leads to the node; latch must come after the primary CNI in the chain",
+			podnet.ErrUnguardable, netns, at.Ifname)
+	}
+	pod, err := m.awaitPod(ctx, id)
+	if err != nil {
+		return err
+	}
+
+	r := &record{
+		ID: at.ContainerID, Since: time.Now(), Attachments: []Attachment{at},
+		Veths: recordVeths(network.Interfaces), Publish: network.Interfaces[primary].Addrs,
+	}
+	if err := m.add(ctx, r, pod); err != nil {
+		return err
+	}
+	// Worth a short wait: the pod's first connection to another node depends on it.
+	ctx, cancel := context.WithTimeout(ctx, publishWait)
+	defer cancel()
+	if err := m.publish(ctx, r.ID); err != nil {
+		m.log.Warn("other nodes will learn the pod's addresses late", "pod", pod.Key, "error", err)
+	}
+	return nil
+}
+
+func guardable(network *podnet.Network) error {
+	errs := slices.Clone(network.Unguardable)
+	for _, i := range network.Interfaces {
+		if err := datapath.CheckPath(i.Veth.Index); err != nil {
+			errs = append(errs, fmt.Errorf("%w: %s in %s: %w", podnet.ErrUnguardable, i.Name, network.Path, err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	// The runtime has given up, and its DEL may have come and gone.
+	if err := ctx.Err(); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotReady, err)
+	}
+	old := m.record(r.ID)
+	if old != nil && old.has(r.Veths[0].Index) {
+		at := r.Attachments[0]
+		others := slices.DeleteFunc(slices.Clone(old.Attachments), func(a Attachment) bool { return a == at })
+		r.Since, r.Attachments = old.Since, append(others, at)
+		if len(others) > 0 {
+			r.Publish = old.Publish // the pod's addresses are those of its first network
+		}
+	} else if old != nil {
+		if err := m.release(old); err != nil {
+			return err
+		}
+		old = nil
+	}
+
+	m.mu.Lock()
+	err := m.put(r, pod)
+	if err == nil {
+		err = m.commit()
+	}
+	m.mu.Unlock()
+	if err == nil {
+		err = m.hook(r)
+	}
+	if err != nil && old == nil {
+		// Otherwise a pod that does not fit would hold up everyone's changes.
+		_ = m.release(r) // check clears away what is left
+	}
+	return err
+}
+
+// awaitPod returns the pod from the model, or else from the source itself.
+func (m *Manager) awaitPod(ctx context.Context, id cluster.PodID) (*cluster.Pod, error) {
+	if err := m.source.Flush(ctx); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNotReady, err)
+	}
+	select {
+	case <-m.ready:
+	case <-ctx.Done():
+		if err := m.Ready(); err != nil {
+			return nil, err
+		}
+	}
+	// A manifest need not have a UID, nor a runtime give one.
+	wanted := func(pod *cluster.Pod) bool {
+		return pod != nil && (pod.UID == id.UID || pod.UID == "" || id.UID == "")
+	}
+	cause := errors.New("there was no time to ask")
+	for ctx.Err() == nil {
+		m.mu.Lock()
+		pod, described := m.state.Pod(id.Key), m.state.HasNamespace(id.Namespace)
+		m.mu.Unlock()
+		var err error
+		if !wanted(pod) || !described {
+			pod, err = m.fetch(ctx, id.Key)
+		}
+		switch {
+		case err != nil && ctx.Err() != nil: // the last cause says more
+		case err != nil:
+			cause = err
+		case pod == nil:
+			cause = errors.New("it has no such pod")
+		case !wanted(pod):
+			cause = fmt.Errorf("its pod of that name has UID %s, not %s", pod.UID, id.UID)
+		case pod.HostNetwork:
+			return nil, fmt.Errorf("%w: pod %s is on the host's network", podnet.ErrUnguardable, id.Key)
+		default:
+			return pod, nil
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(fetchInterval):
+		}
+	}
+	return nil, fmt.Errorf("%w: %s: looked in %s: %w", ErrUnknownPod, id.Key, m.source.Status().Name, cause)
+}
+
+// fetch reads a pod directly. Its namespace stands in until the source sends one.
+func (m *Manager) fetch(ctx context.Context, key cluster.Key) (*cluster.Pod, error) {
+	pod, ns, err := m.source.Fetch(ctx, key)
+	if err != nil || pod == nil || ns == nil {
+		return pod, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.state.HasNamespace(ns.Name) {
+		m.state.Apply(cluster.Update{Namespaces: map[string]*cluster.Namespace{ns.Name: ns}})
+	}
+	return pod, nil
+}
+
+// Del forgets an attachment, and with its last one, the sandbox.
+func (m *Manager) Del(at Attachment) error {
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	if r := m.record(at.ContainerID); r != nil {
+		return m.detach(r, func(a Attachment) bool { return a == at })
+	}
+	return nil
+}
+
+// GC forgets the attachments of a network that are not valid.
+func (m *Manager) GC(network string, valid []Attachment) error {
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	var errs []error
+	for _, r := range m.snapshot() {
+		errs = append(errs, m.detach(r, func(a Attachment) bool { return a.Network == network && !slices.Contains(valid, a) }))
+	}
+	return errors.Join(errs...)
+}
+
+func (m *Manager) detach(r *record, gone func(Attachment) bool) error {
+	rest := slices.DeleteFunc(slices.Clone(r.Attachments), gone)
+	switch len(rest) {
+	case len(r.Attachments):
+		return nil
+	case 0:
+		return m.release(r)
+	default:
+		return m.edit(r.ID, func(r *record) { r.Attachments = rest })
+	}
+}
+
+// Check fails unless an attachment is guarded by the present policy.
+func (m *Manager) Check(at Attachment) error {
+	if err := m.Ready(); err != nil {
+		return err
+	}
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	r := m.record(at.ContainerID)
+	if r == nil || !slices.Contains(r.Attachments, at) {
+		return fmt.Errorf("%w: %s of container %s on network %s", ErrUnknownAttachment, at.Ifname, at.ContainerID, at.Network)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return errors.Join(append(m.unhooked(r), m.problems["policy"], m.problems["verdict"])...)
+}
+
+func (m *Manager) unhooked(r *record) (errs []error) {
+	for _, v := range r.Veths {
+		if !m.datapath.Attached(v.Index) {
+			errs = append(errs, fmt.Errorf("a hook is missing from %s of pod %s", v.Name, r.Pod.id().Key))
+		}
+	}
+	return errs
+}

@@ -1,0 +1,163 @@
+package endpoint
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/compile"
+	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+// Ready returns nil once ADD can be served, and until then the reason.
+func (m *Manager) Ready() error {
+	select {
+	case <-m.ready:
+		return nil
+	default:
+	}
+	if status := m.source.Status(); !status.Synced {
+		return fmt.Errorf("%w: waiting for %s", ErrNotReady, strings.Join(append([]string{status.Name}, status.Problems...), ": "))
+	}
+	return fmt.Errorf("%w: %s", ErrNotReady, strings.Join(append([]string{"setting up the kernel"}, m.Status().Problems...), ": "))
+}
+
+// Flush returns once every change that has reached this machine has been applied.
+func (m *Manager) Flush(ctx context.Context) error { return m.source.Flush(ctx) }
+
+// Status is the manager's health.
+type Status struct {
+	Endpoints int
+	// Adopted and Repairs count since the daemon started.
+	Adopted, Repairs uint64
+	// Problems are the jobs that failed when last tried.
+	Problems []string
+}
+
+// Status returns the manager's health.
+func (m *Manager) Status() Status {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	status := Status{Endpoints: len(m.records), Adopted: m.adopted, Repairs: m.repairs}
+	for _, job := range slices.Sorted(maps.Keys(m.problems)) {
+		status.Problems = append(status.Problems, job+": "+m.problems[job].Error())
+	}
+	return status
+}
+
+// Endpoint is a guarded sandbox.
+type Endpoint struct {
+	Pod *cluster.Pod
+	// ContainerID is empty if the sandbox was adopted.
+	ContainerID string
+	Adopted     bool
+	Addrs       []netip.Addr
+	// Interfaces are the node's ends of its veths. The first one's index keys its flows.
+	Interfaces []Interface
+}
+
+// Interface is the node's end of a veth.
+type Interface struct {
+	Index int
+	Name  string
+	Addrs []netip.Addr
+}
+
+// Endpoints returns the guarded sandboxes, by pod.
+func (m *Manager) Endpoints() []Endpoint {
+	records := m.snapshot()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	endpoints := make([]Endpoint, len(records))
+	for i, r := range records {
+		endpoints[i] = m.describe(r)
+	}
+	return endpoints
+}
+
+// EndpointAt returns the newest sandbox that has an address.
+func (m *Manager) EndpointAt(addr netip.Addr) (Endpoint, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	ifindex := m.written.Locals[addr].Ifindex
+	for _, r := range m.records {
+		if r.has(ifindex) {
+			return m.describe(r), true
+		}
+	}
+	return Endpoint{}, false
+}
+
+func (m *Manager) describe(r *record) Endpoint {
+	e := Endpoint{Pod: m.podOf(r), Adopted: r.Adopted, Addrs: r.addrs()}
+	if !r.Adopted {
+		e.ContainerID = r.ID
+	}
+	for _, v := range r.Veths {
+		e.Interfaces = append(e.Interfaces, Interface{v.Index, v.Name, v.Addrs})
+	}
+	return e
+}
+
+// View calls f with the model, which stands still meanwhile. So does every
+// ADD: f must be quick, and must not call the manager.
+func (m *Manager) View(f func(*cluster.State)) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	f(m.state)
+}
+
+// Rule names what made a decision that the kernel has reported.
+func (m *Manager) Rule(set tables.RuleSet, decision tables.Decision) (compile.Origin, bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.compiler.Origin(set, decision)
+}
+
+// Verify returns how the kernel differs from what it should hold. It changes nothing.
+func (m *Manager) Verify() (differences []string, _ error) {
+	if err := m.Ready(); err != nil {
+		return nil, err
+	}
+	m.hooks.Lock()
+	defer m.hooks.Unlock()
+	for _, r := range m.snapshot() {
+		for _, err := range m.unhooked(r) {
+			differences = append(differences, err.Error())
+		}
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	have, err := m.datapath.Read()
+	if err != nil {
+		return nil, err
+	}
+	want := m.interfaces(m.compiler.Tables())
+	return slices.Concat(differences,
+		differing("addresses", have.Addresses, want.Addresses),
+		differing("endpoints", have.Endpoints, want.Endpoints),
+		differing("locals", have.Locals, want.Locals),
+		differing("names", have.Names, want.Names),
+		differing("nets", have.Nets, want.Nets),
+		differing("peers", have.Peers, want.Peers),
+		differing("ports", have.Ports, want.Ports),
+	), nil
+}
+
+func differing[K, V comparable](name string, have, want map[K]V) (lines []string) {
+	for key := range tables.DiffMap(have, want) {
+		cause := "has the wrong value"
+		if _, there := have[key]; !there {
+			cause = "is missing"
+		} else if _, wanted := want[key]; !wanted {
+			cause = "should not be there"
+		}
+		lines = append(lines, fmt.Sprintf("map %s: entry %+v %s", name, key, cause))
+	}
+	slices.Sort(lines)
+	return lines
+}

@@ -1,0 +1,59 @@
+// Package server offers the daemon's parts over gRPC and HTTP.
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+)
+
+// LockRunDir makes the run folder, and keeps other daemons out of it until the file is closed.
+func LockRunDir(dir string) (*os.File, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, fmt.Errorf("make the run folder: %w", err)
+	}
+	lock, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		lock.Close()
+		return nil, fmt.Errorf("lock %s: another latchd is running: %w", dir, err)
+	}
+	return lock, nil
+}
+
+// Serve offers g's services on a unix socket that only its owner can open, until ctx ends.
+func Serve(ctx context.Context, g *grpc.Server, path string) error {
+	listener, err := listen(path)
+	if err != nil {
+		return fmt.Errorf("listen on %s: %w", path, err)
+	}
+	// Calls under way are cut off: their clients must cope with a killed daemon anyway.
+	defer g.Stop()
+	defer context.AfterFunc(ctx, g.Stop)()
+	if err := g.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
+		return err
+	}
+	return nil
+}
+
+func listen(path string) (net.Listener, error) {
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	// The file gets the socket's mode, so there is no moment at which others could connect.
+	config := net.ListenConfig{Control: func(_, _ string, c syscall.RawConn) error {
+		var failed error
+		err := c.Control(func(fd uintptr) { failed = unix.Fchmod(int(fd), 0o600) })
+		return errors.Join(err, failed)
+	}}
+	return config.Listen(context.Background(), "unix", path)
+}
