@@ -59,24 +59,27 @@ manifests:
 	$(RENDER) --no-hooks > $(MANIFESTS)/latch.yaml
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
-.PHONY: e2e conformance conformance-slice
+.PHONY: e2e-cluster conformance conformance-slice
 
 # The logs of a lab whose suite fails are copied here.
 export LATCH_LAB_LOGS ?= $(CURDIR)/.cache/lab-logs
 STARTS ?= 20
 
-e2e:
+e2e: e2e-cluster
+
+e2e-cluster: tools
 	go test -tags e2e -count=1 -timeout 30m ./conformance/internal/clusterlab
 	go test -tags e2e -count=1 -timeout 60m -v ./conformance/cluster -starts $(STARTS)
+	go test -tags e2e -count=1 -timeout 30m -v ./conformance/cluster/lifecycle
 
 # RESUME=1 leaves out the cases that the last run passed.
 PROGRESS := $(CURDIR)/.cache/conformance-passed
-conformance:
+conformance: tools
 	mkdir -p .cache
 	$(if $(RESUME),,rm -f '$(PROGRESS)')
 	go test -C conformance/upstream -count=1 -timeout 3h -parallel 2 -v -progress '$(PROGRESS)'
 
-conformance-slice:
+conformance-slice: tools
 	go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice
 
 .PHONY: tools e2e e2e-apiserver

@@ -14,8 +14,11 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 )
 
-// sliceStride is the share of cyclonus's cases in a slice: one in so many.
-const sliceStride = 12
+// inSlice picks one case in twelve, other ones for each mode, and those that
+// change a pod, since they alone show how fast a new address or label is known.
+func inSlice(i, mode int, testCase *generator.TestCase) bool {
+	return i%12 == mode*6 || testCase.Tags.ContainsAny([]string{generator.TagCreatePod, generator.TagSetPodLabels})
+}
 
 // The settings are those of `cyclonus generate`, but for shorter waits, batches and loopback.
 func TestCyclonus(t *testing.T) {
@@ -38,7 +41,7 @@ func TestCyclonus(t *testing.T) {
 		IgnoreLoopback:                   true,
 	})
 
-	for offset, mode := range []generator.ProbeMode{generator.ProbeModePodIP, generator.ProbeModeServiceIP} {
+	for m, mode := range []generator.ProbeMode{generator.ProbeModePodIP, generator.ProbeModeServiceIP} {
 		t.Run(string(mode), func(t *testing.T) {
 			all := generator.NewTestCaseGenerator(true, ipBlockPod.IP, namespaces, nil, cli.DefaultExcludeTags).GenerateTestCases()
 			if len(all) != 112 {
@@ -47,7 +50,7 @@ func TestCyclonus(t *testing.T) {
 			cases := newTally(t)
 			var count cellCount
 			for i, testCase := range all {
-				if *slice && i%sliceStride != offset*sliceStride/2 {
+				if *slice && !inSlice(i, m, testCase) {
 					continue
 				}
 				for _, step := range testCase.Steps {

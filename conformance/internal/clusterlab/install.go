@@ -1,6 +1,7 @@
 package clusterlab
 
 import (
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"runtime"
@@ -61,7 +62,11 @@ func (l *Lab) InstallChart(tag string, args ...string) error {
 		return err
 	}
 	_, err = l.Kubectl("rollout", "status", "daemonset/latch", "--namespace", ReleaseNamespace, "--timeout", Patience.String())
-	return err
+	if err != nil {
+		logs, _ := l.Kubectl("logs", "daemonset/latch", "--namespace", ReleaseNamespace, "--all-pods", "--all-containers", "--tail=20")
+		return fmt.Errorf("%w%s", err, logs)
+	}
+	return nil
 }
 
 // InstallCRD installs the experimental ClusterNetworkPolicy CRD from its Go module.
