@@ -77,7 +77,7 @@ type StatusResponse struct {
 	Audit bool `protobuf:"varint,8,opt,name=audit,proto3" json:"audit,omitempty"`
 	// How many sandboxes are guarded.
 	Endpoints uint32 `protobuf:"varint,9,opt,name=endpoints,proto3" json:"endpoints,omitempty"`
-	// How many of them started without Latch and were found later.
+	// How many sandboxes that started without Latch it has found since it started.
 	Adopted uint32 `protobuf:"varint,10,opt,name=adopted,proto3" json:"adopted,omitempty"`
 	// How many lost hooks the daemon has put back since it started.
 	Repairs uint32 `protobuf:"varint,11,opt,name=repairs,proto3" json:"repairs,omitempty"`

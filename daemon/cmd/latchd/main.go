@@ -24,6 +24,7 @@ type options struct {
 	datapath              datapath.Config
 	kubeconfig, manifests string
 	logLevel              slog.Level
+	admin                 adminOptions
 }
 
 func main() {
@@ -77,6 +78,7 @@ func command() *cobra.Command {
 	for stage := range datapath.Stages {
 		f.DurationVar(&d.Timeouts[stage], "timeout-"+stage.String(), d.Timeouts[stage], "how long a flow in the "+stage.String()+" stage lives idle")
 	}
+	o.admin.addFlags(f)
 	root.MarkFlagsMutuallyExclusive("kubeconfig", "manifests")
 
 	root.AddCommand(

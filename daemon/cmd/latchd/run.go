@@ -48,13 +48,16 @@ func run(ctx context.Context, o *options) error {
 	tc, verdict := dp.Hooks()
 	log.Info("starting", "version", version, "node", o.endpoint.Node, "source", src.Status().Name, "tc", tc, "verdict", verdict)
 
+	parts := server.Admin{Node: o.endpoint.Node, Version: version, Manager: manager, Datapath: dp, Source: src}
+	metrics := server.NewMetrics(parts)
 	// Stopping waits for handlers, which use the datapath.
-	cni := grpc.NewServer(grpc.WaitForHandlers(true))
+	cni := grpc.NewServer(grpc.WaitForHandlers(true), grpc.ChainUnaryInterceptor(metrics.TimeCNI))
 	server.RegisterCNI(cni, manager, log)
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
+	group.Go(func() error { return serveAdmin(ctx, o, parts, metrics, log) })
 	return group.Wait()
 }
 

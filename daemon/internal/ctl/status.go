@@ -68,7 +68,7 @@ func statusRows(s *adminv1.StatusResponse) [][]string {
 		{"Version:", s.Version},
 		{"Source:", fmt.Sprintf("%s, %s", s.Source.GetName(), freshness)},
 		{"Hooks:", fmt.Sprintf("%s on veths, %s after NAT, %d repaired", s.TcHook, s.VerdictHook, s.Repairs)},
-		{"Endpoints:", fmt.Sprintf("%d, of which %d adopted", s.Endpoints, s.Adopted)},
+		{"Endpoints:", fmt.Sprintf("%d, %d adopted since the daemon started", s.Endpoints, s.Adopted)},
 		{"Counters:", pick(len(counters) > 0, strings.Join(counters, ", "), "all 0")},
 	}
 	for _, problem := range slices.Concat(s.Source.GetProblems(), s.Problems) {
