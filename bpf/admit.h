@@ -113,4 +113,5 @@ static __always_inline void ask_egress(const struct visit *v, struct question *q
 		.direction = EGRESS,
 		.relation = local && local->owner == v->owner ? RELATION_SELF : RELATION_PEER,
 	};
+	blur(*q);
 }

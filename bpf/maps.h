@@ -72,6 +72,20 @@ struct {
 	__uint(max_entries, 1 << 21);
 } events SEC(".maps");
 
+// blur changes nothing, but has the verifier forget what it knows of an object.
+// Old kernels would check all that follows once for each pattern of zeroes in it.
+#define blur(object)                                                      \
+	do {                                                              \
+		__u32 unknown = bpf_jiffies64();                          \
+		_Pragma("unroll") for (int i = 0; i < sizeof(object) / 4; i++) \
+		{                                                         \
+			volatile __u32 *word = (__u32 *)&(object) + i;    \
+			__u32 blurred = *word ^ unknown;                  \
+			asm volatile("" : "+r"(blurred));                 \
+			*word = blurred ^ unknown;                        \
+		}                                                         \
+	} while (0)
+
 static __always_inline void *array_at(void *map, __u32 index)
 {
 	return bpf_map_lookup_elem(map, &index);

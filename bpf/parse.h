@@ -122,34 +122,40 @@ static __always_inline bool parse_ipv6(enum reader reader, void *from, struct pa
 	at->hops = ip.hop_limit;
 	at->start += sizeof(ip);
 	at->end = at->start + bpf_ntohs(ip.payload_len);
+	return true;
+}
 
+static __always_inline bool is_extension(__u8 type)
+{
+	return type == IPPROTO_HOPOPTS || type == IPPROTO_ROUTING || type == IPPROTO_DSTOPTS || type == IPPROTO_FRAGMENT;
+}
+
+static __always_inline bool skip_extensions(enum reader reader, void *from, struct packet *p, struct extent *at)
+{
 #pragma nounroll
-	for (int i = 0; i <= MAX_EXTENSION_HEADERS; i++) {
+	for (int i = 0; i < MAX_EXTENSION_HEADERS; i++) {
 		struct {
 			__u8 next, length;
 			__be16 offset;
 			__u32 id;
 		} header;
-		__u8 type = p->protocol;
-		if (type != IPPROTO_HOPOPTS && type != IPPROTO_ROUTING && type != IPPROTO_DSTOPTS &&
-		    type != IPPROTO_FRAGMENT)
-			return true;
 		if (!load(reader, from, at->start, &header, sizeof(header)))
 			return false;
-		p->protocol = header.next;
-		if (type != IPPROTO_FRAGMENT) {
-			at->start += 8 + header.length * 8;
-			continue;
-		}
-		if (p->fragment)
-			return false;
 		at->start += 8;
-		p->fragment = true;
-		p->fragment_id = header.id;
-		if (header.offset & bpf_htons(0xfff8)) {
-			at->later_fragment = true;
-			return true;
+		if (p->protocol != IPPROTO_FRAGMENT) {
+			at->start += header.length * 8;
+		} else if (p->fragment) {
+			return false;
+		} else {
+			p->fragment = true;
+			p->fragment_id = header.id;
+			at->later_fragment = header.offset & bpf_htons(0xfff8);
 		}
+		p->protocol = header.next;
+		blur(*at);
+		blur(*p);
+		if (at->later_fragment || !is_extension(p->protocol))
+			return true;
 	}
 	return false;
 }
@@ -254,11 +260,26 @@ static __always_inline void parse(enum reader reader, void *from, const struct p
 	struct extent at = {.start = error ? error->payload : 0};
 	if (!(ipv4 ? parse_ipv4(reader, from, p, &at) : parse_ipv6(reader, from, p, &at)))
 		p->kind = KIND_MALFORMED;
+	else if (!ipv4 && is_extension(p->protocol) && !skip_extensions(reader, from, p, &at))
+		p->kind = KIND_MALFORMED;
 	else if (at.later_fragment)
 		p->kind = KIND_LATER_FRAGMENT;
 	else
 		p->kind = parse_transport(reader, from, p, &at, error);
 }
+
+// A parser is a function of its own, so that old verifiers can forget how it
+// came by its result and check what follows only once.
+#define PARSER(name, reader)                                                                            \
+	static __noinline int name(void *from, const struct packet *error, bool ipv4, struct packet *p) \
+	{                                                                                               \
+		parse(reader, from, error, ipv4, p);                                                    \
+		return 0;                                                                               \
+	}
+
+PARSER(parse_tc, READ_TC)
+PARSER(parse_socket_filter, READ_SOCKET_FILTER)
+PARSER(parse_dynptr, READ_DYNPTR)
 
 // key_for names p's flow for the pod that it is entering or leaving.
 static __always_inline void key_for(struct flow_key *key, __u32 pod, const struct packet *p, enum direction way)

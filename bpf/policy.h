@@ -80,6 +80,7 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 	}
 
 	struct row best = {{NO_DECISION, NO_DECISION}, {NO_DECISION, NO_DECISION}};
+	blur(best);
 	merge(&best, table_by_identity(r->ruleset, identity), q);
 	merge(&best, table_by_net(r->ruleset, &q->peer), q);
 	merge(&best, table_by_name(v, r->ruleset, &q->peer, ongoing), q);
@@ -91,19 +92,17 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 // judge reports whether policy allows q, for a new or an ongoing flow, and says why in r.
 static __always_inline bool judge(const struct visit *v, const struct question *q, bool ongoing, struct ruling *r)
 {
-	if (q->relation == RELATION_NODE) {
-		*r = (struct ruling){READ_ONCE(v->state->epoch), 0, 0, ACTION_ACCEPT, ACTION_ACCEPT};
-		return true;
-	}
+	*r = (struct ruling){READ_ONCE(v->state->epoch), 0, 0, ACTION_ACCEPT, ACTION_ACCEPT};
 	// The daemon collects old rows as soon as it has raised the epoch, so an
 	// answer counts only if the epoch stood still meanwhile.
 #pragma nounroll
-	for (int tries = 0; tries < 3; tries++) {
+	for (int tries = 0; tries < 3 && q->relation != RELATION_NODE; tries++) {
 		r->epoch = READ_ONCE(v->state->epoch);
 		consult(v, q, ongoing, r);
 		if (r->epoch == READ_ONCE(v->state->epoch))
 			break;
 	}
+	blur(*r);
 	enum action action = ACTION_OF(r->enforced);
 	return action == ACTION_ACCEPT || (action == ACTION_ISOLATE && q->relation == RELATION_SELF);
 }

@@ -65,7 +65,8 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 	__u8 version;
 	if (!begin(&v) || !load(reader, from, 0, &version, 1))
 		return true;
-	parse(reader, from, NULL, version >> 4 == 4, &v.packet);
+	(reader == READ_DYNPTR ? parse_dynptr : parse_socket_filter)(from, NULL, version >> 4 == 4, &v.packet);
+	blur(v.packet);
 	// from_pod has had the last word on these.
 	if (v.packet.kind == KIND_MALFORMED || v.packet.kind == KIND_ICMP_ERROR || v.packet.kind == KIND_NEIGHBOUR)
 		return true;

@@ -20,14 +20,16 @@ enum standing {
 static __noinline bool key_for_quoted(struct __sk_buff *skb, struct visit *v)
 {
 	struct packet quoted = {};
-	parse(READ_TC, skb, &v->packet, is_ipv4(&v->packet.src), &quoted);
+	parse_tc(skb, &v->packet, is_ipv4(&v->packet.src), &quoted);
+	blur(quoted);
 	if (quoted.kind != KIND_PLAIN || !same_addr(&quoted.src, &v->packet.dst))
 		return false;
 	key_for(&v->key, v->key.pod, &quoted, !v->way);
+	blur(v->key);
 	return true;
 }
 
-static __always_inline enum standing error_standing(struct __sk_buff *skb, struct visit *v)
+static __noinline enum standing error_standing(struct __sk_buff *skb, struct visit *v)
 {
 	if (!key_for_quoted(skb, v))
 		return UNKNOWN;
@@ -35,10 +37,11 @@ static __always_inline enum standing error_standing(struct __sk_buff *skb, struc
 	find(v, &found);
 	review(v, &found);
 	key_for(&v->key, v->key.pod, &v->packet, v->way);
+	blur(v->key);
 	return found.flow && !is_cut(v, found.flow) ? VOUCHED : UNKNOWN;
 }
 
-static __always_inline enum standing flow_standing(struct visit *v)
+static __noinline enum standing flow_standing(struct visit *v)
 {
 	if (v->packet.flags == SYN)
 		return UNKNOWN;
@@ -163,6 +166,7 @@ static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
 	};
 	if (q.relation == RELATION_SELF)
 		q.peer = v->packet.dst; // its source has been masqueraded
+	blur(q);
 	return admit_packet(v, &q);
 }
 
@@ -188,7 +192,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	if (ethertype == bpf_htons(ETH_P_ARP) && !tagged)
 		return true;
 	if ((ethertype == bpf_htons(ETH_P_IP) || ethertype == bpf_htons(ETH_P_IPV6)) && !tagged)
-		parse(READ_TC, skb, NULL, ethertype == bpf_htons(ETH_P_IP), &v->packet);
+		parse_tc(skb, NULL, ethertype == bpf_htons(ETH_P_IP), &v->packet);
 	key_for(&v->key, skb->ifindex, &v->packet, way);
 	if (established(v, way)) {
 		if (way == EGRESS)
@@ -196,6 +200,8 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 		return true;
 	}
 
+	blur(v->packet);
+	blur(v->key);
 	struct endpoint *endpoint = enter(v, skb->ifindex);
 	if (!endpoint) {
 		count(OUTCOME_NO_ENDPOINT);

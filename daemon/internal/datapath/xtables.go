@@ -12,6 +12,7 @@ import (
 	"github.com/google/nftables/userdata"
 	"github.com/google/nftables/xt"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -48,6 +49,7 @@ func (x *xtables) attach() (missing bool, _ error) {
 	}
 	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", id))
 	if missing = !x.intact(conn, comment); missing {
+		loadMatch()
 		// Starting over is for a table that someone has reshaped: it unhooks the chains for a moment.
 		if x.write(conn, comment, false) != nil || !x.intact(conn, comment) {
 			if err := x.write(conn, comment, true); err != nil {
@@ -64,6 +66,17 @@ func (x *xtables) attach() (missing bool, _ error) {
 		}
 	}
 	return missing, nil
+}
+
+// loadMatch has the kernel load xt_bpf, which it does for a question about
+// IPv4 but not for a rule in an inet table. If it cannot, the rule will fail.
+func loadMatch() {
+	ask := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFT_COMPAT<<8, 0) // its only message
+	ask.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_INET})
+	ask.AddData(nl.NewRtAttr(unix.NFTA_COMPAT_NAME, nl.ZeroTerminated("bpf")))
+	ask.AddData(nl.NewRtAttr(unix.NFTA_COMPAT_REV, nl.BEUint32Attr(1)))
+	ask.AddData(nl.NewRtAttr(unix.NFTA_COMPAT_TYPE, nl.BEUint32Attr(0)))
+	_, _ = ask.Execute(unix.NETLINK_NETFILTER, 0)
 }
 
 func (x *xtables) intact(conn *nftables.Conn, comment []byte) bool {
