@@ -126,7 +126,7 @@ func brief(f *adminv1.Flow) string {
 	}
 	why := func(reason string, rule *adminv1.RuleRef, isolating []*adminv1.PolicyRef) string {
 		if rule != nil {
-			reason += fmt.Sprintf(" %s[%d]", rule.Policy.Name, rule.Index)
+			reason += fmt.Sprintf(" %s[%d]", rule.Policy.Name, *rule.Index)
 		}
 		for _, p := range isolating {
 			reason += " " + p.Name

@@ -403,9 +403,11 @@ func (x *NamedPort) GetPort() uint32 {
 
 // Claim is an address that a pod's status lists. Of two claims the later wins.
 type Claim struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
-	Since         *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=since,proto3" json:"since,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Since   *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=since,proto3" json:"since,omitempty"`
+	// Whether only Latch's pod condition lists it, and not yet the kubelet.
+	Unconfirmed   bool `protobuf:"varint,3,opt,name=unconfirmed,proto3" json:"unconfirmed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -454,13 +456,22 @@ func (x *Claim) GetSince() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Claim) GetUnconfirmed() bool {
+	if x != nil {
+		return x.Unconfirmed
+	}
+	return false
+}
+
 // Sandbox is a pod's network namespace. It can outlast the pod's object.
 type Sandbox struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Pod           *Pod                   `protobuf:"bytes,2,opt,name=pod,proto3" json:"pod,omitempty"`
-	Addresses     []string               `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
-	Since         *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Id        string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Pod       *Pod                   `protobuf:"bytes,2,opt,name=pod,proto3" json:"pod,omitempty"`
+	Addresses []string               `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	Since     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	// What the pod has had from DNS, if it is under a domain-name rule. Ordered by address.
+	Resolved      []*Resolution `protobuf:"bytes,5,rep,name=resolved,proto3" json:"resolved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -523,6 +534,75 @@ func (x *Sandbox) GetSince() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Sandbox) GetResolved() []*Resolution {
+	if x != nil {
+		return x.Resolved
+	}
+	return nil
+}
+
+// Resolution is an address and the domain names that led to it.
+type Resolution struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Fresh   []string               `protobuf:"bytes,2,rep,name=fresh,proto3" json:"fresh,omitempty"`
+	// Expired names allow no new connection, but keep open ones alive.
+	Expired       []string `protobuf:"bytes,3,rep,name=expired,proto3" json:"expired,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Resolution) Reset() {
+	*x = Resolution{}
+	mi := &file_admin_v1_model_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Resolution) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Resolution) ProtoMessage() {}
+
+func (x *Resolution) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Resolution.ProtoReflect.Descriptor instead.
+func (*Resolution) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Resolution) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Resolution) GetFresh() []string {
+	if x != nil {
+		return x.Fresh
+	}
+	return nil
+}
+
+func (x *Resolution) GetExpired() []string {
+	if x != nil {
+		return x.Expired
+	}
+	return nil
+}
+
 // Policy is a NetworkPolicy or, without a namespace, a ClusterNetworkPolicy.
 type Policy struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -543,7 +623,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -555,7 +635,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -568,7 +648,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Policy) GetNamespace() string {
@@ -646,7 +726,7 @@ type Rules struct {
 
 func (x *Rules) Reset() {
 	*x = Rules{}
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -658,7 +738,7 @@ func (x *Rules) String() string {
 func (*Rules) ProtoMessage() {}
 
 func (x *Rules) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -671,7 +751,7 @@ func (x *Rules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rules.ProtoReflect.Descriptor instead.
 func (*Rules) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Rules) GetIsolates() bool {
@@ -705,7 +785,7 @@ type Rule struct {
 
 func (x *Rule) Reset() {
 	*x = Rule{}
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +797,7 @@ func (x *Rule) String() string {
 func (*Rule) ProtoMessage() {}
 
 func (x *Rule) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +810,7 @@ func (x *Rule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rule.ProtoReflect.Descriptor instead.
 func (*Rule) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Rule) GetName() string {
@@ -790,7 +870,7 @@ type Peer struct {
 
 func (x *Peer) Reset() {
 	*x = Peer{}
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -802,7 +882,7 @@ func (x *Peer) String() string {
 func (*Peer) ProtoMessage() {}
 
 func (x *Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -815,7 +895,7 @@ func (x *Peer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Peer.ProtoReflect.Descriptor instead.
 func (*Peer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Peer) GetKind() isPeer_Kind {
@@ -902,7 +982,7 @@ type PodSelector struct {
 
 func (x *PodSelector) Reset() {
 	*x = PodSelector{}
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -914,7 +994,7 @@ func (x *PodSelector) String() string {
 func (*PodSelector) ProtoMessage() {}
 
 func (x *PodSelector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -927,7 +1007,7 @@ func (x *PodSelector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodSelector.ProtoReflect.Descriptor instead.
 func (*PodSelector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *PodSelector) GetNamespace() string {
@@ -963,7 +1043,7 @@ type Selector struct {
 
 func (x *Selector) Reset() {
 	*x = Selector{}
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -975,7 +1055,7 @@ func (x *Selector) String() string {
 func (*Selector) ProtoMessage() {}
 
 func (x *Selector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -988,7 +1068,7 @@ func (x *Selector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Selector.ProtoReflect.Descriptor instead.
 func (*Selector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Selector) GetRequirements() []*Requirement {
@@ -1017,7 +1097,7 @@ type Requirement struct {
 
 func (x *Requirement) Reset() {
 	*x = Requirement{}
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1109,7 @@ func (x *Requirement) String() string {
 func (*Requirement) ProtoMessage() {}
 
 func (x *Requirement) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1122,7 @@ func (x *Requirement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Requirement.ProtoReflect.Descriptor instead.
 func (*Requirement) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Requirement) GetKey() string {
@@ -1077,7 +1157,7 @@ type Block struct {
 
 func (x *Block) Reset() {
 	*x = Block{}
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1089,7 +1169,7 @@ func (x *Block) String() string {
 func (*Block) ProtoMessage() {}
 
 func (x *Block) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1102,7 +1182,7 @@ func (x *Block) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Block.ProtoReflect.Descriptor instead.
 func (*Block) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Block) GetNetwork() string {
@@ -1133,7 +1213,7 @@ type Port struct {
 
 func (x *Port) Reset() {
 	*x = Port{}
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1225,7 @@ func (x *Port) String() string {
 func (*Port) ProtoMessage() {}
 
 func (x *Port) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1238,7 @@ func (x *Port) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Port.ProtoReflect.Descriptor instead.
 func (*Port) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Port) GetProtocol() uint32 {
@@ -1234,15 +1314,22 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\tNamedPort\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bprotocol\x18\x02 \x01(\rR\bprotocol\x12\x12\n" +
-	"\x04port\x18\x03 \x01(\rR\x04port\"S\n" +
+	"\x04port\x18\x03 \x01(\rR\x04port\"u\n" +
 	"\x05Claim\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x120\n" +
-	"\x05since\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\x90\x01\n" +
+	"\x05since\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12 \n" +
+	"\vunconfirmed\x18\x03 \x01(\bR\vunconfirmed\"\xc8\x01\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12%\n" +
 	"\x03pod\x18\x02 \x01(\v2\x13.latch.admin.v1.PodR\x03pod\x12\x1c\n" +
 	"\taddresses\x18\x03 \x03(\tR\taddresses\x120\n" +
-	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\xa9\x02\n" +
+	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x126\n" +
+	"\bresolved\x18\x05 \x03(\v2\x1a.latch.admin.v1.ResolutionR\bresolved\"V\n" +
+	"\n" +
+	"Resolution\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
+	"\x05fresh\x18\x02 \x03(\tR\x05fresh\x12\x18\n" +
+	"\aexpired\x18\x03 \x03(\tR\aexpired\"\xa9\x02\n" +
 	"\x06Policy\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1303,7 +1390,7 @@ func file_admin_v1_model_proto_rawDescGZIP() []byte {
 	return file_admin_v1_model_proto_rawDescData
 }
 
-var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_admin_v1_model_proto_goTypes = []any{
 	(*Model)(nil),                 // 0: latch.admin.v1.Model
 	(*Namespace)(nil),             // 1: latch.admin.v1.Namespace
@@ -1312,51 +1399,53 @@ var file_admin_v1_model_proto_goTypes = []any{
 	(*NamedPort)(nil),             // 4: latch.admin.v1.NamedPort
 	(*Claim)(nil),                 // 5: latch.admin.v1.Claim
 	(*Sandbox)(nil),               // 6: latch.admin.v1.Sandbox
-	(*Policy)(nil),                // 7: latch.admin.v1.Policy
-	(*Rules)(nil),                 // 8: latch.admin.v1.Rules
-	(*Rule)(nil),                  // 9: latch.admin.v1.Rule
-	(*Peer)(nil),                  // 10: latch.admin.v1.Peer
-	(*PodSelector)(nil),           // 11: latch.admin.v1.PodSelector
-	(*Selector)(nil),              // 12: latch.admin.v1.Selector
-	(*Requirement)(nil),           // 13: latch.admin.v1.Requirement
-	(*Block)(nil),                 // 14: latch.admin.v1.Block
-	(*Port)(nil),                  // 15: latch.admin.v1.Port
-	nil,                           // 16: latch.admin.v1.Namespace.LabelsEntry
-	nil,                           // 17: latch.admin.v1.Node.LabelsEntry
-	nil,                           // 18: latch.admin.v1.Pod.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
+	(*Resolution)(nil),            // 7: latch.admin.v1.Resolution
+	(*Policy)(nil),                // 8: latch.admin.v1.Policy
+	(*Rules)(nil),                 // 9: latch.admin.v1.Rules
+	(*Rule)(nil),                  // 10: latch.admin.v1.Rule
+	(*Peer)(nil),                  // 11: latch.admin.v1.Peer
+	(*PodSelector)(nil),           // 12: latch.admin.v1.PodSelector
+	(*Selector)(nil),              // 13: latch.admin.v1.Selector
+	(*Requirement)(nil),           // 14: latch.admin.v1.Requirement
+	(*Block)(nil),                 // 15: latch.admin.v1.Block
+	(*Port)(nil),                  // 16: latch.admin.v1.Port
+	nil,                           // 17: latch.admin.v1.Namespace.LabelsEntry
+	nil,                           // 18: latch.admin.v1.Node.LabelsEntry
+	nil,                           // 19: latch.admin.v1.Pod.LabelsEntry
+	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
 }
 var file_admin_v1_model_proto_depIdxs = []int32{
 	1,  // 0: latch.admin.v1.Model.namespaces:type_name -> latch.admin.v1.Namespace
 	2,  // 1: latch.admin.v1.Model.nodes:type_name -> latch.admin.v1.Node
 	3,  // 2: latch.admin.v1.Model.pods:type_name -> latch.admin.v1.Pod
-	7,  // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
+	8,  // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
 	6,  // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
-	16, // 5: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
-	17, // 6: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
-	18, // 7: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
+	17, // 5: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
+	18, // 6: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
+	19, // 7: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
 	4,  // 8: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
 	5,  // 9: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
-	19, // 10: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
+	20, // 10: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
 	3,  // 11: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
-	19, // 12: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
-	11, // 13: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
-	8,  // 14: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
-	8,  // 15: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
-	9,  // 16: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
-	10, // 17: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
-	15, // 18: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
-	11, // 19: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
-	14, // 20: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
-	12, // 21: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
-	12, // 22: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
-	12, // 23: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
-	13, // 24: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
-	25, // [25:25] is the sub-list for method output_type
-	25, // [25:25] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	20, // 12: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
+	7,  // 13: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
+	12, // 14: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
+	9,  // 15: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
+	9,  // 16: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
+	10, // 17: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
+	11, // 18: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
+	16, // 19: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
+	12, // 20: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
+	15, // 21: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
+	13, // 22: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
+	13, // 23: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
+	13, // 24: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
+	14, // 25: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_model_proto_init() }
@@ -1364,7 +1453,7 @@ func file_admin_v1_model_proto_init() {
 	if File_admin_v1_model_proto != nil {
 		return
 	}
-	file_admin_v1_model_proto_msgTypes[10].OneofWrappers = []any{
+	file_admin_v1_model_proto_msgTypes[11].OneofWrappers = []any{
 		(*Peer_Pods)(nil),
 		(*Peer_Block)(nil),
 		(*Peer_Nodes)(nil),
@@ -1376,7 +1465,7 @@ func file_admin_v1_model_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_model_proto_rawDesc), len(file_admin_v1_model_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

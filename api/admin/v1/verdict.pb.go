@@ -106,8 +106,8 @@ func (x *PolicyRef) GetAudit() bool {
 type RuleRef struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Policy *PolicyRef             `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
-	// Its place in the policy's ingress or egress list, from 0.
-	Index uint32 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
+	// Its place in the policy's ingress or egress list, from 0. It is always present.
+	Index *uint32 `protobuf:"varint,2,opt,name=index,proto3,oneof" json:"index,omitempty"`
 	// Only rules of a ClusterNetworkPolicy can have a name.
 	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -152,8 +152,8 @@ func (x *RuleRef) GetPolicy() *PolicyRef {
 }
 
 func (x *RuleRef) GetIndex() uint32 {
-	if x != nil {
-		return x.Index
+	if x != nil && x.Index != nil {
+		return *x.Index
 	}
 	return 0
 }
@@ -478,11 +478,12 @@ const file_admin_v1_verdict_proto_rawDesc = "" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12\x12\n" +
 	"\x04tier\x18\x04 \x01(\tR\x04tier\x12\x14\n" +
-	"\x05audit\x18\x05 \x01(\bR\x05audit\"f\n" +
+	"\x05audit\x18\x05 \x01(\bR\x05audit\"u\n" +
 	"\aRuleRef\x121\n" +
-	"\x06policy\x18\x01 \x01(\v2\x19.latch.admin.v1.PolicyRefR\x06policy\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\rR\x05index\x12\x12\n" +
-	"\x04name\x18\x03 \x01(\tR\x04name\"\xa9\x01\n" +
+	"\x06policy\x18\x01 \x01(\v2\x19.latch.admin.v1.PolicyRefR\x06policy\x12\x19\n" +
+	"\x05index\x18\x02 \x01(\rH\x00R\x05index\x88\x01\x01\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04nameB\b\n" +
+	"\x06_index\"\xa9\x01\n" +
 	"\x05Party\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -546,6 +547,7 @@ func file_admin_v1_verdict_proto_init() {
 	if File_admin_v1_verdict_proto != nil {
 		return
 	}
+	file_admin_v1_verdict_proto_msgTypes[1].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -50,8 +50,8 @@ func serveAdmin(ctx context.Context, o *options, parts server.Admin, metrics *se
 		if metrics.Shipper, err = o.admin.shipper(history, log); err != nil {
 			return err
 		}
-		// Nothing waits for it, so that a stuck output cannot keep the daemon from stopping.
-		go metrics.Shipper.Run(ctx)
+		stop := metrics.Shipper.Start()
+		defer stop()
 	}
 	admin := grpc.NewServer(grpc.WaitForHandlers(true))
 	server.RegisterAdmin(admin, parts, recorder)

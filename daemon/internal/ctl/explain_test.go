@@ -2,6 +2,7 @@ package ctl
 
 import (
 	"bytes"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/cluster"
 	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
@@ -100,12 +102,22 @@ func TestAModelSentOverTheAPIGivesTheSameAnswers(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	db, learned := before.Pod(cluster.Key{Namespace: "shop", Name: "db-0"}), netip.MustParseAddr("203.0.113.7")
+	before.SetSandbox("id", &cluster.Sandbox{Pod: db, Addrs: before.AddrsOf(db)})
+	before.SetResolved(cluster.Resolution{Pod: db.ID(), Addr: learned}, &cluster.Names{Fresh: []string{"api.example.com"}})
+	before.SetResolved(cluster.Resolution{Pod: db.ID(), Addr: learned.Next()}, &cluster.Names{Expired: []string{"old.example.com"}})
 	after, err := wire.State(wire.Model(before))
 	if err != nil {
 		t.Fatal(err)
 	}
 	if !proto.Equal(wire.Model(before), wire.Model(after)) {
 		t.Errorf("the model changed:\n%v\n%v", wire.Model(before), wire.Model(after))
+	}
+	for to, want := range map[netip.Addr]string{learned: "allow", learned.Next(): "deny"} {
+		q, err := explain.Parse(after, &adminv1.ExplainRequest{From: "shop/db-0", To: to.String(), Port: "443"})
+		if err != nil || q.Answer(after).Verdict != want {
+			t.Errorf("the verdict for %s, which was learned from DNS, is not %s (%v)", to, want, err)
+		}
 	}
 	for _, tt := range explained {
 		req := &adminv1.ExplainRequest{From: tt.from, To: tt.to, Port: tt.port, Domains: []string{"www.example.com"}}

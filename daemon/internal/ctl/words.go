@@ -12,7 +12,8 @@ import (
 func partyName(p *adminv1.Party) string {
 	switch p.GetKind() {
 	case adminv1.KindPod:
-		return p.Namespace + "/" + p.Pod
+		// A pod can be gone before its last records are named.
+		return cmp.Or(p.Namespace, "?") + "/" + cmp.Or(p.Pod, "?")
 	case adminv1.KindNode:
 		return "node:" + cmp.Or(p.Node, "?")
 	default:

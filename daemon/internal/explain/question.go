@@ -31,7 +31,7 @@ type end struct {
 
 // Parse looks up the ends and the port that req names.
 func Parse(s *cluster.State, req *adminv1.ExplainRequest) (*Question, error) {
-	q := &Question{Query: policy.Query{Domains: req.Domains}}
+	q := &Question{}
 	from, err := q.find(s, req.From)
 	if err != nil {
 		return nil, fmt.Errorf("from: %w", err)
@@ -49,6 +49,10 @@ func Parse(s *cluster.State, req *adminv1.ExplainRequest) (*Question, error) {
 		return nil, fmt.Errorf("%s and %s have no IP family in common", req.From, req.To)
 	}
 	q.From, q.To = from.in(ipv6), to.in(ipv6)
+	resolved := policy.Resolved(s, q.From, q.To)
+	if q.Domains = slices.Concat(req.Domains, resolved); len(resolved) > 0 {
+		q.notef("%s has resolved %s to %s", q.From.Pod.Key, strings.Join(resolved, ", "), q.To.Addr)
+	}
 	if err := q.parsePort(req.Port); err != nil {
 		return nil, fmt.Errorf("port: %w", err)
 	}

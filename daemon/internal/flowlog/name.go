@@ -95,7 +95,7 @@ func decision(s *cluster.State, q datapath.Question, made tables.Decision, origi
 		d.Reason = adminv1.ReasonUnknown
 	case origin.Policy != cluster.Key{}:
 		d.Reason = adminv1.ReasonRule
-		d.Rule = &adminv1.RuleRef{Policy: policyRef(s, origin.Policy, origin.Tier), Index: uint32(origin.Index), Name: origin.Name}
+		d.Rule = &adminv1.RuleRef{Policy: policyRef(s, origin.Policy, origin.Tier), Index: new(uint32(origin.Index)), Name: origin.Name}
 	case len(origin.Isolating) == 0:
 		d.Reason = adminv1.ReasonNotIsolated
 	default:

@@ -1,12 +1,12 @@
 package flowlog
 
 import (
-	"context"
 	"errors"
 	"io"
 	"log/slog"
 	"os"
 	"sync/atomic"
+	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
@@ -33,16 +33,29 @@ func NewShipper(h *History, filter *Filter, out io.Writer, log *slog.Logger) *Sh
 // Lost counts the records that reached the history but not the output.
 func (s *Shipper) Lost() uint64 { return s.lost.Load() }
 
-// Run ships until ctx ends, which it cannot notice while a write is stuck.
-func (s *Shipper) Run(ctx context.Context) {
-	for ctx.Err() == nil {
-		s.ship()
+// Start ships in the background. Stopping writes the last records, but does
+// not wait long for an output that is stuck.
+func (s *Shipper) Start() (stop func()) {
+	stopping, stopped := make(chan struct{}), make(chan struct{})
+	go func() {
+		defer close(stopped)
+		for {
+			s.ship()
+			select {
+			case <-s.reader.Changed():
+			case <-stopping:
+				s.ship()
+				return
+			}
+		}
+	}()
+	return func() {
+		close(stopping)
 		select {
-		case <-s.reader.Changed():
-		case <-ctx.Done():
+		case <-stopped:
+		case <-time.After(2 * time.Second):
 		}
 	}
-	s.ship()
 }
 
 func (s *Shipper) ship() {

@@ -1,6 +1,7 @@
 package flowlog
 
 import (
+	"io"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -41,4 +42,23 @@ func TestTheLogSurvivesFaultsAndStaysBounded(t *testing.T) {
 			t.Errorf("%s holds %s (%v), want %s", path, got, err, want)
 		}
 	}
+}
+
+func TestAStuckOutputHoldsNothingUp(t *testing.T) {
+	everything, err := NewFilter(nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	collector, out := io.Pipe()
+	defer collector.Close()
+	h := NewHistory(2)
+	stop := NewShipper(h, everything, out, slog.New(slog.DiscardHandler)).Start()
+	add(h, "d1", 0)
+	if _, err := collector.Read(make([]byte, 1)); err != nil {
+		t.Fatal(err)
+	}
+	// The shipper is now in the middle of a write that never ends.
+	add(h, "d2 d3 d4", 0)
+	mustRead(t, h.Reader(), "d3 d4", Losses{})
+	stop()
 }

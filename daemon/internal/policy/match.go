@@ -21,6 +21,17 @@ func PartyOf(s *cluster.State, pod *cluster.Pod, addr netip.Addr) cluster.Party 
 	return cluster.Party{Addr: addr, Node: node}
 }
 
+// Resolved returns the names by which from may open connections to to, for Query.Domains.
+func Resolved(s *cluster.State, from, to cluster.Party) []string {
+	if from.Pod == nil {
+		return nil
+	}
+	if names := s.Resolved(cluster.Resolution{Pod: from.Pod.ID(), Addr: to.Addr}); names != nil {
+		return names.Fresh
+	}
+	return nil
+}
+
 // PeersMatch reports whether one of rule's peers is the other end of q.
 func PeersMatch(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.Rule) bool {
 	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p cluster.Peer) bool { return peerMatches(s, q, dir, p) })
@@ -39,7 +50,7 @@ func peerMatches(s *cluster.State, q Query, dir cluster.Direction, p cluster.Pee
 	case p.Nodes != nil:
 		return peer.Node != nil && p.Nodes.Matches(peer.Node.Labels)
 	case p.Domain != "" && dir == cluster.Egress:
-		return slices.ContainsFunc(q.Domains, func(name string) bool { return DomainMatches(p.Domain, name) })
+		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(strings.ToLower(strings.TrimSuffix(name, "."))) })
 	default:
 		return false
 	}
@@ -53,16 +64,6 @@ func hole(b *cluster.Block, addr netip.Addr) netip.Prefix {
 		}
 	}
 	return netip.Prefix{}
-}
-
-// DomainMatches reports whether a peer's Domain covers name. A leading "*."
-// stands for one or more whole labels.
-func DomainMatches(domain, name string) bool {
-	name = strings.ToLower(strings.TrimSuffix(name, "."))
-	if suffix, wild := strings.CutPrefix(domain, "*"); wild {
-		return len(name) > len(suffix) && strings.HasSuffix(name, suffix)
-	}
-	return name == domain
 }
 
 // HasPorts reports whether a rule can name ports of the protocol.

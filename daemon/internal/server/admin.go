@@ -53,10 +53,13 @@ func (a Admin) flush(ctx context.Context) error {
 
 // synced is flush for calls that mean nothing without the cluster.
 func (a Admin) synced(ctx context.Context) error {
+	if err := a.flush(ctx); err != nil {
+		return err
+	}
 	if s := a.Source.Status(); !s.Synced {
 		return status.Errorf(codes.Unavailable, "latchd has not read the cluster from %s yet; see its status", s.Name)
 	}
-	return a.flush(ctx)
+	return nil
 }
 
 func (s *adminService) Status(ctx context.Context, _ *adminv1.StatusRequest) (*adminv1.StatusResponse, error) {

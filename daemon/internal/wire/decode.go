@@ -40,6 +40,9 @@ func State(m *adminv1.Model) (*cluster.State, error) {
 			pod = listed
 		}
 		s.SetSandbox(sandbox.Id, &cluster.Sandbox{Pod: pod, Addrs: each(sandbox.Addresses, d.addr), Since: sandbox.Since.AsTime()})
+		for _, r := range sandbox.Resolved {
+			s.SetResolved(cluster.Resolution{Pod: pod.ID(), Addr: d.addr(r.Address)}, &cluster.Names{Fresh: r.Fresh, Expired: r.Expired})
+		}
 	}
 	if d.err != nil {
 		return nil, fmt.Errorf("read the daemon's model: %w", d.err)
@@ -85,7 +88,7 @@ func (d *decoder) pod(p *adminv1.Pod) *cluster.Pod {
 			return cluster.NamedPort{Name: port.Name, Protocol: cluster.Protocol(port.Protocol), Port: uint16(port.Port)}
 		}),
 		Claims: each(p.GetClaims(), func(c *adminv1.Claim) cluster.Claim {
-			return cluster.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime()}
+			return cluster.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
 		}),
 	}
 }

@@ -30,6 +30,7 @@ func Model(s *cluster.State) *adminv1.Model {
 	for id, sandbox := range s.Sandboxes() {
 		m.Sandboxes = append(m.Sandboxes, &adminv1.Sandbox{
 			Id: id, Pod: encodePod(sandbox.Pod), Addresses: Addrs(sandbox.Addrs), Since: timestamppb.New(sandbox.Since),
+			Resolved: encodeResolved(s, sandbox.Pod.ID()),
 		})
 	}
 	slices.SortFunc(m.Namespaces, func(a, b *adminv1.Namespace) int { return cmp.Compare(a.Name, b.Name) })
@@ -58,9 +59,16 @@ func encodePod(p *cluster.Pod) *adminv1.Pod {
 			return &adminv1.NamedPort{Name: port.Name, Protocol: uint32(port.Protocol), Port: uint32(port.Port)}
 		}),
 		Claims: each(p.Claims, func(c cluster.Claim) *adminv1.Claim {
-			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since)}
+			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}
 		}),
 	}
+}
+
+func encodeResolved(s *cluster.State, pod cluster.PodID) []*adminv1.Resolution {
+	return each(slices.SortedFunc(s.ResolvedBy(pod), netip.Addr.Compare), func(addr netip.Addr) *adminv1.Resolution {
+		names := s.Resolved(cluster.Resolution{Pod: pod, Addr: addr})
+		return &adminv1.Resolution{Address: addr.String(), Fresh: names.Fresh, Expired: names.Expired}
+	})
 }
 
 func encodePolicy(p *cluster.Policy) *adminv1.Policy {

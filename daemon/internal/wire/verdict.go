@@ -60,7 +60,7 @@ func PolicyRefs(s *cluster.State, policies []*cluster.Policy) []*adminv1.PolicyR
 
 // RuleRef names a rule for dir.
 func RuleRef(s *cluster.State, dir cluster.Direction, r policy.RuleRef) *adminv1.RuleRef {
-	return &adminv1.RuleRef{Policy: PolicyRef(s, r.Policy), Index: uint32(r.Index), Name: r.In(dir).Name}
+	return &adminv1.RuleRef{Policy: PolicyRef(s, r.Policy), Index: new(uint32(r.Index)), Name: r.In(dir).Name}
 }
 
 // Decision describes the decision for dir.
