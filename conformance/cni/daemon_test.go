@@ -182,7 +182,7 @@ func TestCheckFailsWhenAHookIsLost(t *testing.T) {
 		LinkIndex: pod.HostVeth().Attrs().Index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0),
 	}}
 	must(t, r.Do(func() error { return netlink.QdiscDel(clsact) }))
-	expectError(t, pod.Check(), codeUnguarded, pod.HostVeth().Attrs().Name)
+	expectError(t, pod.Check(), codeDaemonFailed, pod.HostVeth().Attrs().Name)
 	must(t, r.alone("ADD", pod))
 	must(t, pod.Check())
 	r.expectGuarded(pod)

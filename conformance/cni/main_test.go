@@ -31,6 +31,7 @@ var (
 const (
 	codeNotAvailable = 50
 	codeUnguarded    = 100
+	codeDaemonFailed = 101
 )
 
 const onlyPort80 = `

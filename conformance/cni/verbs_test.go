@@ -184,8 +184,8 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="), types.ErrInvalidEnvironmentVariables, "CNI_NETNS")
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.Dir+"/none"), types.ErrUnknownContainer, r.Dir+"/none")
-	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+notNamespace), types.ErrInvalidEnvironmentVariables, notNamespace)
-	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.NetNS), types.ErrInvalidEnvironmentVariables, r.NetNS)
+	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+notNamespace), types.ErrUnknownContainer, notNamespace)
+	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.NetNS), codeUnguarded, r.NetNS)
 	expectError(t, r.alone("ADD", pod, "CNI_ARGS="), types.ErrInvalidEnvironmentVariables, "K8S_POD_NAME")
 	_, err := r.invoke("ADD", pod, r.config(nil, nil))
 	expectError(t, err, types.ErrInvalidNetworkConfig, "prevResult")
@@ -212,7 +212,7 @@ func TestAddRefusesAnInterfaceItCannotGuard(t *testing.T) {
 		pod := r.NewPod(lab.PodSpec{Name: name})
 		pod.Result = result
 		must(t, makeEth0(pod))
-		expectError(t, r.alone("ADD", pod), codeUnguarded, "eth0", "veth")
+		expectError(t, r.alone("ADD", pod), codeUnguarded, "eth0", "cannot be guarded")
 		must(t, r.alone("DEL", pod))
 	}
 	r.expectEndpoints()

@@ -132,7 +132,7 @@ func (e Expectation) prepare() ([]Probe, error) {
 			}
 			p := Probe{From: e.From, To: addr, Port: port}
 			if e.Want == Dropped {
-				p.Wait = Silence()
+				p.Wait, p.handshakeOnly = Silence(), true
 			}
 			probes = append(probes, p)
 		}

@@ -35,6 +35,9 @@ type Probe struct {
 	SourcePort uint16
 	// Wait is how long silence must last to count as Dropped. It defaults to Patience.
 	Wait time.Duration
+
+	// handshakeOnly ends a TCP probe early, where getting that far is already the failure.
+	handshakeOnly bool
 }
 
 // Result is a probe's outcome and the evidence for it.
@@ -107,8 +110,8 @@ func (p Probe) echo() (retransmits int, err error) {
 		return 0, conn.Echo(p.Wait)
 	}
 	// Counted before any data: on a busy machine TCP repeats data that was only slow.
-	if retransmits, err = conn.Retransmits(); err != nil {
-		return 0, err
+	if retransmits, err = conn.Retransmits(); err != nil || p.handshakeOnly {
+		return retransmits, err
 	}
 	if err := conn.Echo(Patience()); err != nil {
 		// Not wrapped: after a handshake, silence is no denial.
