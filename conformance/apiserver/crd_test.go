@@ -51,12 +51,13 @@ func installCRD(t *testing.T, version string, edit func(map[string]any)) (uninst
 	return uninstall
 }
 
-// denyIngress applies an Admin policy that keeps a peer from a namespace's TCP 81.
+// denyIngress applies an Admin policy that keeps a peer from a namespace's port 81.
 func denyIngress(t *testing.T, version, namespace, peer string) *unstructured.Unstructured {
 	t.Helper()
 	return apply(t, "", fmt.Sprintf(`{apiVersion: policy.networking.k8s.io/%s, kind: ClusterNetworkPolicy, metadata: {name: %s},
 		spec: {tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: %[2]s}}},
-		ingress: [{action: Deny, from: [{%s}], protocols: [{tcp: {destinationPort: {number: 81}}}]}]}}`, version, namespace, peer))
+		ingress: [{action: Deny, from: [{%s}],
+		protocols: [{tcp: {destinationPort: {number: 81}}}, {udp: {destinationPort: {number: 81}}}]}]}}`, version, namespace, peer))
 }
 
 const allPods = `namespaces: {}`
@@ -68,6 +69,10 @@ func TestTheCRDComesAndGoesInEitherVersion(t *testing.T) {
 		uninstall := installCRD(t, version, nil)
 		denyIngress(t, version, shop, allPods)
 		eventually(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
+		out := node.Ctl("explain", "--kubeconfig", kubeconfig, "--from", web.Name, "--to", db.Name, "--port", "81")
+		if out.Code != 1 || !strings.Contains(out.Stdout, "ClusterNetworkPolicy") {
+			t.Errorf("latchctl, reading %s itself, should blame the cluster's policy: %s", version, out)
+		}
 		uninstall()
 		eventually(t, lab.Allow(web, db, http81))
 		awaitHealthy(t, node)

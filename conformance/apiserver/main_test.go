@@ -53,8 +53,12 @@ func TestMain(m *testing.M) {
 		var err error
 		plane, err = controlplane.Start(controlplane.Options{
 			Dir: filepath.Join(l.Dir, "control-plane"), Address: planeAddr.Addr(), Enter: planeHost.Do,
-			// No controller runs that would make service accounts.
-			Flags: []string{"--disable-admission-plugins=ServiceAccount"},
+			Flags: []string{
+				// No controller runs that would make service accounts.
+				"--disable-admission-plugins=ServiceAccount",
+				// The cache streams lists only with a newer etcd than Debian 12 or conda-forge has.
+				"--watch-cache=false",
+			},
 		})
 		must(t, err)
 		t.Cleanup(plane.Stop)
@@ -105,19 +109,21 @@ func startNode(t *testing.T, l *lab.Lab) *lab.Node {
 	return node
 }
 
-// eventually waits for a change to reach the kernel.
+// eventually waits for a change to reach the kernel. It polls over UDP, which
+// the tests' policies treat as they do TCP: a connection would hang if the
+// change came between its handshake and its echo.
 func eventually(t *testing.T, expectations ...lab.Expectation) {
 	t.Helper()
 	lab.Eventually(t, func() error {
-		// An attempt to connect too early would wait out its retransmissions.
+		var probes []lab.Probe
 		for _, e := range expectations {
-			if e.Want != lab.Allowed {
-				continue
-			}
-			lab.Serve(t, e.To, e.Ports[0])
-			probe := lab.Probe{From: e.From, To: e.To.Addrs[0], Port: e.Ports[0], Wait: lab.Silence()}
-			if result := probe.Run(); result.Outcome != lab.Allowed {
-				return fmt.Errorf("%s: %s", probe, result.Outcome)
+			port := lab.UDP(e.Ports[0].Number)
+			lab.Serve(t, e.To, port)
+			probes = append(probes, lab.Probe{From: e.From, To: e.To.Addrs[0], Port: port, Wait: lab.Silence()})
+		}
+		for i, result := range lab.RunAll(probes...) {
+			if result.Outcome != expectations[i].Want {
+				return fmt.Errorf("%s: %s, want %s", probes[i], result.Outcome, expectations[i].Want)
 			}
 		}
 		return lab.Verify(expectations...)

@@ -71,11 +71,11 @@ func labelNamespace(t *testing.T, name, labels string) {
 	apply(t, "", fmt.Sprintf(`{apiVersion: v1, kind: Namespace, metadata: {name: %s, labels: {%s}}}`, name, labels))
 }
 
-// admitToDB isolates the pods labelled app=db, except to one peer on TCP 80.
+// admitToDB isolates the pods labelled app=db, except to one peer on port 80.
 func admitToDB(t *testing.T, namespace, peer string) *unstructured.Unstructured {
 	t.Helper()
 	return apply(t, namespace, `{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: db},
-		spec: {podSelector: {matchLabels: {app: db}}, ingress: [{from: [{`+peer+`}], ports: [{port: 80}]}]}}`)
+		spec: {podSelector: {matchLabels: {app: db}}, ingress: [{from: [{`+peer+`}], ports: [{port: 80}, {port: 80, protocol: UDP}]}]}}`)
 }
 
 const fromWeb = `podSelector: {matchLabels: {app: web}}`

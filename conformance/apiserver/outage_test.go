@@ -68,7 +68,7 @@ func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
 	must(t, held.Alive())
 
 	// It comes back as an older one would be, without streaming lists.
-	must(t, plane.StartAPIServer("--feature-gates=WatchList=false"))
+	must(t, plane.StartAPIServer("--watch-cache=true", "--feature-gates=WatchList=false"))
 	awaitHealthy(t, steady)
 	awaitHealthy(t, restarted)
 	lab.Expect(t, enforced...)

@@ -3,6 +3,8 @@
 package apiserver
 
 import (
+	"bytes"
+	"context"
 	"io"
 	"log"
 	"net"
@@ -49,6 +51,12 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 
 	server := &httptest.Server{Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method != http.MethodGet {
+			// A write that is under way arrives even if its sender gives up.
+			body, _ := io.ReadAll(r.Body)
+			ctx, cancel := context.WithCancel(t.Context())
+			defer cancel()
+			r = r.WithContext(ctx)
+			r.Body = io.NopCloser(bytes.NewReader(body))
 			pass(&p.writes)
 		}
 		forward.ServeHTTP(w, r)

@@ -43,14 +43,11 @@ func (k *Kube) Publish(ctx context.Context, pod *cluster.Pod, addrs []netip.Addr
 		LastTransitionTime: metav1.Now(),
 	}}
 	body, err := json.Marshal(patch)
-	if err == nil {
-		err = k.client.core.Patch(types.StrategicMergePatchType).
-			Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("status").Body(body).Do(ctx).Error()
-	}
 	if err != nil {
-		return fmt.Errorf("publish the addresses of %s: %w", pod.Key, err)
+		return err
 	}
-	return nil
+	return k.client.core.Patch(types.StrategicMergePatchType).
+		Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("status").Body(body).Do(ctx).Error()
 }
 
 const (
