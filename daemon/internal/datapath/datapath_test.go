@@ -1,46 +1,159 @@
 package datapath
 
 import (
-	"errors"
-	"github.com/cilium/ebpf"
+	"encoding/binary"
+	"flag"
+	"fmt"
 	"log/slog"
+	"net/netip"
 	"testing"
 
+	"github.com/cilium/ebpf"
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
 	"github.com/latch-policy/latch/daemon/internal/sandboxed"
+	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-func TestMain(m *testing.M) { sandboxed.Main(m) }
+func TestMain(m *testing.M) {
+	// Defaults, which the command line overrides.
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": propertyChecks, "rapid.nofailfile": "true"} {
+		if err := flag.Set(name, value); err != nil {
+			panic(err)
+		}
+	}
+	sandboxed.Main(m)
+}
 
-func TestLoad(t *testing.T) {
-	for _, h := range []Hook{Auto, XtBPF} {
-		c := DefaultConfig()
-		c.VerdictHook = h
-		c.Dir = sandboxed.BPFDir(t)
-		d, err := Open(c, slog.Default())
-		var ve *ebpf.VerifierError
-		if errors.As(err, &ve) {
-			t.Fatalf("%v\n%-40v", err, ve)
+// failer is what testing.T and rapid.T have in common.
+type failer interface {
+	Helper()
+	Fatal(...any)
+	Fatalf(string, ...any)
+}
+
+func must(t failer, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func testConfig(t *testing.T) Config {
+	c := DefaultConfig()
+	c.Dir = sandboxed.BPFDir(t)
+	c.MaxFlows, c.MaxPendingFlows, c.MaxAddresses, c.MaxRows = 4096, 4096, 4096, 8192
+	return c
+}
+
+func mustOpen(t *testing.T, c Config) *Datapath {
+	t.Helper()
+	d, err := Open(c, slog.New(slog.DiscardHandler))
+	must(t, err)
+	t.Cleanup(d.Close)
+	return d
+}
+
+// mustVeths returns the indexes of new interfaces.
+func mustVeths(t *testing.T, count int) (indexes []int) {
+	t.Helper()
+	for n := range count {
+		veth := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: fmt.Sprint("node", n)}, PeerName: fmt.Sprint("pod", n)}
+		must(t, netlink.LinkAdd(veth))
+		t.Cleanup(func() { must(t, netlink.LinkDel(veth)) })
+		indexes = append(indexes, veth.Index)
+	}
+	return indexes
+}
+
+func wantTables(t failer, d *Datapath, want tables.Tables) {
+	t.Helper()
+	have, err := d.Read()
+	must(t, err)
+	if diff := tables.Diff(have, want); diff.Len() > 0 {
+		t.Fatalf("the kernel's tables need these changes: %+v", diff)
+	}
+}
+
+var bridgeMAC = [6]byte{2, 0, 0, 0, 0, 1}
+
+// conversation runs frames between a pod and a peer through the programs.
+type conversation struct {
+	t             failer
+	d             *Datapath
+	ifindex       int
+	protocol      uint8
+	local, remote netip.AddrPort
+	hairpin       bool
+	seq           uint32 // of the peer's next packet
+}
+
+// TCP's flags. Other protocols send their first kind of packet, whatever the flags.
+const (
+	fin = 0x01
+	syn = 0x02
+	rst = 0x04
+	ack = 0x10
+)
+
+// Directions, for send.
+const (
+	out = true
+	in  = false
+)
+
+// send reports whether a packet passes.
+func (c conversation) send(fromPod bool, flags byte) bool {
+	c.t.Helper()
+	program, from, to := c.d.programs[bpfProgLatchFromPod], c.local, c.remote
+	// struct __sk_buff, of which only these two are set.
+	const contextSize, incomingAt, ifindexAt = 44, 36, 40
+	context := make([]byte, contextSize)
+	binary.NativeEndian.PutUint32(context[ifindexAt:], uint32(c.ifindex))
+	binary.NativeEndian.PutUint32(context[incomingAt:], uint32(c.ifindex))
+	if !fromPod {
+		program, from, to = c.d.programs[bpfProgLatchToPod], c.remote, c.local
+		if !c.hairpin {
+			binary.NativeEndian.PutUint32(context[incomingAt:], 9999)
 		}
-		if err != nil {
-			t.Fatal(err)
-		}
-		t.Log(d.Hooks())
-		for range 2 {
-			m, err := d.AttachVerdict()
-			if m || err != nil {
-				t.Fatal(m, err)
-			}
-		}
-		for n, p := range d.programs {
-			i, _ := p.Info()
-			v, _ := i.VerifiedInstructions()
-			t.Log(n, v)
-		}
-		t.Log(d.now())
-		t.Log(d.Maps())
-		d.Close()
-		if err := Teardown(c.Dir); err != nil {
-			t.Fatal(err)
-		}
+	}
+	result, err := program.Run(&ebpf.RunOptions{Data: c.frame(from, to, flags), Context: context})
+	must(c.t, err)
+	return int32(result) == int32(netlink.TC_ACT_UNSPEC)
+}
+
+func (c conversation) frame(from, to netip.AddrPort, flags byte) []byte {
+	transport := make([]byte, 20)
+	binary.BigEndian.PutUint16(transport, from.Port())
+	binary.BigEndian.PutUint16(transport[2:], to.Port())
+	switch c.protocol {
+	case unix.IPPROTO_TCP:
+		binary.BigEndian.PutUint32(transport[4:], c.seq)
+		binary.BigEndian.PutUint32(transport[8:], c.seq)
+		transport[12], transport[13] = 5<<4, flags
+	case unix.IPPROTO_SCTP:
+		transport[12] = 1 // INIT
+	}
+	ethernet := &layers.Ethernet{SrcMAC: make([]byte, 6), DstMAC: []byte{2, 0, 0, 0, 0, 2}, EthernetType: layers.EthernetTypeIPv4}
+	src, dst, protocol := from.Addr().AsSlice(), to.Addr().AsSlice(), layers.IPProtocol(c.protocol)
+	var ip gopacket.SerializableLayer = &layers.IPv4{Version: 4, TTL: 64, SrcIP: src, DstIP: dst, Protocol: protocol}
+	if from.Addr().Is6() {
+		ethernet.EthernetType, ip = layers.EthernetTypeIPv6, &layers.IPv6{Version: 6, HopLimit: 64, SrcIP: src, DstIP: dst, NextHeader: protocol}
+	}
+	buffer := gopacket.NewSerializeBuffer()
+	must(c.t, gopacket.SerializeLayers(buffer, gopacket.SerializeOptions{FixLengths: true}, ethernet, ip, gopacket.Payload(transport)))
+	return buffer.Bytes()
+}
+
+func (c conversation) tuple() Tuple { return Tuple{c.ifindex, c.local, c.remote, c.protocol} }
+
+// erase removes an unanswered flow.
+func (c conversation) erase() {
+	key := c.tuple().encode()
+	if c.d.flows[bpfMapPending].Delete(&key) != nil {
+		_ = c.d.flows[bpfMapOverflow].Delete(&key) // a denial leaves none
 	}
 }

@@ -71,7 +71,7 @@ func (x *xtables) attach() (missing bool, _ error) {
 // loadMatch has the kernel load xt_bpf, which it does for a question about
 // IPv4 but not for a rule in an inet table. If it cannot, the rule will fail.
 func loadMatch() {
-	ask := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFT_COMPAT<<8, 0) // its only message
+	ask := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFT_COMPAT<<8, unix.NLM_F_ACK) // its only message
 	ask.AddData(&nl.Nfgenmsg{NfgenFamily: unix.AF_INET})
 	ask.AddData(nl.NewRtAttr(unix.NFTA_COMPAT_NAME, nl.ZeroTerminated("bpf")))
 	ask.AddData(nl.NewRtAttr(unix.NFTA_COMPAT_REV, nl.BEUint32Attr(1)))

@@ -1,0 +1,117 @@
+package datapath
+
+import (
+	"net/netip"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
+)
+
+func friendly(t *testing.T, d *Datapath, ifindex int, port uint16) conversation {
+	return conversation{
+		t: t, d: d, ifindex: ifindex, protocol: unix.IPPROTO_TCP, seq: 1000,
+		local: netip.AddrPortFrom(podAddr, port), remote: netip.AddrPortFrom(foeAddr, 443),
+	}
+}
+
+// connect opens a connection from the pod, whose answers only the flow lets in.
+func (c conversation) connect() {
+	c.t.Helper()
+	if !c.send(out, syn) || !c.send(in, syn|ack) || !c.send(out, ack) {
+		c.t.Fatalf("the handshake of %v failed", c.tuple())
+	}
+}
+
+func (c conversation) want(stage Stage, answered bool) {
+	c.t.Helper()
+	var found []Flow
+	must(c.t, c.d.Flows(func(f Flow) {
+		if f.Tuple == c.tuple() {
+			found = append(found, f)
+		}
+	}))
+	if len(found) != 1 || found[0].Stage != stage || found[0].Answered != answered {
+		c.t.Fatalf("flows %+v, want one that is %s, answered %v", found, stage, answered)
+	}
+}
+
+func TestAConnectionHoldsQuotaOnlyWhileItIsOpen(t *testing.T) {
+	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
+	must(t, d.Apply(admitting(ifindex, 0)))
+	c := friendly(t, d, ifindex, 40000)
+	blind := c
+	blind.seq += 1 << 30
+	for i, step := range []struct {
+		from     conversation
+		fromPod  bool
+		flags    byte
+		stage    Stage
+		answered bool
+	}{
+		{c, out, syn, Handshake, false},
+		{c, in, syn | ack, Handshake, false},
+		{c, out, ack, Established, true},
+		{blind, in, rst, Established, true},
+		{blind, in, fin | ack, Established, true},
+		{c, in, rst, Reset, false},
+		{c, out, ack, Reset, false}, // the pod did not believe it
+		{c, in, ack, Established, true},
+		{c, out, fin | ack, HalfClosed, true},
+		{c, in, fin | ack, Closed, false},
+		{c, out, ack, Closed, false},
+		{c, out, syn, Handshake, false},
+	} {
+		if !step.from.send(step.fromPod, step.flags) {
+			t.Fatalf("step %d was dropped", i)
+		}
+		c.want(step.stage, step.answered)
+		if want := int64(bit[uint8](step.answered)); d.state.Flows != want {
+			t.Fatalf("after step %d the total is %d, want %d", i, d.state.Flows, want)
+		}
+	}
+}
+
+func TestLargerMapsKeepFlowsAndPolicyEvenIfTheDaemonDiedHalfWay(t *testing.T) {
+	config, ifindex := testConfig(t), mustVeths(t, 1)[0]
+	d := mustOpen(t, config)
+	must(t, d.Apply(admitting(ifindex, 0)))
+	const count = 100
+	for port := range uint16(count) {
+		friendly(t, d, ifindex, 40000+port).connect()
+	}
+	friendly(t, d, ifindex, 50000).send(out, syn)
+
+	// As a daemon leaves it that is killed before it has copied a single flow.
+	empty, err := ebpf.NewMap(&ebpf.MapSpec{
+		Type: ebpf.Hash, Flags: unix.BPF_F_NO_PREALLOC, MaxEntries: 2 * config.MaxFlows,
+		KeySize: d.flows[bpfMapAnswered].KeySize(), ValueSize: d.flows[bpfMapAnswered].ValueSize(),
+	})
+	must(t, err)
+	defer empty.Close()
+	must(t, d.maps[bpfMapAnswered].Put(former, d.flows[bpfMapAnswered]))
+	must(t, d.maps[bpfMapAnswered].Put(current, empty))
+	if !friendly(t, d, ifindex, 40000).send(in, ack) {
+		t.Error("a flow in the former table was not found")
+	}
+	d.Close()
+
+	config.MaxFlows, config.MaxPendingFlows, config.MaxAddresses, config.MaxRows = 1<<14, 1<<14, 1<<14, 1<<14
+	d = mustOpen(t, config)
+	wantTables(t, d, admitting(ifindex, 0))
+	for port := range uint16(count) {
+		if !friendly(t, d, ifindex, 40000+port).send(in, ack) {
+			t.Fatalf("connection %d was lost", port)
+		}
+	}
+	if !friendly(t, d, ifindex, 50000).send(in, syn|ack) || friendly(t, d, ifindex, 50001).send(in, syn|ack) {
+		t.Error("an answer should pass for the connection that was opening, and for no other")
+	}
+	infos, err := d.Maps()
+	must(t, err)
+	for _, info := range infos {
+		if info.Capacity < 1<<13 || info.Name == bpfMapAnswered && (info.Capacity != 1<<14 || info.Entries != count) {
+			t.Errorf("%+v", info)
+		}
+	}
+}

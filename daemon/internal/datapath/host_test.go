@@ -1,0 +1,5 @@
+//go:build !guest
+
+package datapath
+
+const propertyChecks = "50"
