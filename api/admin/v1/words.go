@@ -39,5 +39,5 @@ const (
 	ReasonUnknown        = "unknown"
 )
 
-// FilterAudit, among a filter's verdicts, selects the flows that have an Audit.
+// FilterAudit is the verdict by which a filter selects the flows that have an Audit.
 const FilterAudit = "audit"
