@@ -21,6 +21,20 @@ func parseAddr(text string) (netip.Addr, bool) {
 	return addr.Unmap(), ok
 }
 
+// parsePrefix reads a network in the manner of parseAddr, and clears its host bits.
+func parsePrefix(text string) (netip.Prefix, bool) {
+	_, network, err := netutils.ParseCIDRSloppy(text)
+	if err != nil {
+		return netip.Prefix{}, false
+	}
+	addr, _ := netip.AddrFromSlice(network.IP)
+	bits, _ := network.Mask.Size()
+	if addr.Is4In6() {
+		addr, bits = addr.Unmap(), bits-96
+	}
+	return netip.PrefixFrom(addr, bits), true
+}
+
 func validPort(n int32) bool { return n >= 1 && n <= 65535 }
 
 var portProtocols = []corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP, corev1.ProtocolSCTP}
@@ -71,19 +85,12 @@ func (f *faults) port(n int32, path *field.Path) uint16 {
 	return uint16(n)
 }
 
-// prefix reads a network in the manner of parseAddr, and clears its host bits.
 func (f *faults) prefix(text string, path *field.Path) netip.Prefix {
-	_, network, err := netutils.ParseCIDRSloppy(text)
-	if err != nil {
+	prefix, ok := parsePrefix(text)
+	if !ok {
 		f.add(field.Invalid(path, text, "must be a network such as 10.0.0.0/8 or 2001:db8::/64"))
-		return netip.Prefix{}
 	}
-	addr, _ := netip.AddrFromSlice(network.IP)
-	bits, _ := network.Mask.Size()
-	if addr.Is4In6() {
-		addr, bits = addr.Unmap(), bits-96
-	}
-	return netip.PrefixFrom(addr, bits)
+	return prefix
 }
 
 var operators = map[metav1.LabelSelectorOperator]selection.Operator{

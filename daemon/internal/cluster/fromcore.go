@@ -128,6 +128,11 @@ func FromNode(in *corev1.Node) *Node {
 	}
 	slices.SortFunc(node.Addrs, netip.Addr.Compare)
 	node.Addrs = slices.Compact(node.Addrs)
+	for _, text := range append([]string{in.Spec.PodCIDR}, in.Spec.PodCIDRs...) {
+		if cidr, ok := parsePrefix(text); ok && !slices.Contains(node.PodCIDRs, cidr) {
+			node.PodCIDRs = append(node.PodCIDRs, cidr)
+		}
+	}
 	return node
 }
 

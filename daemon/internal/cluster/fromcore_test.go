@@ -91,6 +91,26 @@ func TestANodeHasEachOfItsAddressesOnce(t *testing.T) {
 	}
 }
 
+func TestANodesPodRangesComeFromEitherField(t *testing.T) {
+	for spec, want := range map[string]string{
+		``:                       "[]",
+		`podCIDR: 10.244.1.1/24`: "[10.244.1.0/24]",
+		`podCIDR: "fd00::/64", podCIDRs: ["fd00::/64", 10.244.1.0/24]`: "[fd00::/64 10.244.1.0/24]",
+	} {
+		if got := FromNode(decode[corev1.Node](t, "spec: {"+spec+"}")).PodCIDRs; fmt.Sprint(got) != want {
+			t.Errorf("{%s} gives %v, want %s", spec, got, want)
+		}
+	}
+}
+
+func TestOnlyTheKubeletConfirmsAnAddress(t *testing.T) {
+	pod := FromPod(decode[corev1.Pod](t, `status: {podIP: 10.0.0.1,
+		conditions: [{type: latch/Enforced, status: "True", message: "10.0.0.1,10.0.0.2"}]}`))
+	if !pod.Lists(addrA) || pod.Lists(addrB) {
+		t.Errorf("claims = %+v, want only the first confirmed", pod.Claims)
+	}
+}
+
 func TestParseProtocol(t *testing.T) {
 	for text, want := range map[string]string{"tcp": "TCP", "Udp": "UDP", "132": "SCTP", "icmpv6": "ICMPv6", "47": "47"} {
 		if got, err := ParseProtocol(text); err != nil || got.String() != want {

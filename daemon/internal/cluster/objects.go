@@ -79,6 +79,8 @@ type Node struct {
 	Name   string
 	Labels labels.Set
 	Addrs  []netip.Addr
+	// PodCIDRs decide no verdict. They help to name a node's tunnel or bridge address.
+	PodCIDRs []netip.Prefix
 }
 
 // Update is a set of changes that take effect together. A nil value deletes.

@@ -21,7 +21,7 @@ var (
 func podAt(name, uid string, since int64, addrs ...netip.Addr) *Pod {
 	pod := &Pod{Key: Key{"shop", name}, UID: uid}
 	for _, addr := range addrs {
-		pod.Claims = append(pod.Claims, Claim{addr, time.Unix(since, 0)})
+		pod.Claims = append(pod.Claims, Claim{Addr: addr, Since: time.Unix(since, 0)})
 	}
 	return pod
 }

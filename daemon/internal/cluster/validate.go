@@ -58,6 +58,12 @@ func ValidatePod(pod *corev1.Pod) field.ErrorList {
 // ValidateNode checks the fields that FromNode reads.
 func ValidateNode(node *corev1.Node) field.ErrorList {
 	var f faults
+	if node.Spec.PodCIDR != "" {
+		f.prefix(node.Spec.PodCIDR, field.NewPath("spec", "podCIDR"))
+	}
+	for i, text := range node.Spec.PodCIDRs {
+		f.prefix(text, field.NewPath("spec", "podCIDRs").Index(i))
+	}
 	for i, a := range node.Status.Addresses {
 		path := field.NewPath("status", "addresses").Index(i)
 		oneOf(&f, a.Type, path.Child("type"),
