@@ -12,6 +12,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/compile"
 	"github.com/latch-policy/latch/daemon/internal/datapath"
 	"github.com/latch-policy/latch/daemon/internal/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 	"github.com/latch-policy/latch/daemon/internal/tables"
 	"github.com/latch-policy/latch/daemon/internal/wire"
@@ -30,10 +31,11 @@ type Namer struct {
 	// pods is by the index that keys their flows. The former are kept because
 	// a pod's last events can come after it has gone.
 	pods, former map[int]*cluster.Pod
+	gateways     explain.Gateways
 }
 
 func (n *Namer) refresh() {
-	n.pods, n.former = map[int]*cluster.Pod{}, n.pods
+	n.pods, n.former, n.gateways = map[int]*cluster.Pod{}, n.pods, explain.Gateways{}
 	for _, e := range n.Manager.Endpoints() {
 		n.pods[e.Interfaces[0].Index] = e.Pod
 	}
@@ -145,6 +147,7 @@ func (n *Namer) ends(s *cluster.State, t datapath.Tuple, q datapath.Question) (s
 	// The pod is known by its veth, since its address may be forged.
 	own := cluster.Party{Addr: t.Local.Addr(), Pod: cmp.Or(n.pods[t.Pod], n.former[t.Pod])}
 	peer := s.Owner(q.Peer)
+	peer.Node = cmp.Or(peer.Node, n.gateways.Node(s, peer))
 	switch q.Relation {
 	case datapath.FromNode:
 		peer = cluster.Party{Addr: q.Peer, Node: &cluster.Node{Name: n.Node}}

@@ -23,7 +23,7 @@ func State(m *adminv1.Model) (*cluster.State, error) {
 		u.Namespaces[ns.Name] = &cluster.Namespace{Name: ns.Name, Labels: ns.Labels}
 	}
 	for _, node := range m.GetNodes() {
-		u.Nodes[node.Name] = &cluster.Node{Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr)}
+		u.Nodes[node.Name] = &cluster.Node{Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix)}
 	}
 	for _, pod := range each(m.GetPods(), d.pod) {
 		u.Pods[pod.Key] = pod

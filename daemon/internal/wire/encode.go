@@ -19,7 +19,7 @@ func Model(s *cluster.State) *adminv1.Model {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
 	}
 	for node := range s.Nodes() {
-		m.Nodes = append(m.Nodes, &adminv1.Node{Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs)})
+		m.Nodes = append(m.Nodes, &adminv1.Node{Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String)})
 	}
 	for pod := range s.Pods() {
 		m.Pods = append(m.Pods, encodePod(pod))
