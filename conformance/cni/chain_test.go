@@ -9,18 +9,19 @@ import (
 	"testing"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
 // eachPlace runs a test behind each primary, with latch before and after another plugin.
-func eachPlace(t *testing.T, other lab.Plugin, test func(*testing.T, *rig)) {
+func eachPlace(t *testing.T, other lab.Plugin, flags []string, test func(*testing.T, *rig)) {
 	t.Parallel()
 	for name, primary := range primaries {
 		for place, index := range map[string]int{"latch last": 1, "latch first": 2} {
 			t.Run(name+", "+place, func(t *testing.T) {
-				r := newRig(t, lab.NodeConfig{Primary: primary})
+				r := newRig(t, lab.NodeConfig{Primary: primary, Flags: flags})
 				r.Chain = slices.Insert(r.Chain, index, other)
 				test(t, r)
 			})
@@ -30,7 +31,7 @@ func eachPlace(t *testing.T, other lab.Plugin, test func(*testing.T, *rig)) {
 
 func TestBesidePortmap(t *testing.T) {
 	portmap := lab.Plugin{"type": "portmap", "capabilities": lab.Plugin{"portMappings": true}}
-	eachPlace(t, portmap, func(t *testing.T, r *rig) {
+	eachPlace(t, portmap, nil, func(t *testing.T, r *rig) {
 		pod := r.NewPod(lab.PodSpec{Name: "web"})
 		// The host ports are crossed, so that judging them and not the pod's gives the wrong answers.
 		pod.Runtime.CapabilityArgs = map[string]any{"portMappings": []lab.Plugin{
@@ -51,12 +52,24 @@ func TestBesidePortmap(t *testing.T) {
 	})
 }
 
-func TestBesideBandwidth(t *testing.T) {
+func TestBesideBandwidth(t *testing.T)           { besideBandwidth(t) }
+func TestBesideBandwidthWithClsact(t *testing.T) { besideBandwidth(t, "--tc-hook=clsact") }
+
+func besideBandwidth(t *testing.T, flags ...string) {
 	bandwidth := lab.Plugin{
 		"type": "bandwidth", "ingressRate": 80_000_000, "ingressBurst": 8_000_000, "egressRate": 80_000_000, "egressBurst": 8_000_000,
 	}
-	eachPlace(t, bandwidth, func(t *testing.T, r *rig) {
-		pod := r.AddPod(lab.PodSpec{Name: "web"})
+	eachPlace(t, bandwidth, flags, func(t *testing.T, r *rig) {
+		pod := r.NewPod(lab.PodSpec{Name: "web"})
+		err := pod.Add()
+		if r.Chain[1]["type"] == "latch" && r.Status().TCHook == "clsact" {
+			// The shaper insists on adding a qdisc where clsact already is. No pod starts, so none is unguarded.
+			expectError(t, err, types.ErrInternal, "ingress qdisc")
+			must(t, pod.Del())
+			r.expectEndpoints()
+			return
+		}
+		must(t, err)
 		r.expectGuarded(pod)
 		must(t, pod.Check())
 
