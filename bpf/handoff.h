@@ -35,12 +35,6 @@ static __always_inline __u16 leave_slot(const struct visit *v)
 	return number;
 }
 
-static __always_inline struct origin *slot_of(__u32 tag)
-{
-	__u32 number = tag & ~TAG_KNOWN;
-	return number ? array_at(&slots, number) : NULL;
-}
-
 // Destination NAT leaves these three alone.
 static __always_inline void source_key(struct flow_key *key, const struct packet *p)
 {
@@ -60,7 +54,7 @@ static __noinline int leave_by_source(const struct visit *v)
 // recall_slot returns the packet's slot, unless its tag is stale or not ours.
 static __always_inline struct origin *recall_slot(const struct packet *p, __u32 tag)
 {
-	struct origin *slot = slot_of(tag);
+	struct origin *slot = array_at(&slots, tag & ~TAG_KNOWN); // the first is never filled
 	if (slot && slot->key.local_port == p->sport && slot->key.protocol == p->protocol &&
 	    same_addr(&slot->key.local, &p->src))
 		return slot;
@@ -72,4 +66,33 @@ static __always_inline struct origin *recall_by_source(const struct packet *p)
 	struct flow_key key;
 	source_key(&key, p);
 	return bpf_map_lookup_elem(&origins, &key);
+}
+
+// A pod's packet to itself is masqueraded, and on a bridge it also loses its
+// incoming interface. So the verdict tells to_pod, by what masquerade leaves alone.
+static __always_inline void hairpin_key(struct flow_key *key, const struct visit *v)
+{
+	*key = (struct flow_key){
+		.pod = v->key.pod,
+		.local = v->packet.dst,
+		.remote = {{v->packet.seq, is_ipv4(&v->packet.dst) ? v->packet.fragment_id : 0}},
+		.local_port = policy_port(&v->packet),
+		.protocol = v->packet.protocol,
+	};
+}
+
+static __noinline int leave_hairpin(const struct visit *v)
+{
+	struct flow_key key;
+	hairpin_key(&key, v);
+	bpf_map_update_elem(&hairpins, &key, &v->now, BPF_ANY);
+	return 0;
+}
+
+static __noinline bool recall_hairpin(const struct visit *v)
+{
+	struct flow_key key;
+	hairpin_key(&key, v);
+	__u64 *seen = bpf_map_lookup_elem(&hairpins, &key);
+	return seen && !older_than(v, *seen, HANDOFF_SECONDS * v->state->hz) && !bpf_map_delete_elem(&hairpins, &key);
 }

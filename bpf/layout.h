@@ -196,8 +196,6 @@ struct origin {
 	__u64 seen;
 	struct flow_key key;
 	__u32 ifindex;
-	__u32 to_self; // set by the verdict, for to_pod
-	__u32 pad;
 };
 
 // ---- Shared with the daemon through memory

@@ -27,7 +27,7 @@ enum kind {
 struct packet {
 	struct addr src, dst;
 	__u32 seq, ack;
-	__u32 fragment_id;
+	__u32 fragment_id; // or zero, in an IPv6 packet that is whole
 	__u16 sport, dport; // an echo's identifier stands on the asker's side
 	__u16 payload;
 	__u8 protocol;

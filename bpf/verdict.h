@@ -85,8 +85,8 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 	struct question q;
 	ask_egress(&v, &q);
 	bool passed = admit_packet(&v, &q);
-	if (slot)
-		slot->to_self = passed && q.relation == RELATION_SELF;
+	if (passed && q.relation == RELATION_SELF)
+		leave_hairpin(&v);
 	if (!passed && v.packet.fragment && v.packet.kind != KIND_LATER_FRAGMENT)
 		note_first_fragment(&v, false);
 	return passed;

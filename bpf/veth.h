@@ -141,13 +141,9 @@ static __always_inline enum relation sender(struct __sk_buff *skb, const struct 
 	// Fragmenting a forwarded packet can lose its incoming interface, but it gains no socket.
 	if (!skb->ingress_ifindex && (!v->packet.fragment || skb->sk))
 		return RELATION_NODE;
-	struct origin *slot = slot_of(skb->tc_index);
-	if (slot && slot->to_self && slot->key.pod == v->key.pod) {
-		slot->to_self = false;
+	if (skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES))
 		return RELATION_SELF;
-	}
-	bool turned_back = skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES);
-	return turned_back ? RELATION_SELF : RELATION_PEER;
+	return v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES) && recall_hairpin(v) ? RELATION_SELF : RELATION_PEER;
 }
 
 static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)

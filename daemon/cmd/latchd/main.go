@@ -5,8 +5,10 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/datapath"
+	"github.com/latch-policy/latch/daemon/internal/dnsnames"
 	"github.com/latch-policy/latch/daemon/internal/endpoint"
 )
 
@@ -22,6 +25,7 @@ var version = "devel"
 type options struct {
 	endpoint              endpoint.Config
 	datapath              datapath.Config
+	names                 dnsnames.Config
 	kubeconfig, manifests string
 	logLevel              slog.Level
 	admin                 adminOptions
@@ -62,6 +66,8 @@ func command() *cobra.Command {
 	f.BoolVar(&o.endpoint.Audit, "audit", false, "enforce no policy, and record what each would do")
 	f.StringSliceVar(&o.endpoint.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
 	f.StringSliceVar(&o.endpoint.NetnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
+	f.Func("trusted-resolvers", "addresses or CIDRs whose DNS answers count for domain-name rules (default: the kube-dns pods)", o.trust)
+	f.DurationVar(&o.names.MinTTL, "dns-min-ttl", time.Minute, "the least time for which a DNS answer allows new connections")
 	f.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
 	f.DurationVar(&o.endpoint.CheckInterval, "check-interval", 2*time.Second, "how often to repair hooks, clear away dead endpoints and adopt pods")
 	f.DurationVar(&o.endpoint.SweepInterval, "sweep-interval", 10*time.Second, "how often to free expired flows")
@@ -90,6 +96,21 @@ func command() *cobra.Command {
 			func() error { return endpoint.Teardown(o.endpoint.RunDir, d.Dir) }),
 	)
 	return root
+}
+
+func (o *options) trust(list string) error {
+	for text := range strings.SplitSeq(list, ",") {
+		text = strings.TrimSpace(text)
+		net, err := netip.ParsePrefix(text)
+		if addr, notAddr := netip.ParseAddr(text); notAddr == nil {
+			net, err = addr.Unmap().Prefix(addr.Unmap().BitLen())
+		}
+		if err != nil {
+			return fmt.Errorf("%q is neither an address nor a CIDR", text)
+		}
+		o.names.Trusted = append(o.names.Trusted, net)
+	}
+	return nil
 }
 
 func action(name, short, done string, do func() error) *cobra.Command {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/datapath"
+	"github.com/latch-policy/latch/daemon/internal/dnsnames"
 	"github.com/latch-policy/latch/daemon/internal/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/server"
 	"github.com/latch-policy/latch/daemon/internal/source"
@@ -45,6 +46,10 @@ func run(ctx context.Context, o *options) error {
 	if err != nil {
 		return err
 	}
+	names, err := dnsnames.New(o.names, o.endpoint.RunDir, manager, dp, log)
+	if err != nil {
+		return err
+	}
 	tc, verdict := dp.Hooks()
 	log.Info("starting", "version", version, "node", o.endpoint.Node, "source", src.Status().Name, "tc", tc, "verdict", verdict)
 
@@ -56,6 +61,7 @@ func run(ctx context.Context, o *options) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
+	group.Go(func() error { names.Run(ctx); return nil })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
 	group.Go(func() error { return serveAdmin(ctx, o, parts, metrics, log) })
 	return group.Wait()

@@ -93,7 +93,9 @@ func TestAChangeThatDoesNotFitLeavesNoTrace(t *testing.T) {
 		"addresses": func(t tables.Tables, n uint8) {
 			t.Addresses[netip.AddrFrom4([4]byte{10, 9, 0, n})] = tables.Binding{Identity: 5, Owner: 4}
 		},
-		"peers": func(t tables.Tables, n uint8) { t.Peers[tables.PeerKey{RuleSet: 400, Identity: tables.Identity(n)}] = 4 },
+		"peers": func(t tables.Tables, n uint8) {
+			t.Peers[tables.PeerKey{RuleSet: 400, Identity: tables.Identity(n)}] = 4
+		},
 	} {
 		huge := admitting(ifindex, 1)
 		for n := range uint8(100) {

@@ -156,8 +156,6 @@ type bpfOrigin struct {
 	Seen    uint64
 	Key     bpfFlowKey
 	Ifindex uint32
-	ToSelf  uint32
-	Pad     uint32
 }
 
 type bpfOutcome uint32
@@ -285,6 +283,7 @@ const (
 	bpfMapEndpoints      = "endpoints"
 	bpfMapEvents         = "events"
 	bpfMapFragments      = "fragments"
+	bpfMapHairpins       = "hairpins"
 	bpfMapLocals         = "locals"
 	bpfMapNames          = "names"
 	bpfMapNets           = "nets"
@@ -366,6 +365,7 @@ type bpfMapSpecs struct {
 	Endpoints *ebpf.MapSpec `ebpf:"endpoints"`
 	Events    *ebpf.MapSpec `ebpf:"events"`
 	Fragments *ebpf.MapSpec `ebpf:"fragments"`
+	Hairpins  *ebpf.MapSpec `ebpf:"hairpins"`
 	Locals    *ebpf.MapSpec `ebpf:"locals"`
 	Names     *ebpf.MapSpec `ebpf:"names"`
 	Nets      *ebpf.MapSpec `ebpf:"nets"`
@@ -413,6 +413,7 @@ type bpfMaps struct {
 	Endpoints *ebpf.Map `ebpf:"endpoints"`
 	Events    *ebpf.Map `ebpf:"events"`
 	Fragments *ebpf.Map `ebpf:"fragments"`
+	Hairpins  *ebpf.Map `ebpf:"hairpins"`
 	Locals    *ebpf.Map `ebpf:"locals"`
 	Names     *ebpf.Map `ebpf:"names"`
 	Nets      *ebpf.Map `ebpf:"nets"`
@@ -435,6 +436,7 @@ func (m *bpfMaps) Close() error {
 		m.Endpoints,
 		m.Events,
 		m.Fragments,
+		m.Hairpins,
 		m.Locals,
 		m.Names,
 		m.Nets,

@@ -65,7 +65,9 @@ func emptyUpdate() cluster.Update {
 	}
 }
 
-func pick[T any](w *world, from ...T) T { return from[rapid.IntRange(0, len(from)-1).Draw(w.t, "pick")] }
+func pick[T any](w *world, from ...T) T {
+	return from[rapid.IntRange(0, len(from)-1).Draw(w.t, "pick")]
+}
 
 func (w *world) oneIn(n int) bool { return rapid.IntRange(1, n).Draw(w.t, "chance") == n }
 

@@ -62,7 +62,6 @@ func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
 		taken = append(taken, r)
 		if learn {
 			m.learning[r.ID] = true
-			m.adopted++
 		}
 	}
 	for _, network := range networks {
@@ -71,7 +70,6 @@ func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
 			m.log.Warn("guarding a veth that was added after ADD", "pod", records[i].Pod.id().Key)
 			take(records[i].with(r.Veths), records[i].Pod.pod(m.config.Node), false)
 		} else if pod := r.claimant(listed); pod != nil {
-			m.log.Warn("adopted a pod that started without Latch", "pod", pod.Key, "veth", r.Veths[0].Name)
 			r.ID = adoptedID(r.Veths[0].Index)
 			r.keepOwn(pod, m.owners(r.addrs()))
 			take(r, pod, !m.datapath.Hooked(r.Veths[0].Index))

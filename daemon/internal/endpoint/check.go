@@ -14,14 +14,14 @@ func (m *Manager) check() {
 	m.hooks.Lock()
 	defer m.hooks.Unlock()
 	veths, err := podnet.Veths()
-	if m.note("interfaces", err); err != nil {
+	if m.Note("interfaces", err); err != nil {
 		return
 	}
-	m.note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks()))
+	m.Note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks()))
 
 	m.mu.Lock()
 	if m.loaded && !m.synced {
-		m.noteLocked("records", m.restore(veths))
+		m.note("records", m.restore(veths))
 		m.synced = true
 	}
 	if m.unsure {
@@ -34,15 +34,15 @@ func (m *Manager) check() {
 	}
 
 	lost, err := m.datapath.AttachVerdict()
-	m.note("verdict", err)
+	m.Note("verdict", err)
 	if lost && err == nil {
 		m.repaired(errors.New("the verdict's hook was missing"))
 	}
-	m.note("hooks", m.mend(lost))
+	m.Note("hooks", m.mend(lost))
 	if !current || err != nil {
 		return
 	}
-	m.note("adoption", m.adoptStrays(veths))
+	m.Note("adoption", m.adoptStrays(veths))
 	if m.Ready() != nil {
 		close(m.ready)
 		m.log.Info("ready", "endpoints", len(m.snapshot()))

@@ -26,6 +26,9 @@ func (m *Manager) Ready() error {
 	return fmt.Errorf("%w: %s", ErrNotReady, strings.Join(append([]string{"setting up the kernel"}, m.Status().Problems...), ": "))
 }
 
+// Started is closed once Ready returns nil.
+func (m *Manager) Started() <-chan struct{} { return m.ready }
+
 // Flush returns once every change that has reached this machine has been applied.
 func (m *Manager) Flush(ctx context.Context) error { return m.source.Flush(ctx) }
 
@@ -42,7 +45,7 @@ type Status struct {
 func (m *Manager) Status() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	status := Status{Endpoints: len(m.records), Adopted: m.adopted, Repairs: m.repairs}
+	status := Status{Endpoints: len(m.records) - len(m.learning), Adopted: m.adopted, Repairs: m.repairs}
 	for _, job := range slices.Sorted(maps.Keys(m.problems)) {
 		status.Problems = append(status.Problems, job+": "+m.problems[job].Error())
 	}
@@ -72,9 +75,11 @@ func (m *Manager) Endpoints() []Endpoint {
 	records := m.snapshot()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	endpoints := make([]Endpoint, len(records))
-	for i, r := range records {
-		endpoints[i] = m.describe(r)
+	var endpoints []Endpoint
+	for _, r := range records {
+		if !m.learning[r.ID] {
+			endpoints = append(endpoints, m.describe(r))
+		}
 	}
 	return endpoints
 }
@@ -83,13 +88,17 @@ func (m *Manager) Endpoints() []Endpoint {
 func (m *Manager) EndpointAt(addr netip.Addr) (Endpoint, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	ifindex := m.written.Locals[addr].Ifindex
+	var newest *record
 	for _, r := range m.records {
-		if r.has(ifindex) {
-			return m.describe(r), true
+		has := slices.ContainsFunc(r.Veths, func(v veth) bool { return slices.Contains(v.Addrs, addr) })
+		if has && (newest == nil || r.Since.After(newest.Since)) {
+			newest = r
 		}
 	}
-	return Endpoint{}, false
+	if newest == nil {
+		return Endpoint{}, false
+	}
+	return m.describe(newest), true
 }
 
 func (m *Manager) describe(r *record) Endpoint {

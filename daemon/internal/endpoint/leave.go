@@ -3,6 +3,7 @@ package endpoint
 import (
 	"errors"
 	"os"
+	"path/filepath"
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/datapath"
@@ -27,13 +28,16 @@ func (m *Manager) obeyDisabledFile() {
 	m.datapath.SetDisabled(err == nil)
 }
 
+// NamesFile returns where the addresses learned from DNS are kept, beside the records.
+func NamesFile(runDir string) string { return filepath.Join(runDir, "names.jsonl") }
+
 // Teardown removes every hook, pin and record. It fails while a daemon runs.
 func Teardown(runDir, bpfDir string) error {
 	if err := datapath.Teardown(bpfDir); err != nil {
 		return err
 	}
 	errs := []error{os.RemoveAll(string(storeIn(runDir)))}
-	for _, path := range []string{api.CNISocket(runDir), api.AdminSocket(runDir)} {
+	for _, path := range []string{api.CNISocket(runDir), api.AdminSocket(runDir), NamesFile(runDir)} {
 		errs = append(errs, remove(path))
 	}
 	return errors.Join(errs...)

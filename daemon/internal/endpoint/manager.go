@@ -111,7 +111,7 @@ func (m *Manager) Run(ctx context.Context) error {
 	}
 	repeat(m.config.CheckInterval, m.check)
 	repeat(m.config.CheckInterval, func() { m.publishAll(ctx) })
-	repeat(m.config.SweepInterval, func() { m.note("sweep", m.datapath.Sweep()) })
+	repeat(m.config.SweepInterval, func() { m.Note("sweep", m.datapath.Sweep()) })
 	return group.Wait()
 }
 
@@ -122,7 +122,7 @@ func (m *Manager) apply(update cluster.Update) {
 	first := !m.loaded
 	m.loaded = true
 	if !first {
-		m.noteLocked("records", m.rememberPods(update))
+		m.note("records", m.rememberPods(update))
 		_ = m.commit() // noted, and tried again by check
 	}
 	m.mu.Unlock()
@@ -159,7 +159,7 @@ func (m *Manager) commit() (err error) {
 	} else {
 		m.written = want
 	}
-	m.noteLocked("policy", err)
+	m.note("policy", err)
 	return err
 }
 
@@ -189,14 +189,14 @@ func (m *Manager) interfaces(t tables.Tables) tables.Tables {
 	return t
 }
 
-// note keeps a job's error for Status until the job succeeds, and logs it once.
-func (m *Manager) note(job string, err error) {
+// Note keeps a job's error for Status until the job succeeds, and logs it once.
+func (m *Manager) Note(job string, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.noteLocked(job, err)
+	m.note(job, err)
 }
 
-func (m *Manager) noteLocked(job string, err error) {
+func (m *Manager) note(job string, err error) {
 	old := m.problems[job]
 	if err == nil {
 		delete(m.problems, job)

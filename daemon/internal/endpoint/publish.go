@@ -48,5 +48,5 @@ func (m *Manager) publishAll(ctx context.Context) {
 			errs = append(errs, m.publish(ctx, r.ID))
 		}
 	}
-	m.note("publish", errors.Join(errs...))
+	m.Note("publish", errors.Join(errs...))
 }

@@ -82,6 +82,7 @@ func (m *Manager) edit(id string, change func(*record)) error {
 // forget drops a record, under mu.
 func (m *Manager) forget(id string) error {
 	delete(m.records, id)
+	delete(m.learning, id)
 	m.state.SetSandbox(id, nil)
 	return remove(m.store.path(id))
 }

@@ -28,6 +28,10 @@ func (m *Manager) takeOver(records []*record) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, r := range records {
+		if m.learning[r.ID] {
+			m.adopted++
+			m.log.Warn("adopted a pod that was running unguarded", "pod", r.Pod.id().Key, "veth", r.Veths[0].Name)
+		}
 		delete(m.learning, r.ID)
 	}
 	return errors.Join(append(errs, m.commit())...)

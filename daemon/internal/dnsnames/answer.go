@@ -1,0 +1,85 @@
+package dnsnames
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/net/dns/dnsmessage"
+)
+
+// binding says that a name leads to an address.
+type binding struct {
+	name string
+	addr netip.Addr
+	ttl  time.Duration
+}
+
+const maxAliases = 16
+
+// readAnswer returns what a message says about its question and that name's
+// aliases. Other records are not the pod's to rely on. Of a message that is cut
+// short, as a first fragment is, the whole records count.
+func readAnswer(message []byte) []binding {
+	var p dnsmessage.Parser
+	header, err := p.Start(message)
+	if err != nil || !header.Response || header.OpCode != 0 || header.RCode != dnsmessage.RCodeSuccess {
+		return nil
+	}
+	questions, err := p.AllQuestions()
+	if err != nil || len(questions) != 1 {
+		return nil
+	}
+	type alias struct {
+		target string
+		ttl    time.Duration
+	}
+	aliases, addrs := map[string]alias{}, map[string][]binding{}
+	for {
+		record, err := p.Answer()
+		if err != nil {
+			break
+		}
+		name, ttl := canonical(record.Header.Name), time.Duration(max(int32(record.Header.TTL), 0))*time.Second
+		switch body := record.Body.(type) {
+		case *dnsmessage.CNAMEResource:
+			aliases[name] = alias{canonical(body.CNAME), ttl}
+		case *dnsmessage.AResource:
+			addrs[name] = append(addrs[name], binding{name, netip.AddrFrom4(body.A), ttl})
+		case *dnsmessage.AAAAResource:
+			addrs[name] = append(addrs[name], binding{name, netip.AddrFrom16(body.AAAA).Unmap(), ttl})
+		}
+	}
+
+	chain := []string{canonical(questions[0].Name)}
+	for len(chain) <= maxAliases {
+		next, aliased := aliases[chain[len(chain)-1]]
+		if !aliased {
+			break
+		}
+		chain = append(chain, next.target)
+	}
+	var found []binding
+	for _, b := range addrs[chain[len(chain)-1]] {
+		// A name lasts as long as the shortest link between it and the address.
+		for _, name := range slices.Backward(chain) {
+			if a, aliased := aliases[name]; aliased {
+				b.ttl = min(b.ttl, a.ttl)
+			}
+			found = append(found, binding{name, b.addr, b.ttl})
+		}
+	}
+	return found
+}
+
+func canonical(name dnsmessage.Name) string {
+	// Only ASCII has case in DNS, and Unicode's would fold other names into ours.
+	text := name.Data[:name.Length]
+	for i, c := range text {
+		if 'A' <= c && c <= 'Z' {
+			text[i] += 'a' - 'A'
+		}
+	}
+	return strings.TrimSuffix(string(text), ".")
+}
