@@ -8,7 +8,7 @@ run_tests() {
 	mount -t devtmpfs dev /dev && mount -t proc proc /proc && mount -t sysfs sys /sys &&
 		mount -t tmpfs run /run && mount -t tmpfs tmp /tmp && ln -s /run /var/run || return
 	# The kernel loads the other modules itself when they are first used.
-	modprobe -a br_netfilter ip_vs nf_conntrack sctp || return
+	modprobe -a br_netfilter ip_vs nf_conntrack sctp tun || return
 	ulimit -n 65536
 	ip link set lo up
 

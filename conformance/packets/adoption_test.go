@@ -17,6 +17,7 @@ func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
 	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
 		node := s.patientNode(lab.NodeConfig{Primary: n.primary(t), NoLatch: true, NoDaemon: true, Flags: quickChecks})
 		w := s.workload(node)
+		w.addQdiscs()
 		// Each is allowed the other way round, or to another backend, so each must be told apart.
 		k := &w.proxy
 		k.mode = proxyModes[len(proxyModes)-1]

@@ -195,8 +195,10 @@ func (cs conns) expectCut(t *testing.T, serverFirst bool) {
 			a, b = b, a
 		}
 		for range 2 {
-			if err := say(a, b, lab.Silence()); !errors.Is(err, os.ErrDeadlineExceeded) {
-				return fmt.Errorf("%s: a message from %s met no silence (error: %w)", c, a.LocalAddr(), err)
+			if err := say(a, b, lab.Silence()); err == nil {
+				return fmt.Errorf("%s: a message from %s arrived", c, a.LocalAddr())
+			} else if !errors.Is(err, os.ErrDeadlineExceeded) {
+				return fmt.Errorf("%s: want silence: %w", c, err)
 			}
 			a, b = b, a
 		}

@@ -52,59 +52,69 @@ func mutePuppet(t *testing.T, host *lab.Host) *puppet {
 }
 
 func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
-	const tableSize, quota = 1024, 512
+	// Three full quotas leave only the part of the table that is kept in reserve.
+	const quota = 1024
 	underEachHookSet(t, func(t *testing.T, s *site) {
-		node := s.node(lab.NodeConfig{Flags: []string{
-			fmt.Sprint("--max-flows=", tableSize), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", tableSize),
-			"--timeout-datagram=1h",
+		node := s.patientNode(lab.NodeConfig{Flags: []string{
+			fmt.Sprint("--max-flows=", 4*quota), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", quota),
 		}})
-		outside := s.outside(1)
-		s.enforce(ingress("client"), ingress("server", pods("client"), pods("noisy")), egress("server"), ingress("noisy", hosts(outside).anyPort()))
-		client, server := s.pod(node, "client"), s.pod(node, "server")
-		noisy := []*lab.Pod{s.pod(node, "noisy-1"), s.pod(node, "noisy-2"), s.pod(node, "noisy-3")}
-		var idle conns
+		outside, friend := s.outside(1), s.outside(2)
+		s.enforce(mayCall("client", "server"), ingress("noisy", hosts(outside).anyPort()), ingress("newcomer"))
+		client, server, newcomer := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "newcomer")
+		var noisy []*puppet
+		for i := range 4 {
+			noisy = append(noisy, mutePuppet(t, s.pod(node, fmt.Sprint("noisy-", i)).Host))
+		}
+		loud := s.pod(node, "noisy-loud") // its kernel must go on serving real connections
+		idle := s.hold(loud.Host, friend)
 		for range 10 {
 			idle = append(idle, s.hold(client.Host, server.Host)...)
 		}
-		idle = append(idle, s.hold(noisy[0].Host, server.Host)...)
 
 		far, junk := mutePuppet(t, outside), newJunk(1)
-		first := newPuppet(t, noisy[0].Host) // its kernel must go on serving its real connections
-		second, third := mutePuppet(t, noisy[1].Host), mutePuppet(t, noisy[2].Host)
+		flood := func(t *testing.T, from, to *puppet, answered bool) {
+			t.Helper()
+			done := make(chan error, 1)
+			go func() { done <- junk.flood(from, to, 2*quota, answered) }()
+			for range 5 {
+				lab.Expect(t, lab.Allow(client, server, open...))
+			}
+			must(t, <-done)
+			idle.expectAlive(t)
+		}
 		overQuota := watchCounter(t, node, "over_quota")
-		traffic := s.startTraffic(client.Host, server.Host)
-		for _, flood := range []struct {
+		for _, f := range []struct {
 			name     string
 			from, to *puppet
 			answered bool
 		}{
-			{"unanswered, from a pod", first, far, false},
-			{"unanswered, from outside", far, second, false},
-			{"answered, from a pod", first, far, true},
-			{"answered, from outside", far, second, true},
-			{"answered, from enough pods to fill the table", third, far, true},
+			{"denied", far, newPuppet(t, client.Host), false},
+			{"unanswered, from a pod", newPuppet(t, loud.Host), far, false},
+			{"unanswered, from outside", far, noisy[0], false},
+			{"answered, from a pod", newPuppet(t, loud.Host), far, true},
+			{"answered, from outside", far, noisy[0], true},
 		} {
-			t.Run(flood.name, func(t *testing.T) {
-				must(t, junk.flood(flood.from, flood.to, 2*tableSize, flood.answered))
-				idle.expectAlive(t)
-				traffic.flow(t)
+			t.Run(f.name, func(t *testing.T) {
+				flood(t, f.from, f.to, f.answered)
+				if counted := overQuota() > 0; counted != f.answered {
+					t.Errorf("flows were counted as past a quota = %v, want %v", counted, f.answered)
+				}
 				// These must find room where the next flood cannot evict them.
 				idle = append(idle, s.hold(client.Host, server.Host)...)
 			})
 		}
-		traffic.stop(t)
-		if overQuota() == 0 {
-			t.Error("no flow was counted as past its pod's quota")
-		}
 
 		t.Run("a pod past its quota still connects, and is still isolated", func(t *testing.T) {
-			s.hold(noisy[0].Host, server.Host).expectAlive(t)
-			lab.Expect(t, lab.Deny(client, noisy[0], open...))
+			s.hold(loud.Host, friend).expectAlive(t)
+			lab.Expect(t, lab.Deny(friend, loud, open...))
 		})
-		t.Run("denied packets take no room", func(t *testing.T) {
-			fresh := s.hold(noisy[0].Host, server.Host)
-			must(t, junk.flood(far, newPuppet(t, client.Host), 2*tableSize, false))
-			append(fresh, idle...).expectAlive(t)
+		t.Run("pods that crowd the table leave a newcomer its reserve", func(t *testing.T) {
+			for _, pod := range noisy[1:3] {
+				must(t, junk.flood(pod, far, quota, true))
+			}
+			idle = append(idle, s.hold(newcomer.Host, friend)...)
+			must(t, junk.flood(noisy[3], far, 2*quota, true))
+			idle.expectAlive(t)
 		})
 	})
 }

@@ -46,6 +46,9 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 	})
 }
 
+// priorityTag is a VLAN tag for IPv4 that a receiver without VLANs takes off and ignores.
+var priorityTag = []byte{0, 0, 8, 0}
+
 type frame struct {
 	name      string
 	etherType uint16
@@ -92,7 +95,7 @@ func malformedFrames(from, to *lab.Host, mark string) []frame {
 		of("two fragment headers", twice.Fragment(2, 0, len(twice.Body))),
 		of("an IPv4 source in an IPv6 packet", mapped),
 		{"a protocol that is neither IP nor ARP", unix.ETH_P_MPLS_UC, udp(lab.IPv4).Bytes()},
-		{"a VLAN tag", unix.ETH_P_8021Q, slices.Concat([]byte{0, 0, 8, 0}, udp(lab.IPv4).Bytes())},
+		{"two VLAN tags", unix.ETH_P_8021Q, slices.Concat([]byte{0, 0, 0x81, 0}, priorityTag, udp(lab.IPv4).Bytes())},
 	}
 }
 
@@ -114,6 +117,14 @@ func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 		guarded.gateway = far.MAC()
 
 		for name, l := range map[string]lane{"out": {guarded, far, lab.IPv4}, "in": {far, guarded, lab.IPv4}} {
+			t.Run("a VLAN tag hides nothing "+name, func(t *testing.T) {
+				mark := rand.Text()
+				src, dst := l.ends(closedPort)
+				must(t, l.from.Send(l.from.gateway, unix.ETH_P_8021Q, slices.Concat(priorityTag, wire.UDP(src, dst, mark).Bytes())))
+				if l.flush(t); l.to.saw(mark) {
+					t.Error("it arrived")
+				}
+			})
 			for _, f := range malformedFrames(l.from.Host, l.to.Host, rand.Text()) {
 				t.Run(f.name+" "+name, func(t *testing.T) {
 					malformed := watchCounter(t, node, "malformed")

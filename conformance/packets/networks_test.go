@@ -214,11 +214,8 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 	defer program.Close()
 
 	for _, pod := range pods {
-		index := pod.HostVeth().Attrs().Index
+		index := addClsact(t, pod)
 		must(t, pod.Node.Do(func() error {
-			if err := netlink.QdiscAdd(clsact(index)); err != nil && !errors.Is(err, unix.EEXIST) {
-				return err
-			}
 			return netlink.FilterAdd(&netlink.BpfFilter{
 				FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: 60000, Protocol: unix.ETH_P_ALL},
 				Fd:          program.FD(), Name: "bystander", DirectAction: true,
@@ -229,6 +226,16 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 		must(t, packets.Lookup(uint32(0), &n))
 		return n
 	}
+}
+
+// addClsact gives a pod's veth a clsact qdisc if it has none, and returns the veth's index.
+func addClsact(t *testing.T, pod *lab.Pod) int {
+	t.Helper()
+	index := pod.HostVeth().Attrs().Index
+	if err := pod.Node.Do(func() error { return netlink.QdiscAdd(clsact(index)) }); !errors.Is(err, unix.EEXIST) {
+		must(t, err)
+	}
+	return index
 }
 
 func clsact(ifindex int) netlink.Qdisc {

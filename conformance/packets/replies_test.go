@@ -42,10 +42,11 @@ func TestReplies(t *testing.T) {
 			addrs := []netip.Addr{netip.MustParseAddr("10.244.1.200"), netip.MustParseAddr("fd00:244:1::200")}
 			newborn := node.NewPod(lab.PodSpec{Name: "newborn", Labels: lab.Labels{"app": "newborn"}, Addrs: addrs})
 			s.listener(free.Host)
-			early := callUntilAnswered(t, free.Host, s.listener(newborn.Host), netip.AddrPortFrom(addrs[0], heldPort))
+			early := callUntilAnswered(t, free.Host, netip.AddrPortFrom(addrs[0], heldPort))
 			must(t, newborn.Add())
+			listener := s.listener(newborn.Host)
 			opened := s.hold(newborn.Host, free.Host)
-			accepted := conns{early()}
+			accepted := conns{early(listener)}
 			must(t, newborn.Publish())
 
 			s.enforce(policies, ingress("newborn", pods("free")), egress("newborn", pods("free")))
@@ -60,7 +61,7 @@ func TestReplies(t *testing.T) {
 
 // callUntilAnswered dials a pod that does not have its address yet. The
 // function returned waits for the first connection that it accepts.
-func callUntilAnswered(t *testing.T, from *lab.Host, listener *net.TCPListener, to netip.AddrPort) func() conn {
+func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*net.TCPListener) conn {
 	var (
 		wg  sync.WaitGroup
 		c   conn
@@ -76,7 +77,7 @@ func callUntilAnswered(t *testing.T, from *lab.Host, listener *net.TCPListener, 
 			time.Sleep(time.Millisecond)
 		}
 	})
-	return func() conn {
+	return func(listener *net.TCPListener) conn {
 		t.Helper()
 		wg.Wait()
 		must(t, err)

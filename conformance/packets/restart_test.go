@@ -3,6 +3,8 @@ package packets
 import (
 	"fmt"
 	"os"
+	"os/exec"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -45,6 +47,15 @@ func (s *site) patientNode(cfg lab.NodeConfig) *lab.Node {
 	node := s.node(cfg)
 	must(s.t, node.Sysctl("net/netfilter/nf_conntrack_udp_timeout=3600", "net/netfilter/nf_conntrack_udp_timeout_stream=3600"))
 	return node
+}
+
+// addQdiscs gives the veths the clsact qdisc that the old hooks need. The kernel
+// stops a device for an instant as it adds one, which could cost a datagram.
+func (w *workload) addQdiscs() {
+	w.t.Helper()
+	for _, pod := range []*lab.Pod{w.client, w.server, w.stranger} {
+		addClsact(w.t, pod)
+	}
 }
 
 // busy starts allowed traffic, and forbidden traffic against each of the three hooks.
@@ -93,8 +104,9 @@ func (w *workload) expectChangesApply(t *testing.T) {
 
 func TestRestartsAndUpgradesChangeNoVerdict(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
-		node := s.patientNode(lab.NodeConfig{Flags: []string{"--max-flows=4096", "--max-addresses=1024", "--max-rows=4096"}})
+		node := s.patientNode(lab.NodeConfig{Flags: []string{"--max-flows=16384", "--max-addresses=1024", "--max-rows=4096"}})
 		w := s.workload(node)
+		w.addQdiscs()
 		pinned, programs := pins(t, node), programsOn(t, node, w.client.HostVeth())
 		traffic := w.busy()
 		step := func(name string, disturb func()) {
@@ -123,7 +135,7 @@ func TestRestartsAndUpgradesChangeNoVerdict(t *testing.T) {
 				t.Errorf("the old program %s is still attached after the upgrade", tag)
 			}
 		}
-		larger := []string{"--max-flows=16384", "--max-pending-flows=65536", "--max-addresses=4096", "--max-rows=16384"}
+		larger := []string{"--max-flows=65536", "--max-pending-flows=65536", "--max-addresses=4096", "--max-rows=16384"}
 		step("larger maps and the former program", func() {
 			node.Latchd = ""
 			node.Restart(larger...)
@@ -251,17 +263,18 @@ func TestANodeWithoutBPFFS(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{NoDaemon: true})
+	must(t, unix.Unmount(node.BPFDir, 0))
 
 	t.Run("is told why none can be mounted", func(t *testing.T) {
-		const impossible = "/proc/self/status/bpf"
-		node.Launch("--bpf-dir", impossible)
-		eventually(t, "latchd gave up", node.Daemon.Exited)
-		if said := node.Daemon.Log(); !strings.Contains(said, impossible) || !strings.Contains(strings.ToLower(said), "bpffs") && !strings.Contains(said, "BPF file") {
-			t.Errorf("latchd said %q, want the folder and that it needs a bpffs", said)
+		cmd := exec.Command(lab.Build(t, lab.Latchd), "--node-name", node.Name, "--manifests", node.ManifestDir, "--run-dir", node.RunDir, "--bpf-dir", node.BPFDir)
+		// This thread's children may not mount. It ends with the subtest, since it stays locked.
+		runtime.LockOSThread()
+		must(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_ADMIN, 0, 0, 0))
+		if out := node.ExecCmd(cmd); out.Code <= 0 || !strings.Contains(out.Stderr, node.BPFDir) || !strings.Contains(out.Stderr, "bpffs") {
+			t.Errorf("got %s, want a failure that names the folder and bpffs", out)
 		}
 	})
 	t.Run("gets one", func(t *testing.T) {
-		must(t, unix.Unmount(node.BPFDir, 0))
 		node.Start()
 		s.enforce(isolated("sealed"))
 		pod := s.pod(node, "sealed")

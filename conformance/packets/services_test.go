@@ -162,7 +162,7 @@ func expectNothingAt(t *testing.T, port uint16, hosts ...*lab.Host) func() {
 	return func() {
 		t.Helper()
 		for i, tap := range taps {
-			if n := tap.Count(wire.ToPort(port)); n > 0 {
+			if n := tap.Count(wire.Calling(port)); n > 0 {
 				t.Errorf("%d forbidden packets reached %s", n, hosts[i].Name)
 			}
 		}

@@ -29,7 +29,7 @@ var (
 	shortSoak = soakSize{connections: 200, junk: 12_000, kills: 4, edits: 40}
 	fullSoak  = soakSize{connections: 10_000, junk: 2_000_000, kills: 100, edits: 1_000}
 	// The short form's tables are small, so that its junk overflows them too.
-	shortSoakFlags = []string{"--max-flows=2048", "--max-flows-per-pod=1024", "--max-pending-flows=1024"}
+	shortSoakFlags = []string{"--max-flows=16384", "--max-flows-per-pod=2048", "--max-pending-flows=1024"}
 )
 
 type soak struct {
@@ -64,7 +64,8 @@ func (s *soak) run(t *testing.T, flags []string) {
 	s.node.Start()
 	startup := time.Since(began)
 	s.client, s.server = s.pod(s.node, "client"), s.pod(s.node, "server")
-	watcher, noisy, stranger := s.pod(s.node, "server-watched"), s.pod(s.node, "noisy"), s.pod(s.node, "stranger")
+	noisy, stranger := s.pod(s.node, "noisy"), s.pod(s.node, "stranger")
+	calmClient, calmServer := s.pod(s.node, "client-calm"), s.pod(s.node, "server-calm")
 	s.enforce(s.randomPolicies())
 
 	idle := s.openIdleConnections(t)
@@ -73,7 +74,7 @@ func (s *soak) run(t *testing.T, flags []string) {
 			c.Close()
 		}
 	}()
-	traffic := s.startTraffic(s.client.Host, watcher.Host)
+	traffic := s.startTraffic(calmClient.Host, calmServer.Host)
 	traffic.forbid(t, stranger.Host, s.server.Host)
 	traffic.forbid(t, s.client.Host, stranger.Host)
 

@@ -44,7 +44,8 @@ func (s *site) startTraffic(from, to *lab.Host) *traffic {
 			probes = append(probes, lab.Probe{From: from, To: addr, Port: port})
 		}
 	}
-	repeat(tr, probes, func(p lab.Probe) error {
+	// Slower, since each of these leaves a flow behind.
+	repeat(tr, probes, 10*pause, func(p lab.Probe) error {
 		if r := p.Run(); r.Outcome != lab.Allowed {
 			return fmt.Errorf("a new connection %s from port %d was %s: %w", p, r.SourcePort, r.Outcome, r.Err)
 		}
@@ -53,7 +54,7 @@ func (s *site) startTraffic(from, to *lab.Host) *traffic {
 	return tr
 }
 
-func (tr *traffic) keepBusy(held conns) { repeat(tr, held, conn.exchange) }
+func (tr *traffic) keepBusy(held conns) { repeat(tr, held, pause, conn.exchange) }
 
 // forbid has a host send to another's closedPort all the time, by way of each address given.
 func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPort) {
@@ -65,13 +66,13 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 	var sent atomic.Uint32
 	witness := tap(t, to, "eth0")
 	must(t, witness.KeepOnlyPort(closedPort))
-	repeat(tr, via, func(dst netip.AddrPort) error {
+	repeat(tr, via, pause, func(dst netip.AddrPort) error {
 		src := at(from, lab.FamilyOf(dst.Addr()), freshPort())
 		sent.Add(2)
 		return sender.send(wire.UDP(src, dst, "forbidden"), wire.TCP(src, dst, "S", 1, 0, ""))
 	})
 	tr.epilogue = append(tr.epilogue, func() {
-		leaked := witness.Count(wire.ToPort(closedPort))
+		leaked := witness.Count(wire.Calling(closedPort))
 		if t.Logf("%d of %d forbidden packets from %s reached %s", leaked, sent.Load(), from.Name, to.Name); leaked > 0 {
 			t.Fail()
 		}
@@ -79,7 +80,7 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 }
 
 // repeat calls f for one item after another, until the traffic stops or f fails.
-func repeat[T any](tr *traffic, items []T, f func(T) error) {
+func repeat[T any](tr *traffic, items []T, pause time.Duration, f func(T) error) {
 	rounds := new(atomic.Uint64)
 	tr.rounds = append(tr.rounds, rounds)
 	tr.wg.Go(func() {

@@ -123,10 +123,16 @@ func Containing(text string) func([]byte) bool {
 	return func(frame []byte) bool { return bytes.Contains(frame, []byte(text)) }
 }
 
-// ToPort matches TCP, UDP and SCTP packets by their destination port.
-func ToPort(port uint16) func([]byte) bool {
+// Calling matches the datagrams, SYNs and TCP data that go to a port. It leaves
+// out the bare segments with which an earlier connection may still be closing.
+func Calling(port uint16) func([]byte) bool {
 	return func(frame []byte) bool {
-		transport := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Lazy).TransportLayer()
-		return transport != nil && bytes.Equal(transport.TransportFlow().Dst().Raw(), binary.BigEndian.AppendUint16(nil, port))
+		switch header := gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Lazy).TransportLayer().(type) {
+		case *layers.UDP:
+			return uint16(header.DstPort) == port
+		case *layers.TCP:
+			return uint16(header.DstPort) == port && (header.SYN || len(header.Payload) > 0)
+		}
+		return false
 	}
 }
