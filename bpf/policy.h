@@ -5,13 +5,20 @@
 #include "visit.h"
 
 #define KEY_BITS(key) (8 * (sizeof(key) - sizeof((key).prefixlen)))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+// lower has no branch, since the verifier would follow every combination of them.
+static __always_inline __u32 lower(__u32 a, __u32 b)
+{
+	__s64 difference = (__s64)a - b, negative = difference >> 63;
+	asm volatile("" : "+r"(negative));
+	return b + (difference & negative);
+}
 
 // merge lets the row that table has for the question compete with the best so far.
-static __always_inline void merge(struct row *best, const __u64 *table, const struct question *q)
+static __noinline int merge(struct row *best, const __u64 *table, const struct question *q)
 {
 	if (!table)
-		return;
+		return 0;
 	struct port_key key = {
 		.prefixlen = KEY_BITS(key),
 		.table = *table,
@@ -20,11 +27,12 @@ static __always_inline void merge(struct row *best, const __u64 *table, const st
 	};
 	struct row *row = bpf_map_lookup_elem(&ports, &key);
 	if (!row)
-		return;
-	best->enforced.admin = MIN(best->enforced.admin, row->enforced.admin);
-	best->enforced.lower = MIN(best->enforced.lower, row->enforced.lower);
-	best->audited.admin = MIN(best->audited.admin, row->audited.admin);
-	best->audited.lower = MIN(best->audited.lower, row->audited.lower);
+		return 0;
+	best->enforced.admin = lower(best->enforced.admin, row->enforced.admin);
+	best->enforced.lower = lower(best->enforced.lower, row->enforced.lower);
+	best->audited.admin = lower(best->audited.admin, row->audited.admin);
+	best->audited.lower = lower(best->audited.lower, row->audited.lower);
+	return 0;
 }
 
 static __always_inline __u64 *table_by_identity(__u64 ruleset, __u64 identity)
@@ -81,6 +89,7 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 
 	struct row best = {{NO_DECISION, NO_DECISION}, {NO_DECISION, NO_DECISION}};
 	blur(best);
+	blur(*r);
 	merge(&best, table_by_identity(r->ruleset, identity), q);
 	merge(&best, table_by_net(r->ruleset, &q->peer), q);
 	merge(&best, table_by_name(v, r->ruleset, &q->peer, ongoing), q);
@@ -90,7 +99,7 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 }
 
 // judge reports whether policy allows q, for a new or an ongoing flow, and says why in r.
-static __always_inline bool judge(const struct visit *v, const struct question *q, bool ongoing, struct ruling *r)
+static __noinline bool judge(const struct visit *v, const struct question *q, bool ongoing, struct ruling *r)
 {
 	*r = (struct ruling){READ_ONCE(v->state->epoch), 0, 0, ACTION_ACCEPT, ACTION_ACCEPT};
 	// The daemon collects old rows as soon as it has raised the epoch, so an

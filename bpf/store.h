@@ -118,13 +118,14 @@ static __noinline int find_waiting(const struct visit *v, struct found *found)
 
 // find looks up v's flow. A flow that moves is stored anew before it is
 // deleted, so a second look at the first table cannot miss it.
-static __always_inline void find(const struct visit *v, struct found *found)
+static __noinline int find(const struct visit *v, struct found *found)
 {
 	find_answered(v, found);
 	if (!found->flow)
 		find_waiting(v, found);
 	if (!found->flow)
 		find_answered(v, found);
+	return 0;
 }
 
 static __always_inline void forget(const struct visit *v, struct found *found)

@@ -88,14 +88,13 @@ static __always_inline bool owns_source(const struct visit *v)
 }
 
 // A frame for another port of the bridge may never see netfilter.
-static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct endpoint *endpoint)
+static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct visit *v)
 {
-	if (!(endpoint->flags & ENDPOINT_BRIDGED))
+	if (!(v->flags & ENDPOINT_BRIDGED))
 		return true;
 	__u16 mac[3];
-	const __u16 *bridge = (const __u16 *)endpoint->bridge_mac;
-	return !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == bridge[0] && mac[1] == bridge[1] &&
-	       mac[2] == bridge[2];
+	return !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == v->bridge_mac[0] &&
+	       mac[1] == v->bridge_mac[1] && mac[2] == v->bridge_mac[2];
 }
 
 // A connection keeps its backend for life, so only datagrams need a slot.
@@ -104,25 +103,31 @@ static __always_inline void tag_known(struct __sk_buff *skb, const struct visit 
 	skb->tc_index = TAG_KNOWN | (v->packet.opens ? leave_slot(v) : 0);
 }
 
-static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v, const struct endpoint *endpoint)
+static __noinline int defer(struct __sk_buff *skb, const struct visit *v)
 {
-	// Read now: the daemon may free the endpoint while the rest runs.
-	bool deferrable = meets_netfilter(skb, endpoint) && v->packet.kind != KIND_ICMP_ERROR;
-	bool restricted = endpoint->now[EGRESS] & RESTRICTS;
+	skb->tc_index = leave_slot(v);
+	leave_by_source(v);
+	return 0;
+}
+
+static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
+{
 	if (!owns_source(v)) {
 		report_unjudged(v, OUTCOME_SPOOFED);
 		return false;
 	}
+	// The verdict stops discovery that the node forwards.
+	if (v->packet.kind == KIND_NEIGHBOUR) {
+		defer(skb, v);
+		return true;
+	}
 
-	// Discovery is left to the verdict, which stops it if the node forwards it.
-	bool discovery = v->packet.kind == KIND_NEIGHBOUR;
-	enum standing known = discovery ? UNKNOWN : standing(skb, v);
+	enum standing known = standing(skb, v);
 	if (known == FORBIDDEN)
 		return false;
-	if (known == UNKNOWN && (deferrable || discovery)) {
-		skb->tc_index = leave_slot(v);
-		leave_by_source(v);
-		if (restricted && !discovery && !lenient(v))
+	if (known == UNKNOWN && v->packet.kind != KIND_ICMP_ERROR && meets_netfilter(skb, v)) {
+		defer(skb, v);
+		if (v->egress_rules & RESTRICTS && !lenient(v))
 			skb->mark |= v->state->unjudged_mark;
 		return true;
 	}
@@ -198,8 +203,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 
 	blur(v->packet);
 	blur(v->key);
-	struct endpoint *endpoint = enter(v, skb->ifindex);
-	if (!endpoint) {
+	if (!enter(v, skb->ifindex)) {
 		count(OUTCOME_NO_ENDPOINT);
 		return false;
 	}
@@ -207,11 +211,10 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 		report_unjudged(v, OUTCOME_MALFORMED);
 		return false;
 	}
-	bool learns = endpoint->now[EGRESS] & NAMES_DOMAINS;
-	bool passed = way == EGRESS ? leaving(skb, v, endpoint) : arriving(skb, v);
+	bool passed = way == EGRESS ? leaving(skb, v) : arriving(skb, v);
 	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
 		note_first_fragment(v, passed);
-	return passed && !(way == INGRESS && learns && held_for_daemon(skb, v));
+	return passed && !(way == INGRESS && v->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, v));
 }
 
 static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)

@@ -7,9 +7,13 @@
 struct visit {
 	struct state *state;
 	__u64 now;   // in jiffies
-	__u64 owner; // this and flags are the endpoint's
-	__u32 flags;
 	__u32 ifindex;
+	// Of its endpoint:
+	__u32 flags;
+	__u64 owner;
+	__u16 bridge_mac[3];
+	__u16 egress_rules; // the low bits of the rule set's number
+
 	struct flow_key key;
 	__u8 way; // the packet's direction, which need not be its flow's
 	struct packet packet;
@@ -25,7 +29,7 @@ static __always_inline bool begin(struct visit *v)
 }
 
 // enter copies what it needs of the endpoint, which the daemon may replace at any time.
-static __always_inline struct endpoint *enter(struct visit *v, __u32 ifindex)
+static __always_inline bool enter(struct visit *v, __u32 ifindex)
 {
 	v->ifindex = ifindex;
 	struct endpoint *endpoint = bpf_map_lookup_elem(&endpoints, &v->ifindex);
@@ -33,6 +37,8 @@ static __always_inline struct endpoint *enter(struct visit *v, __u32 ifindex)
 		v->owner = endpoint->owner;
 		v->flags = endpoint->flags;
 		v->key.pod = endpoint->pod;
+		v->egress_rules = endpoint->now[EGRESS];
+		__builtin_memcpy(v->bridge_mac, endpoint->bridge_mac, sizeof(v->bridge_mac));
 	}
 	return endpoint;
 }

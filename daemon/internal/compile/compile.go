@@ -10,8 +10,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-// Compiler keeps the tables for one node's sandboxes. What it holds depends
-// only on the present state, never on the changes that led there.
+// Compiler keeps the tables for one node's sandboxes. Within its budget, what it
+// holds depends only on the present state, never on the changes that led there.
 type Compiler struct {
 	salt       Salt
 	vocabulary vocabulary
@@ -26,12 +26,17 @@ type Compiler struct {
 	portTables map[tables.PortTable]*portTable
 	retired    retired
 
+	budget, rows int
+	refused      map[cluster.Key]bool
+
 	change tables.Tables // of the update under way
 }
 
-// New returns a compiler for an empty cluster.
-func New(salt Salt) *Compiler {
+// New returns a compiler for an empty cluster, which keeps its rules within a budget of rows.
+func New(salt Salt, budget int) *Compiler {
 	return &Compiler{
+		budget:      budget,
+		refused:     map[cluster.Key]bool{},
 		salt:        salt,
 		vocabulary:  vocabulary{},
 		digests:     map[cluster.Key][2]uint64{},
@@ -52,17 +57,15 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 
 	c.readPolicies(state, changes)
 	born := c.rebind(state, changes.Addrs)
-	made := c.assign(state, changes)
+	c.assign(state, changes)
 	for _, set := range c.ruleSets {
-		if made[set] {
-			c.fillNets(set)
-			c.fillPeers(set)
-			continue
-		}
-		for _, id := range born {
-			c.addPeer(set, id)
+		if set.filled {
+			for _, i := range born {
+				c.addPeer(set, i)
+			}
 		}
 	}
+	c.fillWithinBudget(state)
 	c.learn(state, changes.Resolved)
 
 	change := c.change
@@ -78,6 +81,7 @@ func (c *Compiler) readPolicies(state *cluster.State, changes cluster.Changes) {
 		now := state.Policy(key)
 		c.vocabulary.replace(before, now, flipped)
 		delete(c.digests, key)
+		delete(c.refused, key)
 		if now != nil {
 			c.digests[key] = [2]uint64{c.digest(now, cluster.Ingress), c.digest(now, cluster.Egress)}
 		}

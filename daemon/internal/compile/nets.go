@@ -35,6 +35,9 @@ func (c *Compiler) fillNets(set *ruleSet) {
 
 	anywhere := set.matching(func(r *rule) bool { return r.AnyPeer })
 	for net := range starts {
+		if c.hopeless(set) {
+			return
+		}
 		rules := slices.Clone(anywhere)
 		for bits := range net.Bits() + 1 {
 			for _, u := range starts[netip.PrefixFrom(net.Addr(), bits).Masked()] {
@@ -46,5 +49,6 @@ func (c *Compiler) fillNets(set *ruleSet) {
 		slices.Sort(rules)
 		set.nets[net] = c.acquire(set, slices.Compact(rules), set.subjectPorts)
 		c.change.Nets[tables.NetKey{RuleSet: set.id, Net: net}] = set.nets[net]
+		c.spend(set, 1)
 	}
 }

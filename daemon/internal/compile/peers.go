@@ -15,6 +15,9 @@ func (c *Compiler) fillPeers(set *ruleSet) {
 	}
 	for _, namespace := range c.namespacesInReach(set) {
 		for i := range c.byNamespace[namespace] {
+			if c.hopeless(set) {
+				return
+			}
 			c.addPeer(set, i)
 		}
 	}
@@ -79,6 +82,7 @@ func (c *Compiler) addPeer(set *ruleSet, i *identity) {
 
 func (c *Compiler) setPeer(set *ruleSet, id tables.Identity, table tables.PortTable) {
 	set.peers[id] = table
+	c.spend(set, 1)
 	c.change.Peers[tables.PeerKey{RuleSet: set.id, Identity: id}] = table
 }
 
@@ -87,6 +91,7 @@ func (c *Compiler) dropPeer(set *ruleSet, id tables.Identity) {
 		delete(set.peers, id)
 		c.change.Peers[tables.PeerKey{RuleSet: set.id, Identity: id}] = 0
 		c.release(table)
+		c.spend(set, -1)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 // portTable is what some rules of a rule set say about every protocol and port.
 type portTable struct {
 	rows  map[tables.PortKey]tables.Row
+	set   *ruleSet
 	users int
 }
 
@@ -48,7 +49,8 @@ func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.Name
 	}
 	id := tables.PortTable(h.sum())
 	if c.portTables[id] == nil {
-		c.portTables[id] = &portTable{rows: portRows(id, set, rules, destination)}
+		c.portTables[id] = &portTable{rows: portRows(id, set, rules, destination), set: set}
+		c.spend(set, len(c.portTables[id].rows))
 		maps.Copy(c.change.Ports, c.portTables[id].rows)
 	}
 	c.portTables[id].users++
@@ -62,6 +64,7 @@ func (c *Compiler) release(id tables.PortTable) {
 	}
 	if table.users--; table.users == 0 {
 		delete(c.portTables, id)
+		c.spend(table.set, -len(table.rows))
 		for key := range table.rows {
 			c.change.Ports[key] = tables.Row{}
 		}

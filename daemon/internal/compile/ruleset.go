@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -12,13 +13,16 @@ import (
 type ruleSet struct {
 	id       tables.RuleSet
 	rules    []rule // a rule's rank is its index plus one
+	tenant   string // the namespace of its NetworkPolicies' rules, if it has any
 	subjects int    // how many use it
 	// subjectPorts resolve named ports on ingress. On egress the peer's do.
 	subjectPorts []cluster.NamedPort
 	egress       bool
 
-	peers map[tables.Identity]tables.PortTable
-	nets  map[netip.Prefix]tables.PortTable
+	filled bool
+	rows   int // its port tables' too
+	peers  map[tables.Identity]tables.PortTable
+	nets   map[netip.Prefix]tables.PortTable
 }
 
 type rule struct {
@@ -50,12 +54,14 @@ func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies [
 	for _, p := range sideOf(policies, direction) {
 		audited := state.Audited(p)
 		h.number(c.digests[p.Key][direction])
-		h.flag(audited)
+		h.flag(audited, c.refused[p.Key])
 		if p.Tier == cluster.TierBaseline {
 			set.isolate(isolating, enforcing)
 			isolating, enforcing = nil, nil
 		}
-		set.addPolicy(p, direction, audited)
+		if !c.refused[p.Key] {
+			set.addPolicy(p, direction, audited)
+		}
 		if p.Sides[direction].Isolates {
 			isolating = append(isolating, p.Key)
 			if !audited {
@@ -87,6 +93,7 @@ func (s *ruleSet) addPolicy(p *cluster.Policy, direction cluster.Direction, audi
 		case r.Action != cluster.Deny: // what passes the last tier is allowed
 			action = tables.Accept
 		}
+		s.tenant = cmp.Or(s.tenant, p.Namespace)
 		s.add(r, Origin{Tier: p.Tier, Policy: p.Key, Index: i, Name: r.Name}, action, audited)
 		if slices.ContainsFunc(r.Peers, func(peer cluster.Peer) bool { return peer.Domain != "" }) {
 			s.id |= tables.NamesDomains
@@ -139,6 +146,7 @@ func (c *Compiler) dropRuleSet(set *ruleSet) {
 	for net, table := range set.nets {
 		c.change.Nets[tables.NetKey{RuleSet: set.id, Net: net}] = 0
 		c.release(table)
+		c.spend(set, -1)
 	}
 	delete(c.ruleSets, set.id)
 	c.retired.add(set)

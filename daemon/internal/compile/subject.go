@@ -26,10 +26,8 @@ func (c *Compiler) RuleSets(pod cluster.PodID) [2]tables.RuleSet {
 	return [2]tables.RuleSet{s.sets[cluster.Ingress].id, s.sets[cluster.Egress].id}
 }
 
-// assign gives each subject its rule sets, collects those that none has any
-// more, and returns the new ones.
-func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) (made map[*ruleSet]bool) {
-	made = map[*ruleSet]bool{}
+// assign gives each subject its rule sets, and collects those that none has any more.
+func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) {
 	present := presentPods(state)
 	for id, s := range c.subjects {
 		if present[id] == nil {
@@ -51,10 +49,7 @@ func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) (made m
 		var sets [2]*ruleSet
 		for direction := range sets {
 			set := c.ruleSetFor(state, pod, policies, cluster.Direction(direction))
-			if c.ruleSets[set.id] == nil {
-				c.ruleSets[set.id], made[set] = set, true
-			}
-			sets[direction] = set
+			c.ruleSets[set.id], sets[direction] = set, set
 		}
 		c.use(s, sets)
 	}
@@ -63,7 +58,6 @@ func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) (made m
 			c.dropRuleSet(set)
 		}
 	}
-	return made
 }
 
 // presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.

@@ -31,7 +31,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 		for range 20 {
 			w.change()
 		}
-		compiler, written := compile.New(d.Salt()), tables.New()
+		compiler, written := compile.New(d.Salt(), d.RowBudget()), tables.New()
 		if err := d.Replace(written); err != nil {
 			t.Fatal(err)
 		}
@@ -44,7 +44,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 			}
 			written = want
 
-			anew := compile.New(d.Salt())
+			anew := compile.New(d.Salt(), d.RowBudget())
 			anew.Update(w.fresh())
 			wantTables(t, d, withVeths(anew.Tables(), d, anew, w, veths))
 			wantTables(t, d, want)

@@ -126,11 +126,8 @@ func (clsact) present(ifindex int) bool {
 	return ours(ifindex, true) != nil || ours(ifindex, false) != nil
 }
 
-func (c clsact) detach(ifindex int) error {
-	if !c.present(ifindex) {
-		return nil
-	}
-	others := 0
+// detach leaves the qdisc: deleting one stops the interface for a moment.
+func (clsact) detach(ifindex int) error {
 	for _, fromPod := range []bool{true, false} {
 		if f := ours(ifindex, fromPod); f != nil {
 			err := netlink.FilterDel(&netlink.BpfFilter{FilterAttrs: f.FilterAttrs, Fd: -1})
@@ -138,11 +135,6 @@ func (c clsact) detach(ifindex int) error {
 				return fmt.Errorf("remove the filter from interface %d: %w", ifindex, err)
 			}
 		}
-		rest, _ := netlink.FilterList(device(ifindex), parent(fromPod)) // none, if the interface has gone
-		others += len(rest)
-	}
-	if others == 0 {
-		_ = netlink.QdiscDel(clsactQdisc(ifindex)) // an empty one does no harm
 	}
 	return nil
 }

@@ -128,6 +128,9 @@ func (d *Datapath) upgrade() error {
 	return err
 }
 
+// RowBudget is how many rows the rules may have, so that a whole new set fits beside them.
+func (d *Datapath) RowBudget() int { return int(d.config.MaxRows / 2) }
+
 // Hooks returns the hooks in use on veths, and for the verdict.
 func (d *Datapath) Hooks() (tc, verdict Hook) { return d.veth.kind(), d.verdict.kind() }
 

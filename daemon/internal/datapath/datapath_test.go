@@ -45,7 +45,7 @@ func must(t failer, err error) {
 func testConfig(t *testing.T) Config {
 	c := DefaultConfig()
 	c.Dir = sandboxed.BPFDir(t)
-	c.MaxFlows, c.MaxPendingFlows, c.MaxAddresses, c.MaxRows = 4096, 4096, 4096, 8192
+	c.MaxFlows, c.MaxPendingFlows, c.MaxAddresses, c.MaxRows = 4096, 4096, 4096, 1<<15
 	return c
 }
 

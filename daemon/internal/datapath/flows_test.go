@@ -96,7 +96,7 @@ func TestLargerMapsKeepFlowsAndPolicyEvenIfTheDaemonDiedHalfWay(t *testing.T) {
 	}
 	d.Close()
 
-	config.MaxFlows, config.MaxPendingFlows, config.MaxAddresses, config.MaxRows = 1<<14, 1<<14, 1<<14, 1<<14
+	config.MaxFlows, config.MaxPendingFlows, config.MaxAddresses, config.MaxRows = 1<<14, 1<<14, 1<<14, 1<<16
 	d = mustOpen(t, config)
 	wantTables(t, d, admitting(ifindex, 0))
 	for port := range uint16(count) {

@@ -86,15 +86,17 @@ func (m *Manager) mend(verdictLost bool) error {
 		written := !slices.ContainsFunc(r.Veths, func(v veth) bool { return m.written.Endpoints[v.Index].Owner == 0 })
 		learning := m.learning[r.ID]
 		m.mu.Unlock()
+		if !written {
+			continue // a hook would drop everything
+		}
 		lost := m.unhooked(r)
-		switch {
-		case !written: // a hook would drop everything
-		case learning:
-			missed = append(missed, r)
-		case lost != nil:
-			m.repaired(errors.Join(lost...))
-			missed = append(missed, r)
-		case verdictLost:
+		if lost != nil && !learning {
+			// At once, since seeding takes a while and most flows are still known. takeOver reports a failure.
+			if err := m.hook(r); err == nil {
+				m.repaired(errors.Join(lost...))
+			}
+		}
+		if lost != nil || learning || verdictLost {
 			missed = append(missed, r)
 		}
 	}
@@ -102,7 +104,7 @@ func (m *Manager) mend(verdictLost bool) error {
 }
 
 func (m *Manager) repaired(cause error) {
-	m.log.Warn("repairing a lost hook", "cause", cause)
+	m.log.Warn("repaired a lost hook", "cause", cause)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.repairs++

@@ -57,6 +57,7 @@ type Manager struct {
 	written  tables.Tables    // the Endpoints and Locals in the kernel
 	unsure   bool             // the kernel may differ from what was last compiled
 	problems map[string]error // by the job that failed
+	refused  []cluster.Key    // policies that have been reported as too large
 	adopted  uint64
 	repairs  uint64
 }
@@ -70,7 +71,7 @@ func New(config Config, src source.Source, dp *datapath.Datapath, log *slog.Logg
 		config: config, source: src, datapath: dp, store: storeIn(config.RunDir), log: log,
 		ready:    make(chan struct{}),
 		state:    cluster.NewState(),
-		compiler: compile.New(dp.Salt()),
+		compiler: compile.New(dp.Salt(), dp.RowBudget()),
 		learning: map[string]bool{},
 		unsure:   true,
 		problems: map[string]error{},
@@ -146,6 +147,7 @@ func (m *Manager) commit() (err error) {
 		return nil
 	}
 	change := m.compiler.Update(m.state)
+	m.reportRefused()
 	want := m.interfaces(tables.New())
 	if m.unsure {
 		err = m.datapath.Replace(m.interfaces(m.compiler.Tables()))
@@ -161,6 +163,21 @@ func (m *Manager) commit() (err error) {
 	}
 	m.note("policy", err)
 	return err
+}
+
+// reportRefused tells the operator and the tenant of policies that do not fit.
+func (m *Manager) reportRefused() {
+	const why = "its pods' rules need more rows than latchd's --max-rows leaves room for; it isolates them and allows nothing until it is changed"
+	var errs []error
+	refused := m.compiler.Refused()
+	for _, key := range refused {
+		errs = append(errs, fmt.Errorf("NetworkPolicy %s: %s", key, why))
+		if !slices.Contains(m.refused, key) {
+			m.source.Warn(m.state.Policy(key), why)
+		}
+	}
+	m.refused = refused
+	m.note("limits", errors.Join(errs...))
 }
 
 // interfaces adds to t the tables that depend on veths.
@@ -204,6 +221,6 @@ func (m *Manager) note(job string, err error) {
 	}
 	m.problems[job] = err
 	if old == nil || old.Error() != err.Error() {
-		m.log.Error("something failed and will be tried again", "job", job, "error", err)
+		m.log.Error("problem", "job", job, "error", err)
 	}
 }

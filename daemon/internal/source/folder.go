@@ -326,6 +326,9 @@ func (f *Folder) Fetch(ctx context.Context, key cluster.Key) (*cluster.Pod, *clu
 // Publish implements Source. A folder has no other nodes to tell.
 func (f *Folder) Publish(context.Context, *cluster.Pod, []netip.Addr) error { return nil }
 
+// Warn implements Source. A folder's author reads the log.
+func (f *Folder) Warn(*cluster.Policy, string) {}
+
 // Status implements Source.
 func (f *Folder) Status() Status {
 	f.mu.Lock()

@@ -22,6 +22,9 @@ type Source interface {
 	Fetch(ctx context.Context, key cluster.Key) (*cluster.Pod, *cluster.Namespace, error)
 	// Publish tells other nodes a pod's addresses, if the source has a way to.
 	Publish(ctx context.Context, pod *cluster.Pod, addrs []netip.Addr) error
+	// Warn tells a policy's author that it is not enforced as written, if the
+	// source has a way to. It does not block.
+	Warn(policy *cluster.Policy, message string)
 	// Status says how far the model can be trusted.
 	Status() Status
 }

@@ -1,0 +1,133 @@
+package compile
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+// What the tables mean is tested with the kernel, in package datapath. These
+// tests are about their size, and the size of their changes.
+
+func pod(namespace string, n int, set labels.Set) *cluster.Pod {
+	return &cluster.Pod{
+		Key: cluster.Key{Namespace: namespace, Name: fmt.Sprint("pod-", n)}, Labels: set,
+		Claims: []cluster.Claim{{Addr: netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)})}},
+	}
+}
+
+func addPods(s *cluster.State, pods ...*cluster.Pod) {
+	for _, p := range pods {
+		s.Apply(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{p.Key: p}})
+	}
+}
+
+func start(s *cluster.State, p *cluster.Pod) cluster.PodID {
+	s.SetSandbox(p.String(), &cluster.Sandbox{Pod: p, Addrs: []netip.Addr{p.Claims[0].Addr}})
+	return p.ID()
+}
+
+// admit isolates a whole namespace for ingress, but for the rules.
+func admit(s *cluster.State, namespace, name string, rules ...cluster.Rule) cluster.Key {
+	p := &cluster.Policy{
+		Key: cluster.Key{Namespace: namespace, Name: name}, Tier: cluster.TierNetworkPolicy,
+		Subject: cluster.PodSelector{Namespace: namespace, Pods: labels.Everything()},
+		Sides:   [2]cluster.Side{cluster.Ingress: {Isolates: true, Rules: rules}},
+	}
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{p.Key: p}})
+	return p.Key
+}
+
+func fromPods(set labels.Set) cluster.Rule {
+	peer := cluster.Peer{Pods: &cluster.PodSelector{Namespaces: labels.Everything(), Pods: set.AsSelector()}}
+	return cluster.Rule{Action: cluster.Accept, AnyPort: true, Peers: []cluster.Peer{peer}}
+}
+
+func TestAPodOfAKnownIdentityCostsOneWrite(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000)
+	start(s, pod("db", 0, nil))
+	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}))
+	addPods(s, pod("web", 1, labels.Set{"app": "web", "pod-name": "web-1"}))
+	c.Update(s)
+
+	addPods(s, pod("web", 2, labels.Set{"app": "web", "pod-name": "web-2"}))
+	if change := c.Update(s); change.Len() != 1 || len(change.Addresses) != 1 {
+		t.Errorf("a second replica changed %+v", change)
+	}
+	addPods(s, pod("web", 2, labels.Set{"app": "web", "unselected": "x"}))
+	admit(s, "elsewhere", "idle", fromPods(labels.Set{"app": "web"}))
+	if change := c.Update(s); change.Len() != 0 {
+		t.Errorf("a label that nothing selects and a policy for no pod here changed %+v", change)
+	}
+}
+
+func TestPodsWithEqualRulesShareThem(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000)
+	a, b, other := start(s, pod("db", 0, labels.Set{"n": "0"})), start(s, pod("db", 1, labels.Set{"n": "1"})), start(s, pod("web", 2, nil))
+	admit(s, "db", "closed")
+	c.Update(s)
+	if c.RuleSets(a) != c.RuleSets(b) || c.RuleSets(a)[cluster.Ingress] == c.RuleSets(other)[cluster.Ingress] {
+		t.Errorf("rule sets %v, %v and %v", c.RuleSets(a), c.RuleSets(b), c.RuleSets(other))
+	}
+}
+
+func TestARuleForEveryPodHasOneRow(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000)
+	start(s, pod("db", 0, nil))
+	admit(s, "db", "from-all", fromPods(nil))
+	for n := range 500 {
+		addPods(s, pod(fmt.Sprint("tenant-", n), 1+n, nil))
+	}
+	if change := c.Update(s); len(change.Peers) != 1 {
+		t.Errorf("%d rows by identity", len(change.Peers))
+	}
+}
+
+func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
+	const budget = 200
+	s, c := cluster.NewState(), New(Salt{}, budget)
+	greedy, modest := start(s, pod("greedy", 0, nil)), start(s, pod("modest", 1, nil))
+	admit(s, "modest", "small", fromPods(nil))
+	admit(s, "greedy", "small", fromPods(nil))
+	c.Update(s)
+	before := c.RuleSets(modest)
+
+	// Each block needs a table of its own, with a row for every port.
+	ports := cluster.Rule{Action: cluster.Accept, AnyPeer: true}
+	rules := []cluster.Rule{}
+	for n := range 100 {
+		ports.Ports = append(ports.Ports, cluster.Port{Protocol: cluster.TCP, First: uint16(2 * n), Last: uint16(2 * n)})
+		block := &cluster.Block{Net: netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 51, 100, byte(n)}), 32)}
+		rules = append(rules, cluster.Rule{Action: cluster.Accept, AnyPort: true, Peers: []cluster.Peer{{Block: block}}})
+	}
+	huge := admit(s, "greedy", "huge", append([]cluster.Rule{ports}, rules...)...)
+	change := c.Update(s)
+	if refused := c.Refused(); !slices.Equal(refused, []cluster.Key{huge}) {
+		t.Fatalf("refused %v", refused)
+	}
+	all := c.Tables()
+	if rows := len(all.Ports) + len(all.Nets) + len(all.Peers); rows > budget || rows != c.rows || c.RuleSets(modest) != before {
+		t.Errorf("%d rows, counted as %d; the other tenant has %v and had %v", rows, c.rows, c.RuleSets(modest), before)
+	}
+	for key, row := range change.Ports {
+		if row != all.Ports[key] {
+			t.Fatalf("the change writes %v, which the tables lack", key)
+		}
+	}
+	set := c.RuleSets(greedy)[cluster.Ingress]
+	strangers := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
+	if strangers.Enforced.Lower.Action() != tables.Isolate || all.Peers[tables.PeerKey{RuleSet: set, Identity: tables.AnyPod}] == 0 {
+		t.Error("the pod should be isolated, with its small policy still in force")
+	}
+
+	admit(s, "greedy", "huge", rules[0])
+	if c.Update(s); len(c.Refused()) != 0 {
+		t.Errorf("after the policy shrank, refused %v", c.Refused())
+	}
+}
