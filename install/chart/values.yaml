@@ -47,6 +47,7 @@ latchd:
   maxPendingFlows: 0
   maxAddresses: 0
   maxRows: 0
+  eventRate: 0
   checkInterval: ""
   sweepInterval: ""
   # Durations by state: handshake, established, halfClosed, closed, reset, datagram, stream, other.

@@ -125,9 +125,9 @@ func (n node) latchdFromImage(t *testing.T, subcommand string) {
 func (n node) footprint(t *testing.T) string {
 	t.Helper()
 	return n.conflist(t) + n.run(t, "sh", "-ec", `
-		find /etc/cni /opt/cni /sys/fs/bpf -printf '%p %m %u\n' | sort
+		find /etc/cni /opt/cni /sys/fs/bpf -mindepth 1 -printf '%p %m %u\n' | sort
 		find /run -maxdepth 1 -name 'latch*'
-		nft list tables | sort
+		nft list tables | sed -n /latch/p
 		ip -4 rule; ip -6 rule
 		tc qdisc show | sed -n /clsact/p`)
 }

@@ -99,7 +99,7 @@ capabilities: {drop: [ALL]}
 {{- range $key, $value := pick $d "logLevel" "audit" "tcHook" "verdictHook" "checkInterval" "sweepInterval" }}
 {{- $_ := set $flags (kebabcase $key) $value }}
 {{- end }}
-{{- range $key, $value := pick $d "maxFlows" "maxFlowsPerPod" "maxPendingFlows" "maxAddresses" "maxRows" }}
+{{- range $key, $value := pick $d "maxFlows" "maxFlowsPerPod" "maxPendingFlows" "maxAddresses" "maxRows" "eventRate" }}
 {{- $_ := set $flags (kebabcase $key) (int64 $value) }}
 {{- end }}
 {{- range $key, $value := $d.timeouts }}
