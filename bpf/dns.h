@@ -3,23 +3,74 @@
 // allows their addresses and then sends them on.
 #pragma once
 
-#include "visit.h"
+#include <linux/pkt_cls.h>
+
+#include "fragments.h"
+#include "store.h"
 
 #define DNS_PORT 53
 #define DNS_RELEASED_MARK 0x1a7c0000 // on answers that the daemon sends on
 #define DNS_ANSWERS_PER_SECOND 4096  // for one pod, so that it cannot hold up the others
+#define DNS_CATCH_UP_SECONDS 30      // how long after its lease the daemon still gets copies
+#define DNS_FRAGMENT 2               // in a fragment's key, in place of a direction
 
-// held_for_daemon reports whether the daemon has a copy of the packet and will
-// deliver it. Its device goes when it dies, and its lease when it hangs.
-static __noinline bool held_for_daemon(struct __sk_buff *skb, const struct visit *v)
+// Only a flow that the pod opened counts: the daemon's copy of any other packet
+// would be judged as the node's own.
+static __noinline bool answers_pod(const struct visit *v)
 {
 	const struct packet *p = &v->packet;
-	if (p->sport != DNS_PORT || (p->protocol != IPPROTO_UDP && p->protocol != IPPROTO_TCP))
+	if (p->sport != DNS_PORT || p->flags == SYN || (p->protocol != IPPROTO_UDP && p->protocol != IPPROTO_TCP))
 		return false;
-	if (skb->mark == DNS_RELEASED_MARK && !skb->ingress_ifindex)
+	// The daemon finds the veth by the address.
+	struct local *local = bpf_map_lookup_elem(&locals, &p->dst);
+	if (!local || local->ifindex != v->ifindex)
+		return false;
+	struct flow *flow = find_in(&answered, &v->key) ?: find_in(&pending, &v->key) ?: find_in(&overflow, &v->key);
+	return flow && flow->question.direction == EGRESS;
+}
+
+// The daemon's device goes when it dies, and then the copy fails.
+static __noinline bool copied_to_daemon(struct __sk_buff *skb, const struct visit *v)
+{
+	__u32 tap = v->state->dns_ifindex;
+	if (!tap || older_than(v, v->state->dns_lease, DNS_CATCH_UP_SECONDS * v->state->hz))
 		return false;
 	struct usage *used = pod_usage(v);
-	if (!v->state->dns_ifindex || !used || used->dns_answers++ >= DNS_ANSWERS_PER_SECOND)
+	return used && used->dns_answers++ < DNS_ANSWERS_PER_SECOND && !bpf_clone_redirect(skb, tap, 0);
+}
+
+// A later fragment goes to the daemon if its first did.
+static __noinline bool fragment_copied(struct __sk_buff *skb, const struct visit *v)
+{
+	struct flow_key key;
+	fragment_key(v, &key);
+	key.protocol = DNS_FRAGMENT;
+	if (v->packet.kind == KIND_LATER_FRAGMENT)
+		return bpf_map_lookup_elem(&fragments, &key) && copied_to_daemon(skb, v);
+	if (answers_pod(v) && copied_to_daemon(skb, v)) {
+		bpf_map_update_elem(&fragments, &key, &v->now, BPF_ANY);
+		return true;
+	}
+	bpf_map_delete_elem(&fragments, &key);
+	return false;
+}
+
+// held_for_daemon reports whether the daemon has a copy of the packet and will
+// deliver it. A daemon that hangs loses its lease.
+static __noinline bool held_for_daemon(struct __sk_buff *skb, const struct visit *v)
+{
+	if (skb->mark == DNS_RELEASED_MARK && !skb->ingress_ifindex)
 		return false;
-	return !bpf_clone_redirect(skb, v->state->dns_ifindex, 0) && (__s64)(v->state->dns_lease - v->now) > 0;
+	bool copied = v->packet.fragment ? fragment_copied(skb, v) : answers_pod(v) && copied_to_daemon(skb, v);
+	return copied && !v->state->disabled && !older_than(v, v->state->dns_lease, 0);
+}
+
+// hand_to_pod returns the action for a packet that may enter its pod.
+static __always_inline int hand_to_pod(struct __sk_buff *skb, const struct visit *v)
+{
+	// A redirect to nowhere frees the packet in silence. A drop is reported to the
+	// sender, which then gives up the other fragments or counts a segment as unsent.
+	if (v->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, v))
+		return bpf_redirect(0, 0);
+	return TC_ACT_UNSPEC;
 }
