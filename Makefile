@@ -3,7 +3,7 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
-.PHONY: build test generate lint
+.PHONY: build test generate vet lint
 
 build:
 	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install
@@ -15,9 +15,18 @@ generate:
 	buf generate
 	go generate ./...
 
+# Some tests are built only for a cluster (e2e), or only inside a virtual machine (guest).
+vet:
+	go build ./...
+	go vet -tags e2e ./...
+	go vet -tags guest ./conformance/packets ./daemon/internal/datapath
+	go vet -C conformance/upstream ./...
+
 lint:
 	buf lint
-	golangci-lint run
+	golangci-lint run --build-tags e2e
+	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/datapath/...
+	cd conformance/upstream && golangci-lint run
 
 .PHONY: test-kernels soak
 
@@ -96,3 +105,11 @@ e2e-apiserver: tools
 
 demo:
 	@go run ./conformance/demo
+
+.PHONY: e2e-hostport
+
+e2e: e2e-hostport
+
+# Needs iptables or nft.
+e2e-hostport:
+	go test -count=1 -tags e2e -run HostPorts ./conformance/cni
