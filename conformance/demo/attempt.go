@@ -94,7 +94,7 @@ func why(answer *adminv1.ExplainResponse) string {
 			return "no rule lets it " + side.verb
 		}
 		if rule := side.decision.GetRule(); rule != nil {
-			rules = append(rules, fmt.Sprintf("%s %s[%d]", rule.Policy.GetName(), side.direction, rule.Index))
+			rules = append(rules, fmt.Sprintf("%s %s[%d]", rule.Policy.GetName(), side.direction, rule.GetIndex()))
 		}
 	}
 	if rules == nil {
