@@ -1,0 +1,284 @@
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const $ = (selector) => document.querySelector(selector);
+const everyEnd = data.ends.map((_, i) => i);
+// Past this many edges the graph draws only those of the end that is picked.
+const mostEdges = 4000;
+
+let shown = everyEnd;
+// picked is [], [end] or [sender, receiver], as indexes of data.ends.
+let picked = [];
+let cellSize = 16;
+let highlightGraph = () => {};
+
+// Names are written by others, so they only ever become text nodes, with
+// control characters and changes of writing direction spelled out.
+function plain(text) {
+  return text.replace(/\p{C}/gu, (c) => "\\u" + c.codePointAt(0).toString(16).padStart(4, "0"));
+}
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element[name] = value;
+    else element.setAttribute(name, value);
+  }
+  element.append(...children.flat(2).map((child) => (typeof child === "string" ? plain(child) : child)));
+  return element;
+}
+
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const cellAt = (from, to) => data.cells?.[data.grid[from][to]];
+const isOpen = (cell) => cell !== undefined && cell.kind !== "denied" && cell.kind !== "forbidden";
+const byRule = (cell) => cell?.kind === "allowed" || cell?.kind === "partial";
+const groupOf = (i) => data.ends[i].namespace ?? "(outside)";
+const nameOf = (i) => (data.ends[i].except ? "rest of " : "") + data.ends[i].name;
+const ownName = (i) => nameOf(i).slice(data.ends[i].namespace ? data.ends[i].namespace.length + 1 : 0);
+const clip = (text, length) => (text.length > length ? text.slice(0, Math.max(0, length - 1)) + "…" : text);
+const hint = (text) => ($("#hint").textContent = plain(text));
+const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${cellAt(from, to)?.ports ?? "not judged"}`;
+
+// groups returns the runs of shown ends that share a namespace.
+function groups() {
+  const runs = [];
+  shown.forEach((end, position) => {
+    if (runs.at(-1)?.name !== groupOf(end)) runs.push({ name: groupOf(end), start: position, ends: [] });
+    runs.at(-1).ends.push(end);
+  });
+  return runs;
+}
+
+// The panel
+
+function rulings(title, side) {
+  return [
+    html("h3", {}, title),
+    ...data.sides[side].map((r) =>
+      html("div", { class: r.allowed ? "ruling allows" : "ruling" },
+        html("strong", {}, `${r.allowed ? "Allows" : "Denies"} ${r.ports}`),
+        html("div", {}, r.because),
+        r.rule ? html("dl", {}, r.rule.map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)])) : [])),
+  ];
+}
+
+function pairDetail(from, to) {
+  const cell = cellAt(from, to);
+  const title = html("h2", {}, `${nameOf(from)} → ${nameOf(to)}`);
+  if (!cell) return [title, html("p", {}, "Not judged: policy has no say here, or the pair is outside the chosen namespaces.")];
+  return [
+    title,
+    html("p", { class: `key ${cell.kind}` }, isOpen(cell) ? `Open ports: ${cell.ports}` : "No port is open"),
+    ...cell.cases.flatMap((c) => [
+      ...(c.example ? [html("h4", {}, `Such as ${c.example}: ${c.ports}`)] : []),
+      ...rulings(`Egress from ${nameOf(from)}`, c.egress),
+      ...rulings(`Ingress to ${nameOf(to)}`, c.ingress),
+    ]),
+  ];
+}
+
+function endDetail(end) {
+  const list = (title, pairWith) => {
+    const peers = everyEnd.filter((peer) => isOpen(cellAt(...pairWith(peer))));
+    peers.sort((a, b) => byRule(cellAt(...pairWith(b))) - byRule(cellAt(...pairWith(a))));
+    return [html("h3", {}, `${title} (${peers.length})`), ...peers.map((peer) => {
+      const cell = cellAt(...pairWith(peer));
+      return html("button", { class: `peer key ${cell.kind}`, onclick: () => pick(pairWith(peer)) }, nameOf(peer), html("small", {}, cell.ports));
+    })];
+  };
+  const { workload, kind, except } = data.ends[end];
+  return [
+    html("h2", {}, nameOf(end)),
+    html("p", {}, workload ?? (kind === "workload" ? "a lone pod" : kind), except ? ` without ${except.join(", ")}` : ""),
+    ...list("Reaches", (peer) => [end, peer]),
+    ...list("Is reached by", (peer) => [peer, end]),
+  ];
+}
+
+function pick(ends) {
+  picked = ends;
+  const help = [
+    html("h2", {}, "Click to see why"),
+    html("p", {}, "A cell or an arrow shows the rule that decides each side. A name lists all that it reaches and is reached by."),
+    html("p", {}, "Arrows are what rules allow. An amber dot marks an end with connections that are open only because nothing isolates them."),
+  ];
+  $("#detail").replaceChildren(...(ends.length === 2 ? pairDetail(...ends) : ends.length === 1 ? endDetail(ends[0]) : help));
+  highlightGraph(ends);
+  highlightGrid(ends);
+}
+
+// The grid
+
+function drawGrid() {
+  cellSize = shown.length > 40 ? 16 : 20;
+  $("#sheet").style.setProperty("--cell", `${cellSize}px`);
+  const labels = () => groups().flatMap((group, n) => group.ends.map((end) =>
+    html("div", { class: n % 2 ? "label" : "label band", title: plain(nameOf(end)), onclick: () => pick([end]) },
+      data.ends[end].namespace ? html("span", {}, `${group.name}/`) : [], ownName(end))));
+  $("#rows").replaceChildren(...labels());
+  $("#columns").replaceChildren(...labels());
+  $("#lines").replaceChildren(...groups().flatMap(({ start }) => ["top", "left"].map((edge) =>
+    html("div", { style: `${edge}: ${start * cellSize}px; border-${edge}-width: 1px` }))));
+
+  // One pixel a cell, which the style enlarges.
+  const canvas = $("#cells canvas");
+  canvas.width = canvas.height = shown.length;
+  const context = canvas.getContext("2d");
+  const style = getComputedStyle(document.documentElement);
+  const colours = (data.cells ?? []).map((cell) => style.getPropertyValue(`--${cell.kind}`));
+  shown.forEach((from, row) => shown.forEach((to, column) => {
+    context.fillStyle = colours[data.grid[from][to]] ?? "#fff";
+    context.fillRect(column, row, 1, 1);
+  }));
+}
+
+function highlightGrid([from, to = from]) {
+  const [row, column] = [shown.indexOf(from), shown.indexOf(to)];
+  $("#cells").style.setProperty("--row", row);
+  $("#cells").style.setProperty("--column", column);
+  $("#across").hidden = row < 0;
+  $("#down").hidden = column < 0;
+  $("#mark").hidden = row < 0 || column < 0 || picked.length < 2;
+  document.querySelectorAll(".label.lit").forEach((label) => label.classList.remove("lit"));
+  $("#rows").children[row]?.classList.add("lit");
+  $("#columns").children[column]?.classList.add("lit");
+  $("#mark").scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
+function pairUnder(event) {
+  const box = $("#cells").getBoundingClientRect();
+  const at = (offset) => shown[Math.min(shown.length - 1, Math.max(0, Math.floor(offset / cellSize)))];
+  return [at(event.clientY - box.top), at(event.clientX - box.left)];
+}
+
+function moveInGrid(event) {
+  const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
+  if (!step || shown.length === 0) return;
+  event.preventDefault();
+  pick(step.map((by, axis) => shown[Math.min(shown.length - 1, Math.max(0, shown.indexOf(picked[axis] ?? picked[0]) + by))]));
+}
+
+// The graph: ends on a ring, by namespace, with edges bundled between namespaces.
+
+const polar = (angle, radius) => [Math.sin(angle) * radius, -Math.cos(angle) * radius];
+
+function ring() {
+  const runs = groups();
+  const slots = Math.max(1, shown.length + runs.length);
+  const fontSize = shown.length > 90 ? 10 : 12;
+  const longest = Math.min(22, Math.max(0, ...shown.map((end) => plain(ownName(end)).length)));
+  const margin = 34 + longest * fontSize * 0.56;
+  const room = Math.min($("#graph").clientWidth, $("#graph").clientHeight) / 2 - margin - 2;
+  // Rather than crowd its labels, the ring outgrows the window.
+  const radius = Math.max(room, 90, (slots * fontSize) / (2 * Math.PI) - 26);
+  const step = (2 * Math.PI) / slots;
+  const places = new Map();
+  runs.forEach((run, n) => {
+    run.middle = (run.start + n + (run.ends.length + 1) / 2) * step;
+    run.ends.forEach((end, k) => places.set(end, { angle: (run.start + n + k + 1) * step, run }));
+  });
+  return { runs, places, radius, step, fontSize, half: radius + margin };
+}
+
+function drawArc(run, n, { radius, step }) {
+  const sweep = Math.min(6.2, (run.ends.length + 0.6) * step);
+  const r = radius + 15;
+  // Text on the lower half runs the other way, to stand upright.
+  const turn = Math.cos(run.middle) < 0 ? -1 : 1;
+  const d = `M${polar(run.middle - (turn * sweep) / 2, r)}A${r},${r} 0 ${+(sweep > Math.PI)} ${+(turn > 0)} ${polar(run.middle + (turn * sweep) / 2, r)}`;
+  return svg("g", {}, svg("title", {}, run.name), svg("path", { id: `arc${n}`, class: "arc", d }),
+    svg("text", { class: "group" }, svg("textPath", { href: `#arc${n}`, startOffset: "50%" }, clip(run.name, Math.floor((sweep * r) / 6.2)))));
+}
+
+function drawNode(end, { places, radius, fontSize }) {
+  const { angle } = places.get(end);
+  const left = angle > Math.PI;
+  const open = data.ends[end].kind === "workload" && everyEnd.some((peer) => [cellAt(end, peer), cellAt(peer, end)].some((c) => c?.kind === "default"));
+  return svg("g", {
+    class: open ? "node open" : "node",
+    transform: `rotate(${(angle * 180) / Math.PI - 90}) translate(${radius})`,
+    onclick: () => pick([end]),
+    onmouseenter: () => { hint(nameOf(end)); if (picked.length === 0) highlightGraph([end]); },
+    onmouseleave: () => { if (picked.length === 0) highlightGraph([]); },
+  },
+  svg("circle", { r: fontSize * 0.3 }),
+  svg("text", { x: left ? -27 : 27, "font-size": fontSize, "text-anchor": left ? "end" : "start", transform: left ? "rotate(180)" : "" }, clip(ownName(end), 22)));
+}
+
+function drawEdge(from, to, { places, radius, step }) {
+  const [a, b] = [places.get(from), places.get(to)];
+  const bend = (place, other) => {
+    if (from === to) return polar(place.angle + (other === "end" ? -1 : 1) * Math.min(step, 0.12), radius - 40);
+    if (a.run === b.run) return polar(place.angle, radius * Math.max(0.3, 0.86 - Math.abs(a.angle - b.angle) * 0.5));
+    return polar((place.angle + 2 * place.run.middle) / 3, radius * 0.42);
+  };
+  const [start, first, second, tip] = [polar(a.angle, radius - 4), bend(a, "end"), bend(b, "start"), polar(b.angle, radius - 5)];
+  const d = `M${start}C${first} ${second} ${tip}`;
+  const heading = (Math.atan2(tip[1] - second[1], tip[0] - second[0]) * 180) / Math.PI;
+  return svg("g", { class: `edge ${cellAt(from, to).kind}`, onclick: () => pick([from, to]), onmouseenter: () => hint(pairText(from, to)) },
+    svg("path", { d }), svg("path", { d, class: "target" }),
+    svg("polygon", { points: "1,0 -8,3.2 -8,-3.2", transform: `translate(${tip}) rotate(${heading})` }));
+}
+
+function drawGraph() {
+  const layout = ring();
+  let pairs = shown.flatMap((from) => shown.filter((to) => byRule(cellAt(from, to))).map((to) => [from, to]));
+  if (pairs.length > mostEdges) {
+    hint(`${pairs.length} arrows are too many to draw: point at a name, or filter`);
+    pairs = [];
+  }
+  const nodes = new Map(shown.map((end) => [end, drawNode(end, layout)]));
+  const lit = svg("g", {});
+  const { half } = layout;
+  const picture = svg("svg", {
+    width: 2 * half, height: 2 * half, viewBox: [-half, -half, 2 * half, 2 * half].join(" "),
+    style: `--strength: ${Math.max(0.22, Math.min(0.75, 9 / Math.sqrt(pairs.length + 1)))}`,
+    onclick: (event) => { if (event.target === picture) pick([]); },
+  }, layout.runs.map((run, n) => drawArc(run, n, layout)), svg("g", {}, pairs.map((pair) => drawEdge(...pair, layout))), lit, [...nodes.values()]);
+  $("#graph").replaceChildren(picture);
+
+  highlightGraph = (ends) => {
+    const around = ends.length === 1 ? shown.flatMap((peer) => [[ends[0], peer], [peer, ends[0]]]) : ends.length === 2 ? [ends] : [];
+    const drawn = around.filter((pair) => pair.every((end) => nodes.has(end)) && isOpen(cellAt(...pair)));
+    const touched = new Set([...ends, ...drawn.flat()]);
+    lit.replaceChildren(...drawn.map((pair) => drawEdge(...pair, layout)));
+    for (const edge of lit.children) edge.classList.add("lit");
+    for (const [end, node] of nodes) node.classList.toggle("lit", touched.has(end));
+    picture.classList.toggle("focused", ends.length > 0);
+  };
+}
+
+// The frame
+
+function draw() {
+  const wanted = $("#filter").value.trim().toLowerCase();
+  const matching = everyEnd.filter((end) => nameOf(end).toLowerCase().includes(wanted));
+  const matches = new Set(matching);
+  shown = everyEnd.filter((end) => matches.has(end) || matching.some((m) => byRule(cellAt(m, end)) || byRule(cellAt(end, m))));
+  const workloads = everyEnd.filter((end) => data.ends[end].kind === "workload");
+  $("#summary").textContent = wanted
+    ? `matching: ${matching.length}, linked to them by rules: ${shown.length - matching.length}`
+    : `workloads: ${workloads.length}, namespaces: ${new Set(workloads.map(groupOf)).size}`;
+  hint("");
+  drawGrid();
+  drawGraph();
+  pick(picked);
+}
+
+function show(view) {
+  $("main").className = view;
+  for (const button of document.querySelectorAll("nav button")) button.setAttribute("aria-pressed", button.dataset.view === view);
+  draw();
+}
+
+$("#namespaces").append(...[...new Set(data.ends.flatMap((end) => end.namespace ?? []))].map((name) => html("option", { value: `${name}/` })));
+$("#notes").append(...data.notes.map((note) => html("li", {}, note)));
+$("#filter").oninput = draw;
+$("#cells").onclick = (event) => pick(pairUnder(event));
+$("#cells").onmousemove = (event) => hint(pairText(...pairUnder(event)));
+$("#grid").onkeydown = moveInGrid;
+for (const button of document.querySelectorAll("nav button")) button.onclick = () => show(button.dataset.view);
+addEventListener("keydown", (event) => event.key === "Escape" && pick([]));
+addEventListener("resize", draw);
+show(data.ends.length <= 30 && innerWidth >= 1400 ? "both" : "graph");

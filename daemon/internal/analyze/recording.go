@@ -1,0 +1,60 @@
+package analyze
+
+import (
+	"fmt"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+)
+
+// Recording gathers the connections that flow records tell of. The zero value is empty.
+type Recording struct {
+	connections map[sockets]*recorded
+}
+
+type recorded struct {
+	from, to *adminv1.Party
+	// refused holds each side's latest verdict. The sender's allowance alone is no connection.
+	refusedEgress, refusedIngress bool
+}
+
+// Add takes in a record, which must be no older than those before it.
+func (r *Recording) Add(f *adminv1.Flow) error {
+	switch f.Reason {
+	case adminv1.ReasonSpoofed, adminv1.ReasonMalformed, adminv1.ReasonOrphanFragment, adminv1.ReasonOwnNode:
+		// No rule has a say in these.
+		return nil
+	}
+	s, err := socketsOf(f.Protocol, f.Source, f.Destination)
+	switch {
+	case err != nil:
+		return err
+	case f.Verdict != adminv1.VerdictAllow && f.Verdict != adminv1.VerdictDeny && f.Verdict != adminv1.VerdictCut:
+		return fmt.Errorf("unknown verdict %q", f.Verdict)
+	case f.Direction != adminv1.DirectionEgress && f.Direction != adminv1.DirectionIngress:
+		return fmt.Errorf("unknown direction %q", f.Direction)
+	}
+	if r.connections == nil {
+		r.connections = map[sockets]*recorded{}
+	}
+	c := r.connections[s]
+	if c == nil {
+		c = &recorded{from: f.Source, to: f.Destination}
+		r.connections[s] = c
+	}
+	// Each node knows its own pod best: the other may not have heard of it yet.
+	if refused := f.Verdict != adminv1.VerdictAllow; f.Direction == adminv1.DirectionEgress {
+		c.from, c.refusedEgress = f.Source, refused
+	} else {
+		c.to, c.refusedIngress = f.Destination, refused
+	}
+	return nil
+}
+
+// AddConnection takes in an entry of the flow table, which may be older than any record.
+func (r *Recording) AddConnection(c *adminv1.Connection) error {
+	if c.Cut || c.Evictable && c.Direction == adminv1.DirectionEgress || FromOwnNode(c) {
+		// An unanswered entry may be one that the receiver denied.
+		return nil
+	}
+	return r.Add(&adminv1.Flow{Verdict: adminv1.VerdictAllow, Direction: c.Direction, Protocol: c.Protocol, Source: c.Source, Destination: c.Destination})
+}

@@ -1,0 +1,156 @@
+package ctl
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/encoding/protojson"
+	networkingv1 "k8s.io/api/networking/v1"
+	"sigs.k8s.io/yaml"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/analyze"
+)
+
+func (a *app) suggestCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "suggest -n NAMESPACE",
+		Short: "Write least-privilege NetworkPolicies from recorded flows",
+		Long: `Write NetworkPolicies that allow a namespace's recorded connections and DNS, and no more.
+
+It goes by the daemons' recent records and open connections, or by --flows. The
+cluster supplies the labels. Whatever was recorded is taken as wanted, so read
+the result. It exits 1 after a warning that it allows less or more than that.`,
+		Example: `  latchctl suggest -n shop > policies.yaml
+  latchctl suggest -n shop --flows week.jsonl -f manifests/
+  latchctl flows --since 1h -o json | latchctl suggest -n shop --flows -`,
+		Args: cobra.NoArgs,
+	}
+	var opts analyze.SuggestOptions
+	model, resolver, flags := a.modelFlags(cmd), dnsFlag(cmd), cmd.Flags()
+	flags.StringSliceVarP(&opts.Namespaces, "namespace", "n", nil, "the namespaces to write policies for")
+	flags.BoolVar(&opts.IncludeDenied, "include-denied", false, "also allow the connections that policy denied")
+	files := flags.StringArray("flows", nil, "read records from this file of JSON lines, or - for standard input; may be repeated, oldest first")
+	_ = cmd.MarkFlagRequired("namespace")
+	complete(cmd, "namespace", model.namespaceNames)
+
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if opts.DNS, err = analyze.ParseDNS(*resolver); err != nil {
+			return fmt.Errorf("--dns: %w", err)
+		}
+		recording, err := a.record(cmd.Context(), model, *files)
+		if err != nil {
+			return err
+		}
+		state, err := model.load(cmd.Context())
+		if err != nil {
+			return err
+		}
+		if err := checkNamespaces(opts.Namespaces, state); err != nil {
+			return err
+		}
+		suggestion, err := analyze.Suggest(state, recording, opts)
+		if err != nil {
+			return err
+		}
+		for _, warning := range suggestion.Warnings {
+			a.errOut.linef("warning: %s", warning)
+		}
+		a.errOut.notes(suggestion.Notes)
+		return outcome(len(suggestion.Warnings) == 0, a.printPolicies(suggestion.Policies))
+	}
+	return cmd
+}
+
+// record gathers the connections in files or, with none, those that the daemons know of.
+// It fails if one does not answer, since its pods' traffic would be forbidden.
+func (a *app) record(ctx context.Context, model *modelSource, files []string) (*analyze.Recording, error) {
+	recording := &analyze.Recording{}
+	switch {
+	case slices.Contains(files, "-") && slices.Contains(model.files, "-"):
+		return nil, errors.New("standard input can hold the cluster or the flows, not both")
+	case len(files) > 0:
+		for _, path := range files {
+			if err := a.readFlows(recording, path); err != nil {
+				return nil, err
+			}
+		}
+		return recording, nil
+	case !model.live():
+		return nil, errors.New("there is no daemon to ask for flows: name a file of them with --flows")
+	}
+	connections, err := a.connections(ctx, nil)
+	if err != nil {
+		return nil, err
+	}
+	flows, err := a.recentFlows(ctx, &adminv1.StreamFlowsRequest{})
+	for _, c := range connections {
+		err = errors.Join(err, recording.AddConnection(c))
+	}
+	for _, flow := range flows {
+		err = errors.Join(err, recording.Add(flow))
+	}
+	return recording, err
+}
+
+func (a *app) readFlows(recording *analyze.Recording, path string) error {
+	in := a.stdin
+	if path == "-" {
+		path = "standard input"
+	} else {
+		file, err := os.Open(path)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		in = file
+	}
+	defer a.errOut.progressf("")
+	lines := bufio.NewScanner(in)
+	lines.Buffer(nil, 1<<20)
+	for number := 1; lines.Scan(); number++ {
+		if number%20000 == 0 {
+			a.errOut.progressf("read %d records of %s", number, path)
+		}
+		if len(bytes.TrimSpace(lines.Bytes())) == 0 {
+			continue
+		}
+		flow := &adminv1.Flow{}
+		err := protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(lines.Bytes(), flow)
+		if err == nil {
+			err = recording.Add(flow)
+		}
+		if err != nil {
+			return fmt.Errorf("%s:%d: not a flow record as `flows -o json` prints them: %w", path, number, err)
+		}
+	}
+	if err := lines.Err(); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+func (a *app) printPolicies(policies []*networkingv1.NetworkPolicy) error {
+	if a.format == formatJSON {
+		a.out.document(struct {
+			APIVersion string                        `json:"apiVersion"`
+			Kind       string                        `json:"kind"`
+			Items      []*networkingv1.NetworkPolicy `json:"items"`
+		}{"v1", "List", policies})
+		return nil
+	}
+	for _, p := range policies {
+		text, err := yaml.Marshal(p)
+		if err != nil {
+			return err
+		}
+		a.out.lines("---\n" + string(text))
+	}
+	return nil
+}
