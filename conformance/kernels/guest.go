@@ -11,9 +11,17 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
-const qemu = "qemu-system-x86_64"
+const (
+	qemu          = "qemu-system-x86_64"
+	kernelOptions = "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check"
+	// slowdown stretches the tests' waits, on top of this machine's LATCH_SLOW.
+	// The kernel hands the setting to init as part of its environment.
+	slowdown = 3
+)
 
 // boot starts the kernel in kernelDir with the tests as its initramfs, and
 // returns nil only if the guest says that they passed.
@@ -34,7 +42,7 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "2", "-m", "3G",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(kernelDir, imageFile), "-initrd", initramfs,
-		"-append", "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check")
+		"-append", fmt.Sprint(kernelOptions, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
 	cmd.Stderr = os.Stderr
 	console, err := cmd.StdoutPipe()
 	if err != nil {

@@ -14,7 +14,7 @@ func awaitAdoption(t *testing.T, node *lab.Node, pods uint32) {
 }
 
 func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, bridged), func(t *testing.T, s *site, n network) {
 		node := s.patientNode(lab.NodeConfig{Primary: n.primary(t), NoLatch: true, NoDaemon: true, Flags: quickChecks})
 		w := s.workload(node)
 		w.addQdiscs()

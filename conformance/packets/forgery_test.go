@@ -15,7 +15,7 @@ import (
 )
 
 func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, bridged), func(t *testing.T, s *site, n network) {
 		node := s.node(lab.NodeConfig{Primary: n.primary(t), Flags: []string{"--routing-namespaces=vpn"}})
 		far := deafPuppet(t, s.outside(1))
 		// The forger is not isolated: the check must hold for every pod.

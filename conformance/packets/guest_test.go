@@ -15,11 +15,17 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/proxy"
 )
 
+// Under emulation the tests wait less for clocks than for the CPU.
+const testsAtOnce = 3
+
 // A guest tests the hooks that its kernel gets, and what the build machines lack.
 var (
 	hookSets   = []hookSet{bestHooks}
 	proxyModes = []proxy.Mode{proxy.IPTables, proxy.NFTables, proxy.IPVS}
 )
+
+// affordable keeps the last of some networks, since each start of latchd takes seconds here.
+func affordable(networks ...network) []network { return networks[len(networks)-1:] }
 
 func TestSCTPAssociations(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {

@@ -102,7 +102,7 @@ func checkErrors(t *testing.T, l lane) {
 
 func TestUploadAcrossANarrowerLink(t *testing.T) {
 	const narrowMTU = 1300
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, bridged), func(t *testing.T, s *site, n network) {
 		node := s.node(lab.NodeConfig{Primary: n.primary(t)})
 		direct, backend := s.outside(1), s.outside(2)
 		s.enforce(ingress("client"), egress("client", hosts(direct, backend)))

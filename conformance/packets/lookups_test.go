@@ -12,7 +12,7 @@ import (
 // A resolver sends its A and AAAA queries back to back from one socket, so both
 // can be on their way, to different replicas, before either has a flow.
 func TestPairedLookupsLoseNoMoreThanWithoutLatch(t *testing.T) {
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, bridged), func(t *testing.T, s *site, n network) {
 		s.enforce(ingress("client"), ingress("dns", pods("client")))
 		without := lostLookups(t, s, s.plainNode(n.primary(t)))
 		with := lostLookups(t, s, s.node(lab.NodeConfig{Primary: n.primary(t)}))

@@ -184,15 +184,18 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 	})
 }
 
+// This one runs alone, before the others, so on a fresh kernel it is latchd that has the modules loaded.
 func TestEachKernelGetsItsHooks(t *testing.T) {
-	t.Parallel()
 	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
 	must(t, err)
 	var major, minor int
 	_, err = fmt.Sscanf(string(release), "%d.%d", &major, &minor)
 	must(t, err)
 
-	got := status(t, newSite(t, bestHooks).node(lab.NodeConfig{}))
+	s := newSite(t, bestHooks)
+	node := s.node(lab.NodeConfig{})
+	s.pod(node, "first")
+	got := status(t, node)
 	tc, verdict := "clsact", "xt_bpf"
 	if version := major*100 + minor; version >= 606 {
 		tc, verdict = "tcx", "netfilter"

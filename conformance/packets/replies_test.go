@@ -95,7 +95,7 @@ func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*ne
 }
 
 func TestNodeReachesAPodThatDeniesEverything(t *testing.T) {
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, bridged), func(t *testing.T, s *site, n network) {
 		node, other := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.plainNode(lab.PTP)
 		s.enforce(isolated("sealed"))
 		pod := s.pod(node, "sealed")

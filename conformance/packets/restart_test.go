@@ -215,7 +215,7 @@ func TestALostRunFolderLosesNoPod(t *testing.T) {
 }
 
 func TestSelectorsReachAcrossNodesAfterAnUpgrade(t *testing.T) {
-	onEach(t, []network{routed, overlay}, func(t *testing.T, s *site, n network) {
+	onEach(t, affordable(routed, overlay), func(t *testing.T, s *site, n network) {
 		here, there := s.patientNode(lab.NodeConfig{Primary: n.primary(t)}), s.patientNode(lab.NodeConfig{Primary: n.primary(t)})
 		n.join(t, here, there)
 		s.enforce(mayCall("client", "server"))

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -22,8 +23,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(echoServerVar) != "" {
 		runEchoServer()
 	}
-	// These tests mostly wait, so more can run at once than there are CPUs.
-	_ = flag.Set("test.parallel", "6")
+	_ = flag.Set("test.parallel", strconv.Itoa(testsAtOnce))
 	lab.Main(m)
 }
 
