@@ -214,7 +214,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	bool passed = way == EGRESS ? leaving(skb, v) : arriving(skb, v);
 	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
 		note_first_fragment(v, passed);
-	return passed && !(way == INGRESS && v->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, v));
+	return passed;
 }
 
 static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
@@ -224,6 +224,8 @@ static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
 		skb->tc_index = 0; // whatever the pod put there
 	if (!begin(&v))
 		return TC_ACT_SHOT;
+	if (!passes(skb, &v, way) && !v.state->disabled)
+		return TC_ACT_SHOT;
 	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
-	return passes(skb, &v, way) || v.state->disabled ? TC_ACT_UNSPEC : TC_ACT_SHOT;
+	return way == INGRESS ? hand_to_pod(skb, &v) : TC_ACT_UNSPEC;
 }
