@@ -24,14 +24,14 @@ const (
 // DNSTap receives the frames from port 53 to pods under a domain-name rule.
 // They wait for it only while it serves.
 type DNSTap struct {
-	d       *Datapath
-	device  *os.File
-	ifindex int
-	socket  int
-	buffer  [1 << 17]byte
+	d      *Datapath
+	device *os.File
+	socket int
+	buffer [1 << 17]byte
 }
 
-// OpenDNSTap makes a tap device, which goes when the process does.
+// OpenDNSTap makes a tap device, which goes when the process does. Until Serve,
+// answers reach their pods at once and the device collects copies.
 func (d *Datapath) OpenDNSTap() (*DNSTap, error) {
 	device := &netlink.Tuntap{
 		LinkAttrs: netlink.LinkAttrs{Name: "latch-dns%d"},
@@ -41,48 +41,61 @@ func (d *Datapath) OpenDNSTap() (*DNSTap, error) {
 		return nil, fmt.Errorf("make a tap device (needs /dev/net/tun): %w", err)
 	}
 	socket, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	t := &DNSTap{d: d, device: device.Fds[0], ifindex: device.Index, socket: socket}
+	t := &DNSTap{d: d, device: device.Fds[0], socket: socket}
 	const noAddresses = 1
 	_ = netlink.LinkSetIP6AddrGenMode(device, noAddresses) // fails on a node without IPv6
 	err = errors.Join(err, unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_MARK, releasedMark),
-		netlink.LinkSetTxQLen(device, 1<<14), netlink.LinkSetUp(device))
+		// Answers that queue behind one pod's bandwidth limit must leave room for the others'.
+		unix.SetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 16<<20),
+		netlink.LinkSetTxQLen(device, 1<<14), netlink.LinkSetUp(device), t.lease(0))
 	if err != nil {
 		t.Close()
 		return nil, fmt.Errorf("set up %s: %w", device.Name, err)
 	}
+	atomic.StoreUint32(&d.state.DnsIfindex, uint32(device.Index))
 	return t, nil
+}
+
+// lease has answers wait for the daemon from now until the time has passed.
+func (t *DNSTap) lease(duration time.Duration) error {
+	now, err := t.d.now()
+	if err == nil {
+		atomic.StoreUint64(&t.d.state.DnsLease, now+t.d.jiffies(duration)-1)
+	}
+	return err
 }
 
 // Serve calls f with each frame until ctx ends, and then sends the frame on
 // through the veth that f returns, unless that is zero.
 func (t *DNSTap) Serve(ctx context.Context, f func(frame []byte) (ifindex int)) error {
-	atomic.StoreUint32(&t.d.state.DnsIfindex, uint32(t.ifindex))
 	for ctx.Err() == nil {
-		now, err := t.d.now()
-		if err != nil {
+		if err := t.lease(dnsLease); err != nil {
 			return err
 		}
-		atomic.StoreUint64(&t.d.state.DnsLease, now+t.d.jiffies(dnsLease))
-		if err := t.relay(dnsRenewal, f); err != nil {
+		if _, err := t.relay(dnsRenewal, f); err != nil {
 			return err
 		}
 	}
 	// Answers that are already waiting still go out.
 	atomic.StoreUint32(&t.d.state.DnsIfindex, 0)
-	return t.relay(50*time.Millisecond, f)
+	for {
+		if frames, err := t.relay(50*time.Millisecond, f); frames == 0 || err != nil {
+			return err
+		}
+	}
 }
 
-func (t *DNSTap) relay(duration time.Duration, f func([]byte) int) error {
+func (t *DNSTap) relay(duration time.Duration, f func([]byte) int) (frames int, _ error) {
 	if err := t.device.SetReadDeadline(time.Now().Add(duration)); err != nil {
-		return err
+		return 0, err
 	}
-	for {
+	for ; ; frames++ {
 		n, err := t.device.Read(t.buffer[:])
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			return nil
+			return frames, nil
 		}
 		if err != nil {
-			return fmt.Errorf("read the tap device: %w", err)
+			return frames, fmt.Errorf("read the tap device: %w", err)
 		}
 		frame := t.buffer[:n]
 		if ifindex := f(frame); ifindex != 0 {

@@ -1,6 +1,7 @@
 package dnsnames
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -41,6 +42,9 @@ func readAnswer(message []byte) []binding {
 		if err != nil {
 			break
 		}
+		if record.Header.Class != dnsmessage.ClassINET {
+			continue
+		}
 		name, ttl := canonical(record.Header.Name), time.Duration(max(int32(record.Header.TTL), 0))*time.Second
 		switch body := record.Body.(type) {
 		case *dnsmessage.CNAMEResource:
@@ -53,10 +57,13 @@ func readAnswer(message []byte) []binding {
 	}
 
 	chain := []string{canonical(questions[0].Name)}
-	for len(chain) <= maxAliases {
+	for {
 		next, aliased := aliases[chain[len(chain)-1]]
 		if !aliased {
 			break
+		}
+		if len(chain) > maxAliases {
+			return nil
 		}
 		chain = append(chain, next.target)
 	}
@@ -73,12 +80,18 @@ func readAnswer(message []byte) []binding {
 	return found
 }
 
+// canonical gives a name the form of Peer.Domain. Bytes that are not printable
+// ASCII are escaped as in a zone file, since the name ends up on terminals.
 func canonical(name dnsmessage.Name) string {
-	// Only ASCII has case in DNS, and Unicode's would fold other names into ours.
-	text := name.Data[:name.Length]
-	for i, c := range text {
-		if 'A' <= c && c <= 'Z' {
-			text[i] += 'a' - 'A'
+	var text []byte
+	for _, c := range name.Data[:name.Length] {
+		switch {
+		case 'A' <= c && c <= 'Z':
+			text = append(text, c+'a'-'A')
+		case c <= ' ' || c > '~' || c == '\\':
+			text = fmt.Appendf(text, `\%03d`, c)
+		default:
+			text = append(text, c)
 		}
 	}
 	return strings.TrimSuffix(string(text), ".")

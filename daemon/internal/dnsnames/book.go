@@ -9,11 +9,13 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
 
-// A pod can have this many pairs of name and address, or its equal share of
-// the node's if that is less. From half of that on, the oldest are trimmed.
+// A pod can have this many pairs of name and address, or its equal share of the
+// node's if that is less. At three quarters of that it is crowded, and all but
+// the newest half expire. The kernel has room for the node's twice, since a
+// change of policy writes new rows beside the old.
 const (
 	podLimit  = 4096
-	nodeLimit = 60000
+	nodeLimit = 65536
 )
 
 type pair struct {
@@ -21,115 +23,140 @@ type pair struct {
 	name string
 }
 
+type entry struct {
+	pair
+	expiry  time.Time
+	expired bool
+	heard   uint64 // higher for a later answer
+}
+
 // book is what each pod has learned, and until when. It notes what changes.
 type book struct {
 	pods    map[cluster.PodID]*page
+	size    int
+	heard   uint64
 	changed map[cluster.Resolution]bool
-	checked time.Time // what had expired by then has been noted
 }
 
 type page struct {
-	expiry map[netip.Addr]map[string]time.Time
-	size   int
+	entries map[netip.Addr]map[string]*entry
+	size    int
 }
 
 func newBook() *book {
 	return &book{pods: map[cluster.PodID]*page{}, changed: map[cluster.Resolution]bool{}}
 }
 
+func (p *page) oldestFirst() []*entry {
+	list := make([]*entry, 0, p.size)
+	for _, names := range p.entries {
+		for _, e := range names {
+			list = append(list, e)
+		}
+	}
+	slices.SortFunc(list, func(a, b *entry) int { return cmp.Compare(a.heard, b.heard) })
+	return list
+}
+
 func (b *book) limit() int { return min(podLimit, nodeLimit/max(len(b.pods), 1)) }
 
-// add reports whether there was room. An earlier answer's TTL is never cut short.
-func (b *book) add(pod cluster.PodID, learned pair, expiry time.Time) bool {
+func (b *book) crowded(pod cluster.PodID) bool {
+	p := b.pods[pod]
+	return p != nil && p.size > b.limit()*3/4
+}
+
+func (b *book) hasRoom(pod cluster.PodID, learned pair) bool {
+	p := b.pods[pod]
+	if p != nil && p.entries[learned.addr][learned.name] != nil {
+		return true
+	}
+	return b.size < nodeLimit && (p == nil || p.size < b.limit())
+}
+
+// put reports whether the pair now lasts longer. An earlier answer's TTL is never cut short.
+func (b *book) put(pod cluster.PodID, learned pair, expiry time.Time) bool {
 	p := b.pods[pod]
 	if p == nil {
-		p = &page{expiry: map[netip.Addr]map[string]time.Time{}}
+		p = &page{entries: map[netip.Addr]map[string]*entry{}}
 		b.pods[pod] = p
 	}
-	old, known := p.expiry[learned.addr][learned.name]
-	if !known {
-		if p.size >= b.limit() {
-			return false
-		}
-		if p.size++; p.expiry[learned.addr] == nil {
-			p.expiry[learned.addr] = map[string]time.Time{}
-		}
+	if p.entries[learned.addr] == nil {
+		p.entries[learned.addr] = map[string]*entry{}
 	}
-	if expiry.After(old) {
-		p.expiry[learned.addr][learned.name] = expiry
+	e := p.entries[learned.addr][learned.name]
+	if e == nil {
+		e = &entry{pair: learned, expired: true}
+		p.entries[learned.addr][learned.name] = e
+		p.size++
+		b.size++
 	}
-	if !old.After(b.checked) {
-		b.changed[cluster.Resolution{Pod: pod, Addr: learned.addr}] = true
+	b.heard++
+	e.heard = b.heard
+	if !e.expired && !expiry.After(e.expiry) {
+		return false
 	}
+	e.expiry = expiry
+	b.mark(pod, e, false)
 	return true
 }
 
-// each may remove the pair that it is given.
-func (b *book) each(f func(pod cluster.PodID, learned pair, expiry time.Time)) {
-	for pod, p := range b.pods {
-		for addr, names := range p.expiry {
-			for name, expiry := range names {
-				f(pod, pair{addr, name}, expiry)
-			}
-		}
+func (b *book) mark(pod cluster.PodID, e *entry, expired bool) {
+	if e.expired != expired {
+		e.expired = expired
+		b.changed[cluster.Resolution{Pod: pod, Addr: e.addr}] = true
 	}
 }
 
 func (b *book) remove(pod cluster.PodID, learned pair) {
 	p := b.pods[pod]
-	if delete(p.expiry[learned.addr], learned.name); len(p.expiry[learned.addr]) == 0 {
-		delete(p.expiry, learned.addr)
+	if delete(p.entries[learned.addr], learned.name); len(p.entries[learned.addr]) == 0 {
+		delete(p.entries, learned.addr)
 	}
+	b.size--
 	if p.size--; p.size == 0 {
 		delete(b.pods, pod)
 	}
 	b.changed[cluster.Resolution{Pod: pod, Addr: learned.addr}] = true
 }
 
-// expire notes the pairs whose time has come.
+// expire ends the pairs whose time has come, and the older ones of a crowded pod.
 func (b *book) expire(now time.Time) {
-	b.each(func(pod cluster.PodID, learned pair, expiry time.Time) {
-		if !expiry.After(now) && expiry.After(b.checked) {
-			b.changed[cluster.Resolution{Pod: pod, Addr: learned.addr}] = true
+	for pod, p := range b.pods {
+		for _, names := range p.entries {
+			for _, e := range names {
+				if !e.expiry.After(now) {
+					b.mark(pod, e, true)
+				}
+			}
 		}
-	})
-	b.checked = now
-}
-
-func (b *book) crowded() bool {
-	for _, p := range b.pods {
-		if p.size > b.limit()/2 {
-			return true
+		if !b.crowded(pod) {
+			continue
+		}
+		fresh := slices.DeleteFunc(p.oldestFirst(), func(e *entry) bool { return e.expired })
+		for _, e := range fresh[:max(len(fresh)-b.limit()/2, 0)] {
+			e.expiry = now
+			b.mark(pod, e, true)
 		}
 	}
-	return false
 }
 
-// trim removes the pairs that had expired by a time, and those of a crowded
-// pod that expire first, but never the last for an address that is in use.
-func (b *book) trim(by time.Time, inUse map[cluster.Resolution]bool) {
-	type entry struct {
-		pair
-		expiry time.Time
-	}
-	entries := map[cluster.PodID][]entry{}
-	b.each(func(pod cluster.PodID, learned pair, expiry time.Time) {
-		entries[pod] = append(entries[pod], entry{learned, expiry})
-	})
-	keep := b.limit() / 2
-	for pod, list := range entries {
-		slices.SortFunc(list, func(x, y entry) int { return cmp.Or(x.expiry.Compare(y.expiry), x.addr.Compare(y.addr)) })
-		p := b.pods[pod]
-		// Unused addresses go first. Then, names that share an address with others.
-		for _, used := range []bool{false, true} {
-			for _, e := range list {
-				if inUse[cluster.Resolution{Pod: pod, Addr: e.addr}] != used {
-					continue
+// trim removes the pods that rules does not list, and the expired pairs on which
+// no open connection can rest. For an address that is in use, a crowded pod
+// keeps just enough names to match the same rules.
+func (b *book) trim(rules map[cluster.PodID][]cluster.Peer, inUse map[cluster.Resolution]bool) {
+	for pod, p := range b.pods {
+		peers, present := rules[pod]
+		crowded, covered := b.crowded(pod), map[pair]bool{}
+		for _, e := range slices.Backward(p.oldestFirst()) {
+			used := inUse[cluster.Resolution{Pod: pod, Addr: e.addr}]
+			needed := used && !crowded
+			for _, peer := range peers {
+				if key := (pair{e.addr, peer.Domain}); used && !covered[key] && peer.MatchesDomain(e.name) {
+					covered[key], needed = true, true
 				}
-				spare := !used || len(p.expiry[e.addr]) > 1
-				if spare && p.size > keep || !used && !e.expiry.After(by) {
-					b.remove(pod, e.pair)
-				}
+			}
+			if !present || e.expired && !needed {
+				b.remove(pod, e.pair)
 			}
 		}
 	}
@@ -141,15 +168,15 @@ func (b *book) takeChanges() map[cluster.Resolution]*cluster.Names {
 	for r := range b.changed {
 		changes[r] = nil
 		p := b.pods[r.Pod]
-		if p == nil || p.expiry[r.Addr] == nil {
+		if p == nil || p.entries[r.Addr] == nil {
 			continue
 		}
 		names := &cluster.Names{}
-		for name, expiry := range p.expiry[r.Addr] {
-			if expiry.After(b.checked) {
-				names.Fresh = append(names.Fresh, name)
-			} else {
+		for name, e := range p.entries[r.Addr] {
+			if e.expired {
 				names.Expired = append(names.Expired, name)
+			} else {
+				names.Fresh = append(names.Fresh, name)
 			}
 		}
 		changes[r] = names

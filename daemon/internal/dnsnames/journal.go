@@ -28,7 +28,8 @@ func lineOf(pod cluster.PodID, learned pair, expiry time.Time) line {
 	return line{pod.Namespace, pod.Name, pod.UID, learned.name, learned.addr, expiry}
 }
 
-// load passes over a line that a killed daemon left unfinished.
+// load passes over a line that a killed daemon left unfinished. It applies no
+// limit, since open connections may rest on what an earlier daemon had room for.
 func (j journal) load(b *book) error {
 	data, err := os.ReadFile(string(j))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -37,22 +38,27 @@ func (j journal) load(b *book) error {
 	for text := range bytes.Lines(data) {
 		var l line
 		if json.Unmarshal(text, &l) == nil && l.Addr.IsValid() {
-			b.add(cluster.PodID{Key: cluster.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}, pair{l.Addr, l.Name}, l.Expiry)
+			b.put(cluster.PodID{Key: cluster.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}, pair{l.Addr, l.Name}, l.Expiry)
 		}
 	}
 	return nil
 }
 
 func (j journal) add(lines []line) error {
+	if len(lines) == 0 {
+		return nil
+	}
 	return write(string(j), os.O_APPEND, lines)
 }
 
 // rewrite leaves only what the book has.
 func (j journal) rewrite(b *book) error {
 	var lines []line
-	b.each(func(pod cluster.PodID, learned pair, expiry time.Time) {
-		lines = append(lines, lineOf(pod, learned, expiry))
-	})
+	for pod, p := range b.pods {
+		for _, e := range p.oldestFirst() {
+			lines = append(lines, lineOf(pod, e.pair, e.expiry))
+		}
+	}
 	next := string(j) + ".next"
 	if err := write(next, os.O_TRUNC, lines); err != nil {
 		return err

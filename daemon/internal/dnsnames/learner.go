@@ -30,8 +30,9 @@ type Config struct {
 
 const (
 	maxTTL = 24 * time.Hour
-	// Finding out which expired addresses are in use means reading every flow.
-	trimInterval = 30 * time.Second
+
+	// Status names problems by these.
+	tapJob, bookJob = "domain names", "learned names"
 )
 
 // Learner keeps the model's resolved names.
@@ -40,7 +41,9 @@ type Learner struct {
 	manager  *endpoint.Manager
 	datapath *datapath.Datapath
 	log      *slog.Logger
-	streams  streams
+	crowded  chan struct{} // asks for a trim
+	// Only receive uses these.
+	fragments, streams buffers
 
 	mu      sync.Mutex
 	book    *book
@@ -52,7 +55,8 @@ type Learner struct {
 func New(config Config, runDir string, manager *endpoint.Manager, dp *datapath.Datapath, log *slog.Logger) (*Learner, error) {
 	l := &Learner{
 		config: config, manager: manager, datapath: dp, log: log,
-		streams: streams{}, book: newBook(), journal: journal(endpoint.NamesFile(runDir)),
+		crowded: make(chan struct{}, 1), fragments: buffers{}, streams: buffers{},
+		book: newBook(), journal: journal(endpoint.NamesFile(runDir)),
 	}
 	if err := l.journal.load(l.book); err != nil {
 		return nil, fmt.Errorf("read the learned names: %w", err)
@@ -66,25 +70,36 @@ func (l *Learner) Run(ctx context.Context) {
 	var tending sync.WaitGroup
 	defer tending.Wait()
 	tending.Go(func() { l.tend(ctx) })
-	// Until then the rules are not known, and answers are better left alone.
+	for ctx.Err() == nil {
+		err := l.serve(ctx)
+		if !l.wanted() {
+			err = nil
+		}
+		l.manager.Note(tapJob, err)
+		pause(ctx, 2*time.Second)
+	}
+}
+
+func (l *Learner) serve(ctx context.Context) error {
+	tap, err := l.datapath.OpenDNSTap()
+	if err != nil {
+		return err
+	}
+	defer tap.Close()
+	l.manager.Note(tapJob, nil)
+	// Until the rules are known, answers are better left to pass.
 	select {
 	case <-l.manager.Started():
+		return tap.Serve(ctx, l.receive)
 	case <-ctx.Done():
+		return nil
 	}
-	for ctx.Err() == nil {
-		tap, err := l.datapath.OpenDNSTap()
-		if err == nil {
-			l.manager.Note("domain names", nil)
-			err = tap.Serve(ctx, l.receive)
-			tap.Close()
-		}
-		if l.wanted() {
-			l.manager.Note("domain names", err)
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(2 * time.Second):
-		}
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
 	}
 }
 
@@ -113,24 +128,32 @@ func domainPeers(s *cluster.State, pod *cluster.Pod) (peers []cluster.Peer) {
 
 // receive learns from a frame, and returns the veth that it was on its way to.
 func (l *Learner) receive(frame []byte) (ifindex int) {
-	s, ok := parseFrame(frame)
+	p, ok := parseFrame(frame)
 	if !ok {
 		return 0
 	}
-	e, ok := l.manager.EndpointAt(s.to.Addr())
+	e, ok := l.manager.EndpointAt(p.to)
 	if !ok {
 		return 0
 	}
 	for _, i := range e.Interfaces {
-		if slices.Contains(i.Addrs, s.to.Addr()) {
+		if slices.Contains(i.Addrs, p.to) {
 			ifindex = i.Index
 		}
 	}
-	// The flow knows that the pod asked, and who stands behind a Service.
+	// Parts go on at once. The pod can use none until it has the last.
+	s, ok := parseSegment(l.fragments.defragment(p))
+	if !ok {
+		return ifindex
+	}
+	// The flow knows who stands behind a Service.
 	q, _ := l.datapath.Question(datapath.Tuple{Pod: e.Interfaces[0].Index, Local: s.to, Remote: s.from, Protocol: s.protocol})
+	if !q.Egress {
+		return 0 // a copy so old that its flow has gone
+	}
 	var peers []cluster.Peer
 	l.manager.View(func(state *cluster.State) {
-		if q.Egress && l.trusts(state, s.from.Addr(), q.Peer) {
+		if l.trusts(state, s.from.Addr(), q.Peer) {
 			peers = domainPeers(state, e.Pod)
 		}
 	})
@@ -150,7 +173,7 @@ func (l *Learner) receive(frame []byte) (ifindex int) {
 		}
 	}
 	if wanted != nil {
-		l.manager.Note("learned names", l.learn(e.Pod.ID(), wanted))
+		l.manager.Note(bookJob, l.learn(e.Pod.ID(), wanted))
 	}
 	return ifindex
 }
@@ -168,11 +191,18 @@ func (l *Learner) learn(pod cluster.PodID, bindings []binding) error {
 	defer l.mu.Unlock()
 	var lines []line
 	for _, b := range bindings {
-		learned, expiry := pair{b.addr, b.name}, time.Now().Add(min(max(b.ttl, l.config.MinTTL, time.Second), maxTTL))
-		if l.book.add(pod, learned, expiry) {
-			lines = append(lines, lineOf(pod, learned, expiry))
-		} else {
+		// In whole seconds, so that a name asked for without pause costs one line a second.
+		learned, expiry := pair{b.addr, b.name}, time.Now().Add(min(max(b.ttl, l.config.MinTTL, time.Second), maxTTL)+time.Second).Truncate(time.Second)
+		if !l.book.hasRoom(pod, learned) {
 			l.refused++
+		} else if l.book.put(pod, learned, expiry) {
+			lines = append(lines, lineOf(pod, learned, expiry))
+		}
+	}
+	if l.book.crowded(pod) {
+		select {
+		case l.crowded <- struct{}{}:
+		default:
 		}
 	}
 	return errors.Join(l.journal.add(lines), l.commit())
@@ -189,65 +219,4 @@ func (l *Learner) commit() error {
 			s.SetResolved(r, names)
 		}
 	})
-}
-
-// tend expires and trims the book until ctx ends.
-func (l *Learner) tend(ctx context.Context) {
-	var trimmed time.Time
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(time.Second):
-		}
-		if l.manager.Ready() != nil {
-			continue
-		}
-		now := time.Now()
-		l.mu.Lock()
-		l.book.expire(now)
-		due := l.book.crowded() || len(l.book.pods) > 0 && now.Sub(trimmed) > trimInterval
-		err := l.commit()
-		l.mu.Unlock()
-		if due {
-			trimmed = now
-			l.manager.Note("learned names", errors.Join(err, l.trim(now)))
-		}
-	}
-}
-
-// trim drops what had expired by a time, so that every flow that it allowed can be seen.
-func (l *Learner) trim(by time.Time) error {
-	pods := map[int]cluster.PodID{}
-	for _, e := range l.manager.Endpoints() {
-		pods[e.Interfaces[0].Index] = e.Pod.ID()
-	}
-	inUse := map[cluster.Resolution]bool{}
-	err := l.datapath.Flows(func(f datapath.Flow) {
-		if f.Question.Egress && f.Stage != datapath.Closed && f.Stage != datapath.Reset {
-			inUse[cluster.Resolution{Pod: pods[f.Tuple.Pod], Addr: f.Question.Peer}] = true
-		}
-	})
-	if err != nil {
-		return err
-	}
-
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	// Asked again, since a pod may have started and learned meanwhile.
-	present := map[cluster.PodID]bool{}
-	for _, e := range l.manager.Endpoints() {
-		present[e.Pod.ID()] = true
-	}
-	l.book.each(func(pod cluster.PodID, learned pair, _ time.Time) {
-		if !present[pod] {
-			l.book.remove(pod, learned)
-		}
-	})
-	l.book.trim(by, inUse)
-	if l.refused > 0 {
-		l.log.Warn("pods at their limit of learned addresses were denied more", "addresses", l.refused)
-		l.refused = 0
-	}
-	return errors.Join(l.commit(), l.journal.rewrite(l.book))
 }
