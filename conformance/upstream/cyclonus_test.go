@@ -83,8 +83,9 @@ func (c *cellCount) check(t *testing.T, result *connectivity.Result) {
 		c.Steps++
 		if len(step.KubeProbes) > 1 {
 			c.RetriedSteps++
-			wrong := step.Comparison(0).ValueCounts(true)[connectivity.DifferentComparison]
-			t.Logf("step %d of %q was probed again: %d pairs of pods differed at first", i+1, result.TestCase.Description, wrong)
+			wrong := firstDifferences(step)
+			t.Logf("step %d of %q was probed again; at first %d cells differed, such as %q",
+				i+1, result.TestCase.Description, len(wrong), wrong[:min(len(wrong), 6)])
 		}
 		table := step.LastKubeProbe()
 		for _, pair := range table.Wrapped.Keys() {
@@ -103,4 +104,16 @@ func (c *cellCount) check(t *testing.T, result *connectivity.Result) {
 			}
 		}
 	}
+}
+
+func firstDifferences(step *connectivity.StepResult) (cells []string) {
+	table := step.KubeProbes[0]
+	for _, pair := range table.Wrapped.Keys() {
+		for port, cell := range table.Get(pair.From, pair.To).JobResults {
+			if pair.From != pair.To && cell.Combined != step.SimulatedProbe.Get(pair.From, pair.To).JobResults[port].Combined {
+				cells = append(cells, fmt.Sprintf("%s to %s on %s: %s", pair.From, pair.To, port, cell.Combined))
+			}
+		}
+	}
+	return cells
 }

@@ -152,6 +152,9 @@ func (c *cyclonusCluster) ExecuteRemoteCommand(namespace, pod, container string,
 		answer := worker.Result{Request: batch.Requests[i]}
 		switch result.Outcome {
 		case standin.Answered:
+			if result.Retransmits > 0 {
+				c.t.Logf("%s connected only on a second SYN", answer.Request.Key)
+			}
 		case standin.TimedOut:
 			answer.Error = result.String()
 		default:

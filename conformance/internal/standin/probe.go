@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"strings"
 	"sync"
 	"syscall"
@@ -87,22 +86,14 @@ func runAll(probes []Probe) []Result {
 }
 
 func (p Probe) dialTCP() (retransmits uint32, err error) {
-	conn, err := net.DialTimeout("tcp", p.To.String(), p.Timeout)
+	fd, err := dialStream(unix.IPPROTO_TCP, p.To, p.Timeout)
 	if err != nil {
 		return 0, err
 	}
-	defer conn.Close()
-	raw, err := conn.(*net.TCPConn).SyscallConn()
+	defer unix.Close(fd)
+	info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 	if err != nil {
 		return 0, err
-	}
-	var info *unix.TCPInfo
-	var infoErr error
-	err = raw.Control(func(fd uintptr) {
-		info, infoErr = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
-	})
-	if err != nil || infoErr != nil {
-		return 0, errors.Join(err, os.NewSyscallError("getsockopt", infoErr))
 	}
 	return info.Total_retrans, nil
 }
@@ -116,7 +107,7 @@ func (p Probe) askUDP() (server string, err error) {
 	if _, err := conn.Write([]byte("hostname")); err != nil {
 		return "", err
 	}
-	if err := conn.SetReadDeadline(time.Now().Add(p.Timeout)); err != nil {
+	if err := awaitPacket(conn, time.Now().Add(p.Timeout)); err != nil {
 		return "", err
 	}
 	answer := make([]byte, 512)

@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -55,18 +54,13 @@ func rawNetwork(address netip.Addr) string {
 	return "ip6:132"
 }
 
-// kernelSocket returns a socket for both families, or errors.ErrUnsupported.
-func kernelSocket() (int, error) {
-	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, unix.IPPROTO_SCTP)
-	if errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.ESOCKTNOSUPPORT) {
-		return 0, errors.ErrUnsupported
-	}
-	return fd, err
+func lacksSCTP(err error) bool {
+	return errors.Is(err, unix.EPROTONOSUPPORT) || errors.Is(err, unix.ESOCKTNOSUPPORT)
 }
 
 func serveSCTP(port uint16) error {
-	fd, err := kernelSocket()
-	if errors.Is(err, errors.ErrUnsupported) {
+	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, unix.IPPROTO_SCTP)
+	if lacksSCTP(err) {
 		return serveRawSCTP(port)
 	} else if err != nil {
 		return err
@@ -116,22 +110,13 @@ func serveRawSCTP(port uint16) error {
 }
 
 func dialSCTP(to netip.AddrPort, timeout time.Duration) error {
-	fd, err := kernelSocket()
-	if errors.Is(err, errors.ErrUnsupported) {
+	fd, err := dialStream(unix.IPPROTO_SCTP, to, timeout)
+	if lacksSCTP(err) {
 		return dialRawSCTP(to, timeout)
 	} else if err != nil {
 		return err
 	}
-	defer unix.Close(fd)
-	limit := unix.NsecToTimeval(timeout.Nanoseconds())
-	if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit); err != nil {
-		return err
-	}
-	err = unix.Connect(fd, &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
-	if errors.Is(err, unix.EINPROGRESS) {
-		return os.ErrDeadlineExceeded
-	}
-	return err
+	return unix.Close(fd)
 }
 
 func dialRawSCTP(to netip.AddrPort, timeout time.Duration) error {
@@ -147,11 +132,12 @@ func dialRawSCTP(to netip.AddrPort, timeout time.Duration) error {
 	if _, err := conn.Write(request.marshal()); err != nil {
 		return err
 	}
-	if err := conn.SetReadDeadline(time.Now().Add(timeout)); err != nil {
-		return err
-	}
+	deadline := time.Now().Add(timeout)
 	packet := make([]byte, 2048)
 	for {
+		if err := awaitPacket(conn, deadline); err != nil {
+			return err
+		}
 		n, _, err := conn.ReadFrom(packet)
 		if err != nil {
 			return err
