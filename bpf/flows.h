@@ -19,13 +19,22 @@ static __noinline int review(const struct visit *v, struct found *found)
 	struct ruling r;
 	bool allowed = judge(v, &q, true, &r);
 	if (r.peer_owner && flow->peer_owner && r.peer_owner != flow->peer_owner) {
-		forget(v, found);
-		return 0;
+		if (!allowed || q.direction == EGRESS || !has_handshake(q.protocol)) {
+			forget(v, found);
+			return 0;
+		}
+		// The new owner may have connected before we heard of it. It has to say so itself.
+		if (v->way == EGRESS) {
+			found->flow = NULL;
+			return 0;
+		}
 	}
 	if (r.peer_owner)
 		flow->peer_owner = r.peer_owner;
-	if (!allowed && !flow->cut)
+	if (!allowed && !flow->cut) {
 		report(v, OUTCOME_CUT, &q, &r);
+		flow->seen = v->now;
+	}
 	flow->cut = !allowed;
 	// Other CPUs trust cut once they see the epoch.
 	asm volatile("" ::: "memory");

@@ -14,9 +14,16 @@
 // A packet can wait this long between the hooks, for a neighbour to answer.
 #define HANDOFF_SECONDS 5
 
+// fingerprint tells packets apart by what neither NAT nor reassembly changes.
+static __always_inline __u32 fingerprint(const struct packet *p)
+{
+	return p->seq ^ (is_ipv4(&p->dst) ? p->fragment_id << 16 : 0);
+}
+
 static __always_inline void fill(struct origin *origin, const struct visit *v)
 {
 	*origin = (struct origin){.seen = v->now, .key = v->key, .ifindex = v->ifindex};
+	origin->fingerprint = fingerprint(&v->packet);
 }
 
 // leave_slot returns a tag. Each CPU has a ring of slots, so writers never meet.
@@ -52,13 +59,17 @@ static __noinline int leave_by_source(const struct visit *v)
 }
 
 // recall_slot returns the packet's slot, unless its tag is stale or not ours.
-static __always_inline struct origin *recall_slot(const struct packet *p, __u32 tag)
+static __always_inline struct origin *recall_slot(const struct visit *v, __u32 tag)
 {
+	const struct packet *p = &v->packet;
 	struct origin *slot = array_at(&slots, tag & ~TAG_KNOWN); // the first is never filled
-	if (slot && slot->key.local_port == p->sport && slot->key.protocol == p->protocol &&
-	    same_addr(&slot->key.local, &p->src))
+	if (!slot || !slot->ifindex || slot->key.protocol != p->protocol)
+		return NULL;
+	if (slot->key.local_port == p->sport && same_addr(&slot->key.local, &p->src))
 		return slot;
-	return NULL;
+	// IPVS has already given a backend's packet to a client the Service's address.
+	bool just_deferred = !(tag & TAG_KNOWN) && !older_than(v, slot->seen, v->state->hz / 10);
+	return just_deferred && slot->fingerprint == fingerprint(p) ? slot : NULL;
 }
 
 static __always_inline struct origin *recall_by_source(const struct packet *p)
@@ -75,7 +86,7 @@ static __always_inline void hairpin_key(struct flow_key *key, const struct visit
 	*key = (struct flow_key){
 		.pod = v->key.pod,
 		.local = v->packet.dst,
-		.remote = {{v->packet.seq, is_ipv4(&v->packet.dst) ? v->packet.fragment_id : 0}},
+		.remote = {{fingerprint(&v->packet)}},
 		.local_port = policy_port(&v->packet),
 		.protocol = v->packet.protocol,
 	};

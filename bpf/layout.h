@@ -196,6 +196,8 @@ struct origin {
 	__u64 seen;
 	struct flow_key key;
 	__u32 ifindex;
+	__u32 fingerprint;
+	__u32 pad;
 };
 
 // ---- Shared with the daemon through memory

@@ -26,7 +26,7 @@ enum kind {
 
 struct packet {
 	struct addr src, dst;
-	__u32 seq, ack;
+	__u32 seq, ack;    // for UDP, seq is the datagram's length
 	__u32 fragment_id; // or zero, in an IPv6 packet that is whole
 	__u16 sport, dport; // an echo's identifier stands on the asker's side
 	__u16 payload;
@@ -248,6 +248,8 @@ static __always_inline enum kind parse_transport(enum reader reader, void *from,
 		p->flags = h.byte[13] & (FIN | SYN | RST | ACK);
 	} else if (p->protocol == IPPROTO_SCTP) {
 		p->flags = sctp_flags(h.byte[12]);
+	} else {
+		p->seq = h.half[2];
 	}
 	p->opens = p->protocol == IPPROTO_UDP || p->flags == SYN;
 	return KIND_PLAIN;

@@ -30,7 +30,9 @@ static __always_inline bool delete_from(void *table, const struct flow_key *key)
 
 static __always_inline bool expired(const struct visit *v, const struct flow *flow)
 {
-	return older_than(v, flow->seen, v->state->timeouts[flow->stage % STAGES]);
+	// Nothing can close a connection that is cut, so it must not hold its quota for days.
+	enum stage stage = flow->cut && flow->stage == STAGE_ESTABLISHED ? STAGE_HALF_CLOSED : flow->stage;
+	return older_than(v, flow->seen, v->state->timeouts[stage % STAGES]);
 }
 
 static __always_inline void charge(const struct visit *v, struct usage *used, __s64 flows)

@@ -71,7 +71,7 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 	if (v.packet.kind == KIND_MALFORMED || v.packet.kind == KIND_ICMP_ERROR || v.packet.kind == KIND_NEIGHBOUR)
 		return true;
 
-	struct origin *slot = recall_slot(&v.packet, tag);
+	struct origin *slot = recall_slot(&v, tag);
 	if (slot) {
 		v.key = slot->key;
 		if (!enter(&v, slot->ifindex))
@@ -79,7 +79,8 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 	} else if (!trace_back(&v, translated_anew) || on_course_as_seen(&v)) {
 		return true;
 	}
-	if (on_course(&v) || (v.packet.kind == KIND_LATER_FRAGMENT && first_fragment_passed(&v)))
+	bool deferred = slot && !(tag & TAG_KNOWN);
+	if ((!deferred && on_course(&v)) || (v.packet.kind == KIND_LATER_FRAGMENT && first_fragment_passed(&v)))
 		return true;
 
 	struct question q;

@@ -112,7 +112,8 @@ static __noinline int defer(struct __sk_buff *skb, const struct visit *v)
 
 static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
 {
-	if (!owns_source(v)) {
+	bool poses_as_router = v->packet.kind == KIND_ROUTER && !(v->flags & ENDPOINT_ROUTES);
+	if (poses_as_router || !owns_source(v)) {
 		report_unjudged(v, OUTCOME_SPOOFED);
 		return false;
 	}
@@ -141,10 +142,18 @@ static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
 	return true;
 }
 
+// Fragmenting a forwarded packet can lose its incoming interface. Such a packet
+// has no socket, unless it is a local pod's, which its tag or source gives away.
+static __always_inline bool made_by_node(struct __sk_buff *skb, const struct visit *v)
+{
+	if (skb->ingress_ifindex)
+		return false;
+	return !v->packet.fragment || (skb->sk && !skb->tc_index && !bpf_map_lookup_elem(&locals, &v->packet.src));
+}
+
 static __always_inline enum relation sender(struct __sk_buff *skb, const struct visit *v)
 {
-	// Fragmenting a forwarded packet can lose its incoming interface, but it gains no socket.
-	if (!skb->ingress_ifindex && (!v->packet.fragment || skb->sk))
+	if (made_by_node(skb, v))
 		return RELATION_NODE;
 	if (skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES))
 		return RELATION_SELF;

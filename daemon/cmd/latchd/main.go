@@ -93,7 +93,7 @@ func command() *cobra.Command {
 		action("enable", "Enforce again after disable", "Enforcement is on.",
 			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, false) }),
 		action("teardown", "Remove every hook, pin and record; stop the daemon first", "Latch has left the kernel.",
-			func() error { return endpoint.Teardown(o.endpoint.RunDir, d.Dir) }),
+			func() error { return teardown(o) }),
 	)
 	return root
 }

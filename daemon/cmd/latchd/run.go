@@ -67,6 +67,18 @@ func run(ctx context.Context, o *options) error {
 	return group.Wait()
 }
 
+// teardown locks the run folder too, so that one wrong flag cannot harm a running daemon.
+func teardown(o *options) error {
+	if _, err := os.Stat(o.endpoint.RunDir); err == nil {
+		lock, err := server.LockRunDir(o.endpoint.RunDir)
+		if err != nil {
+			return err
+		}
+		defer lock.Close()
+	}
+	return endpoint.Teardown(o.endpoint.RunDir, o.datapath.Dir)
+}
+
 func openSource(o *options, log *slog.Logger) (source.Source, error) {
 	if o.manifests != "" {
 		return source.NewFolder(o.manifests, log), nil

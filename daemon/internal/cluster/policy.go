@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"net/netip"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/labels"
 )
@@ -70,6 +71,15 @@ type Rule struct {
 	AnyPeer, AnyPort bool
 	Peers            []Peer
 	Ports            []Port
+}
+
+// LinkLocal has addresses that any neighbour may use, and that so name nobody.
+var LinkLocal = netip.MustParsePrefix("fe80::/10")
+
+// DeniesLinkLocal reports whether the rule denies some pods or nodes. It then
+// denies LinkLocal too, or they could go round it.
+func (r *Rule) DeniesLinkLocal() bool {
+	return r.Action == Deny && slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil || p.Nodes != nil })
 }
 
 // Peer is the other end of a connection. Exactly one field is set.

@@ -22,36 +22,34 @@ func compareKeys(a, b cluster.Key) int { return cmp.Compare(a.String(), b.String
 func (c *Compiler) spend(set *ruleSet, rows int) {
 	set.rows += rows
 	c.rows += rows
+	if c.tenantRows[set.tenant] += rows; c.tenantRows[set.tenant] == 0 {
+		delete(c.tenantRows, set.tenant)
+	}
 }
 
-// hopeless reports whether a rule set is sure to be replaced, so that filling it can stop.
-func (c *Compiler) hopeless(set *ruleSet) bool { return set.rows > c.budget && set.tenant != "" }
+// hopeless reports whether a rule set's namespace is sure to pay, so that filling can stop.
+func (c *Compiler) hopeless(set *ruleSet) bool {
+	return set.tenant != "" && c.tenantRows[set.tenant] > c.budget
+}
 
-// fillWithinBudget writes the rows of the new rule sets.
+// fillWithinBudget writes the rows of the new rule sets. All are filled before
+// any policy is refused, so that it is clear who needs most.
 func (c *Compiler) fillWithinBudget(state *cluster.State) {
 	for {
-		if key, ok := c.overspender(); ok {
-			c.refused[key] = true
-			c.assign(state, cluster.Changes{Policies: map[cluster.Key]*cluster.Policy{key: nil}})
-			continue
+		for _, set := range c.ruleSets {
+			if !set.filled {
+				c.fillNets(set)
+				c.fillPeers(set)
+				set.filled = !c.hopeless(set)
+			}
 		}
-		set := c.unfilled()
-		if set == nil {
+		key, over := c.overspender()
+		if !over {
 			return
 		}
-		set.filled = true
-		c.fillNets(set)
-		c.fillPeers(set)
+		c.refused[key] = true
+		c.assign(state, cluster.Changes{Policies: map[cluster.Key]*cluster.Policy{key: nil}})
 	}
-}
-
-func (c *Compiler) unfilled() *ruleSet {
-	for _, set := range c.ruleSets {
-		if !set.filled {
-			return set
-		}
-	}
-	return nil
 }
 
 // overspender returns the policy to refuse, if one must be and any can be.
@@ -59,19 +57,12 @@ func (c *Compiler) overspender() (cluster.Key, bool) {
 	if c.rows <= c.budget {
 		return cluster.Key{}, false
 	}
-	byTenant := map[string]int{}
-	var sets []*ruleSet
-	for _, set := range c.ruleSets {
-		if set.tenant != "" && set.filled {
-			byTenant[set.tenant] += set.rows
-			sets = append(sets, set)
-		}
-	}
-	if sets == nil {
+	sets := slices.DeleteFunc(slices.Collect(maps.Values(c.ruleSets)), func(set *ruleSet) bool { return set.tenant == "" })
+	if len(sets) == 0 {
 		return cluster.Key{}, false
 	}
 	largest := slices.MaxFunc(sets, func(a, b *ruleSet) int {
-		return cmp.Or(cmp.Compare(byTenant[a.tenant], byTenant[b.tenant]), cmp.Compare(a.rows, b.rows))
+		return cmp.Or(cmp.Compare(c.tenantRows[a.tenant], c.tenantRows[b.tenant]), cmp.Compare(a.rows, b.rows), cmp.Compare(a.id, b.id))
 	})
 	weights := map[cluster.Key]int{}
 	for _, r := range largest.rules {

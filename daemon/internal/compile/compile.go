@@ -27,6 +27,7 @@ type Compiler struct {
 	retired    retired
 
 	budget, rows int
+	tenantRows   map[string]int
 	refused      map[cluster.Key]bool
 
 	change tables.Tables // of the update under way
@@ -36,6 +37,7 @@ type Compiler struct {
 func New(salt Salt, budget int) *Compiler {
 	return &Compiler{
 		budget:      budget,
+		tenantRows:  map[string]int{},
 		refused:     map[cluster.Key]bool{},
 		salt:        salt,
 		vocabulary:  vocabulary{},

@@ -131,3 +131,29 @@ func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
 		t.Errorf("after the policy shrank, refused %v", c.Refused())
 	}
 }
+
+func TestManyMiddlingRuleSetsDoNotCostAnotherTenantItsPolicy(t *testing.T) {
+	ports := func(count int, name string) cluster.Rule {
+		r := cluster.Rule{Action: cluster.Accept, AnyPeer: true, Ports: []cluster.Port{{Protocol: cluster.TCP, Name: name}}}
+		for n := range uint16(count) {
+			r.Ports = append(r.Ports, cluster.Port{Protocol: cluster.TCP, First: 2 * n, Last: 2 * n})
+		}
+		return r
+	}
+	s, c := cluster.NewState(), New(Salt{}, 200)
+	for n, namespace := range []string{"first", "second"} {
+		start(s, pod(namespace, n, nil))
+		admit(s, namespace, "wide", ports(80, "none"))
+	}
+	c.Update(s)
+	for n := range 10 {
+		// Each pod resolves the name differently, and so has a rule set of its own.
+		p := pod("late", 10+n, nil)
+		p.Ports = []cluster.NamedPort{{Name: "http", Protocol: cluster.TCP, Port: uint16(8000 + n)}}
+		start(s, p)
+	}
+	late := admit(s, "late", "middling", ports(40, "http"))
+	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{late}) {
+		t.Errorf("refused %v", c.Refused())
+	}
+}

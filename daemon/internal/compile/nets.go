@@ -20,6 +20,9 @@ func (c *Compiler) fillNets(set *ruleSet) {
 		netip.PrefixFrom(netip.IPv6Unspecified(), 0): nil,
 	}
 	for i, r := range set.rules {
+		if r.DeniesLinkLocal() {
+			starts[cluster.LinkLocal] = append(starts[cluster.LinkLocal], use{i, &cluster.Block{Net: cluster.LinkLocal}})
+		}
 		for _, peer := range r.Peers {
 			if peer.Block == nil {
 				continue
@@ -35,8 +38,8 @@ func (c *Compiler) fillNets(set *ruleSet) {
 
 	anywhere := set.matching(func(r *rule) bool { return r.AnyPeer })
 	for net := range starts {
-		if c.hopeless(set) {
-			return
+		if set.nets[net] != 0 || c.hopeless(set) {
+			continue
 		}
 		rules := slices.Clone(anywhere)
 		for bits := range net.Bits() + 1 {

@@ -10,15 +10,14 @@ import (
 
 // fillPeers writes a new rule set's rows by identity.
 func (c *Compiler) fillPeers(set *ruleSet) {
-	if all := set.matching(selectsEveryPod); all != nil {
+	if all := set.matching(selectsEveryPod); all != nil && set.peers[tables.AnyPod] == 0 {
 		c.setPeer(set, tables.AnyPod, c.acquire(set, all, set.subjectPorts))
 	}
 	for _, namespace := range c.namespacesInReach(set) {
 		for i := range c.byNamespace[namespace] {
-			if c.hopeless(set) {
-				return
+			if set.peers[i.id] == 0 && !c.hopeless(set) {
+				c.addPeer(set, i)
 			}
-			c.addPeer(set, i)
 		}
 	}
 }

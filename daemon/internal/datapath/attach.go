@@ -21,8 +21,8 @@ type vethHook interface {
 	attach(ifindex int, side side) error
 	// current reports whether the side's program is in place.
 	current(ifindex int, side side) bool
-	// present reports whether any program of ours is.
-	present(ifindex int) bool
+	// present reports whether any program of ours is, on that side.
+	present(ifindex int, side side) bool
 	detach(ifindex int) error
 }
 
@@ -74,8 +74,15 @@ func (d *Datapath) Attached(ifindex int) bool {
 }
 
 // Hooked reports whether a veth has a program of any latchd's.
-func (d *Datapath) Hooked(ifindex int) bool {
-	return d.veth.present(ifindex) || d.otherVeth.present(ifindex)
+func (d *Datapath) Hooked(ifindex int) bool { return d.hookedSides(ifindex) > 0 }
+
+func (d *Datapath) hookedSides(ifindex int) (count int) {
+	for _, s := range d.sides {
+		if d.veth.present(ifindex, s) || d.otherVeth.present(ifindex, s) {
+			count++
+		}
+	}
+	return count
 }
 
 // Detach takes the programs off a veth, which may have gone.

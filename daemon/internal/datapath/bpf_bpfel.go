@@ -152,10 +152,12 @@ const (
 )
 
 type bpfOrigin struct {
-	_       structs.HostLayout
-	Seen    uint64
-	Key     bpfFlowKey
-	Ifindex uint32
+	_           structs.HostLayout
+	Seen        uint64
+	Key         bpfFlowKey
+	Ifindex     uint32
+	Fingerprint uint32
+	Pad         uint32
 }
 
 type bpfOutcome uint32

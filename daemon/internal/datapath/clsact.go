@@ -122,9 +122,7 @@ func (clsact) current(ifindex int, s side) bool {
 	return f != nil && f.Id == int(s.id)
 }
 
-func (clsact) present(ifindex int) bool {
-	return ours(ifindex, true) != nil || ours(ifindex, false) != nil
-}
+func (clsact) present(ifindex int, s side) bool { return ours(ifindex, s.fromPod) != nil }
 
 // detach leaves the qdisc: deleting one stops the interface for a moment.
 func (clsact) detach(ifindex int) error {

@@ -33,6 +33,7 @@ type Datapath struct {
 	veth, otherVeth       vethHook
 	verdict, otherVerdict verdictHook
 	verdictMu             sync.Mutex
+	lostBeforeOpen        bool // a hook was missing, and nobody has been told yet
 	verdictSet            bool
 }
 
@@ -116,15 +117,19 @@ func (d *Datapath) upgrade() error {
 	if err != nil || len(endpoints) == 0 {
 		return err
 	}
+	lost := !d.verdict.present() && !d.otherVerdict.present()
 	for ifindex := range endpoints {
-		if !d.Hooked(ifindex) {
+		sides := d.hookedSides(ifindex)
+		if sides == 0 {
 			continue // the index may be another device's by now
 		}
+		lost = lost || sides < len(d.sides)
 		if err := d.Attach(ifindex); err != nil && !errors.Is(err, ErrNoDevice) {
 			return err
 		}
 	}
 	_, err = d.AttachVerdict()
+	d.lostBeforeOpen = lost
 	return err
 }
 

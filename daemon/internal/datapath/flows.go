@@ -97,6 +97,9 @@ func (d *Datapath) liveness() (func(*bpfFlowKey, *bpfFlow) (Flow, bool), error) 
 			Age: max(d.between(raw.Opened, now), 0), Idle: max(d.between(raw.Seen, now), 0),
 		}
 		flow.Lifetime = d.config.Timeouts[flow.Stage] - flow.Idle
+		if flow.Cut && flow.Stage == Established {
+			flow.Lifetime = d.config.Timeouts[HalfClosed] - flow.Idle
+		}
 		return flow, flow.Lifetime >= 0 && uint64(endpoints[flow.Tuple.Pod].Owner) == raw.Owner
 	}, nil
 }

@@ -3,9 +3,12 @@ package datapath
 import (
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/cilium/ebpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
 func friendly(t *testing.T, d *Datapath, ifindex int, port uint16) conversation {
@@ -113,5 +116,49 @@ func TestLargerMapsKeepFlowsAndPolicyEvenIfTheDaemonDiedHalfWay(t *testing.T) {
 		if info.Capacity < 1<<13 || info.Name == bpfMapAnswered && (info.Capacity != 1<<14 || info.Entries != count) {
 			t.Errorf("%+v", info)
 		}
+	}
+}
+
+func TestANewOwnerKeepsTheConnectionThatItOpenedBeforeItWasKnown(t *testing.T) {
+	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
+	before := admitting(ifindex, 0)
+	endpoint := before.Endpoints[ifindex]
+	endpoint.RuleSets[1] = 1001 // has no rows, so it denies all egress
+	before.Endpoints[ifindex] = endpoint
+	must(t, d.Apply(before))
+	c := friendly(t, d, ifindex, 80)
+	c.remote = netip.AddrPortFrom(friendAddr, 40000)
+	if !c.send(in, syn) || !c.send(out, syn|ack) || !c.send(in, ack) {
+		t.Fatal("the handshake failed")
+	}
+
+	change := tables.New()
+	change.Addresses[friendAddr] = tables.Binding{Identity: before.Addresses[friendAddr].Identity, Owner: 400}
+	must(t, d.Apply(change))
+	if c.send(out, ack) {
+		t.Error("the new owner was sent what may be the old one's data")
+	}
+	if !c.send(in, ack) || !c.send(out, ack) {
+		t.Error("the new owner's own connection died")
+	}
+}
+
+func TestACutConnectionDoesNotHoldItsQuotaForDays(t *testing.T) {
+	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
+	good := admitting(ifindex, 0)
+	must(t, d.Apply(good))
+	c := friendly(t, d, ifindex, 40000)
+	c.connect()
+	endpoint := good.Endpoints[ifindex]
+	endpoint.RuleSets[1] = 1001
+	must(t, d.Apply(tables.Tables{Endpoints: map[int]tables.Endpoint{ifindex: endpoint}}))
+	if c.send(in, ack) {
+		t.Fatal("the connection was not cut")
+	}
+	d.state.Timeouts[HalfClosed], d.config.Timeouts[HalfClosed] = 0, 0
+	time.Sleep(50 * time.Millisecond) // some jiffies
+	must(t, d.Sweep())
+	if d.state.Flows != 0 {
+		t.Error("the flow outlived the half-closed timeout")
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -90,6 +91,13 @@ func pinnedInfo(path string) (*link.Info, error) {
 	}
 	defer l.Close()
 	return l.Info()
+}
+
+func (n *netfilter) present() bool {
+	return !slices.ContainsFunc(netfilterPoints, func(point netfilterPoint) bool {
+		info, _ := pinnedInfo(n.pins.linkPath(point.name))
+		return info == nil
+	})
 }
 
 func (n *netfilter) detach() error {

@@ -96,14 +96,12 @@ func (t tcx) current(ifindex int, s side) bool {
 	return id == s.id
 }
 
-func (t tcx) present(ifindex int) bool {
-	for _, fromPod := range []bool{true, false} {
-		if l, _, _ := t.open(ifindex, fromPod); l != nil {
-			l.Close()
-			return true
-		}
+func (t tcx) present(ifindex int, s side) bool {
+	l, _, _ := t.open(ifindex, s.fromPod)
+	if l != nil {
+		l.Close()
 	}
-	return false
+	return l != nil
 }
 
 func (t tcx) detach(ifindex int) error {

@@ -12,6 +12,8 @@ type verdictHook interface {
 	kind() Hook
 	// attach puts this binary's program in place of ours, and reports whether none was there.
 	attach() (missing bool, err error)
+	// present reports whether any latchd's verdict is in place.
+	present() bool
 	detach() error
 }
 
@@ -44,7 +46,7 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
 }
 
 // AttachVerdict puts the verdict in place, or back in place. It reports whether
-// any part was missing, other than at the first call.
+// packets may have gone unseen since the last call, because a hook was missing.
 func (d *Datapath) AttachVerdict() (missing bool, _ error) {
 	d.verdictMu.Lock()
 	defer d.verdictMu.Unlock()
@@ -53,6 +55,7 @@ func (d *Datapath) AttachVerdict() (missing bool, _ error) {
 		return missing, fmt.Errorf("attach the verdict by %s: %w", d.verdict.kind(), err)
 	}
 	if d.verdictSet {
+		missing, d.lostBeforeOpen = missing || d.lostBeforeOpen, false
 		return missing, nil
 	}
 	// The mark may be set only while our table is there to clear it.

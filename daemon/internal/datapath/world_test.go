@@ -27,7 +27,7 @@ var (
 
 	podAddrs     = addrs("10.0.0.1", "10.0.0.2", "10.0.1.1", "10.0.1.130", "10.1.0.1", "fd00::1", "fd00::2", "fd00:1::1")
 	nodeAddrs    = addrs("10.0.0.254", "192.0.2.1", "fd00::fe")
-	outsideAddrs = addrs("10.0.1.7", "198.51.100.7", "2001:db8::7")
+	outsideAddrs = addrs("fe80::7", "10.0.1.7", "198.51.100.7", "2001:db8::7")
 	allAddrs     = slices.Concat(podAddrs, nodeAddrs, outsideAddrs)
 )
 

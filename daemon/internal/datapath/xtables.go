@@ -79,6 +79,11 @@ func loadMatch() {
 	_, _ = ask.Execute(unix.NETLINK_NETFILTER, 0)
 }
 
+func (*xtables) present() bool {
+	rules, _ := (&nftables.Conn{}).GetRules(nftTable, &nftables.Chain{Name: "postrouting"}) // none, if that fails
+	return len(rules) > 0
+}
+
 func (x *xtables) intact(conn *nftables.Conn, comment []byte) bool {
 	table, err := conn.ListTableOfFamily(nftTable.Name, nftTable.Family)
 	if err != nil || table.Flags != 0 { // the one flag that can be set later is dormant

@@ -71,7 +71,7 @@ func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
 			take(records[i].with(r.Veths), records[i].Pod.pod(m.config.Node), false)
 		} else if pod := r.claimant(listed); pod != nil {
 			r.ID = adoptedID(r.Veths[0].Index)
-			r.keepOwn(pod, m.owners(r.addrs()))
+			r.keepOwn(pod, m.owned(r.addrs()))
 			take(r, pod, !m.datapath.Hooked(r.Veths[0].Index))
 		} else {
 			continue
@@ -169,15 +169,16 @@ func (m *Manager) stillListed(r *record) bool {
 	return pod != nil && pod.ID() == r.Pod.id() && slices.ContainsFunc(r.addrs(), pod.Lists)
 }
 
-// owners returns the pods that the model gives some addresses to.
-func (m *Manager) owners(addrs []netip.Addr) map[netip.Addr]*cluster.Pod {
+// owned says which of some addresses the model gives to a pod or a node.
+func (m *Manager) owned(addrs []netip.Addr) map[netip.Addr]bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	owners := map[netip.Addr]*cluster.Pod{}
+	owned := map[netip.Addr]bool{}
 	for _, addr := range addrs {
-		owners[addr] = m.state.Owner(addr).Pod
+		owner := m.state.Owner(addr)
+		owned[addr] = owner.Pod != nil || owner.Node != nil
 	}
-	return owners
+	return owned
 }
 
 // claimant returns the pod that lists the first of a record's addresses that any pod lists.
@@ -192,12 +193,12 @@ func (r *record) claimant(listed map[netip.Addr]*cluster.Pod) *cluster.Pod {
 	return nil
 }
 
-// keepOwn drops the addresses of other pods, which a running pod may have given
+// keepOwn drops others' addresses, which a running pod may have given
 // itself, and marks those that the kubelet reports for publishing.
-func (r *record) keepOwn(pod *cluster.Pod, owners map[netip.Addr]*cluster.Pod) {
+func (r *record) keepOwn(pod *cluster.Pod, owned map[netip.Addr]bool) {
 	for i, v := range r.Veths {
 		r.Veths[i].Addrs = slices.DeleteFunc(slices.Clone(v.Addrs), func(addr netip.Addr) bool {
-			return owners[addr] != nil && !pod.Lists(addr)
+			return owned[addr] && !pod.Lists(addr)
 		})
 	}
 	r.Publish = slices.DeleteFunc(r.addrs(), func(addr netip.Addr) bool { return !pod.Lists(addr) })

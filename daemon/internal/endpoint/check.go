@@ -33,12 +33,8 @@ func (m *Manager) check() {
 		return
 	}
 
-	lost, err := m.datapath.AttachVerdict()
-	m.Note("verdict", err)
-	if lost && err == nil {
-		m.repaired(errors.New("the verdict's hook was missing"))
-	}
-	m.Note("hooks", m.mend(lost))
+	err = m.hookVerdict()
+	m.Note("hooks", m.mend())
 	if !current || err != nil {
 		return
 	}
@@ -47,6 +43,16 @@ func (m *Manager) check() {
 		close(m.ready)
 		m.log.Info("ready", "endpoints", len(m.snapshot()))
 	}
+}
+
+// hookVerdict makes sure of the verdict's hook, under hooks.
+func (m *Manager) hookVerdict() error {
+	lost, err := m.datapath.AttachVerdict()
+	m.Note("verdict", err)
+	if m.unseen = m.unseen || lost; lost && err == nil {
+		m.repaired(errors.New("the verdict's hook was missing, or a veth's while no daemon ran"))
+	}
+	return err
 }
 
 // prune follows what has happened to the recorded veths.
@@ -79,7 +85,7 @@ func (m *Manager) prune(veths map[int]podnet.Veth) error {
 }
 
 // mend puts back lost hooks, and seeds the connections that they missed.
-func (m *Manager) mend(verdictLost bool) error {
+func (m *Manager) mend() error {
 	var missed []*record
 	for _, r := range m.snapshot() {
 		m.mu.Lock()
@@ -96,10 +102,11 @@ func (m *Manager) mend(verdictLost bool) error {
 				m.repaired(errors.Join(lost...))
 			}
 		}
-		if lost != nil || learning || verdictLost {
+		if lost != nil || learning || m.unseen {
 			missed = append(missed, r)
 		}
 	}
+	m.unseen = false
 	return m.takeOver(missed)
 }
 

@@ -75,6 +75,9 @@ func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
 	if err := ctx.Err(); err != nil {
 		return fmt.Errorf("%w: %w", ErrNotReady, err)
 	}
+	if err := m.hookVerdict(); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotReady, err)
+	}
 	old := m.record(r.ID)
 	if old != nil && old.has(r.Veths[0].Index) {
 		at := r.Attachments[0]

@@ -46,6 +46,7 @@ type Manager struct {
 	// and changes of policy do not wait for it. Take it before mu.
 	hooks  sync.Mutex
 	strays strays
+	unseen bool // any pod may have connections that have no flow
 
 	mu       sync.Mutex
 	state    *cluster.State

@@ -20,11 +20,7 @@ func (m *Manager) restore(veths map[int]podnet.Veth) error {
 	orphans := maps.Clone(m.written.Endpoints)
 	for _, old := range slices.Collect(maps.Values(m.records)) {
 		r := *old
-		pod := m.podOf(old)
-		if err := m.put(&r, pod); err != nil {
-			errs = append(errs, err)
-			m.enter(old, pod) // a full disk must not cost a pod its policy
-		}
+		errs = append(errs, m.keep(&r, m.podOf(old)))
 		entry, known := orphans[r.Veths[0].Index]
 		if entry.Learning || !known && !m.datapath.Hooked(r.Veths[0].Index) {
 			m.learning[r.ID] = true
@@ -41,6 +37,15 @@ func (m *Manager) restore(veths map[int]podnet.Veth) error {
 		errs = append(errs, m.restoreOrphans(orphans, veths))
 	}
 	return errors.Join(errs...)
+}
+
+// keep is put, except that a full disk does not cost a running pod its policy.
+func (m *Manager) keep(r *record, pod *cluster.Pod) error {
+	err := m.put(r, pod)
+	if err != nil {
+		m.enter(r, m.latest(pod))
+	}
+	return err
 }
 
 // restoreOrphans makes records from the kernel's entries. A veth whose pod
@@ -75,7 +80,7 @@ func (m *Manager) restoreOrphans(orphans map[int]tables.Endpoint, veths map[int]
 			continue
 		}
 		m.log.Warn("rebuilt a lost endpoint record from the kernel", "pod", pod.Key)
-		errs = append(errs, m.put(r, pod))
+		errs = append(errs, m.keep(r, pod))
 	}
 	return errors.Join(errs...)
 }

@@ -29,9 +29,7 @@ func (m *Manager) record(id string) *record {
 // put stores a record and enters it in the model, under mu. It takes its veths
 // from any other record, which was adopted or whose veth's index has been reused.
 func (m *Manager) put(r *record, pod *cluster.Pod) error {
-	if known := m.state.Pod(pod.Key); known.Same(pod) {
-		pod = known
-	}
+	pod = m.latest(pod)
 	r.Pod = recordPod(pod)
 	if err := m.store.save(r); err != nil {
 		return err
@@ -43,13 +41,21 @@ func (m *Manager) put(r *record, pod *cluster.Pod) error {
 			}
 		}
 	}
-	m.records[r.ID] = r
 	m.enter(r, pod)
 	return nil
 }
 
-// enter tells the model about a sandbox.
+// latest returns the source's version of a pod, if it has one.
+func (m *Manager) latest(pod *cluster.Pod) *cluster.Pod {
+	if known := m.state.Pod(pod.Key); known.Same(pod) {
+		return known
+	}
+	return pod
+}
+
+// enter keeps a record in memory, and tells the model about its sandbox.
 func (m *Manager) enter(r *record, pod *cluster.Pod) {
+	m.records[r.ID] = r
 	// A link-local address says nothing about who has it.
 	addrs := slices.DeleteFunc(r.addrs(), netip.Addr.IsLinkLocalUnicast)
 	m.state.SetSandbox(r.ID, &cluster.Sandbox{Pod: pod, Addrs: addrs, Since: r.Since})

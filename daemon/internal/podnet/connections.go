@@ -49,8 +49,13 @@ func NewTracker() (*Tracker, error) {
 		t.nodeAddrs = append(t.nodeAddrs, addrs...)
 	}
 	for _, family := range []netlink.InetFamily{unix.AF_INET, unix.AF_INET6} {
+		flows, err := dump(func() ([]*netlink.ConntrackFlow, error) {
+			return netlink.ConntrackTableList(netlink.ConntrackTable, family)
+		})
 		// A node without conntrack translates nothing, so sockets tell enough.
-		flows, _ := netlink.ConntrackTableList(netlink.ConntrackTable, family)
+		if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EPROTONOSUPPORT) {
+			return nil, fmt.Errorf("read the node's conntrack table: %w", err)
+		}
 		for _, f := range flows {
 			from, to := endsOf(f.Forward)
 			backend, sender := endsOf(f.Reverse)
@@ -74,27 +79,24 @@ func (t *Tracker) add(c Connection) {
 
 func (t *Tracker) isNode(end netip.AddrPort) bool { return slices.Contains(t.nodeAddrs, end.Addr()) }
 
-// Connections returns the open connections of the pod that has a namespace and addresses.
+// Connections returns the open connections of the pod that has a namespace and
+// addresses. One may come twice.
 func (t *Tracker) Connections(path string, addrs []netip.Addr) ([]Connection, error) {
 	sockets, err := readSockets(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the sockets in %s: %w", path, err)
 	}
-	var found []Connection
-	// Conntrack remembers TCP connections long after they close, so there the sockets decide.
-	for _, addr := range addrs {
-		for _, c := range t.byLocal[addr] {
-			if c.Protocol == unix.IPPROTO_UDP || c.Protocol == unix.IPPROTO_SCTP {
-				found = append(found, c)
-			}
-		}
-	}
-	listening := map[uint16]bool{}
+	listening, bound := map[uint16]bool{}, map[uint16]bool{}
 	for _, s := range sockets {
-		if s.protocol == unix.IPPROTO_TCP && s.state == unix.BPF_TCP_LISTEN {
+		if s.protocol == unix.IPPROTO_UDP {
+			bound[s.local.Port()] = true
+		} else if s.state == unix.BPF_TCP_LISTEN {
 			listening[s.local.Port()] = true
 		}
 	}
+	// Conntrack remembers connections long after they close, and floods that were
+	// denied. So the sockets decide, and theirs come first in the pod's quota.
+	var found []Connection
 	for _, s := range sockets {
 		if s.remote.Port() == 0 || s.state == unix.BPF_TCP_TIME_WAIT || !slices.Contains(addrs, s.local.Addr()) {
 			continue
@@ -104,8 +106,13 @@ func (t *Tracker) Connections(path string, addrs []netip.Addr) ([]Connection, er
 			inbound := s.protocol == unix.IPPROTO_TCP && listening[s.local.Port()]
 			c = Connection{Protocol: s.protocol, Local: s.local, Remote: s.remote, Far: s.remote, Outbound: !inbound, FromNode: inbound && t.isNode(s.remote)}
 		}
-		if !tracked || s.protocol == unix.IPPROTO_TCP {
-			found = append(found, c)
+		found = append(found, c)
+	}
+	for _, addr := range addrs {
+		for _, c := range t.byLocal[addr] {
+			if c.Protocol == unix.IPPROTO_SCTP || c.Protocol == unix.IPPROTO_UDP && bound[c.Local.Port()] {
+				found = append(found, c)
+			}
 		}
 	}
 	return found, nil

@@ -34,6 +34,9 @@ func Resolved(s *cluster.State, from, to cluster.Party) []string {
 
 // PeersMatch reports whether one of rule's peers is the other end of q.
 func PeersMatch(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.Rule) bool {
+	if _, peer := q.Ends(dir); cluster.LinkLocal.Contains(peer.Addr) && rule.DeniesLinkLocal() {
+		return true
+	}
 	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p cluster.Peer) bool { return peerMatches(s, q, dir, p) })
 }
 
