@@ -60,7 +60,7 @@ func TestPortsInWords(t *testing.T) {
 
 // town is a cluster of namespaces with ten workloads each, most of them locked down.
 func town(namespaces int) []string {
-	teams := strings.Fields("shop billing search media auth mail ledger maps chat ads catalog reviews risk support pricing shipping stock data legacy")
+	teams := strings.Fields("shop billing search media auth mail ledger maps chat ads catalog reviews risk support pricing shipping stock data billing-v2 legacy")
 	roles := strings.Fields("gateway web api worker cache db queue indexer cron admin")
 	calls := map[string][]string{"gateway": {"web", "api"}, "web": {"api", "cache"}, "api": {"db", "cache", "queue"}, "worker": {"queue", "db"}, "indexer": {"db"}, "cron": {"api"}, "admin": {"api"}}
 	ports := map[string]int{"web": 8080, "api": 8443, "cache": 6379, "db": 5432, "queue": 5672}

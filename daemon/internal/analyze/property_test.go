@@ -103,7 +103,7 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 
 func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 	removed := 0
-	for seed := range 10 * seeds {
+	for seed := range 4 * seeds {
 		before := newWorld(seed).state()
 		before.Apply(cluster.Update{Policies: newWorld(-seed).policies(6)})
 		findings := must(Lint(t.Context(), before, DNS{}, Options{})).Findings

@@ -220,7 +220,7 @@ func (g *suggester) write(namespace string, subjects []*target) {
 		if t.namespace != namespace {
 			continue
 		}
-		stem := "suggested-" + strings.TrimRight(t.name[:min(len(t.name), validation.DNS1123SubdomainMaxLength-20)], "-.")
+		stem := policyStem(t.name)
 		name := stem
 		for n := 2; taken[name]; n++ {
 			name = fmt.Sprintf("%s-%d", stem, n)
@@ -239,6 +239,13 @@ func (g *suggester) write(namespace string, subjects []*target) {
 	if len(others) > 0 {
 		g.Notes = append(g.Notes, "these policies go on allowing what they do: "+some(others))
 	}
+}
+
+// policyStem makes a valid name of any workload's, with room for a number after it.
+func policyStem(workload string) string {
+	words := strings.FieldsFunc("suggested-"+strings.ToLower(workload), func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	stem := strings.Join(words, "-")
+	return strings.TrimRight(stem[:min(len(stem), validation.DNS1123SubdomainMaxLength-10)], "-")
 }
 
 func (t *target) policy(name string) *networkingv1.NetworkPolicy {

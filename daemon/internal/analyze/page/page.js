@@ -33,7 +33,7 @@ const svg = (tag, attributes, ...children) => fill(document.createElementNS("htt
 const cellAt = (from, to) => data.cells?.[data.grid[from][to]];
 const isOpen = (cell) => cell !== undefined && cell.kind !== "denied" && cell.kind !== "forbidden";
 const byRule = (cell) => cell?.kind === "allowed" || cell?.kind === "partial";
-const groupOf = (i) => data.ends[i].namespace ?? "(outside)";
+const groupOf = (i) => data.ends[i].namespace ?? "outside";
 const nameOf = (i) => (data.ends[i].except ? "rest of " : "") + data.ends[i].name;
 const ownName = (i) => nameOf(i).slice(data.ends[i].namespace ? data.ends[i].namespace.length + 1 : 0);
 const clip = (text, length) => (text.length > length ? text.slice(0, Math.max(0, length - 1)) + "…" : text);
@@ -167,8 +167,11 @@ function ring() {
   const runs = groups();
   const slots = Math.max(1, shown.length + runs.length);
   const fontSize = shown.length > 90 ? 10 : 12;
-  const longest = Math.min(22, Math.max(0, ...shown.map((end) => plain(ownName(end)).length)));
-  const margin = 34 + longest * fontSize * 0.56;
+  // A namespace that is too small to carry its name on the ring puts it in its labels.
+  const cramped = (run) => (run.ends.length + 0.6) / slots < (run.name.length * 6.2) / (shown.length > 90 ? 2300 : 1150);
+  const label = (end, run) => clip(plain(cramped(run) ? nameOf(end) : ownName(end)), 24);
+  const longest = Math.max(0, ...runs.flatMap((run) => run.ends.map((end) => label(end, run).length)));
+  const margin = 32 + longest * fontSize * 0.56;
   const room = Math.min($("#graph").clientWidth, $("#graph").clientHeight) / 2 - margin - 2;
   // Rather than crowd its labels, the ring outgrows the window.
   const radius = Math.max(room, 90, (slots * fontSize) / (2 * Math.PI) - 26);
@@ -176,7 +179,8 @@ function ring() {
   const places = new Map();
   runs.forEach((run, n) => {
     run.middle = (run.start + n + (run.ends.length + 1) / 2) * step;
-    run.ends.forEach((end, k) => places.set(end, { angle: (run.start + n + k + 1) * step, run }));
+    run.title = cramped(run) ? "" : run.name;
+    run.ends.forEach((end, k) => places.set(end, { angle: (run.start + n + k + 1) * step, run, label: label(end, run) }));
   });
   return { runs, places, radius, step, fontSize, half: radius + margin };
 }
@@ -188,11 +192,11 @@ function drawArc(run, n, { radius, step }) {
   const turn = Math.cos(run.middle) < 0 ? -1 : 1;
   const d = `M${polar(run.middle - (turn * sweep) / 2, r)}A${r},${r} 0 ${+(sweep > Math.PI)} ${+(turn > 0)} ${polar(run.middle + (turn * sweep) / 2, r)}`;
   return svg("g", {}, svg("title", {}, run.name), svg("path", { id: `arc${n}`, class: "arc", d }),
-    svg("text", { class: "group" }, svg("textPath", { href: `#arc${n}`, startOffset: "50%" }, clip(run.name, Math.floor((sweep * r) / 6.2)))));
+    svg("text", { class: "group" }, svg("textPath", { href: `#arc${n}`, startOffset: "50%" }, clip(run.title, Math.floor((sweep * r) / 6.2)))));
 }
 
 function drawNode(end, { places, radius, fontSize }) {
-  const { angle } = places.get(end);
+  const { angle, label } = places.get(end);
   const left = angle > Math.PI;
   const open = data.ends[end].kind === "workload" && everyEnd.some((peer) => [cellAt(end, peer), cellAt(peer, end)].some((c) => c?.kind === "default"));
   return svg("g", {
@@ -203,7 +207,7 @@ function drawNode(end, { places, radius, fontSize }) {
     onmouseleave: () => { if (picked.length === 0) highlightGraph([]); },
   },
   svg("circle", { r: fontSize * 0.3 }),
-  svg("text", { x: left ? -27 : 27, "font-size": fontSize, "text-anchor": left ? "end" : "start", transform: left ? "rotate(180)" : "" }, clip(ownName(end), 22)));
+  svg("text", { x: left ? -27 : 27, "font-size": fontSize, "text-anchor": left ? "end" : "start", transform: left ? "rotate(180)" : "" }, label));
 }
 
 function drawEdge(from, to, { places, radius, step }) {
@@ -229,14 +233,23 @@ function drawGraph() {
     pairs = [];
   }
   const nodes = new Map(shown.map((end) => [end, drawNode(end, layout)]));
+  // What most ends reach, such as DNS, is drawn faintly so that it does not hide the rest.
+  const arriving = new Map();
+  for (const [, to] of pairs) arriving.set(to, (arriving.get(to) ?? 0) + 1);
+  const edges = pairs.map(([from, to]) => {
+    const edge = drawEdge(from, to, layout);
+    edge.classList.toggle("common", arriving.get(to) > Math.max(30, shown.length / 3));
+    return edge;
+  });
   const lit = svg("g", {});
   const { half } = layout;
   const picture = svg("svg", {
     width: 2 * half, height: 2 * half, viewBox: [-half, -half, 2 * half, 2 * half].join(" "),
-    style: `--strength: ${Math.max(0.22, Math.min(0.75, 9 / Math.sqrt(pairs.length + 1)))}`,
+    style: `--strength: ${Math.max(0.25, Math.min(0.8, 13 / Math.sqrt(pairs.length + 1)))}`,
     onclick: (event) => { if (event.target === picture) pick([]); },
-  }, layout.runs.map((run, n) => drawArc(run, n, layout)), svg("g", {}, pairs.map((pair) => drawEdge(...pair, layout))), lit, [...nodes.values()]);
+  }, layout.runs.map((run, n) => drawArc(run, n, layout)), svg("g", {}, edges), lit, [...nodes.values()]);
   $("#graph").replaceChildren(picture);
+  $("#graph").scrollTo(half - $("#graph").clientWidth / 2, half - $("#graph").clientHeight / 2);
 
   highlightGraph = (ends) => {
     const around = ends.length === 1 ? shown.flatMap((peer) => [[ends[0], peer], [peer, ends[0]]]) : ends.length === 2 ? [ends] : [];
