@@ -208,9 +208,8 @@ func TestALostRunFolderLosesNoPod(t *testing.T) {
 
 		must(t, w.stranger.Delete())
 		lab.Expect(t, lab.Allow(s.pod(node, "client-2"), w.server, open...))
-		if n := status(t, node).GetEndpoints(); n != 3 {
-			t.Errorf("%d endpoints after one pod went and one came, want 3", n)
-		}
+		// The container's ID went with the folder, so it is the veth's going that ends the endpoint.
+		eventually(t, "one pod had gone and one had come", func() bool { return status(t, node).GetEndpoints() == 3 })
 	})
 }
 

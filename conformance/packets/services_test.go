@@ -145,11 +145,11 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 			t.Error(err)
 		}
 	}
-	// Masquerading changes the source port, by which the lab would know a leaked probe.
-	nothingLeaked := expectNothingAt(t, openPort, bad, s.farBad.Host, guarded)
-	verify(lab.Dropped)
-	nothingLeaked()
+	// In this order, so that whatever an allowed packet leaves behind has its chance to open a door.
 	verify(lab.Allowed)
+	// Masquerading changes the source port, by which the lab would know a leaked probe.
+	defer expectNothingAt(t, openPort, bad, s.farBad.Host, guarded)()
+	verify(lab.Dropped)
 }
 
 // expectNothingAt returns a check that no packet has reached a port of the hosts since now.
