@@ -46,12 +46,14 @@ func TestServices(t *testing.T) {
 		for _, mode := range proxyModes {
 			t.Run(string(mode), func(t *testing.T) { s.checkAll(t, mode) })
 		}
-		classified := addLaterClassifier(t, s.client, s.free, s.guarded, s.good, s.bad)
 		last := proxyModes[len(proxyModes)-1]
-		t.Run(string(last)+" with tc_index erased", func(t *testing.T) { s.checkAll(t, last) })
-		if classified() == 0 {
-			t.Error("no allowed packet went on to the next tc filter")
-		}
+		t.Run(string(last)+" with tc_index erased", func(t *testing.T) {
+			classified := addLaterClassifier(t, s.client, s.free, s.guarded, s.good, s.bad)
+			s.checkAll(t, last)
+			if classified() == 0 {
+				t.Error("no allowed packet went on to the next tc filter")
+			}
+		})
 	})
 }
 
