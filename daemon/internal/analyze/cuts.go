@@ -45,11 +45,13 @@ func socketOf(p *adminv1.Party) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(addr.Unmap().WithZone(""), uint16(p.GetPort())), nil
 }
 
-// Open reports whether an entry of the flow table can still carry data.
-func Open(c *adminv1.Connection) bool { return !c.Cut && c.State != "closed" && c.State != "reset" }
+// carriesData reports whether an entry of the flow table is still open.
+func carriesData(c *adminv1.Connection) bool {
+	return !c.Cut && c.State != "closed" && c.State != "reset"
+}
 
-// FromOwnNode reports whether an entry was opened by the node that its pod runs on.
-func FromOwnNode(c *adminv1.Connection) bool {
+// fromOwnNode reports whether an entry was opened by the node that its pod runs on.
+func fromOwnNode(c *adminv1.Connection) bool {
 	return c.Direction == adminv1.DirectionIngress && c.Source.GetKind() == adminv1.KindNode && c.Source.Node == c.Node
 }
 
@@ -62,7 +64,7 @@ func Cuts(before, after *cluster.State, connections []*adminv1.Connection, opts 
 		if err != nil {
 			return nil, fmt.Errorf("a connection on node %s: %w", c.Node, err)
 		}
-		if !Open(c) || FromOwnNode(c) || seen[s] || !opts.covers(c.Source.Namespace) && !opts.covers(c.Destination.Namespace) {
+		if !carriesData(c) || fromOwnNode(c) || seen[s] || !opts.covers(c.Source.Namespace) && !opts.covers(c.Destination.Namespace) {
 			continue
 		}
 		seen[s] = true

@@ -153,3 +153,10 @@ func TestNamesStayTextInThePage(t *testing.T) {
 		t.Errorf("names became elements: found %d, want only the page's two scripts", n)
 	}
 }
+
+func TestThePageOfAnEmptyClusterSaysSo(t *testing.T) {
+	b := openPage(t, cluster.NewState(), 700, 900)
+	if got := evaluateIn[string](b, `document.body.innerText`); !strings.Contains(got, "workloads: 0") || !strings.Contains(got, "no pods or workloads") {
+		t.Errorf("the page says:\n%s", got)
+	}
+}

@@ -9,6 +9,8 @@ import (
 // Recording gathers the connections that flow records tell of. The zero value is empty.
 type Recording struct {
 	connections map[sockets]*recorded
+	// services are the addresses and ports that were seen to lead to a backend.
+	services map[string]bool
 }
 
 type recorded struct {
@@ -34,8 +36,9 @@ func (r *Recording) Add(f *adminv1.Flow) error {
 		return fmt.Errorf("unknown direction %q", f.Direction)
 	}
 	if r.connections == nil {
-		r.connections = map[sockets]*recorded{}
+		r.connections, r.services = map[sockets]*recorded{}, map[string]bool{}
 	}
+	r.services[f.Service] = true
 	c := r.connections[s]
 	if c == nil {
 		c = &recorded{from: f.Source, to: f.Destination}
@@ -52,9 +55,12 @@ func (r *Recording) Add(f *adminv1.Flow) error {
 
 // AddConnection takes in an entry of the flow table, which may be older than any record.
 func (r *Recording) AddConnection(c *adminv1.Connection) error {
-	if c.Cut || c.Evictable && c.Direction == adminv1.DirectionEgress || FromOwnNode(c) {
-		// An unanswered entry may be one that the receiver denied.
+	// If a pod has not answered, only its own entry shows that it did not deny.
+	unsure := c.Evictable && c.Direction == adminv1.DirectionEgress && c.Destination.GetKind() == adminv1.KindPod
+	if c.Cut || unsure || fromOwnNode(c) {
 		return nil
 	}
-	return r.Add(&adminv1.Flow{Verdict: adminv1.VerdictAllow, Direction: c.Direction, Protocol: c.Protocol, Source: c.Source, Destination: c.Destination})
+	return r.Add(&adminv1.Flow{
+		Verdict: adminv1.VerdictAllow, Direction: c.Direction, Protocol: c.Protocol, Source: c.Source, Destination: c.Destination, Service: c.Service,
+	})
 }

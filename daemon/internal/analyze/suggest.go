@@ -43,6 +43,8 @@ type target struct {
 	namespace string
 	selector  *metav1.LabelSelector
 	addr      netip.Addr
+	// resolver marks the pods that serve DNS.
+	resolver bool
 	// needs is by direction, then peer.
 	needs [2]map[*target]Ports
 }
@@ -57,6 +59,7 @@ func (t *target) allow(dir cluster.Direction, peer *target, ports Ports) {
 type suggester struct {
 	Suggestion
 	state      *cluster.State
+	dns        DNS
 	workloads  map[cluster.Key][]*cluster.Pod
 	order      []cluster.Key
 	byWorkload map[cluster.Key]*target
@@ -65,7 +68,7 @@ type suggester struct {
 
 // Suggest writes policies for the workloads of some namespaces. The records name pods; s has their labels.
 func Suggest(s *cluster.State, r *Recording, opts SuggestOptions) (*Suggestion, error) {
-	g := &suggester{state: s, workloads: podsByWorkload(s), byWorkload: map[cluster.Key]*target{}, byText: map[string]*target{}}
+	g := &suggester{state: s, dns: opts.DNS, workloads: podsByWorkload(s), byWorkload: map[cluster.Key]*target{}, byText: map[string]*target{}}
 	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
 	chosen := func(p *adminv1.Party) bool { return slices.Contains(opts.Namespaces, p.Namespace) }
 	subjects := g.subjects(opts)
@@ -73,6 +76,8 @@ func Suggest(s *cluster.State, r *Recording, opts SuggestOptions) (*Suggestion, 
 	for sockets, c := range r.connections {
 		switch {
 		case !chosen(c.from) && !chosen(c.to):
+		case c.to.Kind == adminv1.KindExternal && r.services[sockets.to.String()]:
+			// A Service that was dialled before kube-proxy knew of it is no outside address.
 		case (c.refusedEgress || c.refusedIngress) && !opts.IncludeDenied:
 			denied++
 		default:
@@ -114,7 +119,7 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 		if t == nil {
 			continue
 		}
-		if subjects = appendNew(subjects, t); slices.ContainsFunc(g.workloads[key], opts.DNS.servedBy) {
+		if subjects = appendNew(subjects, t); t.resolver {
 			t.name = withoutKind(key).Name
 			t.allow(cluster.Ingress, g.pods("", "", &metav1.LabelSelector{}), dnsPorts)
 		}
@@ -122,6 +127,7 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 			t.allow(cluster.Egress, resolver, dnsPorts)
 		}
 	}
+	slices.SortStableFunc(subjects, func(a, b *target) int { return cmp.Compare(a.name, b.name) })
 	return subjects
 }
 
@@ -132,6 +138,8 @@ func (g *suggester) add(s sockets, c *recorded) {
 	from, to := g.party(c.from, s.from.Addr()), g.party(c.to, s.to.Addr())
 	switch {
 	case from == nil || to == nil:
+	case from.selector != nil && to.resolver && dnsPorts.Contains(s.protocol, s.to.Port()):
+		// Both ends have a rule for DNS already.
 	case !policy.HasPorts(s.protocol) || s.to.Port() == 0:
 		g.warn("protocol %s from %s to %s is left out: only a rule for every port could allow it", s.protocol, from, to)
 	default:
@@ -195,8 +203,10 @@ func (g *suggester) workload(key cluster.Key) *target {
 			g.warn("%s gets the rights of %s: no lasting label tells them apart", other, key)
 		}
 	}
-	g.byWorkload[key] = g.pods(withoutKind(key).Name, key.Namespace, selector)
-	return g.byWorkload[key]
+	t := g.pods(withoutKind(key).Name, key.Namespace, selector)
+	t.resolver = !slices.ContainsFunc(g.workloads[key], func(p *cluster.Pod) bool { return !g.dns.servedBy(p) })
+	g.byWorkload[key] = t
+	return t
 }
 
 func (g *suggester) pods(name, namespace string, selector *metav1.LabelSelector) *target {

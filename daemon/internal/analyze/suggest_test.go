@@ -22,7 +22,7 @@ var shop = []string{
 	replica("shop/default-deny", "", "team: data, role: tool", "10.0.0.6"),
 	replica("edge/web", "", "app: web", "10.0.0.7"),
 	replica("edge/other", "", "app: other", "10.0.0.8"),
-	replica("kube-system/dns", "", "k8s-app: kube-dns", "10.0.0.9"),
+	replica("kube-system/dns", "", "k8s-app: kube-dns, app: coredns", "10.0.0.9"),
 }
 
 func flow(s *cluster.State, verdict, direction, protocol, from, to string) *adminv1.Flow {
@@ -57,7 +57,7 @@ func TestSuggestedPoliciesAllowExactlyWhatWasRecorded(t *testing.T) {
 	}
 	for seed := range 30 {
 		w, recorded := newWorld(seed), map[ballot]bool{{"shop/Deployment/web", "shop/StatefulSet/db", probe{cluster.TCP, 80}}: true}
-		flows := []*adminv1.Flow{flow(s, "allow", "egress", "TCP", "10.0.0.1:99", "10.0.0.4:80")}
+		flows := []*adminv1.Flow{flow(s, "allow", "egress", "TCP", "10.0.0.1:99", "10.0.0.4:80"), flow(s, "allow", "egress", "UDP", "10.0.0.1:99", "10.0.0.9:53")}
 		for n := range 25 {
 			from, to, p := oneOf(w, addrs...), oneOf(w, addrs...), probe{oneOf(w, portProtocols[:]...), oneOf(w, worldPorts...)}
 			source, destination := netip.AddrPortFrom(from, uint16(1000+n)).String(), netip.AddrPortFrom(to, p.port).String()
@@ -112,6 +112,37 @@ func TestSuggestWarnsOfWhatItCannotExpress(t *testing.T) {
 		"shop/bare is allowed nothing: its pods share no lasting label to select them by",
 		"the connections of shop/gone are left out: it is not in the cluster, so its labels are unknown")
 	wantLines(t, reachesFrom(t, after, "shop/backup-200"), "shop/a: 81/TCP; partly none", "shop/b: 81/TCP; partly none")
+}
+
+func TestAServiceThatWasDialledTooEarlyIsNoOutsideAddress(t *testing.T) {
+	s := stateOf(t, shop...)
+	early, later := flow(s, "allow", "egress", "TCP", "10.0.0.6:1", "10.96.0.9:80"), flow(s, "allow", "egress", "TCP", "10.0.0.6:2", "10.0.0.4:5432")
+	later.Service = "10.96.0.9:80"
+	after, _ := suggested(t, s, SuggestOptions{Namespaces: []string{"shop"}}, early, later)
+	wantLines(t, reachesFrom(t, after, "shop/default-deny"), "shop/db: 5432/TCP; partly none")
+}
+
+func TestOpenConnectionsCountAsRecorded(t *testing.T) {
+	s := stateOf(t, shop...)
+	unanswered := func(direction, from, to string) *adminv1.Connection {
+		c := connection(s, direction, from, to)
+		c.Evictable = true
+		return c
+	}
+	var recording Recording
+	for _, c := range []*adminv1.Connection{
+		connection(s, "egress", "10.0.0.1:1", "10.0.0.4:1"), unanswered("egress", "10.0.0.1:2", "10.0.0.4:2"),
+		unanswered("ingress", "10.0.0.1:3", "10.0.0.4:3"), unanswered("egress", "10.0.0.1:4", "203.0.113.7:4"), connection(s, "ingress", "192.0.2.1:5", "10.0.0.4:5"),
+	} {
+		if err := recording.AddConnection(c); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var ports []string
+	for s := range recording.connections {
+		ports = append(ports, fmt.Sprint(s.to.Port()))
+	}
+	wantLines(t, slices.Sorted(slices.Values(ports)), "1", "3", "4")
 }
 
 func TestLockingDownTheResolversNamespaceKeepsDNSOpen(t *testing.T) {
