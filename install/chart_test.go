@@ -101,19 +101,26 @@ latchd:
   maxPendingFlows: 3
   maxAddresses: 4
   maxRows: 5
+  eventRate: 6
   checkInterval: 1s
   sweepInterval: 1m30s
   timeouts: {halfClosed: 2h, other: 5m}
   extraArgs: ["--text=a: b"]
 `)
 	latchd := pod.Containers[0]
-	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s
+	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s --event-rate=6
 		--log-level=debug --max-addresses=4 --max-flows=4000000 --max-flows-per-pod=2 --max-pending-flows=3 --max-rows=5
 		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns --routing-namespaces=vpn,edge
 		--run-dir=/run/other --sweep-interval=1m30s --tc-hook=clsact --timeout-half-closed=2h --timeout-other=5m
 		--trusted-resolvers=10.96.0.10,fd00:96::/112 --verdict-hook=xt_bpf`)
 	if !slices.Equal(latchd.Args, append(want, "--text=a: b")) {
 		t.Errorf("args = %q", latchd.Args)
+	}
+	help := run(t, "go", "run", "../daemon/cmd/latchd", "--help")
+	for _, arg := range want {
+		if flag, _, _ := strings.Cut(arg, "="); !strings.Contains(help, flag+" ") {
+			t.Errorf("latchd has no %s", flag)
+		}
 	}
 	for _, c := range pod.Containers {
 		if c.Image != "registry.example/latch:2@sha256:"+strings.Repeat("a", 64) {

@@ -56,6 +56,7 @@ latchd:
 
 dns:
   # Addresses or CIDRs of the resolvers whose answers count for domain-name rules.
+  # Empty means the kube-dns pods.
   trustedResolvers: []
 
 # The host port of /metrics and of the probes.

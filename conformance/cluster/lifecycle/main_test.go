@@ -32,7 +32,9 @@ var (
 	must       = clusterlab.Must
 	eventually = clusterlab.Eventually
 	echo       = []string{"echo", fmt.Sprint(echoPort)}
+
 	loadImages sync.Once
+	loadErr    error
 )
 
 // cluster is the lab, and one namespace in which clients admit nothing and
@@ -51,7 +53,8 @@ func connect(t *testing.T) *cluster {
 	for _, n := range c.lab.Nodes() {
 		c.nodes = append(c.nodes, node{n})
 	}
-	loadImages.Do(func() { must(t, c.lab.LoadLatch(firstTag, secondTag)) })
+	loadImages.Do(func() { loadErr = c.lab.LoadLatch(firstTag, secondTag) })
+	must(t, loadErr)
 	c.ns.Policy("servers", `
 podSelector: {matchLabels: {app: server}}
 policyTypes: [Ingress, Egress]

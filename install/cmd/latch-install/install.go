@@ -9,9 +9,6 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/latch-policy/latch/api"
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
@@ -66,28 +63,17 @@ func installFlags(cmd *cobra.Command, node *chain.Node) {
 }
 
 func startLiftingTaint(ctx context.Context, node chain.Node, name, kubeconfig string) error {
-	config, err := restConfig(kubeconfig)
+	client, err := kube.NewClient(kubeconfig)
 	if err != nil {
 		return err
 	}
-	client, err := typedcorev1.NewForConfig(config)
-	if err != nil {
-		return err
-	}
-	go kube.LiftTaint(ctx, client.Nodes(), name, func(ctx context.Context) error {
+	go client.LiftTaint(ctx, name, func(ctx context.Context) error {
 		if err := node.Check(); err != nil {
 			return err
 		}
 		return daemonReady(ctx, node.RunDir)
 	})
 	return nil
-}
-
-func restConfig(kubeconfig string) (*rest.Config, error) {
-	if kubeconfig == "" {
-		return rest.InClusterConfig()
-	}
-	return clientcmd.BuildConfigFromFlags("", kubeconfig)
 }
 
 // awaitDaemon reports whether latchd became ready before ctx ended.

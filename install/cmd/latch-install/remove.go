@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	typedappsv1 "k8s.io/client-go/kubernetes/typed/apps/v1"
 
 	"github.com/latch-policy/latch/install/internal/chain"
 	"github.com/latch-policy/latch/install/internal/kube"
@@ -61,17 +60,13 @@ func finishRemovalCommand() *cobra.Command {
 		Hidden: true,
 		Args:   cobra.ExactArgs(2),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			config, err := restConfig(kubeconfig)
-			if err != nil {
-				return err
-			}
-			client, err := typedappsv1.NewForConfig(config)
+			client, err := kube.NewClient(kubeconfig)
 			if err != nil {
 				return err
 			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
 			defer cancel()
-			return kube.FinishRemoval(ctx, client.DaemonSets(args[0]), args[1])
+			return client.FinishRemoval(ctx, args[0], args[1])
 		},
 	}
 	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")

@@ -5,19 +5,20 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	typedappsv1 "k8s.io/client-go/kubernetes/typed/apps/v1"
+	appsv1 "k8s.io/api/apps/v1"
+	"k8s.io/client-go/rest"
 )
 
 // FinishRemoval waits until the DaemonSet that cleans nodes is ready on all of
 // them, then deletes it. If ctx ends first, the DaemonSet stays, so that a node
 // that is down is cleaned when it returns.
-func FinishRemoval(ctx context.Context, sets typedappsv1.DaemonSetInterface, name string) error {
+func (c Client) FinishRemoval(ctx context.Context, namespace, name string) error {
 	var last error
 	for {
-		err := finishRemoval(ctx, sets, name)
+		err := c.finishRemoval(ctx, namespace, name)
 		if err == nil {
 			return nil
 		}
@@ -33,9 +34,12 @@ func FinishRemoval(ctx context.Context, sets typedappsv1.DaemonSetInterface, nam
 	}
 }
 
-func finishRemoval(ctx context.Context, sets typedappsv1.DaemonSetInterface, name string) error {
-	set, err := sets.Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
+func (c Client) finishRemoval(ctx context.Context, namespace, name string) error {
+	request := func(verb string) rest.Result {
+		return c.rest.Verb(verb).AbsPath("/apis/apps/v1").Namespace(namespace).Resource("daemonsets").Name(name).Do(ctx)
+	}
+	var set appsv1.DaemonSet
+	if err := request(http.MethodGet).Into(&set); err != nil {
 		return err
 	}
 	if set.Status.ObservedGeneration < set.Generation {
@@ -44,5 +48,5 @@ func finishRemoval(ctx context.Context, sets typedappsv1.DaemonSetInterface, nam
 	if clean, all := set.Status.NumberReady, set.Status.DesiredNumberScheduled; clean < all {
 		return fmt.Errorf("%d of %d nodes are clean", clean, all)
 	}
-	return sets.Delete(ctx, name, metav1.DeleteOptions{})
+	return request(http.MethodDelete).Error()
 }

@@ -1,5 +1,3 @@
-// Package kube holds the installer's two errands at the API server: lifting a
-// node's start-up taint, and seeing a removal through.
 package kube
 
 import (
@@ -11,11 +9,11 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 )
 
 // TaintKey is the key of the taint that keeps pods off a node until Latch guards it.
@@ -23,10 +21,10 @@ const TaintKey = "latch/not-ready"
 
 // LiftTaint removes the taint from a node whenever it has it and ready
 // succeeds, until ctx ends. Provisioners may add the taint again at any time.
-func LiftTaint(ctx context.Context, nodes typedcorev1.NodeInterface, name string, ready func(context.Context) error) {
+func (c Client) LiftTaint(ctx context.Context, name string, ready func(context.Context) error) {
 	var reported string
 	wait.JitterUntilWithContext(ctx, func(ctx context.Context) {
-		err := watchTaint(ctx, nodes, name, ready)
+		err := c.watchTaint(ctx, name, ready)
 		if err == nil || ctx.Err() != nil {
 			reported = ""
 		} else if err.Error() != reported {
@@ -36,25 +34,27 @@ func LiftTaint(ctx context.Context, nodes typedcorev1.NodeInterface, name string
 	}, time.Second, 1, true)
 }
 
-func watchTaint(ctx context.Context, nodes typedcorev1.NodeInterface, name string, ready func(context.Context) error) error {
-	// A watch from no version starts with the node as it is.
-	watch, err := nodes.Watch(ctx, metav1.ListOptions{
-		FieldSelector:  fields.OneTermEqualSelector(metav1.ObjectNameField, name).String(),
-		TimeoutSeconds: new(int64(600)),
-	})
+func (c Client) watchTaint(ctx context.Context, name string, ready func(context.Context) error) error {
+	// Version 0 starts with the node as the server has it cached. With none, the
+	// server first wants a fresh cache, which on an old etcd can take minutes.
+	events, err := c.rest.Get().Resource("nodes").Param("watch", "true").Param("resourceVersion", "0").Param("timeoutSeconds", "600").
+		Param("fieldSelector", fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()).Watch(ctx)
 	if err != nil {
 		return fmt.Errorf("watch node %s: %w", name, err)
 	}
-	defer watch.Stop()
-	for event := range watch.ResultChan() {
+	defer events.Stop()
+	for event := range events.ResultChan() {
 		node, ok := event.Object.(*corev1.Node)
-		if !ok || !slices.ContainsFunc(node.Spec.Taints, isOurs) {
+		if !ok {
+			return fmt.Errorf("watch node %s: %w", name, apierrors.FromObject(event.Object))
+		}
+		if !slices.ContainsFunc(node.Spec.Taints, isOurs) {
 			continue
 		}
 		if err := ready(ctx); err != nil {
 			return err
 		}
-		if err := lift(ctx, nodes, node); err != nil {
+		if err := c.lift(ctx, node); err != nil {
 			return fmt.Errorf("patch node %s: %w", name, err)
 		}
 		slog.Info("lifted the taint", "taint", TaintKey, "node", name)
@@ -64,13 +64,12 @@ func watchTaint(ctx context.Context, nodes typedcorev1.NodeInterface, name strin
 
 func isOurs(t corev1.Taint) bool { return t.Key == TaintKey }
 
-func lift(ctx context.Context, nodes typedcorev1.NodeInterface, node *corev1.Node) error {
+func (c Client) lift(ctx context.Context, node *corev1.Node) error {
 	taints, err := json.Marshal(slices.DeleteFunc(node.Spec.Taints, isOurs))
 	if err != nil {
 		return err
 	}
 	// The patch replaces the list, so the version guards taints added meanwhile.
 	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q},"spec":{"taints":%s}}`, node.ResourceVersion, taints)
-	_, err = nodes.Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-	return err
+	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(node.Name).Body(patch).Do(ctx).Error()
 }
