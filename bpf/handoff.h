@@ -14,10 +14,10 @@
 // A packet can wait this long between the hooks, for a neighbour to answer.
 #define HANDOFF_SECONDS 5
 
-// fingerprint tells packets apart by what neither NAT nor reassembly changes.
+// fingerprint tells packets apart by what neither NAT nor reassembly changes, and a stranger cannot know.
 static __always_inline __u32 fingerprint(const struct packet *p)
 {
-	return p->seq ^ (is_ipv4(&p->dst) ? p->fragment_id << 16 : 0);
+	return p->seq ^ p->serial << 12;
 }
 
 static __always_inline void fill(struct origin *origin, const struct visit *v)

@@ -27,7 +27,8 @@ enum kind {
 struct packet {
 	struct addr src, dst;
 	__u32 seq, ack;    // for UDP, seq is the datagram's length
-	__u32 fragment_id; // or zero, in an IPv6 packet that is whole
+	__u32 fragment_id;
+	__u32 serial; // IPv4's identification, or IPv6's flow label
 	__u16 sport, dport; // an echo's identifier stands on the asker's side
 	__u16 payload;
 	__u8 protocol;
@@ -99,7 +100,7 @@ static __always_inline bool parse_ipv4(enum reader reader, void *from, struct pa
 	p->src = (struct addr){{0, 0, bpf_htonl(0xffff), ip.saddr}};
 	p->dst = (struct addr){{0, 0, bpf_htonl(0xffff), ip.daddr}};
 	p->protocol = ip.protocol;
-	p->fragment_id = ip.id;
+	p->fragment_id = p->serial = ip.id;
 	p->fragment = ip.frag_off & bpf_htons(0x3fff);
 	at->later_fragment = ip.frag_off & bpf_htons(0x1fff);
 	at->end = at->start + bpf_ntohs(ip.tot_len);
@@ -119,6 +120,7 @@ static __always_inline bool parse_ipv6(enum reader reader, void *from, struct pa
 	if (is_ipv4(&p->src) || is_ipv4(&p->dst))
 		return false;
 	p->protocol = ip.nexthdr;
+	p->serial = (ip.flow_lbl[0] & 0xf) << 16 | ip.flow_lbl[1] << 8 | ip.flow_lbl[2];
 	at->hops = ip.hop_limit;
 	at->start += sizeof(ip);
 	at->end = at->start + bpf_ntohs(ip.payload_len);

@@ -155,9 +155,11 @@ static __always_inline enum relation sender(struct __sk_buff *skb, const struct 
 {
 	if (made_by_node(skb, v))
 		return RELATION_NODE;
-	if (skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES))
+	// The note comes first, so that it is used up and serves no other packet.
+	if (v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES) && recall_hairpin(v))
 		return RELATION_SELF;
-	return v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES) && recall_hairpin(v) ? RELATION_SELF : RELATION_PEER;
+	bool turned_back = skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES);
+	return turned_back ? RELATION_SELF : RELATION_PEER;
 }
 
 static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
