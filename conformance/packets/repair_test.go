@@ -171,7 +171,11 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 		w.expectWell(t)
 
 		node.Kill()
+		run("disable")
 		run("teardown")
+		if _, err := os.Stat(api.DisabledFile(node.RunDir)); err == nil {
+			t.Error("teardown left the file that would disable the next installation")
+		}
 		traffic.stop(t)
 		eventually(t, "no program was left", func() bool { return len(programsOn(t, node, w.client.HostVeth())) == 0 })
 		expectAllOpen()

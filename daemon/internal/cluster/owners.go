@@ -51,17 +51,21 @@ func (s *State) Owner(addr netip.Addr) Party {
 		return Party{Addr: addr}
 	}
 	best := slices.MinFunc(claimants, func(a, b claimant) int {
-		return cmp.Or(cmp.Compare(a.doubt(), b.doubt()), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
+		return cmp.Or(cmp.Compare(a.doubt(claimants), b.doubt(claimants)), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
 	})
 	return Party{Addr: addr, Pod: best.pod, Node: best.node}
 }
 
 // doubt ranks claims from first-hand to likely stale.
-func (c claimant) doubt() int {
+func (c claimant) doubt(rivals []claimant) int {
 	switch {
 	case c.sandbox != nil:
 		return 0
 	case c.node != nil:
+		// A cloud provider may list the addresses that a node has lent to its pods.
+		if slices.ContainsFunc(rivals, func(r claimant) bool { return r.pod != nil && r.pod.Node == c.node.Name }) {
+			return 4
+		}
 		return 1
 	case !c.pod.Terminating:
 		return 2

@@ -117,6 +117,15 @@ func TestANodesAddressIsNoPods(t *testing.T) {
 	}
 }
 
+func TestANodeDoesNotOwnWhatItLendsToItsPods(t *testing.T) {
+	s, pod := NewState(), edited(podAt("web", "1", 1, addrA), func(p *Pod) { p.Node = "node1" })
+	s.put(pod)
+	s.Apply(Update{Nodes: map[string]*Node{"node1": {Name: "node1", Addrs: []netip.Addr{addrA}}}})
+	if got := s.Owner(addrA); got.Pod != pod {
+		t.Errorf("owner = %+v, want the pod", got)
+	}
+}
+
 // owners describes each address's owner, with all that decides its identity.
 func owners(s *State) map[netip.Addr]string {
 	found := map[netip.Addr]string{}

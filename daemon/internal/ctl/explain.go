@@ -89,8 +89,12 @@ func (a *app) explainLive(ctx context.Context, req *adminv1.ExplainRequest) (*ad
 	answers := map[*daemon]*adminv1.ExplainResponse{first: resp}
 	answerFor := func(end *adminv1.Party) *adminv1.ExplainResponse {
 		d := onNode(daemons, end.GetNode())
-		if d == nil || end.Kind != adminv1.KindPod {
+		if end.Kind != adminv1.KindPod {
 			return resp
+		}
+		if d == nil {
+			return &adminv1.ExplainResponse{Egress: resp.Egress, Ingress: resp.Ingress, Notes: append(slices.Clone(resp.Notes),
+				fmt.Sprintf("no daemon on node %s was asked; if none runs there, nothing enforces its pod's side", end.GetNode()))}
 		}
 		if answers[d] == nil {
 			answer, err := d.Explain(ctx, req)

@@ -83,8 +83,9 @@ func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
 		at := r.Attachments[0]
 		others := slices.DeleteFunc(slices.Clone(old.Attachments), func(a Attachment) bool { return a == at })
 		r.Since, r.Attachments = old.Since, append(others, at)
-		if len(others) > 0 {
-			r.Publish = old.Publish // the pod's addresses are those of its first network
+		// The pod's addresses are those of its first network, and are published once.
+		if len(others) > 0 || slices.Equal(r.addrs(), old.addrs()) {
+			r.Publish = old.Publish
 		}
 	} else if old != nil {
 		if err := m.release(old); err != nil {

@@ -37,7 +37,7 @@ func Teardown(runDir, bpfDir string) error {
 		return err
 	}
 	errs := []error{os.RemoveAll(string(storeIn(runDir)))}
-	for _, path := range []string{api.CNISocket(runDir), api.AdminSocket(runDir), NamesFile(runDir)} {
+	for _, path := range []string{api.CNISocket(runDir), api.AdminSocket(runDir), api.DisabledFile(runDir), NamesFile(runDir)} {
 		errs = append(errs, remove(path))
 	}
 	return errors.Join(errs...)
