@@ -75,7 +75,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 		flood := func(t *testing.T, from, to *puppet, answered bool) {
 			t.Helper()
 			done := make(chan error, 1)
-			go func() { done <- junk.flood(from, to, 2*quota, answered) }()
+			go func() { done <- junk.flood(from, to, 3*quota, answered) }()
 			for range 5 {
 				lab.Expect(t, lab.Allow(client, server, open...))
 			}

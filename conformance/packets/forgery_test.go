@@ -43,8 +43,53 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 			lane{gateway, far, f}.expect(t, true, from(remote, openPort))
 			lane{gateway, far, f}.expect(t, false, from(remote, closedPort))
 		}
+
+		t.Run("nor does it pose as a router", func(t *testing.T) {
+			const advertisement, redirect = 134, 137
+			mark, spoofed := rand.Text(), watchCounter(t, node, "spoofed")
+			for _, kind := range []uint8{advertisement, redirect} {
+				p := wire.ICMP(linkLocal, victim.Addr(lab.IPv6), wire.Message{Type6: kind}, 0, []byte(mark))
+				p.HopLimit = 255
+				must(t, forger.SendIP(victim.MAC(), p))
+			}
+			lane{forger, victim, lab.IPv6}.flush(t)
+			if victim.saw(mark) || spoofed() != 2 {
+				t.Errorf("arrived = %v, and %d of 2 were counted as spoofed", victim.saw(mark), spoofed())
+			}
+		})
+
+		if n.bridged {
+			t.Run("nor do link-local addresses hide it from a selector", func(t *testing.T) {
+				send := func() string {
+					mark := rand.Text()
+					src, dst := netip.AddrPortFrom(linkLocal, freshPort()), netip.AddrPortFrom(linkLocal.Next(), openPort)
+					must(t, forger.SendIP(victim.MAC(), wire.UDP(src, dst, mark)))
+					return mark
+				}
+				before := send()
+				eventually(t, "the datagram arrived", func() bool { return victim.saw(before) })
+				s.enforce(noPodsToVictim)
+				after := send()
+				if (lane{far, victim, lab.IPv6}).flush(t); victim.saw(after) {
+					t.Error("it passed the Deny rule")
+				}
+			})
+		}
 	})
 }
+
+var linkLocal = netip.MustParseAddr("fe80::1234")
+
+const noPodsToVictim = `
+apiVersion: policy.networking.k8s.io/v1beta1
+kind: ClusterNetworkPolicy
+metadata: {name: no-pods}
+spec:
+  tier: Admin
+  priority: 1
+  subject: {pods: {namespaceSelector: {}, podSelector: {matchLabels: {app: victim}}}}
+  ingress: [{action: Deny, from: [{namespaces: {}}]}]
+`
 
 // priorityTag is a VLAN tag for IPv4 that a receiver without VLANs takes off and ignores.
 var priorityTag = []byte{0, 0, 8, 0}

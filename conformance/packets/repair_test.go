@@ -117,6 +117,43 @@ func TestLostHooksAreRepairedAndReported(t *testing.T) {
 	})
 }
 
+func TestRepairsDoNotWaitForTheNextCheck(t *testing.T) {
+	underEachHookSet(t, func(t *testing.T, s *site) {
+		node, outside := s.patientNode(lab.NodeConfig{Flags: []string{"--check-interval=1h"}}), s.outside(1)
+		s.enforce(egress("client", hosts(outside)))
+		early, hooks := s.pod(node, "early"), status(t, node)
+
+		t.Run("ADD puts the verdict back", func(t *testing.T) {
+			if hooks.GetVerdictHook() == "xt_bpf" {
+				editRuleset(t, node, func(nft *nftables.Conn) { nft.DelTable(latchTable) })
+			} else {
+				detach(t, linkPin(t, node, "verdict-ipv4-postrouting"))
+			}
+			client := s.pod(node, "client")
+			lab.Expect(t, lab.Allow(client, outside, open...), lab.Deny(client, outside, closed...))
+		})
+
+		t.Run("a start mends a hook, and learns the connections that it missed", func(t *testing.T) {
+			node.Kill()
+			index := early.HostVeth().Attrs().Index
+			if hooks.GetTcHook() == "tcx" {
+				detach(t, linkPin(t, node, fmt.Sprint("from-pod-", index)))
+				detach(t, linkPin(t, node, fmt.Sprint("to-pod-", index)))
+			} else {
+				must(t, node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
+			}
+			missed := s.hold(early.Host, outside)
+			node.Start()
+			if status(t, node).GetRepairs() == 0 {
+				t.Error("no repair was reported")
+			}
+			s.enforce(ingress("early"))
+			missed.expectAlive(t)
+			lab.Expect(t, lab.Deny(outside, early, open...))
+		})
+	})
+}
+
 func TestAFlushedRulesetLetsNothingThroughWhileTheDaemonIsAway(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{})
@@ -165,8 +202,10 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 		w.expectWell(t)
 		forbidden.expectCut(t, true)
 
-		if out := node.Subcommand("teardown"); out.Code == 0 {
-			t.Fatalf("teardown went ahead under a running daemon: %s", out)
+		for _, bpfDir := range []string{node.BPFDir, node.BPFDir + "/mistaken"} {
+			if out := node.Subcommand("teardown", "--bpf-dir", bpfDir); out.Code == 0 {
+				t.Fatalf("teardown of %s went ahead under a running daemon: %s", bpfDir, out)
+			}
 		}
 		w.expectWell(t)
 

@@ -156,6 +156,9 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 		clusterIP := k.add(service{backends: backends})
 		masqueraded := k.add(service{backends: backends, masquerade: true})
 		nodePort := k.add(service{backends: backends, masquerade: true, addrs: node.Addrs})
+		// IPVS itself answers "too big" to the node's own large datagrams, and to IPv6 ones from a bridge.
+		hostPort := k.add(service{backends: backends, masquerade: true, addrs: node.Addrs, hostPort: true})
+		passable := k.add(service{backends: backends, hostPort: n.bridged})
 		k.sync(t)
 		lab.Serve(t, server, lab.UDP(openPort))
 		witness := tap(t, server.Host, "eth0")
@@ -172,9 +175,9 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 			{"masqueraded from a pod", stranger.Host, masqueraded, false},
 			{"masqueraded from outside", outside, nodePort, false},
 			{"the node's own", node.Host, direct, true},
-			{"the node's own, translated", node.Host, masqueraded, true},
+			{"the node's own, translated", node.Host, hostPort, true},
 			{"a client's", client.Host, direct, true},
-			{"a client's, translated", client.Host, clusterIP, true},
+			{"a client's, translated", client.Host, passable, true},
 		} {
 			t.Run(c.name, func(t *testing.T) {
 				err := each(families, func(f lab.Family) error {
