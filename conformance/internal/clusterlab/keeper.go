@@ -160,18 +160,21 @@ func (k *keeper) startNode(node nodeSpec) error {
 
 // awaitBoot waits until the node has its own mounts, so that no command meant
 // for it can act on the machine's files.
-func (k *keeper) awaitBoot(name string, pid int) (err error) {
+func (k *keeper) awaitBoot(name string, pid int) error {
 	root := fmt.Sprintf("/proc/%d/root", pid)
-	if waitErr := Poll(func() error {
-		if _, err = os.Stat(root); err != nil {
-			log, _ := os.ReadFile(k.dir.log(name))
-			err = fmt.Errorf("%s ended: %s", name, log)
-			return nil
+	exists := func(path string) bool {
+		_, err := os.Stat(path)
+		return err == nil
+	}
+	err := Poll(func() error {
+		if exists(root) && !exists(root+bootMark) {
+			return fmt.Errorf("%s has not booted", name)
 		}
-		_, err := os.Stat(root + bootMark)
-		return err
-	}); waitErr != nil {
-		return waitErr
+		return nil
+	})
+	if !exists(root) {
+		log, _ := os.ReadFile(k.dir.log(name))
+		return fmt.Errorf("%s ended: %s", name, log)
 	}
 	return err
 }
