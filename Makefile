@@ -106,6 +106,14 @@ e2e-apiserver: tools
 demo:
 	@go run ./conformance/demo
 
+.PHONY: e2e-page
+
+e2e: e2e-page
+
+# SCREENSHOTS=/some/folder keeps pictures of the matrix's page. docs/matrix.png is its pair.png.
+e2e-page:
+	go test -count=1 -tags e2e -run 'Page|Click' ./daemon/internal/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
+
 .PHONY: e2e-hostport
 
 e2e: e2e-hostport

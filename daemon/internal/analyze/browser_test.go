@@ -33,9 +33,11 @@ func startBrowser(t *testing.T, width, height int) *browser {
 	if program == "" {
 		program = "chromium"
 	}
+	// Not t.TempDir, which fails the test if a dying child process still writes to it.
+	home := must(os.MkdirTemp("", "chromium"))
 	args := []string{
 		"--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update",
-		"--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND", "--remote-debugging-pipe", "--user-data-dir=" + t.TempDir(),
+		"--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND", "--remote-debugging-pipe", "--user-data-dir=" + home + "/profile",
 	}
 	if os.Geteuid() == 0 {
 		args = append(args, "--no-sandbox")
@@ -50,12 +52,13 @@ func startBrowser(t *testing.T, width, height int) *browser {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Env = append(os.Environ(), "HOME="+home, "TMPDIR="+home)
 	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{theirIn, theirOut}, &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	t.Cleanup(func() {
 		cancel()
 		_ = cmd.Wait()
-		_, _ = commands.Close(), replies.Close()
+		_, _, _ = commands.Close(), replies.Close(), os.RemoveAll(home)
 	})
 	if err := cmd.Start(); err != nil {
 		t.Fatal(err)

@@ -85,6 +85,13 @@ type judge struct {
 }
 
 func newJudge(s *cluster.State, afterAudit bool) *judge {
+	// A namespace that is not described would be made up anew for every question.
+	namespaces := map[string]*cluster.Namespace{}
+	for pod := range s.Pods() {
+		namespaces[pod.Namespace] = s.Namespace(pod.Namespace)
+	}
+	s = s.Clone()
+	s.Apply(cluster.Update{Namespaces: namespaces})
 	return &judge{s, afterAudit, map[*member]*actor{}, map[string]*side{}, map[sides]Ports{}}
 }
 

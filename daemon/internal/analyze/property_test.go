@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
 
@@ -106,6 +108,9 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 	for seed := range 4 * seeds {
 		before := newWorld(seed).state()
 		before.Apply(cluster.Update{Policies: newWorld(-seed).policies(6)})
+		if seed%2 == 0 {
+			before.Apply(cluster.Update{Policies: passThenDeny(newWorld(seed))})
+		}
 		findings := must(Lint(t.Context(), before, DNS{}, Options{})).Findings
 		pruned := map[cluster.Key]*cluster.Policy{}
 		for p := range before.Policies() {
@@ -135,6 +140,15 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 	if removed < seeds {
 		t.Errorf("only %d rules were shadowed", removed)
 	}
+}
+
+// passThenDeny is a common shape that chance seldom makes: the admin passes a part on, and denies the rest.
+func passThenDeny(w world) map[cluster.Key]*cluster.Policy {
+	p := &cluster.Policy{Key: cluster.Key{Name: "wall"}, Subject: cluster.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
+	pass := w.rule(p, cluster.Ingress)
+	pass.Action = cluster.Pass
+	p.Sides[cluster.Ingress].Rules = []cluster.Rule{pass, {Action: cluster.Deny, AnyPeer: true, AnyPort: true}}
+	return map[cluster.Key]*cluster.Policy{p.Key: p}
 }
 
 func enforcing(s *cluster.State) map[cluster.Key]*cluster.Policy {
