@@ -137,10 +137,12 @@ func userShell(t *testing.T, suffix string) func(string) (output string, code in
 	clusterlab.Must(t, err)
 	plugin, dir := pluginCommand(t)(""), t.TempDir()
 	path := strings.Join([]string{filepath.Dir(plugin.Path), filepath.Dir(kubectl), os.Getenv("PATH")}, ":")
+	// The daemons go on telling of records that they lost under an earlier test's load.
+	losses := regexp.MustCompile(`(?m)^warning: \d+ records were lost.*\n`)
 	return func(line string) (string, int) {
 		cmd := exec.CommandContext(t.Context(), "sh", "-c", strings.ReplaceAll(line, "shop", "shop"+suffix))
 		cmd.Dir, cmd.Env = dir, slices.Concat(plugin.Env, []string{"PATH=" + path, "KUBECACHEDIR=" + filepath.Join(dir, "cache")})
 		out, _ := cmd.CombinedOutput()
-		return strings.ReplaceAll(string(out), suffix, ""), cmd.ProcessState.ExitCode()
+		return strings.ReplaceAll(losses.ReplaceAllString(string(out), ""), suffix, ""), cmd.ProcessState.ExitCode()
 	}
 }
