@@ -38,7 +38,7 @@ func TestTheFirstSYNAfterAnAnswerPasses(t *testing.T) {
 }
 
 func TestEveryAddressOfALargeAnswerCounts(t *testing.T) {
-	onEachPath(t, func(t *testing.T, c *cluster) {
+	onEachPath(t, func(_ *testing.T, c *cluster) {
 		n, client := withClient(c)
 		n.checkLargeAnswers(client, clusterIPs)
 		n.checkLargeAnswers(client, n.replicas[0].Addrs)
