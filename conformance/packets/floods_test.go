@@ -1,9 +1,13 @@
 package packets
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"testing"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
@@ -15,6 +19,27 @@ type junk struct {
 	made   int
 }
 
+// Junk's ports lie below those of any real flow.
+const firstJunkPort, junkPorts = 1024, 5000
+
+// hideJunkFromConntrack keeps junk out of the kernel's own table, which drops
+// new connections when it is full, and whose size only the machine can change.
+func hideJunkFromConntrack(t *testing.T, node *lab.Node) {
+	t.Helper()
+	editRuleset(t, node, func(nft *nftables.Conn) {
+		table := nft.AddTable(&nftables.Table{Family: nftables.TableFamilyINet, Name: "junk"})
+		chain := nft.AddChain(&nftables.Chain{
+			Table: table, Name: "prerouting", Type: nftables.ChainTypeFilter,
+			Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRaw,
+		})
+		nft.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: []expr.Any{
+			&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2},
+			&expr.Cmp{Op: expr.CmpOpLt, Register: 1, Data: binary.BigEndian.AppendUint16(nil, firstJunkPort+junkPorts)},
+			&expr.Notrack{},
+		}})
+	})
+}
+
 func newJunk(seed uint64) *junk { return &junk{random: rand.New(rand.NewPCG(seed, 0))} }
 
 // flood opens n flows over TCP and UDP in both families. If answered is set,
@@ -22,8 +47,7 @@ func newJunk(seed uint64) *junk { return &junk{random: rand.New(rand.NewPCG(seed
 func (j *junk) flood(from, to *puppet, n int, answered bool) error {
 	for range n {
 		f := families[j.random.IntN(2)]
-		// Both ports lie below those of any real flow.
-		src, dst := at(from.Host, f, uint16(1024+j.made%5000)), at(to.Host, f, uint16(1024+j.made/5000))
+		src, dst := at(from.Host, f, uint16(firstJunkPort+j.made%junkPorts)), at(to.Host, f, uint16(firstJunkPort+j.made/junkPorts))
 		j.made++
 		script := []wire.Packet{wire.UDP(src, dst, "")}
 		if tcp := j.random.IntN(2) == 0; tcp {

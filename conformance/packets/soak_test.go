@@ -60,6 +60,7 @@ var oneFullSoak sync.Mutex
 
 func (s *soak) run(t *testing.T, flags []string) {
 	s.node = s.site.node(lab.NodeConfig{Flags: flags, NoDaemon: true})
+	hideJunkFromConntrack(t, s.node)
 	began := time.Now()
 	s.node.Start()
 	startup := time.Since(began)
