@@ -12,7 +12,7 @@ run_tests() {
 	modprobe -a br_netfilter dummy ip6t_REJECT ip_vs_rr ipt_REJECT macvlan nf_conntrack_netlink \
 		nft_chain_nat nft_masq nft_nat nft_numgen nft_reject_ipv4 nft_reject_ipv6 sctp tun veth vxlan \
 		xt_MASQUERADE xt_nat || return
-	ulimit -n 65536
+	ulimit -n 65536 && ulimit -l unlimited # before 5.11, maps count as locked memory
 	ip link set lo up
 
 	failed=0
