@@ -11,7 +11,9 @@ import (
 	"testing"
 
 	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
@@ -150,6 +152,32 @@ func TestPresetsReachInstallAndRemoval(t *testing.T) {
 			if placed := pod.Affinity != nil && pod.Affinity.NodeAffinity != nil; placed != (values == "preset: eks") {
 				t.Errorf("%s, %s: affinity = %v", values, file, pod.Affinity)
 			}
+		}
+	}
+}
+
+func TestWithoutTheTaintNodesCannotBePatched(t *testing.T) {
+	for values, want := range map[string]bool{"": true, "startupTaint: {enabled: false}": false} {
+		var role rbacv1.ClusterRole
+		must(t, yaml.UnmarshalStrict([]byte(render(t, "chart", "rbac.yaml", values)[1]), &role))
+		granted := slices.ContainsFunc(role.Rules, func(r rbacv1.PolicyRule) bool {
+			return slices.Contains(r.Resources, "nodes") && slices.Contains(r.Verbs, "patch")
+		})
+		used := slices.Contains(podOf(t, "daemonset.yaml", values).Containers[1].Args, "--node-name=$(NODE_NAME)")
+		if granted != want || used != want {
+			t.Errorf("%q: granted %v and used %v, want %v", values, granted, used, want)
+		}
+	}
+}
+
+func TestRemovalJobAvoidsDeadNodes(t *testing.T) {
+	documents := render(t, "chart", "remove.yaml", "tolerations: [{operator: Exists}, {key: gpu}, {key: node.kubernetes.io/unreachable}]")
+	var job batchv1.Job
+	must(t, yaml.UnmarshalStrict([]byte(documents[len(documents)-1]), &job))
+	for key, want := range map[string]bool{"gpu": true, kube.TaintKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
+		got := slices.ContainsFunc(job.Spec.Template.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == "" || t.Key == key })
+		if got != want {
+			t.Errorf("tolerates %s: %v, want %v", key, got, want)
 		}
 	}
 }

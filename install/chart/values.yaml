@@ -74,6 +74,10 @@ monitoring:
   # Labels by which your Prometheus or Grafana selects these objects.
   labels: {}
 
+startupTaint:
+  # Lift latch/not-ready from each node. Turning this off takes away the right to patch nodes.
+  enabled: true
+
 admissionPolicy:
   # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
   enabled: true

@@ -82,7 +82,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
-      - operator: Exists
+        - operator: Exists
       affinity:
         # Start only once the node's daemon is gone for good.
         podAntiAffinity:
@@ -175,8 +175,12 @@ spec:
       imagePullSecrets: []
       nodeSelector:
         kubernetes.io/os: linux
+      # Only taints that are named, so that this never lands on a dead node.
       tolerations:
-      - operator: Exists
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: node.kubernetes.io/unschedulable, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: latch/not-ready, operator: Exists}
       serviceAccountName: latch-remove
       restartPolicy: Never
       containers:

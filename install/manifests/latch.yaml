@@ -91,7 +91,7 @@ spec:
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
-      - operator: Exists
+        - operator: Exists
       # Some runtimes name a sandbox's network namespace by a process.
       hostPID: true
       serviceAccountName: latch

@@ -40,7 +40,7 @@ enableServiceLinks: false
 {{- with .Values.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-{{- with pick .Values "imagePullSecrets" "nodeSelector" "tolerations" }}
+{{- with pick .Values "imagePullSecrets" "nodeSelector" }}
 {{ toYaml . }}
 {{- end }}
 {{- end }}

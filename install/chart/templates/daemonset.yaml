@@ -26,6 +26,7 @@ spec:
         {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       {{- with include "latch.nodeAffinity" . }}
       affinity: {{- nindent 8 . }}
       {{- end }}
@@ -73,7 +74,9 @@ spec:
           {{- include "latch.image" . | nindent 10 }}
           command: [latch-install, keep]
           args:
+            {{- if .Values.startupTaint.enabled }}
             - "--node-name=$(NODE_NAME)"
+            {{- end }}
             {{- include "latch.installerArgs" . | nindent 12 }}
           env:
             {{- include "latch.env" . | nindent 12 }}

@@ -31,7 +31,7 @@ rules:
     verbs: [create]
   # The pod condition, and the start-up taint. The admission policy narrows both.
   - apiGroups: [""]
-    resources: [pods/status, nodes]
+    resources: [pods/status{{ if .Values.startupTaint.enabled }}, nodes{{ end }}]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

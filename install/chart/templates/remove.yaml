@@ -27,6 +27,7 @@ spec:
         app.kubernetes.io/name: latch-remove
     spec:
       {{- include "latch.pod" . | nindent 6 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       affinity:
         {{- with include "latch.nodeAffinity" . }}
         {{- nindent 8 . }}
@@ -110,6 +111,16 @@ spec:
       {{- with include "latch.nodeAffinity" . }}
       affinity: {{- nindent 8 . }}
       {{- end }}
+      # Only taints that are named, so that this never lands on a dead node.
+      tolerations:
+        {{- range list "node-role.kubernetes.io/control-plane" "node.kubernetes.io/unschedulable" "CriticalAddonsOnly" "latch/not-ready" }}
+        - {key: {{ . }}, operator: Exists}
+        {{- end }}
+        {{- range .Values.tolerations }}
+        {{- if and .key (not (has .key (list "node.kubernetes.io/unreachable" "node.kubernetes.io/not-ready"))) }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- end }}
       serviceAccountName: latch-remove
       restartPolicy: Never
       containers:

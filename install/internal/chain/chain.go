@@ -73,6 +73,10 @@ func (n Node) plan() (plan, error) {
 func (n Node) fill(p *plan) (err error) {
 	text := p.old.text
 	if ext := filepath.Ext(p.source); ext != ".conflist" {
+		// Multus would take a wrapper for its own delegate, and call itself for ever.
+		if kind, _ := pluginKind(text); kind == "multus" || kind == "multus-shim" {
+			return fmt.Errorf(`"type" is %q, and Latch cannot be chained behind Multus in a lone file`, kind)
+		}
 		p.target = strings.TrimSuffix(p.source, ext) + wrapperSuffix
 		if text, err = listOf(text); err != nil {
 			return err

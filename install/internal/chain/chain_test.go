@@ -219,6 +219,25 @@ func TestReformattedEntryIsLeftAlone(t *testing.T) {
 	}
 }
 
+func TestEntryMovesOnlyWhenItMustAndKeepsItsSettings(t *testing.T) {
+	const ptp, ours, mesh, shaper = `{"type":"ptp"}`, `{"type":"latch","timeout":"5s"}`, `{"type":"istio-cni"}`, `{"type":"bandwidth"}`
+	list := func(plugins ...string) string {
+		return `{"cniVersion":"1.0.0","name":"n","plugins":[` + strings.Join(plugins, ",") + `]}`
+	}
+	for text, want := range map[string]string{
+		list(ptp, ours, mesh):   list(ptp, ours, mesh),
+		list(ptp, ours, shaper): list(ptp, shaper, ours),
+		list(ours, ptp):         list(ptp, ours),
+		list(ptp, ours, ours):   list(ptp, ours),
+	} {
+		n := newNode(t, map[string]string{"a.conflist": text})
+		must(t, errors.Join(n.Install(), n.Check()))
+		if got := content(t, n.ConfDir+"/a.conflist"); got != want {
+			t.Errorf("%s became %s, want %s", text, got, want)
+		}
+	}
+}
+
 func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 	list := func(plugins string) string { return `{"cniVersion":"1.0.0","name":"n","plugins":` + plugins + `}` }
 	for _, c := range []struct{ file, text, want string }{
@@ -240,6 +259,10 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 		{"a.conflist", strings.Replace(flannel, "cbr0", `a\nb`, 1), `"name" is "a\nb"`},
 		{"a.conflist", strings.Replace(flannel, "0.3.1", "0.2.0", 1), `network cbr0: "cniVersion" is "0.2.0"`},
 		{"a.conf", `{"name":"n","type":"bridge"}`, `network n: "cniVersion" is ""`},
+		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","timeout":30}]`), `plugins[1]: field "timeout" must be a duration`},
+		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","rundir":"/run/latch"}]`), `plugins[1]: field "rundir" is unknown`},
+		{"00-multus.conf", strings.Replace(lone, "bridge", "multus", 1), "behind Multus"},
+		{"00-multus.conf", strings.Replace(lone, "bridge", "multus-shim", 1), "behind Multus"},
 		{"a.conf", flannel, "only in a file named *.conflist"},
 	} {
 		n := newNode(t, map[string]string{c.file: c.text, "z.conflist": flannel})
@@ -247,6 +270,9 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 		err := n.Install()
 		if err == nil || !strings.Contains(err.Error(), c.want) || !strings.Contains(err.Error(), n.ConfDir+"/"+c.file) {
 			t.Errorf("%s: got %v, want the file's name and %q", c.text, err, c.want)
+		}
+		if err := n.Check(); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%s: Check gives %v, want %q", c.text, err, c.want)
 		}
 		if after := tree(t, n.ConfDir); !maps.Equal(after, before) {
 			t.Errorf("%s: the folder changed to %q", c.text, after)

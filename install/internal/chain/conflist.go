@@ -25,8 +25,10 @@ type conflist struct {
 // plugin is one element of "plugins": text[start:end].
 type plugin struct {
 	start, end int
-	ours       bool
+	kind       string
 }
+
+func (p plugin) ours() bool { return p.kind == pluginName }
 
 func parseConflist(text []byte) (conflist, error) {
 	if _, err := parseObject(text); err != nil {
@@ -76,7 +78,7 @@ func parsePlugins(list json.RawMessage, offset int) ([]plugin, error) {
 			return nil, fmt.Errorf("plugins[%d]: %w", len(plugins), err)
 		}
 		end := offset + int(dec.InputOffset())
-		plugins = append(plugins, plugin{start: end - len(value), end: end, ours: kind == pluginName})
+		plugins = append(plugins, plugin{start: end - len(value), end: end, kind: kind})
 	}
 	if len(plugins) == 0 {
 		return nil, errors.New(`"plugins": the list is empty`)
@@ -132,25 +134,35 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 		return nil, fmt.Errorf(`network %s: "cniVersion" is %q, and Latch needs one of %s`,
 			network.Name, network.CNIVersion, strings.Join(versions, ", "))
 	}
-	if len(c.plugins) > 0 && !slices.ContainsFunc(c.plugins, func(p plugin) bool { return !p.ours }) {
+	if len(c.plugins) > 0 && !slices.ContainsFunc(c.plugins, func(p plugin) bool { return !p.ours() }) {
 		return nil, fmt.Errorf(`network %s: "plugins" has no primary plugin for Latch to follow`, network.Name)
+	}
+	for i, p := range c.plugins {
+		if _, err := parseEntry(c.text[p.start:p.end]); p.ours() && err != nil {
+			return nil, fmt.Errorf("network %s: plugins[%d]: %w", network.Name, i, err)
+		}
 	}
 	return network, nil
 }
 
-// with returns the text with e as its last plugin and only entry of ours.
+// with returns the text with one entry of ours. A new one goes last. One that
+// works stays where it is, since service meshes want the last place too.
 func (c conflist) with(e entry) []byte {
 	last := len(c.plugins) - 1
 	if last < 0 {
 		return c.text // its plugins are all in the drop-in folder
 	}
-	first := slices.IndexFunc(c.plugins, func(p plugin) bool { return p.ours })
-	if first == last && e.matches(c.text[c.plugins[last].start:c.plugins[last].end]) {
-		return c.text
+	text := e.text()
+	if i := slices.IndexFunc(c.plugins, plugin.ours); i >= 0 && e.matches(c.text[c.plugins[i].start:c.plugins[i].end]) {
+		// bandwidth's qdisc must be on the veth before our hooks are.
+		if i > 0 && !slices.ContainsFunc(c.plugins[i+1:], func(p plugin) bool { return p.ours() || p.kind == "bandwidth" }) {
+			return c.text
+		}
+		text = c.text[c.plugins[i].start:c.plugins[i].end]
 	}
 	before := c.text[:c.plugins[last].start]
 	indent := before[len(bytes.TrimRight(before, " \t\r\n")):]
-	return c.splice(slices.Concat([]byte(","), indent, e.text()))
+	return c.splice(slices.Concat([]byte(","), indent, text))
 }
 
 // without returns the text with no entry of ours.
@@ -164,7 +176,7 @@ func (c conflist) splice(tail []byte) []byte {
 	var kept []byte
 	for i, p := range c.plugins {
 		switch {
-		case p.ours:
+		case p.ours():
 		case kept == nil:
 			kept = append(kept, c.text[p.start:p.end]...)
 		default: // with the comma and the space before it

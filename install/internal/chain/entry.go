@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 
 	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 // pluginName is the entry's type, and so the name of the binary.
@@ -28,10 +29,19 @@ func (e entry) text() []byte {
 	return text
 }
 
-// matches reports whether text says the same as e. A primary that reformats
-// the file must not start a war of rewrites.
+// matches reports whether text leads to the same daemon as e. A primary that
+// reformats the file must not start a war of rewrites.
 func (e entry) matches(text []byte) bool {
-	var other entry
-	return json.Unmarshal(text, &other) == nil &&
-		cmp.Or(other.RunDir, api.DefaultRunDir) == cmp.Or(e.RunDir, api.DefaultRunDir)
+	other, err := parseEntry(text)
+	return err == nil && other.RunDir == cmp.Or(e.RunDir, api.DefaultRunDir)
+}
+
+// parseEntry refuses what the plugin would.
+func parseEntry(text []byte) (settings.Settings, error) {
+	fields, err := parseObject(text)
+	if err != nil {
+		return settings.Settings{}, err
+	}
+	s, _, err := settings.Parse(fields)
+	return s, err
 }

@@ -1,0 +1,75 @@
+// Package settings reads Latch's conflist entry, for the plugin and the installer alike.
+package settings
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/latch-policy/latch/api"
+)
+
+const (
+	defaultTimeout = 10 * time.Second
+	minTimeout     = time.Second
+	// maxTimeout is where a kubelet gives up on a request to its runtime.
+	maxTimeout = 2 * time.Minute
+	// maxSocketPath is the kernel's limit on a unix socket's name.
+	maxSocketPath = 107
+)
+
+// runtimeKeys are those that the CNI specification defines or runtimes add.
+var runtimeKeys = []string{
+	"cniVersion", "cniVersions", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "ipam", "dns",
+}
+
+// Settings are what an entry says, with defaults for the rest.
+type Settings struct {
+	RunDir  string
+	Timeout time.Duration
+}
+
+// Parse reads an entry's fields. An error comes with the key at fault.
+func Parse(fields map[string]json.RawMessage) (s Settings, badKey string, err error) {
+	s = Settings{RunDir: api.DefaultRunDir, Timeout: defaultTimeout}
+	for _, key := range slices.Sorted(maps.Keys(fields)) {
+		switch {
+		case key == "runDir":
+			s.RunDir, err = parseRunDir(fields[key])
+		case key == "timeout":
+			s.Timeout, err = parseTimeout(fields[key])
+		case !slices.Contains(runtimeKeys, key) && !strings.HasPrefix(key, "cni.dev/"):
+			err = errors.New(`is unknown; latch takes "runDir" and "timeout"`)
+		}
+		if err != nil {
+			return Settings{}, key, fmt.Errorf("field %q %w", key, err)
+		}
+	}
+	return s, "", nil
+}
+
+func parseRunDir(value json.RawMessage) (string, error) {
+	var dir string
+	if json.Unmarshal(value, &dir) != nil || !filepath.IsAbs(dir) {
+		return "", fmt.Errorf("must be an absolute path, not %s", value)
+	}
+	if len(api.CNISocket(dir)) > maxSocketPath {
+		return "", fmt.Errorf("is too long: a socket's path may have %d bytes", maxSocketPath)
+	}
+	return dir, nil
+}
+
+func parseTimeout(value json.RawMessage) (time.Duration, error) {
+	var text string
+	if json.Unmarshal(value, &text) == nil {
+		if d, err := time.ParseDuration(text); err == nil && d >= minTimeout && d <= maxTimeout {
+			return d, nil
+		}
+	}
+	return 0, fmt.Errorf(`must be a duration from "1s" to "2m", not %s`, value)
+}
