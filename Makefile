@@ -121,3 +121,11 @@ e2e: e2e-hostport
 # Needs iptables or nft.
 e2e-hostport:
 	go test -count=1 -tags e2e -run HostPorts ./conformance/cni
+
+.PHONY: e2e-dns
+
+e2e: e2e-dns
+
+# Needs dnsmasq on PATH.
+e2e-dns:
+	go test -count=1 -timeout 10m -tags e2e -run Dnsmasq ./conformance/clusterpolicy

@@ -14,6 +14,11 @@
 #define DNS_CATCH_UP_SECONDS 30      // how long after its lease the daemon still gets copies
 #define DNS_FRAGMENT 2               // in a fragment's key, in place of a direction
 
+static __always_inline bool released(const struct __sk_buff *skb)
+{
+	return skb->mark == DNS_RELEASED_MARK && !skb->ingress_ifindex;
+}
+
 // Only a flow that the pod opened counts: the daemon's copy of any other packet
 // would be judged as the node's own.
 static __noinline bool answers_pod(const struct visit *v)
@@ -59,7 +64,7 @@ static __noinline bool fragment_copied(struct __sk_buff *skb, const struct visit
 // deliver it. A daemon that hangs loses its lease.
 static __noinline bool held_for_daemon(struct __sk_buff *skb, const struct visit *v)
 {
-	if (skb->mark == DNS_RELEASED_MARK && !skb->ingress_ifindex)
+	if (released(skb))
 		return false;
 	bool copied = v->packet.fragment ? fragment_copied(skb, v) : answers_pod(v) && copied_to_daemon(skb, v);
 	return copied && !v->state->disabled && !older_than(v, v->state->dns_lease, 0);

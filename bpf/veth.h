@@ -169,6 +169,9 @@ static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
 	enum standing known = standing(skb, v);
 	if (known != UNKNOWN)
 		return known == VOUCHED;
+	// An answer that has outlived its flow must not pass for the node's own packet.
+	if (released(skb))
+		return false;
 	struct question q = {
 		.peer = v->packet.src,
 		.port = policy_port(&v->packet),

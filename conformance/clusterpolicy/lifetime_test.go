@@ -146,7 +146,8 @@ func TestDNSAndKnownAddressesOutlastTheDaemon(t *testing.T) {
 		missed := meanwhile()
 		must(t, n.node.Daemon.Signal(syscall.SIGCONT))
 		n.eventually(n.open(client, missed[:len(families)]...))
-		n.expect(n.open(client, n.fresh(client, "new.allowed.example")...))
+		// Answers wait for it again once it has caught up.
+		lab.Eventually(t, func() error { return lab.Verify(n.open(client, n.fresh(client, "new.allowed.example")...)) })
 	})
 }
 

@@ -141,6 +141,11 @@ func TestTheOperatorChoosesTheResolvers(t *testing.T) {
 	for _, servers := range [][]netip.Addr{n.world.Addrs, clusterIPs, n.node.Addrs} {
 		n.checkLargeAnswers(client, servers)
 	}
+	// A tenant that takes over a trusted address gains nothing.
+	impostor := n.pod("impostor")
+	n.runResolver(impostor.Host)
+	n.serve(n.node, 53, impostor)
+	n.expect(n.shut(client, n.fresh(client, "api.allowed.example")...))
 	// The list takes the place of the default.
 	n.expect(n.shut(client, n.freshAt(n.replicas[0].Addrs, client, "udp", "api.allowed.example")...))
 }

@@ -16,7 +16,7 @@ import (
 const (
 	// releasedMark is DNS_RELEASED_MARK in bpf/dns.h.
 	releasedMark = 0x1a7c0000
-	// If the daemon hangs for a whole lease, answers stop waiting for it.
+	// If the daemon hangs or lags for a whole lease, answers stop waiting for it.
 	dnsLease   = 2 * time.Second
 	dnsRenewal = dnsLease / 8
 )
@@ -24,10 +24,11 @@ const (
 // DNSTap receives the frames from port 53 to pods under a domain-name rule.
 // They wait for it only while it serves.
 type DNSTap struct {
-	d      *Datapath
-	device *os.File
-	socket int
-	buffer [1 << 17]byte
+	d       *Datapath
+	device  *os.File
+	socket  int
+	renewed time.Time
+	buffer  [1 << 17]byte
 }
 
 // OpenDNSTap makes a tap device, which goes when the process does. Until Serve,
@@ -68,10 +69,10 @@ func (t *DNSTap) lease(duration time.Duration) error {
 // Serve calls f with each frame until ctx ends, and then sends the frame on
 // through the veth that f returns, unless that is zero.
 func (t *DNSTap) Serve(ctx context.Context, f func(frame []byte) (ifindex int)) error {
+	if err := t.lease(dnsLease); err != nil {
+		return err
+	}
 	for ctx.Err() == nil {
-		if err := t.lease(dnsLease); err != nil {
-			return err
-		}
 		if _, err := t.relay(dnsRenewal, f); err != nil {
 			return err
 		}
@@ -90,7 +91,7 @@ func (t *DNSTap) relay(duration time.Duration, f func([]byte) int) (frames int, 
 		return 0, err
 	}
 	for ; ; frames++ {
-		n, err := t.device.Read(t.buffer[:])
+		n, err := t.read()
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			return frames, nil
 		}
@@ -103,6 +104,25 @@ func (t *DNSTap) relay(duration time.Duration, f func([]byte) int) (frames int, 
 			_ = unix.Sendto(t.socket, frame, 0, &unix.SockaddrLinklayer{Ifindex: ifindex, Protocol: binary.NativeEndian.Uint16(frame[12:])})
 		}
 	}
+}
+
+// read waits for a frame. It renews the lease only on finding none queued, so
+// that a daemon that is outrun stops holding answers up.
+func (t *DNSTap) read() (n int, err error) {
+	device, err := t.device.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	waitErr := device.Read(func(fd uintptr) (done bool) {
+		if n, err = unix.Read(int(fd), t.buffer[:]); !errors.Is(err, unix.EAGAIN) {
+			return true
+		}
+		if err = nil; time.Since(t.renewed) > dnsRenewal {
+			t.renewed, err = time.Now(), t.lease(dnsLease)
+		}
+		return err != nil
+	})
+	return n, errors.Join(waitErr, err)
 }
 
 // Close removes the device.

@@ -179,11 +179,15 @@ func (l *Learner) receive(frame []byte) (ifindex int) {
 }
 
 func (l *Learner) trusts(s *cluster.State, dialled, backend netip.Addr) bool {
+	owner := s.Owner(backend)
+	system := owner.Pod != nil && owner.Pod.Namespace == "kube-system"
 	if len(l.config.Trusted) == 0 {
-		pod := s.Owner(backend).Pod
-		return pod != nil && pod.Namespace == "kube-system" && pod.Labels["k8s-app"] == "kube-dns"
+		return system && owner.Pod.Labels["k8s-app"] == "kube-dns"
 	}
-	return slices.ContainsFunc(l.config.Trusted, func(net netip.Prefix) bool { return net.Contains(dialled) || net.Contains(backend) })
+	// With externalIPs, a tenant's Service can lead any address to a backend of its choice.
+	return slices.ContainsFunc(l.config.Trusted, func(net netip.Prefix) bool {
+		return net.Contains(backend) || net.Contains(dialled) && (system || owner.Node != nil)
+	})
 }
 
 func (l *Learner) learn(pod cluster.PodID, bindings []binding) error {
