@@ -303,7 +303,10 @@ type Connection struct {
 	Age  *durationpb.Duration `protobuf:"bytes,10,opt,name=age,proto3" json:"age,omitempty"`
 	Idle *durationpb.Duration `protobuf:"bytes,11,opt,name=idle,proto3" json:"idle,omitempty"`
 	// The time that it has left if no packet comes.
-	ExpiresIn     *durationpb.Duration `protobuf:"bytes,12,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
+	ExpiresIn *durationpb.Duration `protobuf:"bytes,12,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
+	// Whether the pod's own node opened it, which policy always allows. One that
+	// the node only forwarded and masqueraded has the same source, but not this.
+	OwnNode       bool `protobuf:"varint,13,opt,name=own_node,json=ownNode,proto3" json:"own_node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -422,6 +425,13 @@ func (x *Connection) GetExpiresIn() *durationpb.Duration {
 	return nil
 }
 
+func (x *Connection) GetOwnNode() bool {
+	if x != nil {
+		return x.OwnNode
+	}
+	return false
+}
+
 var File_admin_v1_flows_proto protoreflect.FileDescriptor
 
 const file_admin_v1_flows_proto_rawDesc = "" +
@@ -450,7 +460,7 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\x04port\x18\x05 \x01(\rR\x04port\x12\x1a\n" +
 	"\bprotocol\x18\x06 \x01(\tR\bprotocol\x12\x1c\n" +
 	"\tdirection\x18\a \x01(\tR\tdirection\x12\x1a\n" +
-	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xb8\x03\n" +
+	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xd3\x03\n" +
 	"\n" +
 	"Connection\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
@@ -466,7 +476,8 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	" \x01(\v2\x19.google.protobuf.DurationR\x03age\x12-\n" +
 	"\x04idle\x18\v \x01(\v2\x19.google.protobuf.DurationR\x04idle\x128\n" +
 	"\n" +
-	"expires_in\x18\f \x01(\v2\x19.google.protobuf.DurationR\texpiresInB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
+	"expires_in\x18\f \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\x12\x19\n" +
+	"\bown_node\x18\r \x01(\bR\aownNodeB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
 
 var (
 	file_admin_v1_flows_proto_rawDescOnce sync.Once

@@ -50,11 +50,6 @@ func carriesData(c *adminv1.Connection) bool {
 	return !c.Cut && c.State != "closed" && c.State != "reset"
 }
 
-// fromOwnNode reports whether an entry was opened by the node that its pod runs on.
-func fromOwnNode(c *adminv1.Connection) bool {
-	return c.Direction == adminv1.DirectionIngress && c.Source.GetKind() == adminv1.KindNode && c.Source.Node == c.Node
-}
-
 // Cuts returns the open connections that pass before and not after, each once.
 func Cuts(before, after *cluster.State, connections []*adminv1.Connection, opts Options) ([]Cut, error) {
 	var cuts []Cut
@@ -64,7 +59,7 @@ func Cuts(before, after *cluster.State, connections []*adminv1.Connection, opts 
 		if err != nil {
 			return nil, fmt.Errorf("a connection on node %s: %w", c.Node, err)
 		}
-		if !carriesData(c) || fromOwnNode(c) || seen[s] || !opts.covers(c.Source.Namespace) && !opts.covers(c.Destination.Namespace) {
+		if !carriesData(c) || c.OwnNode || seen[s] || !opts.covers(c.Source.Namespace) && !opts.covers(c.Destination.Namespace) {
 			continue
 		}
 		seen[s] = true
@@ -91,8 +86,9 @@ func Cuts(before, after *cluster.State, connections []*adminv1.Connection, opts 
 	return cuts, nil
 }
 
+// query is for a connection that the destination's node did not open itself.
 func (s sockets) query(state *cluster.State) policy.Query {
-	return policy.Query{From: state.Owner(s.from.Addr()), To: state.Owner(s.to.Addr()), Protocol: s.protocol, Port: s.to.Port()}
+	return policy.Query{From: state.Owner(s.from.Addr()), To: state.Owner(s.to.Addr()), Protocol: s.protocol, Port: s.to.Port(), Forwarded: true}
 }
 
 // namesBehind returns each list of domain names under which a connection may

@@ -19,6 +19,11 @@ func connection(s *cluster.State, direction, from, to string) *adminv1.Connectio
 	return &adminv1.Connection{Node: "node", Direction: direction, Protocol: "TCP", State: "established", Source: partyAt(s, from), Destination: partyAt(s, to)}
 }
 
+func ownNodes(c *adminv1.Connection) *adminv1.Connection {
+	c.OwnNode = true
+	return c
+}
+
 func cutLines(before, after *cluster.State, opts Options, connections ...*adminv1.Connection) []string {
 	var lines []string
 	for _, cut := range must(Cuts(before, after, connections, opts)) {
@@ -37,9 +42,11 @@ func TestEachForbiddenConnectionIsListedOnce(t *testing.T) {
 	connections := []*adminv1.Connection{
 		connection(before, "egress", "10.0.0.1:1", "10.0.0.2:80"), connection(before, "ingress", "10.0.0.1:1", "10.0.0.2:80"),
 		connection(before, "egress", "10.0.0.1:2", "10.0.0.2:5432"), connection(before, "egress", "10.0.0.2:3", "10.0.0.1:80"),
-		closed, connection(before, "ingress", "192.0.2.1:5", "10.0.0.2:80"),
+		closed, ownNodes(connection(before, "ingress", "192.0.2.1:5", "10.0.0.2:80")),
+		connection(before, "ingress", "192.0.2.1:6", "10.0.0.2:80"), // masqueraded
 	}
-	wantLines(t, cutLines(before, after, Options{AfterAudit: true}, connections...), "1 maybe=false isolated for ingress by NetworkPolicy shop/db")
+	wantLines(t, cutLines(before, after, Options{AfterAudit: true}, connections...),
+		"1 maybe=false isolated for ingress by NetworkPolicy shop/db", "6 maybe=false isolated for ingress by NetworkPolicy shop/db")
 	wantLines(t, cutLines(before, after, Options{}, connections...))
 	wantLines(t, cutLines(before, after, Options{AfterAudit: true, Namespaces: []string{"other"}}, connections...))
 }

@@ -52,7 +52,7 @@ func (d DNS) String() string {
 }
 
 func (d DNS) servedBy(pod *cluster.Pod) bool {
-	return pod.Namespace == d.namespace && d.labels.AsSelector().Matches(pod.Labels)
+	return !pod.HostNetwork && pod.Namespace == d.namespace && d.labels.AsSelector().Matches(pod.Labels)
 }
 
 // standIn returns a pod like the resolver's, if s lacks them as manifests mostly do.

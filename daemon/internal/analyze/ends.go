@@ -64,7 +64,7 @@ func pairs(from, to *End) [][2]*member {
 		for _, b := range to.members {
 			oneFamily := !a.addr.IsValid() || !b.addr.IsValid() || a.addr.Is6() == b.addr.Is6()
 			// A workload's only pod also stands for replicas to come.
-			samePod := a == b && a.count == 1 && len(from.pods) > 1
+			samePod := a == b && a.count == 1 && slices.ContainsFunc(from.members, func(m *member) bool { return m.pod != a.pod })
 			if oneFamily && !samePod {
 				found = append(found, [2]*member{a, b})
 			}

@@ -57,7 +57,7 @@ func (r *Recording) Add(f *adminv1.Flow) error {
 func (r *Recording) AddConnection(c *adminv1.Connection) error {
 	// If a pod has not answered, only its own entry shows that it did not deny.
 	unsure := c.Evictable && c.Direction == adminv1.DirectionEgress && c.Destination.GetKind() == adminv1.KindPod
-	if c.Cut || unsure || fromOwnNode(c) {
+	if c.Cut || unsure || c.OwnNode {
 		return nil
 	}
 	return r.Add(&adminv1.Flow{

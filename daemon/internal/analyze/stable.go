@@ -26,7 +26,7 @@ var placementLabels = map[string]bool{"topology.kubernetes.io/zone": true, "topo
 var releaseLabels = map[string]bool{"app.kubernetes.io/version": true, "helm.sh/chart": true, "chart": true, "version": true}
 
 // nameLabels are those by which workloads are usually known.
-var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app"}
+var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app", "name", "component"}
 
 // sharedKeys returns the lasting labels on which all the pods agree, best first.
 func sharedKeys(pods []*cluster.Pod) []string {
@@ -59,7 +59,8 @@ func stableSelector(pods, rivals []*cluster.Pod) (*metav1.LabelSelector, []*clus
 	}
 	chosen := labels.Set{keys[0]: own[keys[0]]}
 	for _, key := range keys {
-		if slices.Contains(nameLabels, key) {
+		// Without a name, any one label could be as broad as env=prod.
+		if slices.Contains(nameLabels, key) || !slices.Contains(nameLabels, keys[0]) && !releaseLabels[key] {
 			chosen[key] = own[key]
 		}
 	}
@@ -72,11 +73,13 @@ func stableSelector(pods, rivals []*cluster.Pod) (*metav1.LabelSelector, []*clus
 		extra := slices.DeleteFunc(sharedKeys([]*cluster.Pod{rival}), func(key string) bool {
 			return slices.ContainsFunc(pods, func(p *cluster.Pod) bool { return p.Labels.Has(key) })
 		})
-		if i := slices.IndexFunc(keys, func(key string) bool { return !rival.Labels.Has(key) || rival.Labels[key] != own[key] }); i >= 0 {
+		i := slices.IndexFunc(keys, func(key string) bool { return !rival.Labels.Has(key) || rival.Labels[key] != own[key] })
+		switch {
+		case i >= 0 && (!releaseLabels[keys[i]] || len(extra) == 0):
 			chosen[keys[i]] = own[keys[i]]
-		} else if len(extra) > 0 {
+		case len(extra) > 0:
 			absent = append(absent, extra[0])
-		} else {
+		default:
 			alike = append(alike, rival)
 		}
 	}

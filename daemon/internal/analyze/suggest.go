@@ -132,8 +132,8 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 }
 
 func (g *suggester) add(s sockets, c *recorded) {
-	if c.from.Kind == adminv1.KindPod && c.from.Namespace == c.to.Namespace && c.from.Pod == c.to.Pod {
-		return // NetworkPolicy never parts a pod from itself.
+	if c.from.Kind == adminv1.KindPod && c.from.Namespace == c.to.Namespace && c.from.Pod == c.to.Pod && c.from.Workload == "" {
+		return // NetworkPolicy never parts a pod from itself, but a replica may reach another next time.
 	}
 	from, to := g.party(c.from, s.from.Addr()), g.party(c.to, s.to.Addr())
 	switch {
@@ -197,6 +197,11 @@ func (g *suggester) workload(key cluster.Key) *target {
 	if g.byWorkload[key] = nil; selector == nil {
 		g.warn("%s is allowed nothing: its pods share no lasting label to select them by", key)
 		return nil
+	}
+	for _, label := range slices.Sorted(maps.Keys(selector.MatchLabels)) {
+		if releaseLabels[label] {
+			g.warn("%s is selected by the label %s, which its next release may change", key, label)
+		}
 	}
 	for _, rival := range alike {
 		if other := workloadKey(rival); g.cronJobOf(other) != g.cronJobOf(key) {

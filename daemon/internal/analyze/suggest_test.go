@@ -64,7 +64,7 @@ func TestSuggestedPoliciesAllowExactlyWhatWasRecorded(t *testing.T) {
 			flows = append(flows, flow(s, "allow", "egress", p.protocol.String(), source, destination))
 			if w.IntN(4) == 0 {
 				flows = append(flows, flow(s, "deny", "ingress", p.protocol.String(), source, destination))
-			} else if from != to {
+			} else if pod := s.Owner(from).Pod; from != to || pod != nil && pod.Workload != "" { // next time it may be another replica
 				recorded[ballot{nameOf(from), nameOf(to), p}] = true
 			}
 		}
@@ -95,8 +95,8 @@ func TestSuggestedSelectorsOutlastTheirPods(t *testing.T) {
 	for _, p := range policiesInOrder(after) {
 		got = append(got, fmt.Sprintf("%s: %s", p.Name, p.Subject.Pods))
 	}
-	wantLines(t, got, "suggested-canary: app=web,track=canary", "suggested-db: role=db", "suggested-default-deny: ",
-		"suggested-default-deny-2: role=tool", "suggested-web: app=web,!track")
+	wantLines(t, got, "suggested-canary: app=web,track=canary", "suggested-db: role=db,team=data", "suggested-default-deny: ",
+		"suggested-default-deny-2: role=tool,team=data", "suggested-web: app=web,!track")
 }
 
 func TestSuggestWarnsOfWhatItCannotExpress(t *testing.T) {
@@ -132,7 +132,7 @@ func TestOpenConnectionsCountAsRecorded(t *testing.T) {
 	var recording Recording
 	for _, c := range []*adminv1.Connection{
 		connection(s, "egress", "10.0.0.1:1", "10.0.0.4:1"), unanswered("egress", "10.0.0.1:2", "10.0.0.4:2"),
-		unanswered("ingress", "10.0.0.1:3", "10.0.0.4:3"), unanswered("egress", "10.0.0.1:4", "203.0.113.7:4"), connection(s, "ingress", "192.0.2.1:5", "10.0.0.4:5"),
+		unanswered("ingress", "10.0.0.1:3", "10.0.0.4:3"), unanswered("egress", "10.0.0.1:4", "203.0.113.7:4"), ownNodes(connection(s, "ingress", "192.0.2.1:5", "10.0.0.4:5")),
 	} {
 		if err := recording.AddConnection(c); err != nil {
 			t.Fatal(err)

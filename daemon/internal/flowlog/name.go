@@ -125,7 +125,7 @@ func (n *Namer) Connections(flows []datapath.Flow) []*adminv1.Connection {
 		for i, f := range flows {
 			c := &adminv1.Connection{
 				Node: n.Node, Direction: direction(f.Question), Protocol: cluster.Protocol(f.Tuple.Protocol).String(),
-				State: f.Stage.String(), Cut: f.Cut, Evictable: !f.Answered,
+				State: f.Stage.String(), Cut: f.Cut, Evictable: !f.Answered, OwnNode: f.Question.Relation == datapath.FromNode,
 				Age: durationpb.New(f.Age), Idle: durationpb.New(f.Idle), ExpiresIn: durationpb.New(f.Lifetime),
 			}
 			c.Source, c.Destination, c.Service = n.ends(s, f.Tuple, f.Question)
