@@ -3,10 +3,13 @@ export CGO_ENABLED := 0
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
-.PHONY: build test generate vet lint
+.PHONY: build demo test generate vet lint
 
 build:
 	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install
+
+demo:
+	@go run ./conformance/demo
 
 test:
 	go test -count=1 -timeout 20m ./...
@@ -68,18 +71,42 @@ manifests:
 	$(RENDER) --no-hooks > $(MANIFESTS)/latch.yaml
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
-.PHONY: e2e-cluster conformance conformance-slice
+# The tests that need more than Go and root.
+E2E := e2e-apiserver e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page
+E2E_TEST := go test -tags e2e -count=1 -timeout 30m
+.PHONY: tools e2e $(E2E) conformance conformance-slice
 
 # The logs of a lab whose suite fails are copied here.
 export LATCH_LAB_LOGS ?= $(CURDIR)/.cache/lab-logs
 STARTS ?= 20
 
-e2e: e2e-cluster
+tools:
+	conformance/tools.sh
+
+e2e: $(E2E)
+
+e2e-apiserver: tools
+	$(E2E_TEST) ./conformance/apiserver
+
+e2e-chart: tools
+	$(E2E_TEST) ./install
 
 e2e-cluster: tools
-	go test -tags e2e -count=1 -timeout 30m ./conformance/internal/clusterlab
-	go test -tags e2e -count=1 -timeout 60m -v ./conformance/cluster -starts $(STARTS)
-	go test -tags e2e -count=1 -timeout 30m -v ./conformance/cluster/lifecycle
+	$(E2E_TEST) ./conformance/internal/clusterlab
+	$(E2E_TEST) -v ./conformance/cluster -starts $(STARTS)
+	$(E2E_TEST) -v ./conformance/cluster/lifecycle
+
+# Needs dnsmasq.
+e2e-dns:
+	$(E2E_TEST) -run Dnsmasq ./conformance/clusterpolicy
+
+# Needs iptables or nft.
+e2e-hostport:
+	$(E2E_TEST) -run HostPorts ./conformance/cni
+
+# Needs chromium. SCREENSHOTS=/some/folder keeps pictures of the page; docs/matrix.png is its pair.png.
+e2e-page:
+	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
 
 # RESUME=1 leaves out the cases that the last run passed.
 PROGRESS := $(CURDIR)/.cache/conformance-passed
@@ -90,42 +117,3 @@ conformance: tools
 
 conformance-slice: tools
 	go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice
-
-.PHONY: tools e2e e2e-apiserver
-
-tools:
-	conformance/tools.sh
-
-e2e: e2e-apiserver
-
-e2e-apiserver: tools
-	go test -count=1 -timeout 20m -tags e2e ./conformance/apiserver
-
-.PHONY: demo
-
-demo:
-	@go run ./conformance/demo
-
-.PHONY: e2e-page
-
-e2e: e2e-page
-
-# SCREENSHOTS=/some/folder keeps pictures of the matrix's page. docs/matrix.png is its pair.png.
-e2e-page:
-	go test -count=1 -tags e2e -run 'Page|Click' ./daemon/internal/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
-
-.PHONY: e2e-hostport
-
-e2e: e2e-hostport
-
-# Needs iptables or nft.
-e2e-hostport:
-	go test -count=1 -tags e2e -run HostPorts ./conformance/cni
-
-.PHONY: e2e-dns
-
-e2e: e2e-dns
-
-# Needs dnsmasq on PATH.
-e2e-dns:
-	go test -count=1 -timeout 10m -tags e2e -run Dnsmasq ./conformance/clusterpolicy

@@ -1,3 +1,5 @@
+//go:build e2e
+
 // Package install_test checks what the chart renders. conformance/cluster runs it.
 package install_test
 
