@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
@@ -21,7 +23,12 @@ const (
 	// slowdown stretches the tests' waits, on top of this machine's LATCH_SLOW.
 	// The kernel hands the setting to init as part of its environment.
 	slowdown = 3
+	// Guests share the tests, and have one CPU each. With more, the emulator
+	// can crash a kernel that patches its own code, as loading eBPF does.
+	guests = 2
 )
+
+var errNoTest = errors.New("no test ran")
 
 // boot starts the kernel in kernelDir with the tests as its initramfs, and
 // returns nil only if the guest says that they passed.
@@ -39,10 +46,26 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the guest still ran after %s", timeout))
 	defer cancel()
 	// Software emulation works wherever CI runs, also in a virtual machine.
-	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "2", "-m", "3G",
+	verdicts := make([]error, guests)
+	var running sync.WaitGroup
+	for n := range guests {
+		running.Go(func() { verdicts[n] = runGuest(ctx, filepath.Join(kernelDir, imageFile), initramfs, n) })
+	}
+	running.Wait()
+	// A pattern may leave some guests with nothing to do.
+	verdicts = slices.DeleteFunc(verdicts, func(err error) bool { return errors.Is(err, errNoTest) })
+	if len(verdicts) == 0 {
+		return errNoTest
+	}
+	return errors.Join(verdicts...)
+}
+
+// runGuest runs the nth share of the tests.
+func runGuest(ctx context.Context, image, initramfs string, n int) error {
+	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "1", "-m", "3G",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", filepath.Join(kernelDir, imageFile), "-initrd", initramfs,
-		"-append", fmt.Sprint(kernelOptions, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
+		"-kernel", image, "-initrd", initramfs,
+		"-append", fmt.Sprint(kernelOptions, " GUEST=", n, " GUESTS=", guests, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
 	cmd.Stderr = os.Stderr
 	console, err := cmd.StdoutPipe()
 	if err != nil {
@@ -52,7 +75,10 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 		return err
 	}
 	verdict := relay(console, os.Stdout)
-	return errors.Join(verdict, cmd.Wait(), context.Cause(ctx))
+	if err := errors.Join(cmd.Wait(), context.Cause(ctx)); err != nil {
+		return err
+	}
+	return verdict
 }
 
 // relay copies a guest's console to out and returns the outcome of its tests.
@@ -74,7 +100,7 @@ func relay(console io.Reader, out io.Writer) error {
 		case line == "guest exit status 0" && ran:
 			verdict = nil
 		case line == "guest exit status 0":
-			verdict = errors.New("no test ran")
+			verdict = errNoTest
 		case strings.HasPrefix(line, "guest exit status "):
 			verdict = errors.New("tests failed")
 		}

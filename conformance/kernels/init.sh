@@ -18,7 +18,9 @@ run_tests() {
 	failed=0
 	for dir in /tests/*; do
 		echo "Linux $(uname -r): ${dir##*/}"
-		(cd "$dir" && xargs -0 ./test </arguments) || failed=1
+		cd "$dir" || return
+		others=$(./test -test.list '^Test' | awk "NR % $GUESTS != $GUEST" | tr '\n' '|')
+		xargs -0 ./test -test.skip "^(${others}none)\$" </arguments || failed=1
 	done
 	return $failed
 }

@@ -146,6 +146,9 @@ func (s subject) checkOne(own, addr netip.Addr, p probe, direction cluster.Direc
 	s.sameRule(q, ruling.RuleSet, ruling.Enforced, want)
 	s.sameRule(q, ruling.RuleSet, ruling.Audited, wantAudited)
 
+	if !q.Egress && !inboundFrames {
+		return
+	}
 	// Another pod may have taken the sandbox's address, and then it may send nothing.
 	sends := s.state.Owner(own).Pod.Same(self.Pod)
 	if passed := s.send(own, q); passed != (want.Allowed && (sends || !q.Egress)) {

@@ -91,19 +91,8 @@ type conversation struct {
 	seq           uint32 // of the peer's next packet
 }
 
-// TCP's flags. Other protocols send their first kind of packet, whatever the flags.
-const (
-	fin = 0x01
-	syn = 0x02
-	rst = 0x04
-	ack = 0x10
-)
-
-// Directions, for send.
-const (
-	out = true
-	in  = false
-)
+// syn is the flag of TCP's first packet. Other protocols send theirs whatever the flags.
+const syn = 0x02
 
 // send reports whether a packet passes.
 func (c conversation) send(fromPod bool, flags byte) bool {
@@ -113,11 +102,11 @@ func (c conversation) send(fromPod bool, flags byte) bool {
 	const contextSize, incomingAt, ifindexAt = 44, 36, 40
 	context := make([]byte, contextSize)
 	binary.NativeEndian.PutUint32(context[ifindexAt:], uint32(c.ifindex))
-	binary.NativeEndian.PutUint32(context[incomingAt:], uint32(c.ifindex))
 	if !fromPod {
 		program, from, to = c.d.programs[bpfProgLatchToPod], c.remote, c.local
-		if !c.hairpin {
-			binary.NativeEndian.PutUint32(context[incomingAt:], 9999)
+		binary.NativeEndian.PutUint32(context[incomingAt:], 9999)
+		if c.hairpin {
+			binary.NativeEndian.PutUint32(context[incomingAt:], uint32(c.ifindex))
 		}
 	}
 	result, err := program.Run(&ebpf.RunOptions{Data: c.frame(from, to, flags), Context: context})

@@ -1,3 +1,5 @@
+//go:build !guest
+
 package datapath
 
 import (
@@ -9,6 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+// TCP's other flags, and the directions for send.
+const (
+	fin, rst, ack = 0x01, 0x04, 0x10
+	out, in       = true, false
 )
 
 func friendly(t *testing.T, d *Datapath, ifindex int, port uint16) conversation {

@@ -2,5 +2,9 @@
 
 package datapath
 
-// An emulated machine is too slow for more.
-const propertyChecks = "8"
+const (
+	// An emulated machine is too slow for more.
+	propertyChecks = "8"
+	// Before Linux 5.16 a test run cannot say where a frame came in, so each would be the node's own.
+	inboundFrames = false
+)

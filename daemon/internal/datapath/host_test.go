@@ -2,4 +2,7 @@
 
 package datapath
 
-const propertyChecks = "50"
+const (
+	propertyChecks = "50"
+	inboundFrames  = true
+)
