@@ -66,7 +66,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 	})
 	// A generator that went astray would make all of the above say nothing.
 	for _, kind := range []string{"Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "passed", "audit differs", "by name"} {
-		if seen[kind] == 0 {
+		if seen[kind] == 0 && meetsEveryKind {
 			t.Errorf("no verdict was of the kind %q", kind)
 		}
 	}

@@ -4,5 +4,6 @@ package datapath
 
 const (
 	propertyChecks = "50"
+	meetsEveryKind = true
 	inboundFrames  = true
 )

@@ -38,32 +38,41 @@ func (m *Manager) takeOver(records []*record) error {
 }
 
 func (m *Manager) seed(records []*record, paths map[int]string) error {
+	var errs []error
+	sockets := map[*record][]podnet.Socket{}
+	for _, r := range records {
+		err := fmt.Errorf("pod %s may lose its open connections: its network namespace is not under --netns-dirs or /proc", r.Pod.id().Key)
+		if path, found := paths[r.Veths[0].Netns]; found {
+			sockets[r], err = podnet.Sockets(path)
+		}
+		errs = append(errs, err)
+	}
 	tracker, err := podnet.NewTracker()
 	if err != nil {
 		return err
 	}
-	var errs []error
 	for _, r := range records {
-		path, found := paths[r.Veths[0].Netns]
-		if !found {
-			errs = append(errs, fmt.Errorf("pod %s may lose its open connections: its network namespace is not under --netns-dirs or /proc", r.Pod.id().Key))
-			continue
-		}
-		addrs := r.addrs()
-		connections, err := tracker.Connections(path, addrs)
-		errs = append(errs, err)
-		for _, c := range connections {
-			q := datapath.Question{Egress: true, Peer: c.Far.Addr(), Port: c.Far.Port(), Protocol: c.Protocol}
-			if !c.Outbound {
-				q = datapath.Question{Peer: c.Remote.Addr(), Port: c.Local.Port(), Protocol: c.Protocol}
-			}
-			if slices.Contains(addrs, c.Far.Addr()) {
-				q.Peer, q.Relation = c.Far.Addr(), datapath.Self
-			} else if c.FromNode {
-				q.Relation = datapath.FromNode
-			}
-			errs = append(errs, m.datapath.Seed(datapath.Tuple{Pod: r.Veths[0].Index, Local: c.Local, Remote: c.Remote, Protocol: c.Protocol}, q))
+		for _, c := range tracker.Connections(sockets[r], r.addrs()) {
+			errs = append(errs, m.seedOne(r, c))
 		}
 	}
 	return errors.Join(errs...)
+}
+
+func (m *Manager) seedOne(r *record, c podnet.Connection) error {
+	tuple := datapath.Tuple{Pod: r.Veths[0].Index, Local: c.Local, Remote: c.Remote, Protocol: c.Protocol}
+	// A socket shows only the Service's address. A flow that the hooks have just opened has the backend.
+	if old, seen := m.datapath.Question(tuple); seen && c.Guessed && c.Outbound == old.Egress {
+		return nil
+	}
+	q := datapath.Question{Egress: true, Peer: c.Far.Addr(), Port: c.Far.Port(), Protocol: c.Protocol}
+	if !c.Outbound {
+		q = datapath.Question{Peer: c.Remote.Addr(), Port: c.Local.Port(), Protocol: c.Protocol}
+	}
+	if slices.Contains(r.addrs(), c.Far.Addr()) {
+		q.Peer, q.Relation = c.Far.Addr(), datapath.Self
+	} else if c.FromNode {
+		q.Relation = datapath.FromNode
+	}
+	return m.datapath.Seed(tuple, q)
 }

@@ -24,6 +24,8 @@ type Connection struct {
 	Far netip.AddrPort
 	// FromNode is set if the node itself opened it.
 	FromNode bool
+	// Guessed is set if only a socket tells of it.
+	Guessed bool
 }
 
 type ends struct {
@@ -79,13 +81,9 @@ func (t *Tracker) add(c Connection) {
 
 func (t *Tracker) isNode(end netip.AddrPort) bool { return slices.Contains(t.nodeAddrs, end.Addr()) }
 
-// Connections returns the open connections of the pod that has a namespace and
-// addresses. One may come twice.
-func (t *Tracker) Connections(path string, addrs []netip.Addr) ([]Connection, error) {
-	sockets, err := readSockets(path)
-	if err != nil {
-		return nil, fmt.Errorf("read the sockets in %s: %w", path, err)
-	}
+// Connections returns the open connections of a pod. One may come twice. Read
+// the sockets before making the tracker, so that it knows each one's backend.
+func (t *Tracker) Connections(sockets []Socket, addrs []netip.Addr) []Connection {
 	listening, bound := map[uint16]bool{}, map[uint16]bool{}
 	for _, s := range sockets {
 		if s.protocol == unix.IPPROTO_UDP {
@@ -104,7 +102,7 @@ func (t *Tracker) Connections(path string, addrs []netip.Addr) ([]Connection, er
 		c, tracked := t.byLocal[s.local.Addr()][s.ends]
 		if !tracked {
 			inbound := s.protocol == unix.IPPROTO_TCP && listening[s.local.Port()]
-			c = Connection{Protocol: s.protocol, Local: s.local, Remote: s.remote, Far: s.remote, Outbound: !inbound, FromNode: inbound && t.isNode(s.remote)}
+			c = Connection{Protocol: s.protocol, Local: s.local, Remote: s.remote, Far: s.remote, Outbound: !inbound, FromNode: inbound && t.isNode(s.remote), Guessed: true}
 		}
 		found = append(found, c)
 	}
@@ -115,15 +113,17 @@ func (t *Tracker) Connections(path string, addrs []netip.Addr) ([]Connection, er
 			}
 		}
 	}
-	return found, nil
+	return found
 }
 
-type socket struct {
+// Socket is a TCP or UDP socket in a pod.
+type Socket struct {
 	ends
 	state uint64
 }
 
-func readSockets(path string) (sockets []socket, _ error) {
+// Sockets returns the sockets in a namespace.
+func Sockets(path string) (sockets []Socket, _ error) {
 	err := ns.WithNetNSPath(path, func(ns.NetNS) error {
 		proc, err := procfs.NewFS("/proc/thread-self")
 		if err != nil {
@@ -140,11 +140,14 @@ func readSockets(path string) (sockets []socket, _ error) {
 			for _, l := range lines {
 				local := netip.AddrPortFrom(addrOf(l.LocalAddr), uint16(l.LocalPort))
 				remote := netip.AddrPortFrom(addrOf(l.RemAddr), uint16(l.RemPort))
-				sockets = append(sockets, socket{ends{protocol, local, remote}, l.St})
+				sockets = append(sockets, Socket{ends{protocol, local, remote}, l.St})
 			}
 		}
 		// Without IPv6, its files are missing.
 		return errors.Join(slices.DeleteFunc([]error{err1, err2, err3, err4}, func(err error) bool { return errors.Is(err, fs.ErrNotExist) })...)
 	})
-	return sockets, err
+	if err != nil {
+		return nil, fmt.Errorf("read the sockets in %s: %w", path, err)
+	}
+	return sockets, nil
 }
