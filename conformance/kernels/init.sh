@@ -14,6 +14,8 @@ run_tests() {
 		xt_MASQUERADE xt_nat || return
 	ulimit -n 65536 && ulimit -l unlimited # before 5.11, maps count as locked memory
 	ip link set lo up
+	# All namespaces share one CPU's queue, which one test's flood must not fill for the others.
+	sysctl -qw net.core.netdev_max_backlog=200000 || return
 
 	failed=0
 	for dir in /tests/*; do
