@@ -16,7 +16,7 @@ import (
 )
 
 // Under emulation the tests wait less for clocks than for the CPU.
-const testsAtOnce = 3
+const testsAtOnce = 2
 
 // A guest tests the hooks that its kernel gets, and what the build machines lack.
 var (

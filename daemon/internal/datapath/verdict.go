@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 
 	"github.com/cilium/ebpf"
+	"github.com/cilium/ebpf/features"
 )
 
 // verdictHook is a way to run the verdict after destination NAT.
@@ -26,7 +27,11 @@ const (
 func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
 	links, table := &netfilter{pins: d.pins}, &xtables{}
 	if d.config.VerdictHook != XtBPF {
-		err := d.load(spec, bpfProgLatchVerdict)
+		// Asking first spares an old kernel's daemon from reading all of its BTF.
+		err := features.HaveProgramType(ebpf.Netfilter)
+		if err == nil {
+			err = d.load(spec, bpfProgLatchVerdict)
+		}
 		if err == nil {
 			links.program = d.programs[bpfProgLatchVerdict]
 			d.verdict, d.otherVerdict = links, table
