@@ -22,6 +22,12 @@ func (n *Node) Start(flags ...string) {
 	t.Helper()
 	Build(t, Latchctl)
 	n.Launch(flags...)
+	daemon, ready := n.Daemon, false
+	defer func() {
+		if !ready && !daemon.Exited() {
+			_ = daemon.End(syscall.SIGQUIT) // its log then shows where it was stuck
+		}
+	}()
 	Eventually(t, func() error {
 		if n.Daemon.Exited() {
 			t.Fatalf("latchd on %s ended as it started: %v", n.Name, n.Daemon.err)
@@ -35,6 +41,7 @@ func (n *Node) Start(flags ...string) {
 		if out := n.Ctl("status"); out.Code != 0 {
 			return fmt.Errorf("latchd on %s is not ready: %s", n.Name, out)
 		}
+		ready = true
 		return nil
 	})
 }
