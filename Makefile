@@ -31,7 +31,7 @@ lint:
 	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/datapath/...
 	cd conformance/upstream && golangci-lint run
 
-.PHONY: test-kernels soak
+.PHONY: test-kernels soak bench
 
 # KERNELS=5.10 picks kernels, PKGS=./some/package and RUN=Pattern pick tests, V=1 prints each.
 test-kernels:
@@ -39,6 +39,10 @@ test-kernels:
 
 soak:
 	go test -count=1 -timeout 60m -v -run '^TestSoak$$' ./conformance/packets -soak.full $(if $(SEED),-soak.seed $(SEED))
+
+# ONLY=part,part picks parts of the table.
+bench: tools
+	@go run ./conformance/bench $(if $(ONLY),-only '$(ONLY)')
 
 .PHONY: image chart manifests
 

@@ -31,15 +31,26 @@ func Main(m interface{ Run() int }) {
 // Run is Main for a program: it calls f, cleans up and exits, with 1 if f failed.
 func Run(f func(T)) {
 	enter()
+	if !succeeds(f) {
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// Scope is a subtest for a program: what f makes is taken down when it returns.
+func Scope(t T, f func(T)) {
+	if !succeeds(f) {
+		t.Errorf("that part failed")
+	}
+}
+
+func succeeds(f func(T)) bool {
 	t := &program{}
 	wait(func() { f(t) })
 	for _, cleanup := range slices.Backward(t.cleanups) {
 		wait(cleanup)
 	}
-	if t.Failed() {
-		os.Exit(1)
-	}
-	os.Exit(0)
+	return !t.Failed()
 }
 
 // wait runs f on a goroutine of its own, which Fatalf may end.
