@@ -53,15 +53,20 @@ func portProtocol(p corev1.Protocol) (Protocol, bool) {
 
 // faults reads the fields that several kinds share, and collects what is wrong
 // with them. A result is good only if reading it added no fault.
-type faults field.ErrorList
+type faults struct {
+	list field.ErrorList
+	// stored marks an object that an API server has taken, perhaps an older and
+	// laxer one. In any other, a value that can match nothing is a mistake.
+	stored bool
+}
 
-func (f *faults) add(errs ...*field.Error) { *f = append(*f, errs...) }
+func (f *faults) add(errs ...*field.Error) { f.list = append(f.list, errs...) }
 
 // clean runs read, and reports whether it added no fault.
 func (f *faults) clean(read func()) bool {
-	before := len(*f)
+	before := len(f.list)
 	read()
-	return len(*f) == before
+	return len(f.list) == before
 }
 
 // exactlyOne checks a union, given which of the fields called names are set.
@@ -107,8 +112,8 @@ func (f *faults) selector(in *metav1.LabelSelector, path *field.Path) labels.Sel
 	if in == nil || len(in.MatchLabels)+len(in.MatchExpressions) == 0 {
 		return labels.Everything()
 	}
-	lenient := metavalidation.LabelSelectorValidationOptions{AllowInvalidLabelValueInSelector: true}
-	if errs := metavalidation.ValidateLabelSelector(in, lenient, path); len(errs) > 0 {
+	options := metavalidation.LabelSelectorValidationOptions{AllowInvalidLabelValueInSelector: f.stored}
+	if errs := metavalidation.ValidateLabelSelector(in, options, path); len(errs) > 0 {
 		f.add(errs...)
 		return labels.Nothing()
 	}

@@ -18,7 +18,7 @@ const maxPriority = 1000
 // as an empty union. The policy is usable even so: in doubt, an Accept rule
 // matches less, and a Deny or Pass rule denies more.
 func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.ErrorList) {
-	var f faults
+	f := faults{stored: in.ResourceVersion != ""}
 	spec := field.NewPath("spec")
 	p := &Policy{
 		Key:      Key{Name: in.Name},
@@ -56,7 +56,7 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	for i, rule := range in.Spec.Egress {
 		add(Egress, i, rule)
 	}
-	return p, field.ErrorList(f)
+	return p, f.list
 }
 
 // asEgress lets one reader serve both directions: an ingress rule has a subset of the forms.
@@ -78,7 +78,7 @@ func (r *Rule) distrust() {
 }
 
 func (f *faults) clusterRule(d Direction, in cnp.ClusterNetworkPolicyEgressRule, path *field.Path) Rule {
-	rule := Rule{Name: in.Name, AnyPort: len(in.Protocols) == 0}
+	rule := Rule{Name: in.Name, AnyPort: in.Protocols == nil}
 	switch in.Action {
 	case cnp.ClusterNetworkPolicyRuleActionAccept:
 		rule.Action = Accept
@@ -98,7 +98,10 @@ func (f *faults) clusterRule(d Direction, in cnp.ClusterNetworkPolicyEgressRule,
 		}
 	})
 	onlyPods := !slices.ContainsFunc(rule.Peers, func(p Peer) bool { return p.Pods == nil })
-	portsKnown := true
+	portsKnown := rule.AnyPort || len(in.Protocols) > 0
+	if !portsKnown {
+		f.add(field.Required(path.Child("protocols"), "must have an entry; leave it out to match all"))
+	}
 	for i, protocol := range in.Protocols {
 		var port Port
 		if f.clean(func() { port = f.clusterPort(protocol, onlyPods, path.Child("protocols").Index(i)) }) {
@@ -176,6 +179,8 @@ func (f *faults) clusterPort(in cnp.ClusterNetworkPolicyProtocol, onlyPods bool,
 		return f.destinationPort(SCTP, in.SCTP.DestinationPort, path.Child("sctp", "destinationPort"))
 	case !onlyPods:
 		f.add(field.Forbidden(path.Child("destinationNamedPort"), "nodes, networks and domains have no named ports"))
+	case !f.stored:
+		f.portName(in.DestinationNamedPort, path.Child("destinationNamedPort"))
 	}
 	return Port{Name: in.DestinationNamedPort}
 }

@@ -50,6 +50,8 @@ func TestClusterPolicyRules(t *testing.T) {
 		{rule: `action: Allow, ` + pods, want: "Deny [()/()] on all", fault: "action"},
 		{rule: `action: Accept, ` + pods + `, protocols: [{}, ` + http + `]`, want: "Accept [()/()] on [80-80/TCP]", fault: "protocols[0]"},
 		{rule: `action: Pass, ` + pods + `, protocols: [{}, ` + http + `]`, want: "Deny [()/()] on all", fault: "protocols[0]"},
+		{rule: `action: Accept, ` + pods + `, protocols: []`, want: "Accept [()/()] on []", fault: "protocols"},
+		{rule: `action: Pass, ` + pods + `, protocols: []`, want: "Deny [()/()] on all", fault: "protocols"},
 		{rule: `action: Accept, ` + pods + `, protocols: [{tcp: {}}]`, want: "Accept [()/()] on []", fault: "protocols[0].tcp.destinationPort"},
 		{
 			rule: `action: Accept, ` + pods + `, protocols: [{udp: {destinationPort: {range: {start: 9, end: 9}}}}]`,

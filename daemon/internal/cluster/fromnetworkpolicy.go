@@ -13,7 +13,7 @@ import (
 // stored. The errors name what it could not understand. The policy is usable
 // even so: such a part allows nothing, and lifts no isolation.
 func FromNetworkPolicy(in *networkingv1.NetworkPolicy) (*Policy, field.ErrorList) {
-	var f faults
+	f := faults{stored: in.ResourceVersion != ""}
 	spec := field.NewPath("spec")
 	p := &Policy{
 		Key:     Key{Namespace: in.Namespace, Name: in.Name},
@@ -47,7 +47,7 @@ func FromNetworkPolicy(in *networkingv1.NetworkPolicy) (*Policy, field.ErrorList
 	for i, rule := range in.Spec.Egress {
 		add(Egress, i, "to", rule.To, rule.Ports)
 	}
-	return p, field.ErrorList(f)
+	return p, f.list
 }
 
 func (f *faults) policyTypes(spec *networkingv1.NetworkPolicySpec, path *field.Path) (ingress, egress bool) {
@@ -97,10 +97,11 @@ func (f *faults) block(in *networkingv1.IPBlock, path *field.Path) *Block {
 	for i, text := range in.Except {
 		path := path.Child("except").Index(i)
 		hole := f.prefix(text, path)
-		if hole.IsValid() && block.Net.IsValid() && !hole.Overlaps(block.Net) {
-			f.add(field.Invalid(path, text, "must lie within "+block.Net.String()))
+		covers := hole.Bits() <= block.Net.Bits()
+		if hole.IsValid() && block.Net.IsValid() && (!hole.Overlaps(block.Net) || covers && !f.stored) {
+			f.add(field.Invalid(path, text, "must lie within "+block.Net.String()+", and be smaller"))
 		}
-		empty = empty || hole.Bits() <= block.Net.Bits()
+		empty = empty || covers
 		block.Except = append(block.Except, hole)
 	}
 	if empty {

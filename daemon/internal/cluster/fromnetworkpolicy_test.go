@@ -10,7 +10,7 @@ import (
 
 func networkPolicy(t *testing.T, spec string) (*Policy, string) {
 	t.Helper()
-	policy, faults := FromNetworkPolicy(decode[networkingv1.NetworkPolicy](t, "{metadata: {namespace: shop, name: p}, spec: {"+spec+"}}"))
+	policy, faults := FromNetworkPolicy(decode[networkingv1.NetworkPolicy](t, "{metadata: {namespace: shop, name: p, resourceVersion: '1'}, spec: {"+spec+"}}"))
 	return policy, fieldsOf(faults)
 }
 

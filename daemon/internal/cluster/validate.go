@@ -18,7 +18,7 @@ func ValidatePodSpec(spec *corev1.PodSpec, path *field.Path) field.ErrorList {
 	for i := range spec.InitContainers {
 		f.container(&spec.InitContainers[i], path.Child("initContainers").Index(i))
 	}
-	return field.ErrorList(f)
+	return f.list
 }
 
 func (f *faults) container(c *corev1.Container, path *field.Path) {
@@ -40,7 +40,7 @@ func (f *faults) container(c *corev1.Container, path *field.Path) {
 
 // ValidatePod is ValidatePodSpec for a whole pod, with its status.
 func ValidatePod(pod *corev1.Pod) field.ErrorList {
-	f := faults(ValidatePodSpec(&pod.Spec, field.NewPath("spec")))
+	f := faults{list: ValidatePodSpec(&pod.Spec, field.NewPath("spec"))}
 	path := field.NewPath("status")
 	if pod.Status.Phase != "" {
 		oneOf(&f, pod.Status.Phase, path.Child("phase"),
@@ -52,7 +52,7 @@ func ValidatePod(pod *corev1.Pod) field.ErrorList {
 	for i, ip := range pod.Status.PodIPs {
 		f.addr(ip.IP, path.Child("podIPs").Index(i).Child("ip"))
 	}
-	return field.ErrorList(f)
+	return f.list
 }
 
 // ValidateNode checks the fields that FromNode reads.
@@ -72,7 +72,7 @@ func ValidateNode(node *corev1.Node) field.ErrorList {
 			f.addr(a.Address, path.Child("address"))
 		}
 	}
-	return field.ErrorList(f)
+	return f.list
 }
 
 func oneOf[T ~string](f *faults, value T, path *field.Path, known ...T) bool {
