@@ -169,6 +169,27 @@ func TestAFaultIsRefusedWithItsPlaceAndCause(t *testing.T) {
 		{edit("app: web", "app: {{ .Values.app }}"), `line 9: a key must be plain text`},
 		{edit("app: web", "app: !secret web"), `line 9: unknown tag "!secret"`},
 		{edit("      app", "\tapp"), `line 9: found character that cannot start any token`},
+		{"a: b: c", `line 1: mapping values are not allowed`},
+		{"\tkind: Pod", `line 1: found character that cannot start any token`},
+		{edit("    ports:", "   ports:"), `line 14: did not find expected`},
+		{clean + "---\n" + edit("    - port: 443", "   - port: 443") + "# More.\n\n---\n" + cleanPod, `line 41: did not find expected`},
+		{edit("app: web", "app: *web"), `line 9: unknown anchor 'web'`},
+		{edit("app: web", "app: 'web"), `line 9: found unexpected end of stream`},
+		{edit("app: web", "app: [web"), `line 9: did not find expected ',' or ']'`},
+		{cleanPolicy + "\x1a", `line 17: control characters are not allowed`},
+		{cleanPolicy + "<<<<<<< HEAD\n" + cleanPod, `line 17: could not find expected ':'`},
+		{"# A long one.\na: 1\nb:\n" + strings.Repeat("  - x\n", maxSearch/5) + " c", `line 1: here or below: did not find expected key`},
+		{"{apiVersion: v1,\n kind: Pod, kind: Pod}", `line 2: duplicate key "kind"`},
+		{policyJSON + "\n---\n" + cleanPod + " x: 1", `line 11: did not find expected key`},
+		{podJSON + "\n" + strings.Replace(policyJSON, `80},`, `80}`, 1), `line 3: invalid character '{' after array element`},
+		{edit("app: web", "app: "+strings.Repeat("x", 1<<20)), `xx ... xx`},
+		{edit("0/8", "0/16\n        except: [10.0.0.0/8]"), `line 14: ` + policy + `spec.ingress[0].from[0].ipBlock.except[0]: Invalid value`},
+		{edit("0/8", "0/8\n        except: [10.0.0.0/8]"), `must lie within 10.0.0.0/8, and be smaller`},
+		{edit("matchLabels:\n      app: web", "matchExpressions: [{key: a, operator: NotIn, values: ['x,y']}]"), `values[0]: Invalid value: "x,y"`},
+		{cleanPod + "  resourceVersion: '7'\nspec: {future: 1}", `line 9: ` + pod + `unknown field "spec.future": mend it or, if a cluster`},
+		{strings.Replace(clusterPolicyText, "namespaces: {}", "pods: {}", 1), `line 7: ClusterNetworkPolicy guard: spec.subject.pods.podSelector: Required`},
+		{clusterPolicyText + "  egress: [{action: Accept, to: [nodes: {}, pods: {podSelector: null}]}]", `spec.egress[0].to[1].pods.podSelector: Required`},
+		{clusterPolicyText + "  egress: [{action: Deny, to: [namespaces: {}], protocols: [destinationNamedPort: '22']}]", `a number in quotes`},
 		{policyJSON[:len(policyJSON)-1], `line 2: unexpected EOF`},
 		{edit("  name: web\n", ""), `line 3: NetworkPolicy default/: metadata.name: Required value`},
 		{edit("name: web", `name: "w\e[2J"`), `line 4: NetworkPolicy default/w\x1b[2J: metadata.name: Invalid value`},
@@ -231,6 +252,8 @@ func TestInputPastALimitIsRefusedCheaply(t *testing.T) {
 		{"-", "a: " + strings.Repeat("[", 200) + strings.Repeat("]", 200), "nested more than 100 deep"},
 		{"-", strings.Repeat("[", 200) + strings.Repeat("]", 200), "nested more than 100 deep"},
 		{"-", strings.Repeat("[", 1<<20), "exceeded max depth"},
+		{"-", "a: [" + strings.Repeat("0,", maxValues) + "]", "more than 4 million values"},
+		{"-", strings.Repeat("-\n", maxValues+1), "more than 4 million values"},
 		{huge, "", "larger than 64 MiB"},
 	} {
 		var before, after runtime.MemStats
@@ -297,34 +320,4 @@ func TestWorkloadsCountAsTheirTemplates(t *testing.T) {
 	if u, err := loadText(text, LoadOptions{}); err != nil || summary(u) != "pod default/db-0" {
 		t.Errorf("without the option: got %s, %v", summary(u), err)
 	}
-}
-
-func FuzzManifest(f *testing.F) {
-	for _, text := range savedForms {
-		f.Add(text)
-	}
-	f.Add(clusterPolicyText + "  egress: [{action: Accept, to: [domainNames: [a.example]], protocols: [tcp: {destinationPort: {number: 1}}]}]")
-	f.Fuzz(func(t *testing.T, text string) {
-		objects, err := parseManifest("f", []byte(text), LoadOptions{Workloads: true})
-		if err != nil && (objects != nil || !strings.HasPrefix(err.Error(), "f: ") || printable(err.Error()) != err.Error()) {
-			t.Fatalf("got %d objects and the error %q", len(objects), err)
-		}
-		for id, def := range objects {
-			if id.Name == "" || def.model == (model{}) {
-				t.Fatalf("%s is %+v", id, def)
-			}
-			if def.policy == nil {
-				continue
-			}
-			for _, rule := range slices.Concat(def.policy.Sides[0].Rules, def.policy.Sides[1].Rules) {
-				backwards := slices.ContainsFunc(rule.Ports, func(p cluster.Port) bool { return p.First > p.Last })
-				raw := slices.ContainsFunc(rule.Peers, func(p cluster.Peer) bool {
-					return p.Block != nil && (!p.Block.Net.IsValid() || p.Block.Net != p.Block.Net.Masked() || p.Block.Net.Addr().Is4In6())
-				})
-				if backwards || raw {
-					t.Fatalf("%s has the rule %+v", id, rule)
-				}
-			}
-		}
-	})
 }

@@ -2,21 +2,11 @@ package source
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"reflect"
 	"strconv"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-	networkingv1 "k8s.io/api/networking/v1"
-	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
-	"k8s.io/apimachinery/pkg/util/validation/field"
-	strictjson "sigs.k8s.io/json"
-	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
@@ -38,8 +28,14 @@ func parseManifest(path string, data []byte, opts LoadOptions) (manifest, error)
 	return p.objects, nil
 }
 
+// fileError leaves out the middle of a cause that quotes an enormous value.
 func fileError(path string, err error) error {
-	return errors.New(printable(path + ": " + err.Error()))
+	const kept = 500
+	cause := err.Error()
+	if len(cause) > 2*kept {
+		cause = cause[:kept] + " ... " + cause[len(cause)-kept:]
+	}
+	return errors.New(printable(path + ": " + cause))
 }
 
 // printable escapes whatever a terminal or a log would act on.
@@ -143,114 +139,4 @@ func (p *parser) identify(v *value, kind string) objectID {
 		id.Namespace = cmp.Or(v.get("metadata", "namespace").text(), p.opts.Namespace, metav1.NamespaceDefault)
 	}
 	return id
-}
-
-// storedNetworkPolicy has room for the status that Kubernetes 1.24 to 1.27 printed.
-type storedNetworkPolicy struct {
-	networkingv1.NetworkPolicy `json:",inline"`
-	Status                     json.RawMessage `json:"status"`
-}
-
-func convert(v *value, id objectID) (model, error) {
-	switch id.kind {
-	case kindPod:
-		return decodeAs(v, id, func(in *corev1.Pod) (model, field.ErrorList) {
-			return model{pod: cluster.FromPod(in)}, cluster.ValidatePod(in)
-		})
-	case kindNamespace:
-		return decodeAs(v, id, func(in *corev1.Namespace) (model, field.ErrorList) {
-			return model{namespace: cluster.FromNamespace(in)}, nil
-		})
-	case kindNode:
-		return decodeAs(v, id, func(in *corev1.Node) (model, field.ErrorList) {
-			return model{node: cluster.FromNode(in)}, cluster.ValidateNode(in)
-		})
-	case kindNetworkPolicy:
-		return decodeAs(v, id, func(in *storedNetworkPolicy) (model, field.ErrorList) {
-			policy, faults := cluster.FromNetworkPolicy(&in.NetworkPolicy)
-			return model{policy: policy}, faults
-		})
-	case kindClusterPolicy:
-		return decodeAs(v, id, func(in *cnp.ClusterNetworkPolicy) (model, field.ErrorList) {
-			policy, faults := cluster.FromClusterNetworkPolicy(in)
-			// Left out, it would silently be 0, which outranks every other.
-			if v.get("spec", "priority").isNull() {
-				faults = append(faults, field.Required(field.NewPath("spec", "priority"), ""))
-			}
-			return model{policy: policy}, faults
-		})
-	}
-	return convertWorkload(v, id)
-}
-
-// apiObject is a pointer to an API type.
-type apiObject[T any] interface {
-	*T
-	metav1.Object
-}
-
-// decodeAs decodes v strictly, checks its metadata, and has from convert it.
-func decodeAs[T any, P apiObject[T]](v *value, id objectID, from func(P) (model, field.ErrorList)) (model, error) {
-	in := P(new(T))
-	unknown, err := strictjson.UnmarshalStrict(v.appendJSON(nil), in, strictjson.DisallowUnknownFields)
-	if err != nil {
-		path, culprit := v.blame(func(branch *value) error {
-			return strictjson.UnmarshalCaseSensitivePreserveInts(branch.appendJSON(nil), new(T))
-		})
-		return model{}, errorAt(culprit.line, "%s: %s", strings.TrimPrefix(path, "."), describeMismatch(culprit, err))
-	}
-	if len(unknown) > 0 {
-		line := v.line
-		if fault, ok := errors.AsType[strictjson.FieldError](unknown[0]); ok {
-			line = v.lineOf(fault.FieldPath())
-		}
-		return model{}, errorAt(line, "%v", unknown[0])
-	}
-	in.SetNamespace(id.Namespace)
-	m, faults := from(in)
-	if faults = append(validateMetadata(id, in.GetLabels()), faults...); len(faults) > 0 {
-		return model{}, errorAt(v.lineOf(faults[0].Field), "%v", faults[0])
-	}
-	return m, nil
-}
-
-func describeMismatch(v *value, err error) string {
-	found := [...]string{scalar: fmt.Sprintf("%.40s", v.json), mapping: "a mapping", sequence: "a list"}[v.shape]
-	mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err)
-	if !ok {
-		return fmt.Sprintf("cannot be %s: %v", found, err)
-	}
-	want := "a whole number in range"
-	switch mismatch.Type.Kind() {
-	case reflect.String:
-		want = "text (quote a number or a boolean)"
-	case reflect.Bool:
-		want = "true or false"
-	case reflect.Slice:
-		want = "a list"
-	case reflect.Map, reflect.Struct:
-		want = "a mapping"
-	}
-	return fmt.Sprintf("must be %s, not %s", want, found)
-}
-
-func validateMetadata(id objectID, labels map[string]string) field.ErrorList {
-	path := field.NewPath("metadata")
-	var faults field.ErrorList
-	check := func(child, name string, validate apivalidation.ValidateNameFunc) {
-		if name == "" {
-			faults = append(faults, field.Required(path.Child(child), ""))
-		} else if causes := validate(name, false); len(causes) > 0 {
-			faults = append(faults, field.Invalid(path.Child(child), name, causes[0]))
-		}
-	}
-	if id.kind == kindNamespace {
-		check("name", id.Name, apivalidation.ValidateNamespaceName)
-	} else {
-		check("name", id.Name, apivalidation.NameIsDNSSubdomain)
-	}
-	if id.Namespace != "" {
-		check("namespace", id.Namespace, apivalidation.ValidateNamespaceName)
-	}
-	return append(faults, metavalidation.ValidateLabels(labels, path.Child("labels"))...)
 }

@@ -58,6 +58,14 @@ func (v *value) get(keys ...string) *value {
 	return nil
 }
 
+// items returns the members of a value that may be missing.
+func (v *value) items() []*value {
+	if v == nil {
+		return nil
+	}
+	return v.members
+}
+
 // text returns the string that v holds, or "" if it is anything else.
 func (v *value) text() string {
 	var s string
