@@ -10,9 +10,15 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode"
+
+	strictjson "sigs.k8s.io/json"
 
 	"github.com/latch-policy/latch/api"
 )
+
+// MaxFileSize bounds a CNI configuration file. docs/limits.md states it.
+const MaxFileSize = 1 << 20
 
 const (
 	defaultTimeout = 10 * time.Second
@@ -22,6 +28,9 @@ const (
 	// maxSocketPath is the kernel's limit on a unix socket's name.
 	maxSocketPath = 107
 )
+
+// Versions are the CNI versions that the plugin speaks. Earlier ones have no chains.
+var Versions = []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
 
 // runtimeKeys are those that the CNI specification defines or runtimes add.
 var runtimeKeys = []string{
@@ -34,8 +43,17 @@ type Settings struct {
 	Timeout time.Duration
 }
 
-// Parse reads an entry's fields. An error comes with the key at fault.
-func Parse(fields map[string]json.RawMessage) (s Settings, badKey string, err error) {
+// Parse reads an entry. An error comes with the key at fault.
+func Parse(entry []byte) (s Settings, badKey string, err error) {
+	// The keys go through a map, because decoding into a struct ignores their case.
+	var fields map[string]json.RawMessage
+	repeats, err := strictjson.UnmarshalStrict(entry, &fields, strictjson.DisallowDuplicateFields)
+	if err != nil {
+		return Settings{}, "", err
+	}
+	if repeat, ok := errors.AsType[strictjson.FieldError](errors.Join(repeats...)); ok {
+		return Settings{}, repeat.FieldPath(), fmt.Errorf("field %.100q is given twice", repeat.FieldPath())
+	}
 	s = Settings{RunDir: api.DefaultRunDir, Timeout: defaultTimeout}
 	for _, key := range slices.Sorted(maps.Keys(fields)) {
 		switch {
@@ -47,7 +65,7 @@ func Parse(fields map[string]json.RawMessage) (s Settings, badKey string, err er
 			err = errors.New(`is unknown; latch takes "runDir" and "timeout"`)
 		}
 		if err != nil {
-			return Settings{}, key, fmt.Errorf("field %q %w", key, err)
+			return Settings{}, key, fmt.Errorf("field %.100q %w", key, err)
 		}
 	}
 	return s, "", nil
@@ -55,8 +73,8 @@ func Parse(fields map[string]json.RawMessage) (s Settings, badKey string, err er
 
 func parseRunDir(value json.RawMessage) (string, error) {
 	var dir string
-	if json.Unmarshal(value, &dir) != nil || !filepath.IsAbs(dir) {
-		return "", fmt.Errorf("must be an absolute path, not %s", value)
+	if json.Unmarshal(value, &dir) != nil || !filepath.IsAbs(dir) || strings.ContainsFunc(dir, unicode.IsControl) {
+		return "", fmt.Errorf("must be an absolute path, not %s", quote(value))
 	}
 	if len(api.CNISocket(dir)) > maxSocketPath {
 		return "", fmt.Errorf("is too long: a socket's path may have %d bytes", maxSocketPath)
@@ -71,5 +89,15 @@ func parseTimeout(value json.RawMessage) (time.Duration, error) {
 			return d, nil
 		}
 	}
-	return 0, fmt.Errorf(`must be a duration from "1s" to "2m", not %s`, value)
+	return 0, fmt.Errorf(`must be a duration from "1s" to "2m", not %s`, quote(value))
+}
+
+// quote gives the start of a value, on one line.
+func quote(value json.RawMessage) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return ' '
+	}, fmt.Sprintf("%.100s", value))
 }

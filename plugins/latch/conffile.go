@@ -5,6 +5,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 // configDirs returns where runtimes usually keep conflists. NETCONFPATH is cnitool's way to say.
@@ -25,7 +27,9 @@ func findConfigFile(network, key string) string {
 		files, _ := filepath.Glob(filepath.Join(dir, "*"))
 		dropIns, _ := filepath.Glob(filepath.Join(dir, network, "*.conf"))
 		for _, file := range append(files, dropIns...) {
-			if !slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(file)) {
+			info, err := os.Stat(file)
+			if err != nil || !info.Mode().IsRegular() || info.Size() > settings.MaxFileSize ||
+				!slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(file)) {
 				continue
 			}
 			var list struct {

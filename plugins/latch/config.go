@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"time"
 
@@ -26,12 +25,10 @@ type config struct {
 
 func parseConfig(stdin []byte) (*config, error) {
 	c := &config{}
-	// Our own keys go through a map, because decoding into a struct ignores their case.
-	var fields map[string]json.RawMessage
-	if err := errors.Join(json.Unmarshal(stdin, c), json.Unmarshal(stdin, &fields)); err != nil {
+	if err := json.Unmarshal(stdin, c); err != nil {
 		return nil, types.NewError(types.ErrDecodingFailure, "cannot read the network configuration", err.Error())
 	}
-	ours, key, err := settings.Parse(fields)
+	ours, key, err := settings.Parse(stdin)
 	if err != nil {
 		return nil, c.invalid(key, err.Error())
 	}

@@ -9,6 +9,8 @@ import (
 
 	"github.com/containernetworking/cni/pkg/skel"
 	cniversion "github.com/containernetworking/cni/pkg/version"
+
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 // version is set by the linker.
@@ -20,10 +22,13 @@ func main() {
 		fmt.Println(about)
 		return
 	}
-	err := skel.PluginMainFuncsWithError(
-		skel.CNIFuncs{Add: add, Del: del, Check: check, GC: gc, Status: ready},
-		cniversion.PluginSupports("0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"),
-		about)
+	err := boundStdin()
+	if err == nil {
+		err = skel.PluginMainFuncsWithError(
+			skel.CNIFuncs{Add: add, Del: del, Check: check, GC: gc, Status: ready},
+			cniversion.PluginSupports(settings.Versions...),
+			about)
+	}
 	switch {
 	case err == nil:
 	case os.Getenv("CNI_COMMAND") == "DEL":

@@ -3,8 +3,10 @@ package main
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/skel"
@@ -142,6 +144,11 @@ func (c *config) result() ([]byte, error) {
 	}
 	if result.Version() == c.CNIVersion {
 		return text, nil
+	}
+	// The library's conversion would panic on these.
+	var lists struct{ Interfaces, IPs, Routes []*json.RawMessage }
+	if json.Unmarshal(text, &lists) == nil && slices.Contains(slices.Concat(lists.Interfaces, lists.IPs, lists.Routes), nil) {
+		return nil, undecodable(errors.New("a list holds null"))
 	}
 	if result, err = result.GetAsVersion(c.CNIVersion); err != nil {
 		return nil, undecodable(err)

@@ -14,6 +14,8 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/libcni"
+
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 const (
@@ -61,7 +63,7 @@ func (n Node) plan() (plan, error) {
 		return plan{}, fmt.Errorf("%s: %w", n.ConfDir, ErrNoNetwork)
 	}
 	p := plan{source: files[0], target: files[0]}
-	if p.old, err = read(p.source); err != nil {
+	if p.old, err = readAtMost(p.source, settings.MaxFileSize); err != nil {
 		return plan{}, err
 	}
 	if err := n.fill(&p); err != nil {

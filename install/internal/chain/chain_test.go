@@ -261,6 +261,8 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 		{"a.conf", `{"name":"n","type":"bridge"}`, `network n: "cniVersion" is ""`},
 		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","timeout":30}]`), `plugins[1]: field "timeout" must be a duration`},
 		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","rundir":"/run/latch"}]`), `plugins[1]: field "rundir" is unknown`},
+		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","timeout":"5s","timeout":"9s"}]`), `plugins[1]: field "timeout" is given twice`},
+		{"a.conflist", "{\x00}\x00", "looks like UTF-16"},
 		{"00-multus.conf", strings.Replace(lone, "bridge", "multus", 1), "behind Multus"},
 		{"00-multus.conf", strings.Replace(lone, "bridge", "multus-shim", 1), "behind Multus"},
 		{"a.conf", flannel, "only in a file named *.conflist"},

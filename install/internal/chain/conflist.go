@@ -10,10 +10,9 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/utils"
-)
 
-// versions are the CNI versions that the plugin speaks. Earlier ones have no chains.
-var versions = []string{"0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
+	"github.com/latch-policy/latch/internal/settings"
+)
 
 // conflist is the text of a network's configuration. Edits splice that text,
 // so all else keeps its spelling and removing our entry undoes adding it.
@@ -87,9 +86,12 @@ func parsePlugins(list json.RawMessage, offset int) ([]plugin, error) {
 }
 
 func pluginKind(text []byte) (string, error) {
-	if !bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) {
+	var fields map[string]json.RawMessage
+	if json.Unmarshal(text, &fields) != nil || fields == nil {
 		return "", errors.New("want an object")
 	}
+	// Runtimes decode an entry and encode it again, which decides between "type" and "Type".
+	text, _ = json.Marshal(fields)
 	conf, err := libcni.NetworkPluginConfFromBytes(text)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		return "", fmt.Errorf("%q: cannot be a JSON %s", wrong.Field, wrong.Value)
@@ -109,6 +111,9 @@ func parseObject(text []byte) (map[string]json.RawMessage, error) {
 		if bytes.HasPrefix(text, []byte(mark)) {
 			return nil, errors.New("starts with a byte order mark, which container runtimes refuse: save it as plain UTF-8")
 		}
+	}
+	if bytes.IndexByte(text[:min(len(text), 2)], 0) >= 0 {
+		return nil, errors.New("looks like UTF-16, which container runtimes refuse: save it as plain UTF-8")
 	}
 	var fields map[string]json.RawMessage
 	err := json.Unmarshal(text, &fields)
@@ -130,15 +135,15 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 	if err := utils.ValidateNetworkName(network.Name); err != nil {
 		return nil, fmt.Errorf(`"name" is %q: %s`, network.Name, err.Msg)
 	}
-	if !slices.Contains(versions, network.CNIVersion) {
+	if !slices.Contains(settings.Versions, network.CNIVersion) {
 		return nil, fmt.Errorf(`network %s: "cniVersion" is %q, and Latch needs one of %s`,
-			network.Name, network.CNIVersion, strings.Join(versions, ", "))
+			network.Name, network.CNIVersion, strings.Join(settings.Versions, ", "))
 	}
 	if len(c.plugins) > 0 && !slices.ContainsFunc(c.plugins, func(p plugin) bool { return !p.ours() }) {
 		return nil, fmt.Errorf(`network %s: "plugins" has no primary plugin for Latch to follow`, network.Name)
 	}
 	for i, p := range c.plugins {
-		if _, err := parseEntry(c.text[p.start:p.end]); p.ours() && err != nil {
+		if _, _, err := settings.Parse(c.text[p.start:p.end]); p.ours() && err != nil {
 			return nil, fmt.Errorf("network %s: plugins[%d]: %w", network.Name, i, err)
 		}
 	}

@@ -32,16 +32,6 @@ func (e entry) text() []byte {
 // matches reports whether text leads to the same daemon as e. A primary that
 // reformats the file must not start a war of rewrites.
 func (e entry) matches(text []byte) bool {
-	other, err := parseEntry(text)
+	other, _, err := settings.Parse(text)
 	return err == nil && other.RunDir == cmp.Or(e.RunDir, api.DefaultRunDir)
-}
-
-// parseEntry refuses what the plugin would.
-func parseEntry(text []byte) (settings.Settings, error) {
-	fields, err := parseObject(text)
-	if err != nil {
-		return settings.Settings{}, err
-	}
-	s, _, err := settings.Parse(fields)
-	return s, err
 }

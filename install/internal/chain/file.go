@@ -17,6 +17,8 @@ import (
 const (
 	// tempPattern has no ending that a runtime loads.
 	tempPattern = ".latch-*.tmp"
+	// maxFileSize has room for the plugin's binary, and for a record of libcni's cache.
+	maxFileSize = 64 << 20
 	// writerPatience is how long a file that is open for writing counts as unfinished.
 	writerPatience = 2 * time.Second
 	// openGrace lets an open(2) that found a file just before we displaced it finish.
@@ -36,8 +38,14 @@ func (s snapshot) equal(o snapshot) bool {
 	return bytes.Equal(s.text, o.text) && s.info.Mode() == o.info.Mode()
 }
 
-// read waits for a writer to close the file, then reads it.
-func read(path string) (snapshot, error) {
+func read(path string) (snapshot, error) { return readAtMost(path, maxFileSize) }
+
+// readAtMost waits for a writer to close the file, then reads it.
+func readAtMost(path string, limit int64) (snapshot, error) {
+	// To open a pipe would block.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return snapshot{}, fmt.Errorf("%s: not a regular file", path)
+	}
 	f, err := os.Open(path)
 	if err != nil {
 		return snapshot{}, err
@@ -47,7 +55,7 @@ func read(path string) (snapshot, error) {
 	// The kernel refuses a read lease while anyone has the file open for
 	// writing, and holds new writers back until we close it. Where there are
 	// no leases, we read what there is.
-	for limit := time.Now().Add(writerPatience); time.Now().Before(limit); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(writerPatience); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
 		if _, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK); !errors.Is(err, unix.EAGAIN) {
 			break
 		}
@@ -55,6 +63,9 @@ func read(path string) (snapshot, error) {
 	info, err := f.Stat()
 	if err != nil {
 		return snapshot{}, err
+	}
+	if info.Size() > limit {
+		return snapshot{}, fmt.Errorf("%s: larger than %d MiB", path, limit>>20)
 	}
 	text, err := io.ReadAll(f)
 	return snapshot{text, info}, err

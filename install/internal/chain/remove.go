@@ -64,14 +64,14 @@ func rewrite(path string, edit func([]byte) ([]byte, error)) error {
 }
 
 func unchained(text []byte) ([]byte, error) {
-	if !bytes.Contains(text, []byte(`"`+pluginName+`"`)) {
-		return text, nil // even if malformed, it is not our concern
-	}
 	c, err := parseConflist(text)
-	if err != nil {
+	switch {
+	case err == nil:
+		return c.without(), nil
+	case bytes.Contains(text, []byte(`"`+pluginName+`"`)):
 		return nil, err
 	}
-	return c.without(), nil
+	return text, nil // it is malformed, but not our concern
 }
 
 // unchainedRecord edits the list in a record of libcni's cache. What libcni
