@@ -17,7 +17,9 @@ type part struct {
 	run  func(t lab.T) []row
 }
 
-var parts = []part{}
+var parts = []part{
+	{"add", measureAdd},
+}
 
 var (
 	only  = flag.String("only", "", "the parts to run, separated by commas (default: all)")

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/containernetworking/cni/pkg/invoke"
+	"github.com/containernetworking/cni/pkg/version"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// measureAdd times each plugin of the chain ptp, latch, from its start to its
+// exit. The node has IPv4 alone, which is when ptp is quickest.
+func measureAdd(t lab.T) []row {
+	policies, rounds, crowd := size(1000, 10), size(61, 3), size(110, 5)
+	l := lab.New(t)
+	l.Write("cluster.yaml", addCluster(policies))
+	node := l.AddNode(lab.NodeConfig{Families: []lab.Family{lab.IPv4}})
+	// This pod keeps the shared rule set in the kernel.
+	node.AddPod(lab.PodSpec{Name: "resident", Labels: lab.Labels{"app": "server"}})
+
+	kinds := []struct {
+		name       string
+		labels     lab.Labels
+		ptp, latch sample
+	}{
+		{name: "shared", labels: lab.Labels{"app": "server"}},
+		{name: "new", labels: lab.Labels{"app": "server", "track": "canary"}},
+	}
+	for round := range rounds {
+		for i := range kinds {
+			kind := &kinds[(i+round)%len(kinds)]
+			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint(kind.name, "-", round), Labels: kind.labels})
+			settleForAdd(l)
+			took, err := timedAdd(pod)
+			must(t, err)
+			kind.ptp, kind.latch = append(kind.ptp, took["ptp"]), append(kind.latch, took["latch"])
+			must(t, pod.Delete())
+		}
+	}
+	var rows []row
+	for _, kind := range kinds {
+		ratio := kind.latch.over(kind.ptp)
+		rows = append(rows, row{
+			measure:  fmt.Sprintf("ADD under %d policies, %s rule set, 1 = `ptp`'s own", policies, kind.name),
+			latch:    fmt.Sprintf("%s, %.1f ms", ratio.spread(2), kind.latch.median()),
+			baseline: kind.ptp.spread(1) + " ms",
+			target:   atMost(ratio.median(), 1, ""),
+		})
+	}
+	return append(rows, measureCrowd(t, l, node, crowd))
+}
+
+// settleForAdd lets the daemon take in a pod's object, and the kernel finish with the
+// last pod's namespace, which would hold up ptp.
+func settleForAdd(l *lab.Lab) {
+	l.Sync()
+	time.Sleep(size(100*time.Millisecond, 0))
+}
+
+// measureCrowd starts pods all at once, with the plugin's default timeout.
+func measureCrowd(t lab.T, l *lab.Lab, node *lab.Node, count int) row {
+	delete(node.Chain[1], "timeout")
+	pods := make([]*lab.Pod, count)
+	for i := range pods {
+		pods[i] = node.NewPod(lab.PodSpec{Name: fmt.Sprint("crowd-", i), Labels: lab.Labels{"app": "server"}})
+	}
+	settleForAdd(l)
+	ptp, latch := make(sample, count), make(sample, count)
+	var adding sync.WaitGroup
+	var failed atomic.Int64
+	for i, pod := range pods {
+		adding.Go(func() {
+			took, err := timedAdd(pod)
+			if ptp[i], latch[i] = took["ptp"], took["latch"]; err != nil {
+				failed.Add(1)
+				t.Logf("ADD %s: %v", pod.Name, err)
+			}
+		})
+	}
+	adding.Wait()
+	if guarded := len(node.Endpoints()) - 1; guarded < count-int(failed.Load()) {
+		t.Errorf("%d ADDs of %d failed, yet only %d pods are guarded", failed.Load(), count, guarded)
+	}
+	return row{
+		measure:  fmt.Sprintf("ADD of %d pods at once", count),
+		latch:    fmt.Sprintf("%d failed, %s ms", failed.Load(), latch.spread(0)),
+		baseline: ptp.spread(0) + " ms",
+		target:   atMost(float64(failed.Load()), 0, "failed"),
+	}
+}
+
+// addCluster returns policies that select app=server, each of which admits
+// another remote pod on another port. One more selects the canary alone.
+func addCluster(policies int) string {
+	const policy = `---
+{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: admit-%d}, spec: {
+  podSelector: {matchLabels: {%s}},
+  ingress: [{from: [{podSelector: {matchLabels: {app: client-%[1]d}}}], ports: [{port: %[3]d}]}]}}
+---
+{apiVersion: v1, kind: Pod, metadata: {name: client-%[1]d, labels: {app: client-%[1]d}},
+  spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIPs: [{ip: 10.128.%[4]d.%[5]d}]}}
+`
+	var text strings.Builder
+	for i := range policies + 1 {
+		subject := "app: server"
+		if i == policies {
+			subject = "track: canary"
+		}
+		fmt.Fprintf(&text, policy, i, subject, 10000+i, i/250, 1+i%250)
+	}
+	return text.String()
+}
+
+// timedAdd runs a pod's ADD, and returns the milliseconds that each plugin took.
+func timedAdd(pod *lab.Pod) (map[string]float64, error) {
+	clock := &pluginClock{took: map[string]float64{}}
+	return clock.took, pod.Node.CNI(func(_ *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
+		cni := libcni.NewCNIConfigWithCacheDir([]string{lab.BinDir()}, filepath.Join(pod.Node.Dir, "cni-cache"), clock)
+		_, err := cni.AddNetworkList(context.Background(), list, pod.Runtime)
+		return err
+	})
+}
+
+// pluginClock is libcni's own way to run plugins, timed.
+type pluginClock struct {
+	invoke.RawExec
+	version.PluginDecoder
+	took map[string]float64
+}
+
+func (c *pluginClock) ExecPlugin(ctx context.Context, path string, stdin []byte, environ []string) ([]byte, error) {
+	began := time.Now()
+	out, err := c.RawExec.ExecPlugin(ctx, path, stdin, environ)
+	c.took[filepath.Base(path)] = time.Since(began).Seconds() * 1000
+	return out, err
+}
