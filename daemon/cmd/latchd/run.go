@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"log/slog"
 	"os"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -19,6 +22,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/server"
 	"github.com/latch-policy/latch/daemon/internal/source"
+	"github.com/latch-policy/latch/internal/dirlock"
 )
 
 // run wires the daemon's parts together, and runs them until ctx ends or one fails.
@@ -32,7 +36,7 @@ func run(ctx context.Context, o *options) error {
 	if err != nil {
 		return err
 	}
-	lock, err := server.LockRunDir(o.endpoint.RunDir)
+	lock, err := claimNode(o.endpoint.RunDir)
 	if err != nil {
 		return err
 	}
@@ -67,14 +71,36 @@ func run(ctx context.Context, o *options) error {
 	return group.Wait()
 }
 
-// teardown locks the run folder too, so that one wrong flag cannot harm a running daemon.
+// claimNode keeps other daemons off the node, until the closer is closed.
+func claimNode(runDir string) (io.Closer, error) {
+	var info unix.Stat_t
+	if err := errors.Join(os.MkdirAll(runDir, 0o700), unix.Stat(runDir, &info)); err != nil {
+		return nil, fmt.Errorf("make the run folder: %w", err)
+	}
+	if int(info.Uid) != os.Geteuid() || info.Mode&0o022 != 0 {
+		return nil, fmt.Errorf("another user could replace the sockets and records in %s (owner %d, mode %o): let only root write there",
+			runDir, info.Uid, info.Mode&0o777)
+	}
+	lock, err := dirlock.Take(runDir, datapath.ErrLocked)
+	if err != nil {
+		return nil, err
+	}
+	if err := datapath.CheckAlone(); err != nil {
+		lock.Close()
+		return nil, err
+	}
+	return lock, nil
+}
+
+// teardown makes the daemon's checks, so that wrong flags cannot harm one that runs.
 func teardown(o *options) error {
-	if _, err := os.Stat(o.endpoint.RunDir); err == nil {
-		lock, err := server.LockRunDir(o.endpoint.RunDir)
-		if err != nil {
-			return err
-		}
+	if lock, err := dirlock.Take(o.endpoint.RunDir, datapath.ErrLocked); err == nil {
 		defer lock.Close()
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := datapath.CheckAlone(); err != nil {
+		return err
 	}
 	return endpoint.Teardown(o.endpoint.RunDir, o.datapath.Dir)
 }

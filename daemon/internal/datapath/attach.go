@@ -5,10 +5,13 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/cilium/ebpf"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/dirlock"
 )
 
 // ErrNoDevice means that an interface has gone.
@@ -54,16 +57,20 @@ func (d *Datapath) chooseVethHook() error {
 }
 
 // Attach runs this binary's programs on a veth, which needs an entry in
-// Endpoints.
+// Endpoints. If one side fails, the other is still guarded.
 func (d *Datapath) Attach(ifindex int) error {
+	var errs []error
 	for _, s := range d.sides {
 		err := d.veth.attach(ifindex, s)
 		if errors.Is(err, unix.ENODEV) {
 			err = ErrNoDevice
 		}
 		if err != nil {
-			return fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err)
+			errs = append(errs, fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err))
 		}
+	}
+	if errs != nil {
+		return errs[0]
 	}
 	return d.otherVeth.detach(ifindex)
 }
@@ -71,6 +78,13 @@ func (d *Datapath) Attach(ifindex int) error {
 // Attached reports whether this binary's programs run on a veth.
 func (d *Datapath) Attached(ifindex int) bool {
 	return d.veth.current(ifindex, d.sides[0]) && d.veth.current(ifindex, d.sides[1])
+}
+
+// outdated reports whether a veth runs a program of an earlier latchd's.
+func (d *Datapath) outdated(ifindex int) bool {
+	return slices.ContainsFunc(d.sides[:], func(s side) bool {
+		return d.otherVeth.present(ifindex, s) || d.veth.present(ifindex, s) && !d.veth.current(ifindex, s)
+	})
 }
 
 // Hooked reports whether a veth has a program of any latchd's.
@@ -96,7 +110,7 @@ func (d *Datapath) DropDeadLinks() error { return tcx{d.pins}.dropDead() }
 // Teardown removes every hook and pin. It fails while a daemon has them open.
 func Teardown(dir string) error {
 	// Filters and tables outlive pins, so they are looked for in any case.
-	lock, err := lockDir(dir)
+	lock, err := dirlock.Take(dir, ErrLocked)
 	if err == nil {
 		defer lock.Close()
 		err = checkFormat(dir)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -19,7 +20,21 @@ const (
 	// If the daemon hangs or lags for a whole lease, answers stop waiting for it.
 	dnsLease   = 2 * time.Second
 	dnsRenewal = dnsLease / 8
+
+	tapPrefix = "latch-dns"
 )
+
+// CheckAlone fails if a daemon with other folders runs on this node. Its tap
+// gives it away: unlike a lock or a socket's name, only root can make one.
+func CheckAlone() error {
+	links, _ := netlink.LinkList() // the folders' locks are the first defence
+	for _, l := range links {
+		if name := l.Attrs().Name; l.Type() == "tuntap" && strings.HasPrefix(name, tapPrefix) {
+			return fmt.Errorf("%w with other folders: it has the device %s", ErrLocked, name)
+		}
+	}
+	return nil
+}
 
 // DNSTap receives the frames from port 53 to pods under a domain-name rule.
 // They wait for it only while it serves.
@@ -35,7 +50,7 @@ type DNSTap struct {
 // answers reach their pods at once and the device collects copies.
 func (d *Datapath) OpenDNSTap() (*DNSTap, error) {
 	device := &netlink.Tuntap{
-		LinkAttrs: netlink.LinkAttrs{Name: "latch-dns%d"},
+		LinkAttrs: netlink.LinkAttrs{Name: tapPrefix + "%d"},
 		Mode:      netlink.TUNTAP_MODE_TAP, Flags: netlink.TUNTAP_NO_PI, NonPersist: true, Queues: 1,
 	}
 	if err := netlink.LinkAdd(device); err != nil {

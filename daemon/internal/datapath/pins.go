@@ -10,6 +10,8 @@ import (
 	"regexp"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/dirlock"
 )
 
 // pinFormat names the folder of the pins. It stands for the layouts in bpf/layout.h.
@@ -17,7 +19,7 @@ const pinFormat = "v1"
 
 var anyFormat = regexp.MustCompile(`^v[0-9]+$`)
 
-// ErrLocked means that another process has the pinned state open.
+// ErrLocked means that another process has the pinned state or the run folder.
 var ErrLocked = errors.New("another latchd is running")
 
 // pins is the folder for the present format.
@@ -33,32 +35,19 @@ func openPins(dir string) (pins, io.Closer, error) {
 	if err := mountBPF(dir); err != nil {
 		return "", nil, err
 	}
-	lock, err := lockDir(dir)
+	lock, err := dirlock.Take(dir, ErrLocked)
 	if err != nil {
 		return "", nil, err
 	}
 	p := pinsIn(dir)
-	err = errors.Join(checkFormat(dir), os.MkdirAll(p.mapPath(""), 0o700), os.MkdirAll(p.linkPath(""), 0o700))
+	if err = checkFormat(dir); err == nil {
+		err = errors.Join(os.MkdirAll(p.mapPath(""), 0o700), os.MkdirAll(p.linkPath(""), 0o700))
+	}
 	if err != nil {
 		lock.Close()
 		return "", nil, err
 	}
 	return p, lock, nil
-}
-
-func lockDir(dir string) (*os.File, error) {
-	lock, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		lock.Close()
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			err = ErrLocked
-		}
-		return nil, fmt.Errorf("lock %s: %w", dir, err)
-	}
-	return lock, nil
 }
 
 // checkFormat refuses pins of a later release, whose programs are still enforcing.

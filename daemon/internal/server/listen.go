@@ -14,22 +14,6 @@ import (
 	"google.golang.org/grpc"
 )
 
-// LockRunDir makes the run folder, and keeps other daemons out of it until the file is closed.
-func LockRunDir(dir string) (*os.File, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, fmt.Errorf("make the run folder: %w", err)
-	}
-	lock, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		lock.Close()
-		return nil, fmt.Errorf("lock %s: another latchd is running: %w", dir, err)
-	}
-	return lock, nil
-}
-
 // Serve offers g's services on a unix socket that only its owner can open, until ctx ends.
 func Serve(ctx context.Context, g *grpc.Server, path string) error {
 	listener, err := listen(path)

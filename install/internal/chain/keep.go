@@ -12,7 +12,8 @@ import (
 	"time"
 
 	"github.com/fsnotify/fsnotify"
-	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/dirlock"
 )
 
 // keepInterval bounds the wait for a change that raises no event: to the
@@ -24,18 +25,7 @@ func (n Node) Lock() (io.Closer, error) {
 	if err := os.MkdirAll(n.BinDir, 0o755); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(n.BinDir)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		dir.Close()
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			return nil, fmt.Errorf("another latch-install is at work on %s: stop it first", n.BinDir)
-		}
-		return nil, fmt.Errorf("lock %s: %w", n.BinDir, err)
-	}
-	return dir, nil
+	return dirlock.Take(n.BinDir, errors.New("another latch-install is at work there: stop it first"))
 }
 
 // Installed reports whether the node has had Latch before.
