@@ -182,7 +182,11 @@ func TestCheckFailsWhenAHookIsLost(t *testing.T) {
 		LinkIndex: pod.HostVeth().Attrs().Index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0),
 	}}
 	must(t, r.Do(func() error { return netlink.QdiscDel(clsact) }))
-	expectError(t, pod.Check(), codeDaemonFailed, pod.HostVeth().Attrs().Name)
+	// CHECK waits for a repair, and this daemon makes none.
+	timeout := r.entry()["timeout"]
+	r.entry()["timeout"] = min(lab.Scale(2*time.Second), time.Minute).String()
+	expectError(t, pod.Check(), types.ErrTryAgainLater, pod.HostVeth().Attrs().Name)
+	r.entry()["timeout"] = timeout
 	must(t, r.alone("ADD", pod))
 	must(t, pod.Check())
 	r.expectGuarded(pod)

@@ -31,7 +31,6 @@ var (
 const (
 	codeNotAvailable = 50
 	codeUnguarded    = 100
-	codeDaemonFailed = 101
 )
 
 const onlyPort80 = `

@@ -66,7 +66,7 @@ func check(args *skel.CmdArgs) error {
 		return err
 	}
 	return conf.unlessDisabled(conf.insist(func(ctx context.Context, c cniv1.CNIServiceClient) error {
-		_, err := c.Check(ctx, &cniv1.CheckRequest{Network: conf.Name, Attachment: attachment(args)})
+		_, err := c.Check(ctx, &cniv1.CheckRequest{Network: conf.Name, Attachment: attachment(args), Netns: args.Netns})
 		return err
 	}))
 }

@@ -286,9 +286,11 @@ func (*DelResponse) Descriptor() ([]byte, []int) {
 }
 
 type CheckRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Network       string                 `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
-	Attachment    *Attachment            `protobuf:"bytes,2,opt,name=attachment,proto3" json:"attachment,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Network    string                 `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	Attachment *Attachment            `protobuf:"bytes,2,opt,name=attachment,proto3" json:"attachment,omitempty"`
+	// The path of the sandbox's network namespace, by which an adopted one is found.
+	Netns         string `protobuf:"bytes,3,opt,name=netns,proto3" json:"netns,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -335,6 +337,13 @@ func (x *CheckRequest) GetAttachment() *Attachment {
 		return x.Attachment
 	}
 	return nil
+}
+
+func (x *CheckRequest) GetNetns() string {
+	if x != nil {
+		return x.Netns
+	}
+	return ""
 }
 
 type CheckResponse struct {
@@ -559,12 +568,13 @@ const file_cni_v1_cni_proto_rawDesc = "" +
 	"\n" +
 	"attachment\x18\x02 \x01(\v2\x18.latch.cni.v1.AttachmentR\n" +
 	"attachment\"\r\n" +
-	"\vDelResponse\"b\n" +
+	"\vDelResponse\"x\n" +
 	"\fCheckRequest\x12\x18\n" +
 	"\anetwork\x18\x01 \x01(\tR\anetwork\x128\n" +
 	"\n" +
 	"attachment\x18\x02 \x01(\v2\x18.latch.cni.v1.AttachmentR\n" +
-	"attachment\"\x0f\n" +
+	"attachment\x12\x14\n" +
+	"\x05netns\x18\x03 \x01(\tR\x05netns\"\x0f\n" +
 	"\rCheckResponse\"l\n" +
 	"\tGCRequest\x12\x18\n" +
 	"\anetwork\x18\x01 \x01(\tR\anetwork\x12E\n" +

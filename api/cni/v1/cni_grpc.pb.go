@@ -34,9 +34,10 @@ const (
 //
 // Status codes, and what the plugin makes of them:
 //
-//	UNAVAILABLE, DEADLINE_EXCEEDED  not ready, or the pod is unknown: try again
+//	UNAVAILABLE, DEADLINE_EXCEEDED  not ready, the pod is unknown, or a hook awaits repair: try again
+//	RESOURCE_EXHAUSTED              too many calls at once, or too large a message: try again
 //	INVALID_ARGUMENT                the runtime's parameters are unusable
-//	NOT_FOUND                       no such network namespace or attachment
+//	NOT_FOUND                       no such network namespace (Add) or attachment (Check)
 //	FAILED_PRECONDITION             an interface that Latch cannot guard
 type CNIServiceClient interface {
 	// Add returns once the pod's policy is in the kernel. It waits for the pod
@@ -118,9 +119,10 @@ func (c *cNIServiceClient) Status(ctx context.Context, in *StatusRequest, opts .
 //
 // Status codes, and what the plugin makes of them:
 //
-//	UNAVAILABLE, DEADLINE_EXCEEDED  not ready, or the pod is unknown: try again
+//	UNAVAILABLE, DEADLINE_EXCEEDED  not ready, the pod is unknown, or a hook awaits repair: try again
+//	RESOURCE_EXHAUSTED              too many calls at once, or too large a message: try again
 //	INVALID_ARGUMENT                the runtime's parameters are unusable
-//	NOT_FOUND                       no such network namespace or attachment
+//	NOT_FOUND                       no such network namespace (Add) or attachment (Check)
 //	FAILED_PRECONDITION             an interface that Latch cannot guard
 type CNIServiceServer interface {
 	// Add returns once the pod's policy is in the kernel. It waits for the pod

@@ -3,7 +3,6 @@
 package datapath
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -124,7 +123,8 @@ func (d *Datapath) upgrade() error {
 			continue // the index may be another device's by now
 		}
 		lost = lost || sides < len(d.sides)
-		if err := d.Attach(ifindex); err != nil && !errors.Is(err, ErrNoDevice) {
+		// A hook that is lost and cannot be put back is no reason to leave the other pods without a daemon.
+		if err := d.Attach(ifindex); err != nil && d.outdated(ifindex) {
 			return err
 		}
 	}

@@ -3,9 +3,11 @@ package datapath
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 
 	"github.com/cilium/ebpf"
+	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
@@ -67,6 +69,25 @@ func readInto[K comparable, V, RawK, RawV any](to map[K]V, m *ebpf.Map, key func
 // Replace makes want the whole of the tables, whatever an earlier Apply or
 // daemon left. It writes only what differs.
 func (d *Datapath) Replace(want tables.Tables) error {
+	full := d.replace(want)
+	if !errors.Is(full, unix.E2BIG) {
+		return full
+	}
+	// New addresses are written before old ones go, so a full map would stay full.
+	lean, err := d.Read()
+	before := len(lean.Addresses)
+	maps.DeleteFunc(lean.Addresses, func(addr netip.Addr, _ tables.Binding) bool { return want.Addresses[addr] == tables.Binding{} })
+	if err != nil || len(lean.Addresses) == before {
+		return errors.Join(full, err)
+	}
+	maps.DeleteFunc(lean.Addresses, func(_ netip.Addr, b tables.Binding) bool { return b == tables.Binding{} })
+	if err := d.replace(lean); err != nil {
+		return err
+	}
+	return d.replace(want)
+}
+
+func (d *Datapath) replace(want tables.Tables) error {
 	have, staged, err := d.read()
 	if err != nil {
 		return err

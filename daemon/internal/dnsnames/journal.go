@@ -61,6 +61,7 @@ func (j journal) rewrite(b *book) error {
 	}
 	next := string(j) + ".next"
 	if err := write(next, os.O_TRUNC, lines); err != nil {
+		_ = os.Remove(next) // on a full disk, it has taken the last of the room
 		return err
 	}
 	return os.Rename(next, string(j))

@@ -55,10 +55,7 @@ func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
 	take := func(r *record, pod *cluster.Pod, learn bool) {
 		m.mu.Lock()
 		defer m.mu.Unlock()
-		if err := m.put(r, pod); err != nil {
-			errs = append(errs, err)
-			return
-		}
+		m.put(r, pod)
 		taken = append(taken, r)
 		if learn {
 			m.learning[r.ID] = true

@@ -21,8 +21,11 @@ func (m *Manager) check() {
 
 	m.mu.Lock()
 	if m.loaded && !m.synced {
-		m.note("records", m.restore(veths))
+		m.note("restore", m.restore(veths))
 		m.synced = true
+	}
+	for id := range m.unsaved {
+		m.save(id)
 	}
 	if m.unsure {
 		_ = m.commit() // noted
@@ -62,7 +65,8 @@ func (m *Manager) prune(veths map[int]podnet.Veth) error {
 		var rest, gone []veth
 		changed := false
 		for _, v := range r.Veths {
-			if now := veths[v.Index]; v.is(now) {
+			// One that is only renamed still has its hooks.
+			if now := veths[v.Index]; v.numbered(now) && (now.Name == v.Name || m.datapath.Hooked(v.Index)) {
 				rest = append(rest, recordVeth(now, v.Addrs))
 				changed = changed || now.Bridge != v.Bridge || now.Name != v.Name
 			} else {
@@ -78,10 +82,20 @@ func (m *Manager) prune(veths map[int]podnet.Veth) error {
 			errs = append(errs, m.datapath.Detach(v.Index))
 		}
 		if changed || gone != nil {
-			errs = append(errs, m.edit(r.ID, func(r *record) { r.Veths = rest }))
+			errs = append(errs, m.setVeths(r.ID, rest))
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// setVeths changes a record's veths, under hooks.
+func (m *Manager) setVeths(id string, veths []veth) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r := *m.records[id]
+	r.Veths = veths
+	m.put(&r, m.podOf(&r))
+	return m.commit()
 }
 
 // mend puts back lost hooks, and seeds the connections that they missed.

@@ -16,6 +16,7 @@ import (
 var (
 	ErrNotReady          = errors.New("latchd is not ready")
 	ErrUnknownPod        = errors.New("pod not known")
+	ErrTransient         = errors.New("try again")
 	ErrUnknownAttachment = errors.New("attachment not known")
 )
 
@@ -78,6 +79,12 @@ func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
 	if err := m.hookVerdict(); err != nil {
 		return fmt.Errorf("%w: %w", ErrNotReady, err)
 	}
+	// While this waited, the sandbox may have gone and another taken its index and address.
+	for _, v := range r.Veths {
+		if now, err := podnet.VethAt(v.Index); err != nil || !v.is(recordVeth(now, nil)) {
+			return errors.Join(fmt.Errorf("%w: the sandbox's veth %s has gone", ErrTransient, v.Name), err)
+		}
+	}
 	old := m.record(r.ID)
 	if old != nil && old.has(r.Veths[0].Index) {
 		at := r.Attachments[0]
@@ -91,23 +98,31 @@ func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
 		if err := m.release(old); err != nil {
 			return err
 		}
-		old = nil
 	}
 
 	m.mu.Lock()
-	err := m.put(r, pod)
-	if err == nil {
-		err = m.commit()
-	}
+	displaced := m.holders(r.Veths)
+	m.put(r, pod)
+	err := m.commit()
 	m.mu.Unlock()
 	if err == nil {
 		err = m.hook(r)
 	}
-	if err != nil && old == nil {
+	if err != nil {
 		// Otherwise a pod that does not fit would hold up everyone's changes.
-		_ = m.release(r) // check clears away what is left
+		_ = m.release(r, displaced...) // check clears away what is left
 	}
 	return err
+}
+
+// holders returns the records that have any of these very veths, under mu.
+func (m *Manager) holders(veths []veth) (records []*record) {
+	for _, r := range m.records {
+		if slices.ContainsFunc(r.Veths, func(v veth) bool { return slices.ContainsFunc(veths, v.is) }) {
+			records = append(records, r)
+		}
+	}
+	return records
 }
 
 // awaitPod returns the pod from the model, or else from the source itself.
@@ -148,6 +163,7 @@ func (m *Manager) awaitPod(ctx context.Context, id cluster.PodID) (*cluster.Pod,
 		default:
 			return pod, nil
 		}
+		m.log.Debug("ADD waits for its pod", "pod", id.Key, "cause", cause)
 		select {
 		case <-ctx.Done():
 		case <-time.After(fetchInterval):
@@ -199,12 +215,14 @@ func (m *Manager) detach(r *record, gone func(Attachment) bool) error {
 	case 0:
 		return m.release(r)
 	default:
-		return m.edit(r.ID, func(r *record) { r.Attachments = rest })
+		m.edit(r.ID, func(r *record) { r.Attachments = rest })
+		return nil
 	}
 }
 
-// Check fails unless an attachment is guarded by the present policy.
-func (m *Manager) Check(at Attachment) error {
+// Check fails unless an attachment is guarded by the present policy. A sandbox
+// that was adopted has no attachments, and goes by its namespace.
+func (m *Manager) Check(at Attachment, netns string) error {
 	if err := m.Ready(); err != nil {
 		return err
 	}
@@ -212,11 +230,33 @@ func (m *Manager) Check(at Attachment) error {
 	defer m.hooks.Unlock()
 	r := m.record(at.ContainerID)
 	if r == nil || !slices.Contains(r.Attachments, at) {
+		r = m.adoptedAt(netns, at.Ifname)
+	}
+	if r == nil {
 		return fmt.Errorf("%w: %s of container %s on network %s", ErrUnknownAttachment, at.Ifname, at.ContainerID, at.Network)
 	}
+	errs := m.unhooked(r)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return errors.Join(append(m.unhooked(r), m.problems["policy"], m.problems["verdict"])...)
+	// A runtime may take a failure to be for good, and the next check may mend any of these.
+	if err := errors.Join(append(errs, m.problems["policy"], m.problems["verdict"])...); err != nil {
+		return fmt.Errorf("%w: %w", ErrTransient, err)
+	}
+	return nil
+}
+
+func (m *Manager) adoptedAt(netns, ifname string) *record {
+	network, err := podnet.Inspect(netns)
+	if err != nil {
+		return nil
+	}
+	named := slices.DeleteFunc(network.Interfaces, func(i podnet.Interface) bool { return i.Name != ifname })
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if held := m.holders(recordVeths(named)); held != nil && held[0].Adopted {
+		return held[0]
+	}
+	return nil
 }
 
 func (m *Manager) unhooked(r *record) (errs []error) {

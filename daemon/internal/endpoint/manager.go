@@ -53,6 +53,8 @@ type Manager struct {
 	compiler *compile.Compiler
 	records  map[string]*record
 	learning map[string]bool  // records being adopted
+	unsaved  map[string]bool  // records that the store has wrong
+	telling  map[string]bool  // records being published
 	loaded   bool             // state has the whole cluster
 	synced   bool             // and the sandboxes, so the kernel may be written
 	written  tables.Tables    // the Endpoints and Locals in the kernel
@@ -74,6 +76,8 @@ func New(config Config, src source.Source, dp *datapath.Datapath, log *slog.Logg
 		state:    cluster.NewState(),
 		compiler: compile.New(dp.Salt(), dp.RowBudget()),
 		learning: map[string]bool{},
+		unsaved:  map[string]bool{},
+		telling:  map[string]bool{},
 		unsure:   true,
 		problems: map[string]error{},
 	}
@@ -124,7 +128,7 @@ func (m *Manager) apply(update cluster.Update) {
 	first := !m.loaded
 	m.loaded = true
 	if !first {
-		m.note("records", m.rememberPods(update))
+		m.rememberPods(update)
 		_ = m.commit() // noted, and tried again by check
 	}
 	m.mu.Unlock()

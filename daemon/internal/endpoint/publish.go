@@ -11,22 +11,30 @@ import (
 // publishWait is how long an ADD waits for other nodes to be told. After that it goes on behind.
 const publishWait = time.Second
 
-// publish tells other nodes a sandbox's addresses, unless that has been done.
+// publish tells other nodes a sandbox's addresses, unless that has been done or is under way.
 func (m *Manager) publish(ctx context.Context, id string) error {
 	m.mu.Lock()
 	r, sandbox := m.records[id], m.state.Sandbox(id)
-	m.mu.Unlock()
-	if r == nil || sandbox == nil || len(r.Publish) == 0 {
+	if r == nil || sandbox == nil || len(r.Publish) == 0 || m.telling[id] {
+		m.mu.Unlock()
 		return nil
 	}
+	m.telling[id] = true
+	m.mu.Unlock()
+	defer func() {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		delete(m.telling, id)
+	}()
 	if err := m.source.Publish(ctx, sandbox.Pod, r.Publish); err != nil {
 		return fmt.Errorf("publish the addresses of %s: %w", sandbox.Pod.Key, err)
 	}
-	return m.edit(id, func(now *record) {
+	m.edit(id, func(now *record) {
 		if slices.Equal(now.Publish, r.Publish) {
 			now.Publish = nil
 		}
 	})
+	return nil
 }
 
 // publishAll catches up on what failed or was adopted. A readiness gate may be waiting for it.

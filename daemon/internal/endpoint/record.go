@@ -1,14 +1,7 @@
 package endpoint
 
 import (
-	"crypto/sha256"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -96,9 +89,14 @@ func recordVeths(interfaces []podnet.Interface) []veth {
 	return veths
 }
 
-// is reports whether a veth on the node is this one, and not a later one with its index.
-func (v veth) is(now podnet.Veth) bool {
+// numbered reports whether a veth on the node has this one's numbers, as a later one can too.
+func (v veth) numbered(now podnet.Veth) bool {
 	return v.Index == now.Index && v.Peer == now.Peer && v.Netns == now.NetnsID
+}
+
+// is reports whether another has this one's numbers and name.
+func (v veth) is(other veth) bool {
+	return v.Index == other.Index && v.Peer == other.Peer && v.Netns == other.Netns && v.Name == other.Name
 }
 
 // addrs returns all the addresses that the sandbox may send from.
@@ -113,67 +111,4 @@ func (r *record) addrs() []netip.Addr {
 
 func (r *record) has(ifindex int) bool {
 	return slices.ContainsFunc(r.Veths, func(v veth) bool { return v.Index == ifindex })
-}
-
-// store is the folder of records. It is not synced: no sandbox survives a power cut.
-type store string
-
-func (s store) path(id string) string {
-	return filepath.Join(string(s), fmt.Sprintf("%x.json", sha256.Sum256([]byte(id))))
-}
-
-func (s store) save(r *record) error {
-	r.Format = recordFormat
-	data, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	// The folder is made here, so that one that was wiped comes back.
-	next := s.path(r.ID) + ".next"
-	if err := errors.Join(os.MkdirAll(string(s), 0o700), os.WriteFile(next, data, 0o600)); err != nil {
-		return errors.Join(fmt.Errorf("record the endpoint: %w", err), remove(next))
-	}
-	return os.Rename(next, s.path(r.ID))
-}
-
-func remove(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
-}
-
-// load returns the records, and what was wrong with those that it has removed.
-// Their sandboxes are found again in the kernel.
-func (s store) load() (records map[string]*record, damaged []error, _ error) {
-	entries, err := os.ReadDir(string(s))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, nil, err
-	}
-	records = map[string]*record{}
-	for _, e := range entries {
-		path := filepath.Join(string(s), e.Name())
-		data, err := os.ReadFile(path)
-		if err != nil {
-			return nil, nil, err
-		}
-		var r record
-		err = json.Unmarshal(data, &r)
-		switch {
-		case r.Format > recordFormat:
-			return nil, nil, fmt.Errorf("%s has format %d and this latchd knows only %d: run the release that wrote it", path, r.Format, recordFormat)
-		case filepath.Ext(path) == ".next": // a write that was cut short
-		case err != nil:
-			damaged = append(damaged, fmt.Errorf("%s: %w", path, err))
-		case s.path(r.ID) != path || len(r.Veths) == 0 || r.Pod.Name == "":
-			damaged = append(damaged, fmt.Errorf("%s: it names no sandbox, veth or pod", path))
-		default:
-			records[r.ID] = &r
-			continue
-		}
-		if err := remove(path); err != nil {
-			return nil, nil, err
-		}
-	}
-	return records, damaged, nil
 }

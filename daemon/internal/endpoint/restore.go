@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -16,11 +15,10 @@ import (
 // restore enters the last daemon's sandboxes in the model, under both locks.
 // Either the records or the pins may have been lost; each makes up for the other.
 func (m *Manager) restore(veths map[int]podnet.Veth) error {
-	var errs []error
 	orphans := maps.Clone(m.written.Endpoints)
 	for _, old := range slices.Collect(maps.Values(m.records)) {
 		r := *old
-		errs = append(errs, m.keep(&r, m.podOf(old)))
+		m.put(&r, m.podOf(old))
 		entry, known := orphans[r.Veths[0].Index]
 		if entry.Learning || !known && !m.datapath.Hooked(r.Veths[0].Index) {
 			m.learning[r.ID] = true
@@ -33,19 +31,10 @@ func (m *Manager) restore(veths map[int]podnet.Veth) error {
 		_, alive := veths[ifindex]
 		return !alive || !m.datapath.Hooked(ifindex)
 	})
-	if len(orphans) > 0 {
-		errs = append(errs, m.restoreOrphans(orphans, veths))
+	if len(orphans) == 0 {
+		return nil
 	}
-	return errors.Join(errs...)
-}
-
-// keep is put, except that a full disk does not cost a running pod its policy.
-func (m *Manager) keep(r *record, pod *cluster.Pod) error {
-	err := m.put(r, pod)
-	if err != nil {
-		m.enter(r, m.latest(pod))
-	}
-	return err
+	return m.restoreOrphans(orphans, veths)
 }
 
 // restoreOrphans makes records from the kernel's entries. A veth whose pod
@@ -72,7 +61,6 @@ func (m *Manager) restoreOrphans(orphans map[int]tables.Endpoint, veths map[int]
 		}
 		records[first].Veths = append(records[first].Veths, recordVeth(veths[ifindex], addrs[ifindex]))
 	}
-	var errs []error
 	for _, r := range records {
 		pod := pods[orphans[r.Veths[0].Index].Owner]
 		if pod == nil {
@@ -80,7 +68,7 @@ func (m *Manager) restoreOrphans(orphans map[int]tables.Endpoint, veths map[int]
 			continue
 		}
 		m.log.Warn("rebuilt a lost endpoint record from the kernel", "pod", pod.Key)
-		errs = append(errs, m.keep(r, pod))
+		m.put(r, pod)
 	}
-	return errors.Join(errs...)
+	return nil
 }

@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -28,21 +29,38 @@ func (m *Manager) record(id string) *record {
 
 // put stores a record and enters it in the model, under mu. It takes its veths
 // from any other record, which was adopted or whose veth's index has been reused.
-func (m *Manager) put(r *record, pod *cluster.Pod) error {
-	pod = m.latest(pod)
-	r.Pod = recordPod(pod)
-	if err := m.store.save(r); err != nil {
-		return err
-	}
+func (m *Manager) put(r *record, pod *cluster.Pod) {
+	// First, so that no veth is ever in two stored records.
 	for id, other := range m.records {
 		if id != r.ID && slices.ContainsFunc(r.Veths, func(v veth) bool { return other.has(v.Index) }) {
-			if err := m.forget(id); err != nil {
-				return err
-			}
+			m.forget(id)
 		}
 	}
-	m.enter(r, pod)
-	return nil
+	pod = m.latest(pod)
+	r.Pod = recordPod(pod)
+	m.records[r.ID] = r
+	// A link-local address says nothing about who has it.
+	addrs := slices.DeleteFunc(r.addrs(), netip.Addr.IsLinkLocalUnicast)
+	m.state.SetSandbox(r.ID, &cluster.Sandbox{Pod: pod, Addrs: addrs, Since: r.Since})
+	m.save(r.ID)
+}
+
+// save makes the store agree with memory about a record, under mu. A full disk
+// must not cost a pod its policy, so a failure is only noted, for check to mend.
+func (m *Manager) save(id string) {
+	var err error
+	if r := m.records[id]; r != nil {
+		err = m.store.save(*r)
+	} else {
+		err = remove(m.store.path(id))
+	}
+	if err != nil {
+		if m.unsaved[id] = true; m.problems["records"] == nil {
+			m.note("records", fmt.Errorf("cannot store every endpoint's record: %w", err))
+		}
+	} else if delete(m.unsaved, id); len(m.unsaved) == 0 {
+		m.note("records", nil)
+	}
 }
 
 // latest returns the source's version of a pod, if it has one.
@@ -53,14 +71,6 @@ func (m *Manager) latest(pod *cluster.Pod) *cluster.Pod {
 	return pod
 }
 
-// enter keeps a record in memory, and tells the model about its sandbox.
-func (m *Manager) enter(r *record, pod *cluster.Pod) {
-	m.records[r.ID] = r
-	// A link-local address says nothing about who has it.
-	addrs := slices.DeleteFunc(r.addrs(), netip.Addr.IsLinkLocalUnicast)
-	m.state.SetSandbox(r.ID, &cluster.Sandbox{Pod: pod, Addrs: addrs, Since: r.Since})
-}
-
 // podOf returns the latest version seen of a record's pod, under mu.
 func (m *Manager) podOf(r *record) *cluster.Pod {
 	if sandbox := m.state.Sandbox(r.ID); sandbox != nil {
@@ -69,43 +79,37 @@ func (m *Manager) podOf(r *record) *cluster.Pod {
 	return r.Pod.pod(m.config.Node)
 }
 
-// edit replaces a record with a changed copy, if it is still there.
-func (m *Manager) edit(id string, change func(*record)) error {
+// edit replaces a record with a changed copy, if it is still there. It commits nothing.
+func (m *Manager) edit(id string, change func(*record)) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	old := m.records[id]
-	if old == nil {
-		return nil
+	if old := m.records[id]; old != nil {
+		r := *old
+		change(&r)
+		m.records[id] = &r
+		m.save(id)
 	}
-	r := *old
-	change(&r)
-	if err := m.put(&r, m.podOf(old)); err != nil {
-		return err
-	}
-	return m.commit()
 }
 
 // forget drops a record, under mu.
-func (m *Manager) forget(id string) error {
+func (m *Manager) forget(id string) {
 	delete(m.records, id)
 	delete(m.learning, id)
 	m.state.SetSandbox(id, nil)
-	return remove(m.store.path(id))
+	m.save(id)
 }
 
 // rememberPods stores the labels and ports of the pods that an update has changed, under mu.
-func (m *Manager) rememberPods(update cluster.Update) error {
-	var errs []error
+func (m *Manager) rememberPods(update cluster.Update) {
 	for id, old := range m.records {
 		if pod := update.Pods[old.Pod.id().Key]; pod != nil && pod.ID() == old.Pod.id() {
 			r := *old
 			if r.Pod = recordPod(pod); !reflect.DeepEqual(r.Pod, old.Pod) {
 				m.records[id] = &r
-				errs = append(errs, m.store.save(&r))
+				m.save(id)
 			}
 		}
 	}
-	return errors.Join(errs...)
 }
 
 // hook attaches to a sandbox's veths, whose entries must be in the kernel.
@@ -118,16 +122,20 @@ func (m *Manager) hook(r *record) error {
 	return nil
 }
 
-// release undoes all that was done for a sandbox, under hooks.
-func (m *Manager) release(r *record) error {
+// release undoes all that was done for a sandbox, under hooks. The records that
+// it had displaced come back, and their veths keep their hooks.
+func (m *Manager) release(r *record, displaced ...*record) error {
 	var errs []error
 	for _, v := range r.Veths {
-		errs = append(errs, m.datapath.Detach(v.Index))
+		if !slices.ContainsFunc(displaced, func(old *record) bool { return old.has(v.Index) }) {
+			errs = append(errs, m.datapath.Detach(v.Index))
+		}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	// The record goes last, so that a daemon killed here finishes the job.
-	delete(m.records, r.ID)
-	m.state.SetSandbox(r.ID, nil)
-	return errors.Join(append(errs, m.commit(), m.forget(r.ID))...)
+	m.forget(r.ID)
+	for _, old := range displaced {
+		m.put(old.with(nil), old.Pod.pod(m.config.Node))
+	}
+	return errors.Join(append(errs, m.commit())...)
 }

@@ -67,6 +67,15 @@ func Veths() (map[int]Veth, error) {
 	return veths, nil
 }
 
+// VethAt returns the names and numbers of the interface with an index, if there is one.
+func VethAt(index int) (Veth, error) {
+	l, err := netlink.LinkByIndex(index)
+	if err != nil {
+		return Veth{}, err
+	}
+	return vethOf(l, nil), nil
+}
+
 func vethOf(l, master netlink.Link) Veth {
 	attrs := l.Attrs()
 	v := Veth{Index: attrs.Index, Name: attrs.Name, Peer: attrs.ParentIndex, NetnsID: attrs.NetNsID}

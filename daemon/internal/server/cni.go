@@ -63,7 +63,7 @@ func (s *cniService) Del(_ context.Context, r *cniv1.DelRequest) (*cniv1.DelResp
 }
 
 func (s *cniService) Check(_ context.Context, r *cniv1.CheckRequest) (*cniv1.CheckResponse, error) {
-	return &cniv1.CheckResponse{}, cniStatus(s.manager.Check(attachment(r.GetNetwork(), r.GetAttachment())))
+	return &cniv1.CheckResponse{}, cniStatus(s.manager.Check(attachment(r.GetNetwork(), r.GetAttachment()), r.GetNetns()))
 }
 
 func (s *cniService) GC(_ context.Context, r *cniv1.GCRequest) (*cniv1.GCResponse, error) {
@@ -83,7 +83,7 @@ func cniStatus(err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case errors.Is(err, endpoint.ErrNotReady), errors.Is(err, endpoint.ErrUnknownPod):
+	case errors.Is(err, endpoint.ErrNotReady), errors.Is(err, endpoint.ErrUnknownPod), errors.Is(err, endpoint.ErrTransient):
 		code = codes.Unavailable
 	case errors.Is(err, endpoint.ErrUnknownAttachment), errors.Is(err, podnet.ErrNoNamespace):
 		code = codes.NotFound

@@ -1,0 +1,57 @@
+package faults_test
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// expectRefusal runs latchd with these folders, and wants it to give up and say why.
+func (r *rig) expectRefusal(runDir, bpfDir, words string, args ...string) {
+	r.t.Helper()
+	if args == nil {
+		// It knows no pod, so one that went ahead would soon show.
+		args = []string{"--node-name", r.Name, "--manifests", r.t.TempDir()}
+	}
+	daemon := r.lab.Spawn(r, exec.Command(lab.Build(r.t, lab.Latchd), append(args, "--run-dir", runDir, "--bpf-dir", bpfDir)...))
+	await(r.t, "latchd gave up", daemon.Exited)
+	if daemon.End(0) == nil || !strings.Contains(daemon.Log(), words) {
+		r.t.Errorf("latchd %s said %q, want a failure with %q", args[0], daemon.Log(), words)
+	}
+	r.traffic.Flow(r.t)
+}
+
+func TestASecondDaemon(t *testing.T) {
+	r := newRig(t, "--tc-hook=clsact")
+	for _, runDir := range []string{r.RunDir, r.Dir + "/other"} {
+		for _, bpfDir := range []string{r.BPFDir, r.BPFDir + "/other"} {
+			r.expectRefusal(runDir, bpfDir, "another latchd is running")
+			r.expectRefusal(runDir, bpfDir, "another latchd is running", "teardown")
+		}
+	}
+	must(t, r.AddPod(spec("client-2")).Delete())
+	r.expectRecovery()
+}
+
+func TestFormatsFromTheFuture(t *testing.T) {
+	r := newRig(t)
+	r.Stop()
+	present, future := filepath.Join(r.BPFDir, "v1"), filepath.Join(r.BPFDir, "v2")
+	must(t, os.Rename(present, future))
+	r.expectRefusal(r.RunDir, r.BPFDir, "pins of format v2")
+	r.expectRefusal(r.RunDir, r.BPFDir, "pins of format v2", "teardown")
+	must(t, os.Rename(future, present))
+
+	path, text := r.recordOf("server")
+	must(t, os.WriteFile(path, bytes.Replace(text, []byte(`"format":1`), []byte(`"format":2`), 1), 0o600))
+	r.expectRefusal(r.RunDir, r.BPFDir, path+" has format 2")
+	must(t, os.WriteFile(path, text, 0o600))
+
+	r.Start()
+	r.expectRecovery()
+}

@@ -1,0 +1,93 @@
+package faults_test
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func TestAFullDisk(t *testing.T) {
+	const size = 256 << 10
+	r := newIdleRig(t)
+	must(t, os.Mkdir(r.RunDir, 0o700))
+	must(t, unix.Mount("tmpfs", r.RunDir, "tmpfs", 0, "mode=0700,size=256k"))
+	t.Cleanup(func() { _ = unix.Unmount(r.RunDir, unix.MNT_DETACH) })
+	r.run()
+	filler := filepath.Join(r.RunDir, "filler")
+	if err := os.WriteFile(filler, make([]byte, size), 0o600); !errors.Is(err, unix.ENOSPC) {
+		t.Fatalf("filling the disk: %v", err)
+	}
+
+	// Pods start, are adopted and change, though none of it can be recorded.
+	added, adopted := r.AddPod(spec("server-added")), r.unchained("server-adopted")
+	r.traffic.Forbid(t, r.stranger, added, lab.UDP(7002))
+	must(t, adopted.Publish())
+	lab.Eventually(t, func() error { return lab.Verify(lab.Deny(r.stranger, adopted, open...)) })
+	r.traffic.Forbid(t, r.stranger, adopted, lab.UDP(7002))
+	r.client.Relabel(lab.Labels{"app": "client", "edited": "on-a-full-disk"})
+	r.awaitProblem("no space left")
+
+	r.Kill()
+	r.Start()
+	lab.Expect(t, lab.Allow(r.client, added, open...), lab.Allow(r.client, adopted, open...))
+	r.awaitProblem("no space left")
+
+	must(t, os.Remove(filler))
+	r.awaitHealth("server-added", "server-adopted")
+	if _, text := r.recordOf("client"); !bytes.Contains(text, []byte("on-a-full-disk")) {
+		t.Errorf("the record never caught up: %s", text)
+	}
+	r.expectRecovery("server-added", "server-adopted")
+}
+
+func (r *rig) recordOf(pod string) (path string, text []byte) {
+	r.t.Helper()
+	for _, path := range r.records() {
+		if text, _ := os.ReadFile(path); bytes.Contains(text, []byte(`"name":"`+pod+`"`)) {
+			return path, text
+		}
+	}
+	r.t.Fatalf("%s has no record among %q", pod, r.records())
+	return "", nil
+}
+
+func TestDamagedRecords(t *testing.T) {
+	r := newRig(t)
+	replace := func(pattern, with string) func(string, []byte) error {
+		return func(path string, text []byte) error {
+			return os.WriteFile(path, regexp.MustCompile(pattern).ReplaceAll(text, []byte(with)), 0o600)
+		}
+	}
+	_, strangers := r.recordOf("stranger")
+	for _, damages := range []map[string]func(path string, text []byte) error{{
+		"client":   func(path string, text []byte) error { return os.Truncate(path, int64(len(text)/2)) },
+		"server":   func(path string, text []byte) error { return os.WriteFile(path, make([]byte, len(text)), 0o600) },
+		"stranger": func(path string, _ []byte) error { return errors.Join(os.Remove(path), os.MkdirAll(path+"/a", 0o700)) },
+	}, {
+		// These are well formed, and untrue.
+		"client": replace(`"addresses":\[[^\]]*\]`, `"addresses":[""]`),
+		"server": replace(`"index":\d+`, string(regexp.MustCompile(`"index":\d+`).Find(strangers))),
+	}, {
+		"client": replace(`"name":"client"`, `"name":"clienu"`),
+		"server": replace(`"peer":\d+`, `"peer":77`),
+	}} {
+		r.Kill()
+		for pod, damage := range damages {
+			must(t, damage(r.recordOf(pod)))
+		}
+		r.Start()
+		r.awaitHealth()
+		if log := r.Daemon.Log(); strings.Count(log, "damaged endpoint record") != len(damages) {
+			t.Errorf("%d records were damaged, and the log says:\n%s", len(damages), log)
+		}
+	}
+	r.expectRecovery()
+}

@@ -1,0 +1,178 @@
+package faults_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/cilium/ebpf"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// remotePods returns clients on another node, with one address each.
+func remotePods(first, count int) string {
+	var text strings.Builder
+	for n := first; n < first+count; n++ {
+		fmt.Fprintf(&text, `---
+{apiVersion: v1, kind: Pod, metadata: {name: remote-%d, labels: {app: client}},
+  spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIPs: [{ip: 10.128.0.%[1]d}]}}
+`, n)
+	}
+	return text.String()
+}
+
+func TestAFullMap(t *testing.T) {
+	// The node and its three pods have eight addresses.
+	const capacity, room = 32, 24
+	r := newRig(t, fmt.Sprint("--max-addresses=", capacity))
+	r.lab.Apply("remote.yaml", remotePods(1, room))
+	r.awaitHealth()
+
+	// A pod that does not fit fails alone.
+	extra := r.NewPod(spec("client-extra"))
+	expectError(t, extra.Add(), "map addresses is full")
+	must(t, extra.Delete())
+	r.awaitHealth()
+
+	r.lab.Apply("remote.yaml", remotePods(1, room+1))
+	r.awaitProblem("map addresses is full")
+	r.Kill()
+	r.Launch()
+	lab.Eventually(t, func() error {
+		if out := r.Ctl("status"); !strings.Contains(out.Stdout, "map addresses is full") {
+			return fmt.Errorf("after a restart, status says: %s", out)
+		}
+		return nil
+	})
+	r.traffic.Flow(t)
+
+	// This fits, but not beside what is in force.
+	r.lab.Apply("remote.yaml", remotePods(100, room))
+	r.expectRecovery()
+}
+
+func (r *rig) pinnedMap(name string) (m *ebpf.Map, path string) {
+	r.t.Helper()
+	path = filepath.Join(r.BPFDir, "v1", "maps", name)
+	m, err := ebpf.LoadPinnedMap(path, nil)
+	must(r.t, err)
+	r.t.Cleanup(func() { m.Close() })
+	return m, path
+}
+
+// thaw pins a copy in place of a frozen map, for the next daemon.
+func (r *rig) thaw(name string) {
+	r.t.Helper()
+	frozen, path := r.pinnedMap(name)
+	thawed, err := ebpf.NewMap(&ebpf.MapSpec{
+		Type: frozen.Type(), KeySize: frozen.KeySize(), ValueSize: frozen.ValueSize(), MaxEntries: frozen.MaxEntries(), Flags: frozen.Flags(),
+	})
+	must(r.t, err)
+	defer thawed.Close()
+	var key, value []byte
+	entries := frozen.Iterate()
+	for entries.Next(&key, &value) {
+		must(r.t, thawed.Put(key, value))
+	}
+	must(r.t, errors.Join(entries.Err(), os.Remove(path), thawed.Pin(path)))
+}
+
+// The kernel refuses every write to a frozen map. Each of these stops a change at a later step.
+func TestAMapWriteThatFailsHalfWay(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"peers", "addresses", "endpoints"} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			m, _ := r.pinnedMap(name)
+			must(t, m.Freeze())
+
+			// The server gets a new rule set and the client a new identity, with the same verdicts.
+			r.lab.Apply("policies.yaml", strings.ReplaceAll(policies, "{podSelector: {matchLabels: {app: client}}}",
+				"{podSelector: {matchLabels: {app: client}, matchExpressions: [{key: app, operator: Exists}]}}, {podSelector: {matchLabels: {role: guest}}}"))
+			r.client.Relabel(lab.Labels{"app": "client", "role": "guest"})
+			r.awaitProblem("write map ")
+			late := r.NewPod(spec("server-late"))
+			expectError(t, late.Add(), "write map ")
+			must(t, late.Delete())
+
+			r.Kill()
+			r.thaw(name)
+			r.Start()
+			r.expectRecovery()
+		})
+	}
+}
+
+// obstruct takes the place that from_pod needs under clsact, and returns how to give it back.
+func (r *rig) obstruct(pod *lab.Pod) (remove func()) {
+	r.t.Helper()
+	index := pod.HostVeth().Attrs().Index
+	qdisc := &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0)}}
+	first := netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: 1}
+	clearPlace := func(kind string) error {
+		return netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: first, FilterType: kind})
+	}
+	must(r.t, r.Do(func() error {
+		if err := netlink.QdiscAdd(qdisc); err != nil {
+			if err := clearPlace("bpf"); err != nil {
+				return err
+			}
+		}
+		foreign := &netlink.U32{FilterAttrs: first, ClassId: 1}
+		foreign.Protocol = unix.ETH_P_ALL
+		return netlink.FilterAdd(foreign)
+	}))
+	return func() { must(r.t, r.Do(func() error { return clearPlace("u32") })) }
+}
+
+// to_pod is attached first, so each attach here fails with half of it done.
+func TestAnAttachThatFailsHalfWay(t *testing.T) {
+	const cause = "tc priority 1"
+	r := newRig(t, "--tc-hook=clsact")
+	pod := r.unchained("server-2")
+	remove := r.obstruct(pod)
+	expectError(t, r.add(t.Context(), pod), cause)
+	r.awaitHealth()
+	veth := pod.HostVeth()
+	must(t, r.Do(func() error {
+		if left, err := netlink.FilterList(veth, netlink.HANDLE_MIN_EGRESS); err != nil || len(left) > 0 {
+			return fmt.Errorf("the failed ADD left the filters %v: %w", left, err)
+		}
+		return nil
+	}))
+
+	remove()
+	must(t, r.add(t.Context(), pod))
+	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
+
+	// One such veth must not keep the next daemon from serving the rest.
+	r.Kill()
+	remove = r.obstruct(pod)
+	r.Start()
+	r.awaitProblem(cause)
+	must(t, r.AddPod(spec("client-2")).Delete())
+	remove()
+	r.expectRecovery("server-2")
+}
+
+func TestAFailedAddLeavesAnAdoptedPodGuarded(t *testing.T) {
+	r := newRig(t, "--tc-hook=clsact")
+	pod := r.unchained("server-2")
+	must(t, pod.Publish())
+	r.awaitHealth("server-2")
+	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
+
+	r.Kill()
+	remove := r.obstruct(pod)
+	r.Start()
+	expectError(t, r.add(t.Context(), pod), "tc priority 1")
+	r.traffic.Flow(t)
+	remove()
+	r.expectRecovery("server-2")
+}
