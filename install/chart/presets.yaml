@@ -8,6 +8,8 @@ k3s:
   cniBin: /var/lib/rancher/k3s/data/cni
 eks:
   <<: *default
+  # Amazon Linux 2 runs Linux 5.10.
+  capabilities: [SYS_RESOURCE]
   # AWS manages the networking of these nodes.
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:

@@ -74,6 +74,15 @@ monitoring:
   # Labels by which your Prometheus or Grafana selects these objects.
   labels: {}
 
+security:
+  # Run latchd and the removal privileged, rather than with named capabilities.
+  privileged: false
+  # Share the node's processes, for runtimes that name a sandbox by its process, such as
+  # cri-dockerd, and to mount a bpffs on a node that has none.
+  hostPID: true
+  # More capabilities for latchd. Linux 5.10 needs SYS_RESOURCE, which the preset eks adds.
+  extraCapabilities: []
+
 startupTaint:
   # Lift latch/not-ready from each node. Turning this off takes away the right to patch nodes.
   enabled: true

@@ -112,8 +112,12 @@ spec:
               cpu: 5m
               memory: 24Mi
           securityContext:
-            privileged: true
+            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            seccompProfile: {type: Unconfined}
+            capabilities: {drop: [ALL], add: [BPF, CHOWN, DAC_OVERRIDE, FOWNER, LEASE, NET_ADMIN]}
+            seLinuxOptions: {type: spc_t}
+            appArmorProfile: {type: Unconfined}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: cni-conf, mountPath: "/etc/cni/net.d"}
@@ -134,11 +138,12 @@ spec:
               cpu: 5m
               memory: 24Mi
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
             capabilities: {drop: [ALL]}
+            runAsNonRoot: true
+            runAsUser: 65534
       volumes:
         - name: cni-conf
           hostPath: {path: "/etc/cni/net.d", type: DirectoryOrCreate}
@@ -200,11 +205,12 @@ spec:
               cpu: 5m
               memory: 24Mi
           securityContext:
-            runAsNonRoot: true
-            runAsUser: 65534
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
             capabilities: {drop: [ALL]}
+            runAsNonRoot: true
+            runAsUser: 65534
           terminationMessagePolicy: FallbackToLogsOnError
 
 

@@ -96,6 +96,28 @@ spec:
       hostPID: true
       serviceAccountName: latch
       terminationGracePeriodSeconds: 10
+      initContainers:
+        - name: mount
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latchd, mount]
+          args: ["--bpf-dir=/sys/fs/bpf/latch"]
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL], add: [SYS_ADMIN, SYS_CHROOT, SYS_PTRACE]}
+            seLinuxOptions: {type: spc_t}
+            appArmorProfile: {type: Unconfined}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: bpffs, mountPath: "/sys/fs/bpf"}
       containers:
         - name: latchd
           image: "localhost/latch:0.1.0"
@@ -107,6 +129,7 @@ spec:
             - "--log-level=info"
             - "--metrics-address=127.0.0.1:9847"
             - "--netns-dirs=/var/run/netns"
+            - "--no-mount=true"
             - "--run-dir=/run/latch"
           env:
             - name: NODE_NAME
@@ -133,13 +156,17 @@ spec:
               cpu: 50m
               memory: 128Mi
           securityContext:
-            # It loads BPF, enters pods' namespaces, and may mount the node's bpffs.
-            privileged: true
+            allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, SYS_ADMIN, SYS_PTRACE]}
+            seLinuxOptions: {type: spc_t}
+            appArmorProfile: {type: Unconfined}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: run, mountPath: "/run/latch"}
-            - {name: bpffs, mountPath: "/sys/fs/bpf", mountPropagation: Bidirectional}
+            - {name: bpffs, mountPath: "/sys/fs/bpf", mountPropagation: HostToContainer}
+            - {name: tun, mountPath: /dev/net}
             - {name: netns-0, mountPath: "/var/run/netns", mountPropagation: HostToContainer}
         - name: installer
           image: "localhost/latch:0.1.0"
@@ -188,9 +215,9 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            seLinuxOptions: {type: spc_t}
-            # To edit a file that root does not own, and keep its owner and mode.
+            seccompProfile: {type: RuntimeDefault}
             capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, LEASE]}
+            seLinuxOptions: {type: spc_t}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: run, mountPath: "/run/latch", readOnly: true}
@@ -203,6 +230,9 @@ spec:
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
         - name: bpffs
           hostPath: {path: "/sys/fs/bpf", type: DirectoryOrCreate}
+        # The folder, so that a node without the device can still run the pod.
+        - name: tun
+          hostPath: {path: /dev/net, type: DirectoryOrCreate}
         - name: run
           hostPath: {path: "/run/latch", type: DirectoryOrCreate}
         - name: netns-0

@@ -51,6 +51,7 @@ func TestHelmRelease(t *testing.T) {
 	}
 
 	underTraffic("install adopts running pods, opens their gates and lifts the taint", r.install)
+	step(t, "each container has its named capabilities and no more", r.confinement)
 	step(t, "the admission policy confines each daemon", r.admission)
 	underTraffic("the entry returns after each kind of rewrite", r.rewrites)
 	underTraffic("upgrade and rollback never unchain or leak", r.upgrade)
@@ -202,10 +203,10 @@ func (r *release) upgrade(t *testing.T) {
 		}
 	}
 
-	// This release reaches the API server at its own address, not through kube-proxy.
+	// This release reaches the API server at its own address, not through kube-proxy, and is privileged.
 	host, port, err := net.SplitHostPort(strings.TrimPrefix(r.Config.Host, "https://"))
 	must(t, err)
-	must(t, r.lab.InstallChart(secondTag, "--set", "apiServer.host="+host+",apiServer.port="+port+",latchd.timeouts.halfClosed=2h"))
+	must(t, r.lab.InstallChart(secondTag, "--set", "apiServer.host="+host+",apiServer.port="+port+",latchd.timeouts.halfClosed=2h,security.privileged=true"))
 	expectImage(secondTag)
 	r.helm(t, "rollback", clusterlab.Release)
 	r.awaitRollout(t)

@@ -10,6 +10,9 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 )
 
+// ResolvedIPv4 is the address of every name.
+var ResolvedIPv4 = netip.MustParseAddr("203.0.113.7")
+
 // serveDNS answers every A and AAAA query on UDP port 53 with an address
 // reserved for documentation.
 func serveDNS([]string) error {
@@ -21,7 +24,7 @@ func serveDNS([]string) error {
 		question := message.Questions[0]
 		answer := dnsmessage.Resource{
 			Header: dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class, TTL: 30},
-			Body:   &dnsmessage.AResource{A: netip.MustParseAddr("203.0.113.7").As4()},
+			Body:   &dnsmessage.AResource{A: ResolvedIPv4.As4()},
 		}
 		if question.Type == dnsmessage.TypeAAAA {
 			answer.Body = &dnsmessage.AAAAResource{AAAA: netip.MustParseAddr("2001:db8::7").As16()}

@@ -73,6 +73,7 @@ func command() *cobra.Command {
 	f.DurationVar(&o.endpoint.SweepInterval, "sweep-interval", 10*time.Second, "how often to free expired flows")
 
 	d := &o.datapath
+	f.BoolVar(&d.NoMount, "no-mount", false, "fail if --bpf-dir is not on a BPF file system, rather than mount one")
 	f.StringVar((*string)(&d.TCHook), "tc-hook", string(d.TCHook), "how to attach to veths: auto, tcx or clsact")
 	f.StringVar((*string)(&d.VerdictHook), "verdict-hook", string(d.VerdictHook), "how to attach the verdict: auto, netfilter or xt_bpf")
 	f.Uint32Var(&d.MaxFlows, "max-flows", d.MaxFlows, "answered flows on the node")
@@ -92,6 +93,8 @@ func command() *cobra.Command {
 			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, true) }),
 		action("enable", "Enforce again after disable", "Enforcement is on.",
 			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, false) }),
+		action("mount", "From a container, mount a BPF file system on the node if --bpf-dir lacks one", "The folder for pins is on a BPF file system.",
+			func() error { return datapath.MountOnNode(d.Dir) }),
 		action("teardown", "Remove every hook, pin and record; stop the daemon first", "Latch has left the kernel.",
 			func() error { return teardown(o) }),
 	)

@@ -116,7 +116,7 @@ func TestAChangeThatDoesNotFitLeavesNoTrace(t *testing.T) {
 
 func TestPinsOfAnotherDaemonOrALaterReleaseAreRefused(t *testing.T) {
 	config := testConfig(t)
-	_, lock, err := openPins(config.Dir)
+	_, lock, err := openPins(config.Dir, true)
 	must(t, err)
 	if _, err := Open(config, slog.Default()); !errors.Is(err, ErrLocked) {
 		t.Errorf("a second daemon: %v", err)

@@ -45,7 +45,9 @@ func (s Stage) String() string {
 // Config is what an operator can choose. Any of it may differ from the last start.
 type Config struct {
 	// Dir is a folder on a BPF file system.
-	Dir                 string
+	Dir string
+	// NoMount is for a container, whose own mount would end with it and take the pins along.
+	NoMount             bool
 	TCHook, VerdictHook Hook
 
 	MaxFlows, MaxFlowsPerPod, MaxPendingFlows uint32

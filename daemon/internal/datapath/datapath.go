@@ -53,10 +53,10 @@ func Open(config Config, log *slog.Logger) (*Datapath, error) {
 func (d *Datapath) start() (err error) {
 	// Kernels before 5.11 count maps against this limit.
 	if err := rlimit.RemoveMemlock(); err != nil {
-		return fmt.Errorf("lift the limit on locked memory: %w", err)
+		return fmt.Errorf("lift the limit on locked memory, which before Linux 5.11 needs the capability SYS_RESOURCE: %w", err)
 	}
 	var lock io.Closer
-	if d.pins, lock, err = openPins(d.config.Dir); err != nil {
+	if d.pins, lock, err = openPins(d.config.Dir, !d.config.NoMount); err != nil {
 		return err
 	}
 	d.open = append(d.open, lock)

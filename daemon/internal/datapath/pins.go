@@ -31,8 +31,8 @@ func (p pins) mapPath(name string) string  { return filepath.Join(string(p), "ma
 func (p pins) linkPath(name string) string { return filepath.Join(string(p), "links", name) }
 
 // openPins prepares dir and locks it until the closer is closed.
-func openPins(dir string) (pins, io.Closer, error) {
-	if err := mountBPF(dir); err != nil {
+func openPins(dir string, mount bool) (pins, io.Closer, error) {
+	if err := requireBPF(dir, mount); err != nil {
 		return "", nil, err
 	}
 	lock, err := dirlock.Take(dir, ErrLocked)
@@ -63,30 +63,6 @@ func checkFormat(dir string) error {
 		}
 	}
 	return nil
-}
-
-// mountBPF makes dir a folder on a BPF file system, mounting one if it must.
-func mountBPF(dir string) error {
-	dir = filepath.Clean(dir)
-	// Nothing can be made in sysfs, so there the mount goes on the folder meant for it.
-	const usual = "/sys/fs/bpf"
-	target := dir
-	if rel, err := filepath.Rel(usual, dir); err == nil && filepath.IsLocal(rel) {
-		target = usual
-	}
-	if err := os.MkdirAll(target, 0o700); err != nil {
-		return fmt.Errorf("make the folder for pins: %w", err)
-	}
-	var info unix.Statfs_t
-	if err := unix.Statfs(target, &info); err != nil {
-		return fmt.Errorf("inspect %s: %w", target, err)
-	}
-	if info.Type != unix.BPF_FS_MAGIC {
-		if err := unix.Mount("bpf", target, "bpf", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "mode=0700"); err != nil {
-			return fmt.Errorf("%s is not on a BPF file system (bpffs), and mounting one failed: %w; run `mount -t bpf bpf %s`", dir, err, target)
-		}
-	}
-	return os.MkdirAll(dir, 0o700)
 }
 
 // nextSuffix marks a pin that is about to replace another.

@@ -72,12 +72,52 @@ priorityClassName: {{ quote . }}
   hostPath: {path: {{ quote .Values.paths.bpffs }}, type: DirectoryOrCreate}
 {{- end }}
 
-{{- define "latch.unprivileged" -}}
-runAsNonRoot: true
-runAsUser: 65534
+{{/* The security contexts, from least to most. SECURITY.md says what each capability is for. */}}
+{{- define "latch.confined" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
-capabilities: {drop: [ALL]}
+{{- /* Some runtimes' profiles allow the bpf call with SYS_ADMIN, but not with BPF alone. */}}
+seccompProfile: {type: {{ and (has "BPF" .) (not (has "SYS_ADMIN" .)) | ternary "Unconfined" "RuntimeDefault" }}}
+capabilities: {drop: [ALL]{{ with . }}, add: [{{ uniq . | sortAlpha | join ", " }}]{{ end }}}
+{{- end }}
+
+{{- define "latch.unprivileged" -}}
+{{ include "latch.confined" list }}
+runAsNonRoot: true
+runAsUser: 65534
+{{- end }}
+
+{{/* SELinux keeps any other type from the node's files. */}}
+{{- define "latch.nodeAccess" -}}
+{{ include "latch.confined" . }}
+seLinuxOptions: {type: spc_t}
+{{- end }}
+
+{{/* The runtimes' AppArmor profile forbids mounts, writes under /sys/fs/bpf, and looks at other processes. */}}
+{{- define "latch.kernelAccess" -}}
+{{- $root := first . }}
+{{- if $root.Values.security.privileged -}}
+privileged: true
+readOnlyRootFilesystem: true
+{{- else -}}
+{{ include "latch.nodeAccess" (last .) }}
+{{- if semverCompare ">=1.30.0-0" $root.Capabilities.KubeVersion.Version }}
+appArmorProfile: {type: Unconfined}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "latch.appArmorAnnotations" -}}
+{{- if semverCompare "<1.30.0-0" (first .).Capabilities.KubeVersion.Version }}
+{{- range last . }}
+container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* To edit a file that root does not own, and keep its owner and mode. */}}
+{{- define "latch.fileCapabilities" -}}
+[CHOWN, DAC_OVERRIDE, FOWNER, LEASE]
 {{- end }}
 
 {{- define "latch.installerArgs" -}}
@@ -92,6 +132,7 @@ capabilities: {drop: [ALL]}
 {{- $flags := dict
   "run-dir" .Values.paths.run
   "bpf-dir" (include "latch.bpfDir" .)
+  "no-mount" (not .Values.security.privileged)
   "netns-dirs" (join "," .Values.paths.netns)
   "metrics-address" (print (ternary "" "127.0.0.1" .Values.metrics.expose) ":" .Values.metrics.port)
   "routing-namespaces" (join "," $d.routingNamespaces)

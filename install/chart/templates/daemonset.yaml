@@ -1,6 +1,8 @@
 {{- if lookup "apps/v1" "DaemonSet" .Release.Namespace "latch-remove" }}
 {{- fail (printf "an uninstall is unfinished and would undo this install; first run: kubectl -n %s delete daemonset latch-remove" .Release.Namespace) }}
-{{- end -}}
+{{- end }}
+{{- $security := .Values.security }}
+{{- $mounts := and $security.hostPID (not $security.privileged) -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -23,7 +25,8 @@ spec:
       labels:
         {{- merge (dict "app.kubernetes.io/name" "latch") (include "latch.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations | toYaml | nindent 8 }}
+        {{- $own := include "latch.appArmorAnnotations" (list . ($mounts | ternary (list "mount" "latchd") (list "latchd"))) | fromYaml }}
+        {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations $own | toYaml | nindent 8 }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
@@ -31,9 +34,21 @@ spec:
       affinity: {{- nindent 8 . }}
       {{- end }}
       # Some runtimes name a sandbox's network namespace by a process.
-      hostPID: true
+      hostPID: {{ $security.hostPID }}
       serviceAccountName: latch
       terminationGracePeriodSeconds: 10
+      {{- if $mounts }}
+      initContainers:
+        - name: mount
+          {{- include "latch.image" . | nindent 10 }}
+          command: [latchd, mount]
+          args: [{{ print "--bpf-dir=" (include "latch.bpfDir" .) | quote }}]
+          resources: {{- toYaml .Values.resources.installer | nindent 12 }}
+          securityContext: {{- include "latch.kernelAccess" (list . (list "SYS_ADMIN" "SYS_CHROOT" "SYS_PTRACE")) | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}}
+      {{- end }}
       containers:
         - name: latchd
           {{- include "latch.image" . | nindent 10 }}
@@ -59,14 +74,14 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources.latchd | nindent 12 }}
-          securityContext:
-            # It loads BPF, enters pods' namespaces, and may mount the node's bpffs.
-            privileged: true
-            readOnlyRootFilesystem: true
+          {{- $capabilities := concat (list "NET_ADMIN" "NET_RAW" "SYS_ADMIN") ($security.hostPID | ternary (list "SYS_PTRACE") list) }}
+          {{- $extra := concat $security.extraCapabilities ((include "latch.preset" . | fromYaml).capabilities | default list) }}
+          securityContext: {{- include "latch.kernelAccess" (list . (concat $capabilities $extra)) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: run, mountPath: {{ quote .Values.paths.run }}}
-            - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}, mountPropagation: Bidirectional}
+            - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}, mountPropagation: {{ $security.privileged | ternary "Bidirectional" "HostToContainer" }}}
+            - {name: tun, mountPath: /dev/net}
             {{- range $i, $dir := .Values.paths.netns }}
             - {name: netns-{{ $i }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
             {{- end }}
@@ -92,18 +107,16 @@ spec:
             failureThreshold: {{ last $timing }}
           {{- end }}
           resources: {{- toYaml .Values.resources.installer | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seLinuxOptions: {type: spc_t}
-            # To edit a file that root does not own, and keep its owner and mode.
-            capabilities: {drop: [ALL], add: [CHOWN, DAC_OVERRIDE, FOWNER, LEASE]}
+          securityContext: {{- include "latch.nodeAccess" (include "latch.fileCapabilities" . | fromYamlArray) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: run, mountPath: {{ quote .Values.paths.run }}, readOnly: true}
             {{- include "latch.cniMounts" . | nindent 12 }}
       volumes:
         {{- include "latch.volumes" . | nindent 8 }}
+        # The folder, so that a node without the device can still run the pod.
+        - name: tun
+          hostPath: {path: /dev/net, type: DirectoryOrCreate}
         - name: run
           hostPath: {path: {{ quote .Values.paths.run }}, type: DirectoryOrCreate}
         {{- range $i, $dir := .Values.paths.netns }}

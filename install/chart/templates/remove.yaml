@@ -25,6 +25,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: latch-remove
+      {{- with include "latch.appArmorAnnotations" (list . (list "remove")) }}
+      annotations: {{- trim . | nindent 8 }}
+      {{- end }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
@@ -53,9 +56,8 @@ spec:
             - {{ print "--bpf-dir=" (include "latch.bpfDir" .) | quote }}
             - "--keep-binary={{ .Values.uninstall.keepBinary }}"
           resources: {{- toYaml .Values.resources.installer | nindent 12 }}
-          securityContext:
-            privileged: true
-            readOnlyRootFilesystem: true
+          {{- $capabilities := concat (include "latch.fileCapabilities" . | fromYamlArray) (list "BPF" "NET_ADMIN") }}
+          securityContext: {{- include "latch.kernelAccess" (list . $capabilities) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             {{- include "latch.cniMounts" . | nindent 12 }}
