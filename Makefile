@@ -1,12 +1,15 @@
 export CGO_ENABLED := 0
 
-VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+RELEASE := $(shell sed -n 's/^appVersion: //p' install/chart/Chart.yaml)
+# The commit, and no tag: two clones may have different ones.
+VERSION ?= $(RELEASE)$(addprefix +,$(shell git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null))
+PROGRAMS := ./plugins/latch ./daemon/cmd/latchd ./daemon/cmd/latchctl ./install/cmd/latch-install
 LDFLAGS := -s -w -X main.version=$(VERSION)
 
 .PHONY: build demo test generate vet lint
 
 build:
-	go build -ldflags '$(LDFLAGS)' -o bin/ ./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install
+	go build -ldflags '$(LDFLAGS)' -o bin/ $(PROGRAMS)
 
 demo:
 	@go run ./conformance/demo
@@ -14,7 +17,10 @@ demo:
 test:
 	go test -count=1 -timeout 20m ./...
 
+# The baseline follows the protos, but only through changes that break no client.
 generate:
+	buf breaking --against api/baseline.binpb
+	buf build --exclude-source-info --output api/baseline.binpb
 	buf generate
 	go generate ./...
 
@@ -31,6 +37,21 @@ lint:
 	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/datapath/...
 	cd conformance/upstream && golangci-lint run
 
+.PHONY: race-daemon test-race
+
+RACE := $(CURDIR)/.cache/race
+RACE_SUITES ?= ./conformance/admin ./conformance/clusterpolicy ./conformance/cni ./conformance/policy
+
+race-daemon:
+	CGO_ENABLED=1 go build -race -o '$(RACE)/' ./daemon/cmd/latchd
+
+# Needs gcc. Tests kill daemons, so one that a race has ended could go unnoticed; its report cannot.
+test-race: race-daemon
+	CGO_ENABLED=1 go test -race -count=1 -timeout 20m ./daemon/... ./install/... ./plugins/...
+	rm -f '$(RACE)'/report.*
+	LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report' \
+		go test -count=1 -timeout 20m $(RACE_SUITES); status=$$?; ! cat '$(RACE)'/report.* 2>/dev/null && exit $$status
+
 .PHONY: test-kernels soak bench
 
 # KERNELS=5.10 picks kernels, PKGS=./some/package and RUN=Pattern pick tests, V=1 prints each.
@@ -44,28 +65,41 @@ soak:
 bench: tools
 	@go run ./conformance/bench $(if $(ONLY),-only '$(ONLY)')
 
-.PHONY: image chart manifests
+.PHONY: dist programs image chart manifests
 
-IMAGE ?= localhost/latch:$(shell sed -n 's/^appVersion: //p' install/chart/Chart.yaml)
+IMAGE ?= localhost/latch:$(RELEASE)
 ARCHES ?= amd64 arm64
-# Without these the digest would depend on where the checkout is.
-IMAGE_GOFLAGS ?= -trimpath -buildvcs=false
 HELM ?= PATH="$$PATH:$(CURDIR)/.cache/tools/bin" helm
+ARCHIVES := $(foreach arch,$(ARCHES),latch-$(RELEASE)-linux-$(arch).tar.gz)
+
+# No byte of a release may depend on where, when or by whom it is built.
+TAR := tar --create --format=ustar --sort=name --mtime=2000-01-01T00:00Z --owner=0 --group=0 --numeric-owner --mode=a=rX,u+w \
+	--use-compress-program='gzip --no-name'
+
+dist: image chart
+	for arch in $(ARCHES); do \
+		$(TAR) --file dist/latch-$(RELEASE)-linux-$$arch.tar.gz --transform 's,^\(bpf/\)\?,latch-$(RELEASE)/,' \
+			LICENSE bpf/LICENSE.GPL-2.0 -C dist/$$arch $(notdir $(PROGRAMS)) || exit; \
+	done
+	cd dist && sha256sum $(ARCHIVES) latch-$(RELEASE).tgz latch.tar > SHA256SUMS
+
+programs:
+	for arch in $(ARCHES); do \
+		GOOS=linux GOARCH=$$arch GOAMD64=v1 GOARM64=v8.0 \
+			go build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o dist/$$arch/ $(PROGRAMS) || exit; \
+	done
 
 # PUSH=1 pushes IMAGE instead of writing dist/latch.tar.
-image:
-	for arch in $(ARCHES); do \
-		GOOS=linux GOARCH=$$arch go build $(IMAGE_GOFLAGS) -ldflags '$(LDFLAGS)' -o dist/$$arch/ \
-			./plugins/latch ./daemon/cmd/... ./install/cmd/latch-install || exit; \
-	done
+image: programs
 	go run ./install/cmd/latch-image --name '$(IMAGE)' $(if $(PUSH),--push,--output dist/latch.tar) $(foreach arch,$(ARCHES),$(arch)=dist/$(arch))
 
-# The CRD comes from the module whose Go types latchd is built with.
+# The CRD comes from the module whose Go types latchd is built with. `helm package` would record the time.
 chart:
 	go mod download sigs.k8s.io/network-policy-api
 	install -D -m 644 "$$(go list -m -f '{{.Dir}}' sigs.k8s.io/network-policy-api)"/config/crd/experimental/*_clusternetworkpolicies.yaml \
 		install/chart/files/clusternetworkpolicies.yaml
-	$(HELM) package --destination dist install/chart
+	mkdir -p dist
+	$(TAR) --file dist/latch-$(RELEASE).tgz --transform 's,^chart,latch,' -C install chart
 
 # SET='preset=k3s,image.repository=...' sets chart values, and MANIFESTS the folder to write.
 MANIFESTS ?= install/manifests
@@ -76,7 +110,7 @@ manifests:
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
 # The tests that need more than Go and root.
-E2E := e2e-apiserver e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page
+E2E := e2e-apiserver e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-release
 E2E_TEST := go test -tags e2e -count=1 -timeout 30m
 .PHONY: tools e2e $(E2E) conformance conformance-slice
 
@@ -111,6 +145,10 @@ e2e-hostport:
 # Needs chromium. SCREENSHOTS=/some/folder keeps pictures of the page; docs/matrix.png is its pair.png.
 e2e-page:
 	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
+
+# Builds the last commit. ARCHES=amd64 leaves out the cross build.
+e2e-release: tools
+	$(E2E_TEST) ./conformance/release -arches '$(ARCHES)'
 
 # RESUME=1 leaves out the cases that the last run passed.
 PROGRESS := $(CURDIR)/.cache/conformance-passed

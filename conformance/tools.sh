@@ -22,6 +22,7 @@ need kubernetes-node=$kubernetes kubelet kube-proxy
 need kubernetes-client=$kubernetes kubectl
 need kubernetes-helm helm
 need etcd etcd
+need buf buf
 [ -n "$packages" ] || exit 0
 
 if ! command -v micromamba >/dev/null; then

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -59,8 +60,8 @@ func (n *Node) Launch(flags ...string) {
 }
 
 func (n *Node) latchd() string {
-	if n.Latchd != "" {
-		return n.Latchd
+	if program := cmp.Or(n.Latchd, os.Getenv("LATCH_LATCHD")); program != "" {
+		return program
 	}
 	return Build(n.lab.t, Latchd)
 }

@@ -42,7 +42,7 @@ type Node struct {
 	// Chain and CNIVersion make the conflist. They may be changed between calls.
 	Chain      []Plugin
 	CNIVersion string
-	// Latchd is the program that Start runs, if not the one built from the checkout.
+	// Latchd is the program that Start runs, if not $LATCH_LATCHD or the checkout's.
 	Latchd string
 	// Kubeconfig, if set, is latchd's source in place of ManifestDir.
 	Kubeconfig string

@@ -1,0 +1,39 @@
+//go:build e2e
+
+package release
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/latch-policy/latch/conformance/internal/controlplane"
+)
+
+// A baseline that had lost a file would let any change to it pass.
+func TestARenumberedFieldStopsMakeGenerate(t *testing.T) {
+	buf, err := controlplane.Tool("buf")
+	must(t, err)
+	t.Setenv("PATH", filepath.Dir(buf)+":"+os.Getenv("PATH"))
+	dir := t.TempDir()
+	run(t, checkout, "cp", "--recursive", "api", "buf.yaml", "Makefile", dir)
+	protos, err := filepath.Glob(dir + "/api/*/*/*.proto")
+	must(t, err)
+	for _, proto := range protos {
+		text := regexp.MustCompile(`(?m)^(  \w+ \w+) = 1;`).ReplaceAllString(read(t, proto), "$1 = 999;")
+		must(t, os.WriteFile(proto, []byte(text), 0o644))
+	}
+
+	out, err := exec.Command("make", "-C", dir, "generate").CombinedOutput()
+	if err == nil || len(protos) == 0 {
+		t.Fatalf("%d files were broken, and it says:\n%s", len(protos), out)
+	}
+	for _, proto := range protos {
+		if !regexp.MustCompile(regexp.QuoteMeta(strings.TrimPrefix(proto, dir+"/")) + `:.* was deleted`).Match(out) {
+			t.Errorf("no complaint about %s in:\n%s", proto, out)
+		}
+	}
+}
