@@ -9,8 +9,6 @@ import (
 	"path/filepath"
 	"regexp"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/latch-policy/latch/internal/dirlock"
 )
 
