@@ -46,6 +46,9 @@ func (p *Pod) Lists(addr netip.Addr) bool {
 
 // Owner returns who has addr now.
 func (s *State) Owner(addr netip.Addr) Party {
+	if pod := s.sole[addr]; pod != nil {
+		return Party{Addr: addr, Pod: pod}
+	}
 	claimants := s.claimants[addr]
 	if len(claimants) == 0 {
 		return Party{Addr: addr}
@@ -82,7 +85,17 @@ func (c claimant) name() string {
 }
 
 // Addrs yields every address that has an owner, in no order.
-func (s *State) Addrs() iter.Seq[netip.Addr] { return maps.Keys(s.claimants) }
+func (s *State) Addrs() iter.Seq[netip.Addr] {
+	return func(yield func(netip.Addr) bool) {
+		for _, addrs := range []iter.Seq[netip.Addr]{maps.Keys(s.sole), maps.Keys(s.claimants)} {
+			for addr := range addrs {
+				if !yield(addr) {
+					return
+				}
+			}
+		}
+	}
+}
 
 // AddrsOf returns the addresses that pod owns now, IPv4 first.
 func (s *State) AddrsOf(pod *Pod) []netip.Addr {
@@ -108,13 +121,16 @@ func (s *State) Sandboxes() iter.Seq2[string, *Sandbox] { return maps.All(s.sand
 func (s *State) SetSandbox(id string, sandbox *Sandbox) {
 	old := s.sandboxes[id]
 	set(s.sandboxes, id, sandbox)
+	s.changes.Sandboxes = true
 	if old != nil {
+		s.house(old.Pod.Namespace, nil, func(r *Residents) { delete(r.sandboxes, id) })
 		for _, addr := range old.Addrs {
 			s.withdraw(addr, func(c claimant) bool { return c.sandbox == old })
 		}
 		s.restate(old.Pod.Key, s.Pod(old.Pod.Key))
 	}
 	if sandbox != nil {
+		s.house(sandbox.Pod.Namespace, sandbox.Pod, func(r *Residents) { r.sandboxes[id] = sandbox })
 		for _, addr := range sandbox.Addrs {
 			s.claim(addr, claimant{pod: sandbox.Pod, sandbox: sandbox, since: sandbox.Since})
 		}
@@ -122,9 +138,15 @@ func (s *State) SetSandbox(id string, sandbox *Sandbox) {
 	}
 }
 
+// HasSandbox reports whether pod, which may be nil, runs on this node.
+func (s *State) HasSandbox(pod *Pod) bool { return s.sandboxesOf(pod) != nil }
+
 func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
+	if pod == nil {
+		return nil
+	}
 	var found map[string]*Sandbox
-	for id, sandbox := range s.sandboxes {
+	for id, sandbox := range s.Residents(pod.Namespace).sandboxes {
 		if sandbox.Pod.Same(pod) {
 			if found == nil {
 				found = map[string]*Sandbox{}
@@ -153,14 +175,15 @@ func (s *State) restate(key Key, pod *Pod) {
 			delete(s.podsOn, old.Node)
 		}
 	}
-	if setNested(s.pods, key, pod); pod == nil {
+	s.house(key.Namespace, pod, func(r *Residents) { set(r.pods, key.Name, pod) })
+	if pod == nil {
 		return
 	}
 	if s.podsOn[pod.Node] == nil {
 		s.podsOn[pod.Node] = map[*Pod]bool{}
 	}
 	s.podsOn[pod.Node][pod] = true
-	if pod.HostNetwork || s.sandboxesOf(pod) != nil {
+	if pod.HostNetwork || s.HasSandbox(pod) {
 		return
 	}
 	for _, claim := range pod.Claims {
@@ -183,21 +206,29 @@ func (s *State) setNode(name string, node *Node) {
 }
 
 func (s *State) claim(addr netip.Addr, c claimant) {
-	s.claimants[addr] = append(s.claimants[addr], c)
 	s.changes.Addrs[addr] = true
+	rivals := s.claimants[addr]
+	if pod := s.sole[addr]; pod != nil {
+		delete(s.sole, addr)
+		first := slices.IndexFunc(pod.Claims, func(c Claim) bool { return c.Addr == addr })
+		rivals = []claimant{{pod: pod, since: pod.Claims[first].Since}}
+	}
+	if rivals == nil && c.sandbox == nil && c.node == nil {
+		s.sole[addr] = c.pod
+	} else {
+		s.claimants[addr] = append(rivals, c)
+	}
 }
 
 func (s *State) withdraw(addr netip.Addr, match func(claimant) bool) {
-	if rest := slices.DeleteFunc(s.claimants[addr], match); len(rest) > 0 {
+	s.changes.Addrs[addr] = true
+	if pod := s.sole[addr]; pod != nil {
+		if match(claimant{pod: pod}) {
+			delete(s.sole, addr)
+		}
+	} else if rest := slices.DeleteFunc(s.claimants[addr], match); len(rest) > 0 {
 		s.claimants[addr] = rest
 	} else {
 		delete(s.claimants, addr)
-	}
-	s.changes.Addrs[addr] = true
-}
-
-func (s *State) touch(addrs []netip.Addr) {
-	for _, addr := range addrs {
-		s.changes.Addrs[addr] = true
 	}
 }

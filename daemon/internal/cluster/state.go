@@ -16,15 +16,18 @@ type State struct {
 	// AuditAll puts every policy in audit mode. Set it before the first change.
 	AuditAll bool
 
-	pods       map[string]map[string]*Pod    // by namespace, then name
-	policies   map[string]map[string]*Policy // likewise; "" holds the cluster's
-	podsOn     map[string]map[*Pod]bool      // by node
+	residents  map[string]*Residents // by namespace
+	policies   map[Key]*Policy
+	ordered    map[string][]*Policy     // by namespace, in the order of evaluation; "" holds the cluster's
+	podsOn     map[string]map[*Pod]bool // by node
 	namespaces map[string]*Namespace
 	nodes      map[string]*Node
 	sandboxes  map[string]*Sandbox
-	claimants  map[netip.Addr][]claimant
-	resolved   map[PodID]map[netip.Addr]*Names
-	changes    Changes
+	// Nearly every address is listed by one pod's status alone. The others are in claimants.
+	sole      map[netip.Addr]*Pod
+	claimants map[netip.Addr][]claimant
+	resolved  map[PodID]map[netip.Addr]*Names
+	changes   Changes
 }
 
 // Changes says what to look at again.
@@ -37,13 +40,17 @@ type Changes struct {
 	Namespaces map[string]bool
 	// Resolved have other names.
 	Resolved map[Resolution]bool
+	// Sandboxes is set if one has come or gone, or its pod has changed.
+	Sandboxes bool
 }
 
 // NewState returns an empty cluster.
 func NewState() *State {
 	s := &State{
-		pods:       map[string]map[string]*Pod{},
-		policies:   map[string]map[string]*Policy{},
+		residents:  map[string]*Residents{},
+		policies:   map[Key]*Policy{},
+		ordered:    map[string][]*Policy{},
+		sole:       map[netip.Addr]*Pod{},
 		podsOn:     map[string]map[*Pod]bool{},
 		namespaces: map[string]*Namespace{},
 		nodes:      map[string]*Node{},
@@ -60,14 +67,15 @@ func (s *State) Clone() *State {
 	c := NewState()
 	c.AuditAll = s.AuditAll
 	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
-	for ns, pods := range s.pods {
-		c.pods[ns] = maps.Clone(pods)
+	c.policies, c.sole = maps.Clone(s.policies), maps.Clone(s.sole)
+	for ns, residents := range s.residents {
+		c.residents[ns] = residents.clone()
 	}
 	for node, pods := range s.podsOn {
 		c.podsOn[node] = maps.Clone(pods)
 	}
-	for ns, policies := range s.policies {
-		c.policies[ns] = maps.Clone(policies)
+	for ns, policies := range s.ordered {
+		c.ordered[ns] = slices.Clone(policies)
 	}
 	for addr, claimants := range s.claimants {
 		c.claimants[addr] = slices.Clone(claimants)
@@ -102,11 +110,31 @@ func (s *State) Apply(u Update) {
 		s.setPod(key, pod)
 	}
 	for key, policy := range u.Policies {
-		if _, seen := s.changes.Policies[key]; !seen {
-			s.changes.Policies[key] = s.Policy(key)
-		}
-		setNested(s.policies, key, policy)
+		s.setPolicy(key, policy)
 	}
+}
+
+func (s *State) setPolicy(key Key, policy *Policy) {
+	old, ordered := s.policies[key], s.ordered[key.Namespace]
+	if _, seen := s.changes.Policies[key]; !seen {
+		s.changes.Policies[key] = old
+	}
+	set(s.policies, key, policy)
+	if old != nil {
+		i, _ := slices.BinarySearchFunc(ordered, old, precedence)
+		ordered = slices.Delete(ordered, i, i+1)
+	}
+	if policy != nil {
+		i, _ := slices.BinarySearchFunc(ordered, policy, precedence)
+		ordered = slices.Insert(ordered, i, policy)
+	}
+	if s.ordered[key.Namespace] = ordered; len(ordered) == 0 {
+		delete(s.ordered, key.Namespace)
+	}
+}
+
+func precedence(a, b *Policy) int {
+	return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Name, b.Name))
 }
 
 func (s *State) setNamespace(name string, ns *Namespace) {
@@ -116,15 +144,8 @@ func (s *State) setNamespace(name string, ns *Namespace) {
 		return
 	}
 	s.changes.Namespaces[name] = true
-	for _, pod := range s.pods[name] {
-		for _, claim := range pod.Claims {
-			s.changes.Addrs[claim.Addr] = true
-		}
-	}
-	for _, sandbox := range s.sandboxes {
-		if sandbox.Pod.Namespace == name {
-			s.touch(sandbox.Addrs)
-		}
+	for _, addr := range s.Residents(name).Claims() {
+		s.changes.Addrs[addr] = true
 	}
 }
 
@@ -136,33 +157,21 @@ func set[K comparable, V any](m map[K]*V, key K, v *V) {
 	}
 }
 
-func setNested[V any](m map[string]map[string]*V, key Key, v *V) {
-	if m[key.Namespace] == nil {
-		m[key.Namespace] = map[string]*V{}
-	}
-	set(m[key.Namespace], key.Name, v)
-	if len(m[key.Namespace]) == 0 {
-		delete(m, key.Namespace)
-	}
-}
+// Pod returns the pod that the source has under key, or nil.
+func (s *State) Pod(key Key) *Pod { return s.Residents(key.Namespace).pods[key.Name] }
 
-func allNested[V any](m map[string]map[string]*V) iter.Seq[*V] {
-	return func(yield func(*V) bool) {
-		for _, inner := range m {
-			for _, v := range inner {
-				if !yield(v) {
+// Pods yields the source's pods in no order.
+func (s *State) Pods() iter.Seq[*Pod] {
+	return func(yield func(*Pod) bool) {
+		for _, residents := range s.residents {
+			for _, pod := range residents.pods {
+				if !yield(pod) {
 					return
 				}
 			}
 		}
 	}
 }
-
-// Pod returns the pod that the source has under key, or nil.
-func (s *State) Pod(key Key) *Pod { return s.pods[key.Namespace][key.Name] }
-
-// Pods yields the source's pods in no order.
-func (s *State) Pods() iter.Seq[*Pod] { return allNested(s.pods) }
 
 // PodsOn yields the source's pods that are bound to a node, or with "" to none.
 func (s *State) PodsOn(node string) iter.Seq[*Pod] { return maps.Keys(s.podsOn[node]) }
@@ -189,10 +198,10 @@ func (s *State) Namespace(name string) *Namespace {
 func (s *State) Namespaces() iter.Seq[*Namespace] { return maps.Values(s.namespaces) }
 
 // Policy returns the policy under key, or nil.
-func (s *State) Policy(key Key) *Policy { return s.policies[key.Namespace][key.Name] }
+func (s *State) Policy(key Key) *Policy { return s.policies[key] }
 
 // Policies yields all policies in no order.
-func (s *State) Policies() iter.Seq[*Policy] { return allNested(s.policies) }
+func (s *State) Policies() iter.Seq[*Policy] { return maps.Values(s.policies) }
 
 // PoliciesFor returns the policies whose subject is pod, in the order of
 // evaluation: by tier, then priority, then name.
@@ -202,16 +211,15 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 	}
 	ns := s.Namespace(pod.Namespace)
 	var found []*Policy
-	for _, scope := range []string{"", pod.Namespace} {
-		for _, p := range s.policies[scope] {
+	all := s.ordered[""]
+	lower, _ := slices.BinarySearchFunc(all, TierBaseline, func(p *Policy, tier Tier) int { return cmp.Compare(p.Tier, tier) })
+	for _, tier := range [][]*Policy{all[:lower], s.ordered[pod.Namespace], all[lower:]} {
+		for _, p := range tier {
 			if p.Subject.Matches(ns, pod.Labels) {
 				found = append(found, p)
 			}
 		}
 	}
-	slices.SortFunc(found, func(a, b *Policy) int {
-		return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Name, b.Name))
-	})
 	return found
 }
 

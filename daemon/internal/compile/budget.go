@@ -3,84 +3,147 @@ package compile
 import (
 	"cmp"
 	"maps"
+	"net/netip"
 	"slices"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
 
-// A full map would hold up every change on the node. So when the rules need
-// more rows than the budget, the namespace that needs most pays: its largest
-// NetworkPolicy is refused, and from then on isolates but allows nothing.
+// A full map, or a long compile, would hold up every change on the node. So a
+// namespace has a share of the rows and of the work, and all together have the
+// budget of rows. Past either, NetworkPolicies are refused: from then on they
+// isolate but allow nothing. Cluster policies, which can deny, never are.
+
+// cost is what something takes. A step is about one test of a label.
+type cost struct{ rows, steps int }
+
+func (a cost) plus(b cost) cost { return cost{a.rows + b.rows, a.steps + b.steps} }
+func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
+
+const (
+	stepsPerRule  = 4 // and for each of its peers
+	stepsPerMatch = 2
+	minSteps      = 1 << 23
+)
+
+func shareOf(budget int) cost { return cost{rows: budget / 2, steps: max(32*budget, minSteps)} }
 
 // Refused returns the policies that did not fit. Each stays so until it is changed.
 func (c *Compiler) Refused() []cluster.Key {
 	return slices.SortedFunc(maps.Keys(c.refused), compareKeys)
 }
 
-func compareKeys(a, b cluster.Key) int { return cmp.Compare(a.String(), b.String()) }
+func compareKeys(a, b cluster.Key) int {
+	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+}
 
-func (c *Compiler) spend(set *ruleSet, rows int) {
-	set.rows += rows
-	c.rows += rows
-	if c.tenantRows[set.tenant] += rows; c.tenantRows[set.tenant] == 0 {
-		delete(c.tenantRows, set.tenant)
+func (c *Compiler) spend(set *ruleSet, amount cost) {
+	set.cost = set.cost.plus(amount)
+	c.rows += amount.rows
+	c.charge(set.tenant, amount)
+}
+
+func (c *Compiler) charge(tenant string, amount cost) {
+	if tenant == "" {
+		return
+	}
+	sum := c.spent[tenant].plus(amount)
+	if c.spent[tenant] = sum; sum == (cost{}) {
+		delete(c.spent, tenant)
+	}
+	if sum.rows > c.share.rows || sum.steps > c.share.steps {
+		c.over[tenant] = true
+	} else {
+		delete(c.over, tenant)
 	}
 }
 
-// hopeless reports whether a rule set's namespace is sure to pay, so that filling can stop.
-func (c *Compiler) hopeless(set *ruleSet) bool {
-	return set.tenant != "" && c.tenantRows[set.tenant] > c.budget
-}
-
-// fillWithinBudget writes the rows of the new rule sets. All are filled before
-// any policy is refused, so that it is clear who needs most.
-func (c *Compiler) fillWithinBudget(state *cluster.State) {
+// fillWithinBudget brings identities and rows up to date. Work for a namespace
+// stops once it is over its share, and starts again with fewer policies.
+func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]bool) {
 	for {
-		for _, set := range c.ruleSets {
-			if !set.filled {
+		for set := range c.unfilled {
+			if c.layOut(set) {
 				c.fillNets(set)
-				c.fillPeers(set)
-				set.filled = !c.hopeless(set)
 			}
 		}
-		key, over := c.overspender()
-		if !over {
+		if c.settle(state, stale) {
+			c.rebind(state, stale)
+			stale = map[netip.Addr]bool{}
+			for set := range c.unfilled {
+				if c.fillPeers(set); !c.over[set.tenant] {
+					delete(c.unfilled, set)
+				}
+			}
+		}
+		payers := slices.Collect(maps.Keys(c.over))
+		if payers == nil && c.rows > c.budget {
+			rows := map[string]int{}
+			for tenant, spent := range c.spent {
+				if spent.rows > 0 {
+					rows[tenant] = spent.rows
+				}
+			}
+			payer := most(rows)
+			if c.thin(payer, stale) {
+				continue
+			} else if payer != "" {
+				payers = append(payers, payer)
+			}
+		}
+		if payers == nil {
 			return
 		}
-		c.refused[key] = true
-		c.assign(state, cluster.Changes{Policies: map[cluster.Key]*cluster.Policy{key: nil}})
+		again := cluster.Changes{Namespaces: map[string]bool{}}
+		for _, tenant := range payers {
+			c.refuse(tenant)
+			again.Namespaces[tenant] = true
+		}
+		c.assign(state, again)
 	}
 }
 
-// overspender returns the policy to refuse, if one must be and any can be.
-func (c *Compiler) overspender() (cluster.Key, bool) {
-	if c.rows <= c.budget {
-		return cluster.Key{}, false
-	}
-	sets := slices.DeleteFunc(slices.Collect(maps.Values(c.ruleSets)), func(set *ruleSet) bool { return set.tenant == "" })
-	if len(sets) == 0 {
-		return cluster.Key{}, false
-	}
-	largest := slices.MaxFunc(sets, func(a, b *ruleSet) int {
-		return cmp.Or(cmp.Compare(c.tenantRows[a.tenant], c.tenantRows[b.tenant]), cmp.Compare(a.rows, b.rows), cmp.Compare(a.id, b.id))
-	})
-	weights := map[cluster.Key]int{}
-	for _, r := range largest.rules {
-		if r.origin.Policy.Namespace != "" {
-			weights[r.origin.Policy] += r.weight()
+// refuse takes out a namespace's largest policies, until half of their weight is gone.
+func (c *Compiler) refuse(tenant string) {
+	weights, total := map[cluster.Key]int{}, 0
+	for _, set := range c.ruleSets {
+		if set.tenant != tenant {
+			continue
+		}
+		for _, p := range set.parts {
+			if p.Namespace != "" && !p.refused && p.steps > 0 {
+				weights[p.Key] += p.steps
+				total += p.steps
+			}
 		}
 	}
-	return slices.MaxFunc(slices.Collect(maps.Keys(weights)), func(a, b cluster.Key) int {
-		return cmp.Or(cmp.Compare(weights[a], weights[b]), compareKeys(a, b))
-	}), true
-}
-
-func (r *rule) weight() int {
-	weight := 1 + len(r.Peers) + len(r.Ports)
-	for _, peer := range r.Peers {
-		if peer.Block != nil {
-			weight += len(peer.Block.Except)
+	for _, s := range c.selectors {
+		if s.payer != tenant || len(s.users) == 0 {
+			continue
+		}
+		var asker cluster.Key
+		for set, rules := range s.users {
+			for _, i := range rules {
+				if key := set.rules[i].origin.Policy; key.Namespace == tenant && compareKeys(key, asker) > 0 {
+					asker = key
+				}
+			}
+		}
+		if asker.Name == "" { // only others still ask it
+			c.charge(tenant, cost{steps: -s.steps})
+			s.payer = ""
+			continue
+		}
+		weights[asker] += s.steps
+		total += s.steps
+	}
+	gone := 0
+	for _, key := range slices.SortedFunc(maps.Keys(weights), func(a, b cluster.Key) int {
+		return cmp.Or(cmp.Compare(weights[b], weights[a]), compareKeys(b, a))
+	}) {
+		c.refused[key], c.limitsChanged = true, true
+		if gone += weights[key]; 2*gone >= total {
+			return
 		}
 	}
-	return weight
 }

@@ -13,41 +13,59 @@ import (
 // Compiler keeps the tables for one node's sandboxes. Within its budget, what it
 // holds depends only on the present state, never on the changes that led there.
 type Compiler struct {
-	salt       Salt
-	vocabulary vocabulary
-	digests    map[cluster.Key][2]uint64 // of each policy's sides
-
-	bindings    map[netip.Addr]tables.Binding
-	identities  map[tables.Identity]*identity
-	byNamespace map[string]map[*identity]bool // nodes are under ""
+	salt    Salt
+	digests map[*cluster.Policy]*[2]digest
 
 	subjects   map[cluster.PodID]*subject
 	ruleSets   map[tables.RuleSet]*ruleSet
 	portTables map[tables.PortTable]*portTable
 	retired    retired
 
-	budget, rows int
-	tenantRows   map[string]int
-	refused      map[cluster.Key]bool
+	selectors  map[uint64]*selector
+	index      *index // of those that are bound
+	identities map[tables.Identity]*identity
+	bindings   map[netip.Addr]tables.Binding
 
-	change tables.Tables // of the update under way
+	budget, rows int
+	share        cost
+	refused      map[cluster.Key]bool
+	// These are by namespace.
+	spent     map[string]cost
+	over      map[string]bool // its share
+	headcount map[string]int  // of identities
+	lowered   map[string]int  // limits on that, where rows ran out
+	waiting   map[string]map[netip.Addr]bool
+
+	// These belong to the update under way.
+	change                    tables.Tables
+	unfilled                  map[*ruleSet]bool
+	unsettled                 map[*selector]bool // may have come into use or gone out of it
+	reassigned, limitsChanged bool
+	scratch                   hasher
 }
 
 // New returns a compiler for an empty cluster, which keeps its rules within a budget of rows.
 func New(salt Salt, budget int) *Compiler {
 	return &Compiler{
-		budget:      budget,
-		tenantRows:  map[string]int{},
-		refused:     map[cluster.Key]bool{},
-		salt:        salt,
-		vocabulary:  vocabulary{},
-		digests:     map[cluster.Key][2]uint64{},
-		bindings:    map[netip.Addr]tables.Binding{},
-		identities:  map[tables.Identity]*identity{},
-		byNamespace: map[string]map[*identity]bool{},
-		subjects:    map[cluster.PodID]*subject{},
-		ruleSets:    map[tables.RuleSet]*ruleSet{},
-		portTables:  map[tables.PortTable]*portTable{},
+		salt:       salt,
+		digests:    map[*cluster.Policy]*[2]digest{},
+		subjects:   map[cluster.PodID]*subject{},
+		ruleSets:   map[tables.RuleSet]*ruleSet{},
+		portTables: map[tables.PortTable]*portTable{},
+		selectors:  map[uint64]*selector{},
+		index:      newIndex(),
+		identities: map[tables.Identity]*identity{},
+		bindings:   map[netip.Addr]tables.Binding{},
+		budget:     budget,
+		share:      shareOf(budget),
+		refused:    map[cluster.Key]bool{},
+		spent:      map[string]cost{},
+		over:       map[string]bool{},
+		headcount:  map[string]int{},
+		lowered:    map[string]int{},
+		waiting:    map[string]map[netip.Addr]bool{},
+		unfilled:   map[*ruleSet]bool{},
+		unsettled:  map[*selector]bool{},
 	}
 }
 
@@ -55,46 +73,38 @@ func New(salt Salt, budget int) *Compiler {
 // Endpoints and Locals, which depend on interfaces. Always pass the same state.
 func (c *Compiler) Update(state *cluster.State) tables.Tables {
 	changes := state.TakeChanges()
-	c.change = tables.New()
+	c.change, c.reassigned, c.limitsChanged = tables.New(), false, false
 
-	c.readPolicies(state, changes)
-	born := c.rebind(state, changes.Addrs)
-	c.assign(state, changes)
-	for _, set := range c.ruleSets {
-		if set.filled {
-			for _, i := range born {
-				c.addPeer(set, i)
-			}
-		}
+	for key, before := range changes.Policies {
+		delete(c.digests, before)
+		c.limitsChanged = c.limitsChanged || c.refused[key]
+		delete(c.refused, key)
 	}
-	c.fillWithinBudget(state)
+	if changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0 {
+		c.assign(state, changes)
+	}
+	c.fillWithinBudget(state, changes.Addrs)
 	c.learn(state, changes.Resolved)
+	maps.DeleteFunc(c.lowered, func(namespace string, _ int) bool { return c.waiting[namespace] == nil })
 
 	change := c.change
 	c.change = tables.Tables{}
 	return change
 }
 
-// readPolicies notes the changed policies, and adds to changes the addresses
-// whose identity depends on a word that has come into use or gone out of it.
-func (c *Compiler) readPolicies(state *cluster.State, changes cluster.Changes) {
-	flipped := vocabulary{}
-	for key, before := range changes.Policies {
-		now := state.Policy(key)
-		c.vocabulary.replace(before, now, flipped)
-		delete(c.digests, key)
-		delete(c.refused, key)
-		if now != nil {
-			c.digests[key] = [2]uint64{c.digest(now, cluster.Ingress), c.digest(now, cluster.Egress)}
-		}
-	}
-	if len(flipped) == 0 {
-		return
-	}
-	for addr := range c.bindings {
-		if flipped.touches(state, state.Owner(addr)) {
-			changes.Addrs[addr] = true
-		}
+// Reassigned reports whether the last update gave any pod other rule sets.
+func (c *Compiler) Reassigned() bool { return c.reassigned }
+
+// LimitsChanged reports whether the last update may have changed Refused or Crowded.
+func (c *Compiler) LimitsChanged() bool { return c.limitsChanged }
+
+// write puts a row in a change, or with a zero value its removal. A row's key
+// decides its value, so the second of two writes can only undo the first.
+func write[K, V comparable](change map[K]V, key K, value V) {
+	if _, undoes := change[key]; undoes {
+		delete(change, key)
+	} else {
+		change[key] = value
 	}
 }
 

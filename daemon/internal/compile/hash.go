@@ -3,7 +3,6 @@ package compile
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"maps"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -17,8 +16,8 @@ type Salt [16]byte
 
 // Owner returns the number that stands for a pod.
 func (s Salt) Owner(pod cluster.PodID) tables.Owner {
-	h := s.hasher("pod")
-	h.text(pod.Namespace, pod.Name, pod.UID)
+	h := append(make(hasher, 0, 256), s[:]...)
+	h.text("pod", pod.Namespace, pod.Name, pod.UID)
 	return tables.Owner(h.sum())
 }
 
@@ -29,6 +28,13 @@ func (s Salt) hasher(kind string) *hasher {
 	h := append(make(hasher, 0, 256), s[:]...)
 	h.text(kind)
 	return &h
+}
+
+// hasher is Salt.hasher without the allocation. It is good until the next call.
+func (c *Compiler) hasher(kind string) *hasher {
+	c.scratch = append(c.scratch[:0], c.salt[:]...)
+	c.scratch.text(kind)
+	return &c.scratch
 }
 
 // sum is never zero, and leaves the two low bits for flags.
@@ -57,13 +63,6 @@ func (h *hasher) text(texts ...string) {
 	for _, t := range texts {
 		h.number(uint64(len(t)))
 		*h = append(*h, t...)
-	}
-}
-
-func (h *hasher) labels(set labels.Set) {
-	h.number(uint64(len(set)))
-	for _, key := range slices.Sorted(maps.Keys(set)) {
-		h.text(key, set[key])
 	}
 }
 
@@ -110,26 +109,4 @@ func (h *hasher) peer(p cluster.Peer) {
 			h.text(hole.String())
 		}
 	}
-}
-
-// digest sums up what a policy brings to a rule set.
-func (c *Compiler) digest(p *cluster.Policy, direction cluster.Direction) uint64 {
-	side := p.Sides[direction]
-	h := c.salt.hasher("policy")
-	h.text(p.Namespace, p.Name)
-	h.number(uint64(p.Tier))
-	h.flag(side.Isolates)
-	for _, r := range side.Rules {
-		h.text(r.Name)
-		h.flag(r.AnyPeer, r.AnyPort)
-		h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))
-		for _, peer := range r.Peers {
-			h.peer(peer)
-		}
-		for _, port := range r.Ports {
-			h.text(port.Name)
-			h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
-		}
-	}
-	return h.sum()
 }

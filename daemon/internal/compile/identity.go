@@ -1,107 +1,156 @@
 package compile
 
 import (
+	"cmp"
 	"net/netip"
-
-	"k8s.io/apimachinery/pkg/labels"
+	"slices"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-// identity is all that the policies in force can ask about a pod or a node.
+// identity is how a pod or a node answers all that this node's rules ask.
 type identity struct {
 	id        tables.Identity
-	namespace cluster.Namespace // without a name for a node
-	labels    labels.Set
-	ports     []cluster.NamedPort
-	net       netip.Prefix
-	addresses int // how many are bound to it
+	selectors []*selector         // that select it
+	ports     []cluster.NamedPort // that those name
+	home      string              // the namespace that it counts against; none for nodes
+	addresses int                 // how many are bound to it
 }
 
-func (i *identity) isPod() bool { return i.id&tables.AnyPod != 0 }
+// unknownPod is the identity of a pod whose namespace may have no more. No
+// selector accepts it, and every one that might deny it does.
+const unknownPod = 2 | tables.AnyPod
 
-// identify returns who has an address, and nil for a stranger.
-func (c *Compiler) identify(state *cluster.State, party cluster.Party) (*identity, tables.Owner) {
-	var i identity
-	var owner tables.Owner
+// identify describes a party in i, whose slices it reuses. A stranger has no id.
+func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identity) tables.Owner {
+	*i = identity{selectors: i.selectors[:0], ports: i.ports[:0]}
+	var owner cluster.PodID
 	switch pod := party.Pod; {
 	case pod != nil:
-		i.id, owner = tables.AnyPod, c.salt.Owner(pod.ID())
-		i.namespace.Name = pod.Namespace
-		i.namespace.Labels = c.vocabulary.labels(namespaceLabel, state.Namespace(pod.Namespace).Labels)
-		i.labels = c.vocabulary.labels(podLabel, pod.Labels)
-		if i.ports = c.vocabulary.ports(pod.Ports); i.ports != nil {
-			i.net = c.vocabulary.net(party.Addr)
+		i.id, i.home, owner = tables.AnyPod, pod.Namespace, pod.ID()
+		ns := state.Namespace(pod.Namespace)
+		c.index.candidates(ns, pod, func(s *selector) {
+			if s.selects(ns, pod, party.Addr) {
+				i.selectors = append(i.selectors, s)
+			}
+		})
+		for _, port := range pod.Ports {
+			if slices.ContainsFunc(i.selectors, func(s *selector) bool { return s.names(port) }) {
+				i.ports = append(i.ports, port)
+			}
 		}
 	case party.Node != nil:
-		owner = c.salt.Owner(cluster.PodID{Key: cluster.Key{Name: party.Node.Name}})
-		i.labels = c.vocabulary.labels(nodeLabel, party.Node.Labels)
+		owner.Name = party.Node.Name
+		for _, s := range c.index.nodes {
+			if s.peer.Nodes.Matches(party.Node.Labels) {
+				i.selectors = append(i.selectors, s)
+			}
+		}
 	default:
-		return nil, 0
+		return 0
 	}
-	h := c.salt.hasher("identity")
-	h.text(i.namespace.Name, i.net.String())
-	h.labels(i.namespace.Labels)
-	h.labels(i.labels)
+	if len(i.selectors) == 0 {
+		i.home = "" // all such pods share one
+	}
+	slices.SortFunc(i.selectors, func(a, b *selector) int { return cmp.Compare(a.id, b.id) })
+	h := c.hasher("answers")
 	h.namedPorts(i.ports)
+	for _, s := range i.selectors {
+		h.number(s.id)
+	}
 	i.id |= tables.Identity(h.sum())
-	return &i, owner
+	return c.salt.Owner(owner)
 }
 
-// rebind points addresses at their owners' identities, collects the
-// identities that no address has any more, and returns the new ones.
-func (c *Compiler) rebind(state *cluster.State, addrs map[netip.Addr]bool) (born []*identity) {
-	var left []*identity
+// rebind points addresses at their owners' identities, writes the rows of
+// those that are new, and collects those that no address has any more.
+func (c *Compiler) rebind(state *cluster.State, addrs map[netip.Addr]bool) {
+	touched := map[*identity]bool{} // true if new
+	var scratch identity
 	for addr := range addrs {
-		var now tables.Binding
-		i, owner := c.identify(state, state.Owner(addr))
-		if i != nil {
-			now = tables.Binding{Identity: i.id, Owner: owner}
-		}
-		before := c.bindings[addr]
-		if now == before {
-			continue
-		}
-		c.change.Addresses[addr] = now
-		if old := c.identities[before.Identity]; old != nil {
-			old.addresses--
-			left = append(left, old)
-		}
-		if i == nil {
-			delete(c.bindings, addr)
-			continue
-		}
-		c.bindings[addr] = now
-		if c.identities[i.id] == nil {
-			c.addIdentity(i)
-			born = append(born, i)
-		}
-		c.identities[i.id].addresses++
+		c.bind(state, addr, &scratch, touched)
 	}
-	for _, i := range left {
-		if i.addresses == 0 && c.identities[i.id] != nil {
+	for namespace, addrs := range c.waiting {
+		for addr := range addrs {
+			if c.full(namespace) {
+				break
+			}
+			c.bind(state, addr, &scratch, touched)
+		}
+	}
+	for i := range touched {
+		if i.addresses == 0 {
 			c.dropIdentity(i)
 		}
 	}
-	return born
+	for i, born := range touched {
+		if born && i.addresses > 0 {
+			c.addRows(i)
+		}
+	}
 }
 
-func (c *Compiler) addIdentity(i *identity) {
-	c.identities[i.id] = i
-	if c.byNamespace[i.namespace.Name] == nil {
-		c.byNamespace[i.namespace.Name] = map[*identity]bool{}
+func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity, touched map[*identity]bool) {
+	owner := c.identify(state, state.Owner(addr), scratch)
+	now, before := tables.Binding{Identity: scratch.id, Owner: owner}, c.bindings[addr]
+	if now == before {
+		return
 	}
-	c.byNamespace[i.namespace.Name][i] = true
+	if old := c.identities[before.Identity]; old != nil {
+		if old.addresses--; old.addresses == 0 {
+			add(c.headcount, old.home, -1)
+			if !touched[old] {
+				touched[old] = false
+			}
+		}
+	} else if before.Identity == unknownPod {
+		c.stopWaiting(addr)
+	}
+
+	switch i := c.identities[now.Identity]; {
+	case now.Identity == 0:
+	case i != nil && i.addresses > 0:
+		i.addresses++
+	case c.full(scratch.home):
+		now.Identity = unknownPod
+		c.wait(scratch.home, addr)
+	default:
+		if i == nil {
+			i = &identity{id: scratch.id, selectors: slices.Clone(scratch.selectors), ports: slices.Clone(scratch.ports)}
+			c.identities[i.id], touched[i] = i, true
+			for _, s := range i.selectors {
+				s.identities[i] = true
+			}
+		}
+		i.home, i.addresses = scratch.home, 1
+		add(c.headcount, i.home, 1)
+	}
+
+	if now == before {
+		return
+	}
+	c.change.Addresses[addr] = now
+	if now.Identity == 0 {
+		delete(c.bindings, addr)
+	} else {
+		c.bindings[addr] = now
+	}
 }
 
 func (c *Compiler) dropIdentity(i *identity) {
 	delete(c.identities, i.id)
-	delete(c.byNamespace[i.namespace.Name], i)
-	if len(c.byNamespace[i.namespace.Name]) == 0 {
-		delete(c.byNamespace, i.namespace.Name)
+	for _, s := range i.selectors {
+		delete(s.identities, i)
+		for set := range s.users {
+			c.dropPeer(set, i.id)
+		}
 	}
-	for _, set := range c.ruleSets {
-		c.dropPeer(set, i.id)
+}
+
+// add changes a count, and keeps none that is zero.
+func add(counts map[string]int, key string, n int) {
+	if counts[key] += n; counts[key] == 0 {
+		delete(counts, key)
 	}
 }

@@ -10,11 +10,13 @@ import (
 
 // learn writes the rows for addresses that subjects have had from DNS.
 func (c *Compiler) learn(state *cluster.State, changed map[cluster.Resolution]bool) {
-	for id, s := range c.subjects {
-		if !s.namesDone {
-			s.namesDone = true
-			for addr := range state.ResolvedBy(id) {
-				changed[cluster.Resolution{Pod: id, Addr: addr}] = true
+	if c.reassigned {
+		for id, s := range c.subjects {
+			if !s.namesDone {
+				s.namesDone = true
+				for addr := range state.ResolvedBy(id) {
+					changed[cluster.Resolution{Pod: id, Addr: addr}] = true
+				}
 			}
 		}
 	}

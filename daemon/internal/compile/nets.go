@@ -11,47 +11,59 @@ import (
 // fillNets writes a new rule set's rows by address. The kernel sees only the
 // longest prefix, so each one gets the rules of all the blocks around it.
 func (c *Compiler) fillNets(set *ruleSet) {
-	type use struct {
+	// A mark is where one of a rule's blocks starts, or has a hole.
+	type mark struct {
 		rule  int
 		block *cluster.Block
+		hole  bool
 	}
-	starts := map[netip.Prefix][]use{
+	marks := map[netip.Prefix][]mark{
 		netip.PrefixFrom(netip.IPv4Unspecified(), 0): nil,
 		netip.PrefixFrom(netip.IPv6Unspecified(), 0): nil,
 	}
+	var lengths [129]bool
+	place := func(net netip.Prefix, m mark) { marks[net], lengths[net.Bits()] = append(marks[net], m), true }
 	for i, r := range set.rules {
 		if r.DeniesLinkLocal() {
-			starts[cluster.LinkLocal] = append(starts[cluster.LinkLocal], use{i, &cluster.Block{Net: cluster.LinkLocal}})
+			place(cluster.LinkLocal, mark{rule: i})
 		}
 		for _, peer := range r.Peers {
-			if peer.Block == nil {
-				continue
-			}
-			starts[peer.Block.Net] = append(starts[peer.Block.Net], use{i, peer.Block})
-			for _, hole := range peer.Block.Except {
-				if _, known := starts[hole]; !known {
-					starts[hole] = nil
+			if peer.Block != nil {
+				place(peer.Block.Net, mark{i, peer.Block, false})
+				for _, hole := range peer.Block.Except {
+					place(hole, mark{i, peer.Block, true})
 				}
 			}
 		}
 	}
 
 	anywhere := set.matching(func(r *rule) bool { return r.AnyPeer })
-	for net := range starts {
-		if set.nets[net] != 0 || c.hopeless(set) {
+	var around []mark
+	for net := range marks {
+		if set.nets[net] != 0 || c.over[set.tenant] {
 			continue
 		}
-		rules := slices.Clone(anywhere)
+		around = around[:0]
 		for bits := range net.Bits() + 1 {
-			for _, u := range starts[netip.PrefixFrom(net.Addr(), bits).Masked()] {
-				if covers(u.block, net) {
-					rules = append(rules, u.rule)
-				}
+			if lengths[bits] {
+				around = append(around, marks[netip.PrefixFrom(net.Addr(), bits).Masked()]...)
+			}
+		}
+		holed := map[*cluster.Block]bool{}
+		for _, m := range around {
+			if m.hole {
+				holed[m.block] = true
+			}
+		}
+		rules := slices.Clone(anywhere)
+		for _, m := range around {
+			if !holed[m.block] {
+				rules = append(rules, m.rule)
 			}
 		}
 		slices.Sort(rules)
 		set.nets[net] = c.acquire(set, slices.Compact(rules), set.subjectPorts)
-		c.change.Nets[tables.NetKey{RuleSet: set.id, Net: net}] = set.nets[net]
-		c.spend(set, 1)
+		write(c.change.Nets, tables.NetKey{RuleSet: set.id, Net: net}, set.nets[net])
+		c.spend(set, cost{rows: 1, steps: len(around)})
 	}
 }

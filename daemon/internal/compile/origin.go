@@ -1,6 +1,8 @@
 package compile
 
 import (
+	"slices"
+
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
@@ -19,20 +21,27 @@ type Origin struct {
 
 // retired remembers the last rule sets that went, since their events may still be on the way.
 type retired struct {
-	sets [256]struct {
-		id      tables.RuleSet
-		origins []Origin
-	}
-	next uint8
+	sets  []retiredSet // oldest first
+	rules int
 }
 
+type retiredSet struct {
+	id      tables.RuleSet
+	origins []Origin
+}
+
+const maxRetiredSets, maxRetiredRules = 256, 1 << 16
+
 func (r *retired) add(set *ruleSet) {
-	slot := &r.sets[r.next]
-	r.next++
-	slot.id, slot.origins = set.id, make([]Origin, len(set.rules))
-	for i := range set.rules {
-		slot.origins[i] = set.rules[i].origin
+	for len(r.sets) >= maxRetiredSets || len(r.sets) > 0 && r.rules+len(set.rules) > maxRetiredRules {
+		r.rules -= len(r.sets[0].origins)
+		r.sets = slices.Delete(r.sets, 0, 1)
 	}
+	origins := make([]Origin, len(set.rules))
+	for i := range set.rules {
+		origins[i] = set.rules[i].origin
+	}
+	r.sets, r.rules = append(r.sets, retiredSet{set.id, origins}), r.rules+len(origins)
 }
 
 // Origin returns what made a decision of a present or recent rule set.

@@ -1,7 +1,6 @@
 package compile
 
 import (
-	"maps"
 	"math/bits"
 	"slices"
 
@@ -14,6 +13,8 @@ type portTable struct {
 	rows  map[tables.PortKey]tables.Row
 	set   *ruleSet
 	users int
+	// Each user costs a step for each rule, and the table one for each port.
+	rules, ports int
 }
 
 // span is a half-open range of points, a point being protocol<<16 | port.
@@ -41,19 +42,27 @@ func resolve(port cluster.Port, destination []cluster.NamedPort) []cluster.Named
 
 // acquire returns a reference to the table for some rules and a destination's named ports.
 func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.NamedPort) tables.PortTable {
-	h := c.salt.hasher("ports")
+	h := c.hasher("ports")
 	h.number(uint64(set.id))
 	h.namedPorts(destination)
 	for _, i := range rules {
 		h.number(uint64(i))
 	}
 	id := tables.PortTable(h.sum())
-	if c.portTables[id] == nil {
-		c.portTables[id] = &portTable{rows: portRows(id, set, rules, destination), set: set}
-		c.spend(set, len(c.portTables[id].rows))
-		maps.Copy(c.change.Ports, c.portTables[id].rows)
+	table := c.portTables[id]
+	if table == nil {
+		table = &portTable{rows: portRows(id, set, rules, destination), set: set, rules: len(rules)}
+		for _, i := range rules {
+			table.ports += len(set.rules[i].Ports) * (1 + len(destination)/8)
+		}
+		c.portTables[id] = table
+		c.spend(set, cost{len(table.rows), stepsPerRule * table.ports})
+		for key, row := range table.rows {
+			write(c.change.Ports, key, row)
+		}
 	}
-	c.portTables[id].users++
+	table.users++
+	c.spend(set, cost{steps: table.rules})
 	return id
 }
 
@@ -62,11 +71,12 @@ func (c *Compiler) release(id tables.PortTable) {
 	if table == nil {
 		return
 	}
+	c.spend(table.set, cost{steps: -table.rules})
 	if table.users--; table.users == 0 {
 		delete(c.portTables, id)
-		c.spend(table.set, -len(table.rows))
+		c.spend(table.set, cost{len(table.rows), stepsPerRule * table.ports}.back())
 		for key := range table.rows {
-			c.change.Ports[key] = tables.Row{}
+			write(c.change.Ports, key, tables.Row{})
 		}
 	}
 }
@@ -116,12 +126,25 @@ func flatten(spans []span, base tables.Row) []span {
 	slices.Sort(edges)
 	edges = slices.Compact(edges)
 
-	rows := slices.Repeat([]tables.Row{base}, len(edges))
+	// A segment tree, whose leaves are the gaps between edges: spans can nest deeply.
+	n := len(edges)
+	tree := slices.Repeat([]tables.Row{base}, 2*n)
 	for _, s := range spans {
-		for i, _ := slices.BinarySearch(edges, s.start); edges[i] < s.end; i++ {
-			rows[i] = rows[i].Merge(s.row)
+		from, _ := slices.BinarySearch(edges, s.start)
+		to, _ := slices.BinarySearch(edges, s.end)
+		for from, to = from+n, to+n; from < to; from, to = (from+1)/2, to/2 {
+			if from%2 == 1 {
+				tree[from] = tree[from].Merge(s.row)
+			}
+			if to%2 == 1 {
+				tree[to-1] = tree[to-1].Merge(s.row)
+			}
 		}
 	}
+	for i := 2; i < 2*n; i++ {
+		tree[i] = tree[i].Merge(tree[i/2])
+	}
+	rows := tree[n:]
 	var flat []span
 	for i := 1; i < len(edges); i++ {
 		if last := len(flat) - 1; last >= 0 && flat[last].row == rows[i-1] {

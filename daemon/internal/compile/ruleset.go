@@ -12,17 +12,28 @@ import (
 // ruleSet is one direction of a pod's policies, laid end to end. Its rules never change.
 type ruleSet struct {
 	id       tables.RuleSet
-	rules    []rule // a rule's rank is its index plus one
+	parts    []part
 	tenant   string // the namespace of its NetworkPolicies' rules, if it has any
 	subjects int    // how many use it
 	// subjectPorts resolve named ports on ingress. On egress the peer's do.
 	subjectPorts []cluster.NamedPort
-	egress       bool
+	direction    cluster.Direction
 
-	filled bool
-	rows   int // its port tables' too
-	peers  map[tables.Identity]tables.PortTable
-	nets   map[netip.Prefix]tables.PortTable
+	rules     []rule // a rule's rank is its index plus one; the doubts come last
+	everyPod  []int  // the rules that select every pod
+	doubts    []int  // the rules for unknownPod
+	selectors []*selector
+
+	cost  cost // its port tables' too
+	peers map[tables.Identity]tables.PortTable
+	nets  map[netip.Prefix]tables.PortTable
+}
+
+// part is one side of a policy, as it enters a rule set.
+type part struct {
+	*cluster.Policy
+	*digest
+	audited, refused bool
 }
 
 type rule struct {
@@ -34,53 +45,88 @@ type rule struct {
 // everything stands for isolation, and for the allowance when no rule matches.
 var everything = &cluster.Rule{AnyPeer: true, AnyPort: true}
 
-// sideOf returns those of a pod's policies that say something about a direction.
-func sideOf(policies []*cluster.Policy, direction cluster.Direction) []*cluster.Policy {
-	return slices.DeleteFunc(slices.Clone(policies), func(p *cluster.Policy) bool {
-		return !p.Sides[direction].Isolates && len(p.Sides[direction].Rules) == 0
-	})
-}
-
-// ruleSetFor returns the rule set for one direction of a pod. A new one has no rows yet.
+// ruleSetFor returns the rule set for one direction of a pod. A new one has no rules yet.
 func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies []*cluster.Policy, direction cluster.Direction) *ruleSet {
-	set := &ruleSet{
-		egress: direction == cluster.Egress,
-		peers:  map[tables.Identity]tables.PortTable{},
-		nets:   map[netip.Prefix]tables.PortTable{},
-	}
+	set := &ruleSet{direction: direction, parts: make([]part, 0, len(policies))}
 	h := c.salt.hasher("rules")
-	h.flag(set.egress)
-	var isolating, enforcing []cluster.Key
-	for _, p := range sideOf(policies, direction) {
-		audited := state.Audited(p)
-		h.number(c.digests[p.Key][direction])
-		h.flag(audited, c.refused[p.Key])
-		if p.Tier == cluster.TierBaseline {
-			set.isolate(isolating, enforcing)
-			isolating, enforcing = nil, nil
+	h.flag(direction == cluster.Egress)
+	for _, policy := range policies {
+		side := &policy.Sides[direction]
+		if !side.Isolates && len(side.Rules) == 0 {
+			continue
 		}
-		if !c.refused[p.Key] {
-			set.addPolicy(p, direction, audited)
+		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), c.refused[policy.Key]}
+		set.parts = append(set.parts, p)
+		h.number(p.sum)
+		h.flag(p.audited, p.refused)
+		if !p.audited && (side.Isolates || p.denies) {
+			set.id |= tables.Restricts
 		}
-		if p.Sides[direction].Isolates {
-			isolating = append(isolating, p.Key)
-			if !audited {
-				enforcing = append(enforcing, p.Key)
-			}
+		if p.refused || len(side.Rules) == 0 {
+			continue
 		}
-	}
-	set.isolate(isolating, enforcing)
-	set.add(everything, Origin{Tier: cluster.TierBaseline}, tables.Accept, false)
-
-	if !set.egress && slices.ContainsFunc(set.rules, func(r rule) bool { return namesPorts(r.Ports) }) {
-		set.subjectPorts = pod.Ports
+		set.tenant = cmp.Or(set.tenant, p.Namespace)
+		if p.namesDomains {
+			set.id |= tables.NamesDomains
+		}
+		if p.namesPorts && direction == cluster.Ingress {
+			set.subjectPorts = pod.Ports
+		}
 	}
 	h.namedPorts(set.subjectPorts)
 	set.id |= tables.RuleSet(h.sum())
 	if known := c.ruleSets[set.id]; known != nil {
 		return known
 	}
+	set.peers, set.nets = map[tables.Identity]tables.PortTable{}, map[netip.Prefix]tables.PortTable{}
+	c.ruleSets[set.id], c.unfilled[set] = set, true
 	return set
+}
+
+// layOut gives a rule set its rules, unless its namespace is over its share.
+func (c *Compiler) layOut(set *ruleSet) bool {
+	if set.cost.steps == 0 && !c.over[set.tenant] {
+		steps := 1
+		for _, p := range set.parts {
+			if !p.refused {
+				steps += p.steps
+			}
+		}
+		c.spend(set, cost{steps: steps})
+	}
+	if set.rules != nil || c.over[set.tenant] {
+		return !c.over[set.tenant]
+	}
+	var isolating, enforcing []cluster.Key
+	var asking []int
+	for _, p := range set.parts {
+		if p.Tier == cluster.TierBaseline {
+			set.isolate(isolating, enforcing)
+			isolating, enforcing = nil, nil
+		}
+		if first := len(set.rules); !p.refused {
+			set.addPolicy(p.Policy, set.direction, p.audited)
+			for i, questions := range p.questions {
+				for _, q := range questions {
+					c.ask(set, first+i, q)
+				}
+				if slices.ContainsFunc(questions, func(q question) bool { return q.peer.Nodes == nil }) {
+					asking = append(asking, first+i)
+				}
+			}
+		}
+		if p.Sides[set.direction].Isolates {
+			isolating = append(isolating, p.Key)
+			if !p.audited {
+				enforcing = append(enforcing, p.Key)
+			}
+		}
+	}
+	set.isolate(isolating, enforcing)
+	set.add(everything, Origin{Tier: cluster.TierBaseline}, tables.Accept, false)
+	set.everyPod = set.matching(func(r *rule) bool { return slices.ContainsFunc(r.Peers, isEveryPod) })
+	set.addDoubts(asking)
+	return !c.over[set.tenant]
 }
 
 func (s *ruleSet) addPolicy(p *cluster.Policy, direction cluster.Direction, audited bool) {
@@ -93,11 +139,7 @@ func (s *ruleSet) addPolicy(p *cluster.Policy, direction cluster.Direction, audi
 		case r.Action != cluster.Deny: // what passes the last tier is allowed
 			action = tables.Accept
 		}
-		s.tenant = cmp.Or(s.tenant, p.Namespace)
 		s.add(r, Origin{Tier: p.Tier, Policy: p.Key, Index: i, Name: r.Name}, action, audited)
-		if slices.ContainsFunc(r.Peers, func(peer cluster.Peer) bool { return peer.Domain != "" }) {
-			s.id |= tables.NamesDomains
-		}
 	}
 }
 
@@ -121,9 +163,6 @@ func (s *ruleSet) add(r *cluster.Rule, origin Origin, action tables.Action, audi
 	}
 	if !audited {
 		row.Enforced = row.Audited
-		if action == tables.Deny || action == tables.Isolate {
-			s.id |= tables.Restricts
-		}
 	}
 	s.rules = append(s.rules, rule{Rule: r, origin: origin, row: row})
 }
@@ -144,10 +183,14 @@ func (c *Compiler) dropRuleSet(set *ruleSet) {
 		c.dropPeer(set, id)
 	}
 	for net, table := range set.nets {
-		c.change.Nets[tables.NetKey{RuleSet: set.id, Net: net}] = 0
+		write(c.change.Nets, tables.NetKey{RuleSet: set.id, Net: net}, 0)
 		c.release(table)
-		c.spend(set, -1)
 	}
+	c.spend(set, set.cost.back())
+	c.stopAsking(set)
 	delete(c.ruleSets, set.id)
-	c.retired.add(set)
+	if !c.unfilled[set] {
+		c.retired.add(set)
+	}
+	delete(c.unfilled, set)
 }

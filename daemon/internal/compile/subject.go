@@ -48,8 +48,7 @@ func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) {
 		policies := state.PoliciesFor(pod)
 		var sets [2]*ruleSet
 		for direction := range sets {
-			set := c.ruleSetFor(state, pod, policies, cluster.Direction(direction))
-			c.ruleSets[set.id], sets[direction] = set, set
+			sets[direction] = c.ruleSetFor(state, pod, policies, cluster.Direction(direction))
 		}
 		c.use(s, sets)
 	}
@@ -106,5 +105,6 @@ func (c *Compiler) use(s *subject, sets [2]*ruleSet) {
 			set.subjects++
 		}
 	}
+	c.reassigned = c.reassigned || s.sets != sets
 	s.sets = sets
 }

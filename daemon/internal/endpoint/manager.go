@@ -52,15 +52,15 @@ type Manager struct {
 	state    *cluster.State
 	compiler *compile.Compiler
 	records  map[string]*record
-	learning map[string]bool  // records being adopted
-	unsaved  map[string]bool  // records that the store has wrong
-	telling  map[string]bool  // records being published
-	loaded   bool             // state has the whole cluster
-	synced   bool             // and the sandboxes, so the kernel may be written
-	written  tables.Tables    // the Endpoints and Locals in the kernel
-	unsure   bool             // the kernel may differ from what was last compiled
-	problems map[string]error // by the job that failed
-	refused  []cluster.Key    // policies that have been reported as too large
+	learning map[string]bool          // records being adopted
+	unsaved  map[string]bool          // records that the store has wrong
+	telling  map[string]bool          // records being published
+	loaded   bool                     // state has the whole cluster
+	synced   bool                     // and the sandboxes, so the kernel may be written
+	written  tables.Tables            // the Endpoints and Locals in the kernel
+	unsure   bool                     // the kernel may differ from what was last compiled
+	problems map[string]error         // by the job that failed
+	refused  map[*cluster.Policy]bool // policies that have been reported as too large
 	adopted  uint64
 	repairs  uint64
 }
@@ -128,8 +128,13 @@ func (m *Manager) apply(update cluster.Update) {
 	first := !m.loaded
 	m.loaded = true
 	if !first {
-		m.rememberPods(update)
-		_ = m.commit() // noted, and tried again by check
+		for _, pod := range update.Pods {
+			if m.state.HasSandbox(pod) {
+				m.rememberPods(update)
+				break
+			}
+		}
+		_ = m.write(false) // noted, and tried again by check
 	}
 	m.mu.Unlock()
 	if first {
@@ -147,18 +152,28 @@ func (m *Manager) Change(edit func(*cluster.State)) error {
 }
 
 // commit brings the kernel up to date. If it fails, the last good state stays in force.
-func (m *Manager) commit() (err error) {
+func (m *Manager) commit() error { return m.write(true) }
+
+// write is commit for a caller who knows whether a record may have changed.
+func (m *Manager) write(records bool) (err error) {
 	if !m.synced {
 		return nil
 	}
 	change := m.compiler.Update(m.state)
-	m.reportRefused()
-	want := m.interfaces(tables.New())
+	if m.compiler.LimitsChanged() {
+		m.reportLimits()
+	}
+	want := m.written
+	if records = records || m.unsure || m.compiler.Reassigned(); records {
+		want = m.interfaces(tables.New())
+	}
 	if m.unsure {
 		err = m.datapath.Replace(m.interfaces(m.compiler.Tables()))
 	} else {
-		change.Endpoints = tables.DiffMap(m.written.Endpoints, want.Endpoints)
-		change.Locals = tables.DiffMap(m.written.Locals, want.Locals)
+		if records {
+			change.Endpoints = tables.DiffMap(m.written.Endpoints, want.Endpoints)
+			change.Locals = tables.DiffMap(m.written.Locals, want.Locals)
+		}
 		err = m.datapath.Apply(change)
 	}
 	if m.unsure = err != nil; m.unsure {
@@ -170,18 +185,32 @@ func (m *Manager) commit() (err error) {
 	return err
 }
 
-// reportRefused tells the operator and the tenant of policies that do not fit.
-func (m *Manager) reportRefused() {
-	const why = "its pods' rules need more rows than latchd's --max-rows leaves room for; it isolates them and allows nothing until it is changed"
+// reportLimits tells the operator and the tenant of what does not fit.
+func (m *Manager) reportLimits() {
+	const (
+		tooLarge = "its namespace's rules need more rows or work than latchd's --max-rows leaves room for; it isolates its pods and allows nothing until it is changed"
+		crowded  = "its pods have too many identities; no selector accepts the further ones, and any that might deny them does"
+		listed   = 20
+	)
+	refused, namespaces := m.compiler.Refused(), m.compiler.Crowded()
 	var errs []error
-	refused := m.compiler.Refused()
-	for _, key := range refused {
-		errs = append(errs, fmt.Errorf("NetworkPolicy %s: %s", key, why))
-		if !slices.Contains(m.refused, key) {
-			m.source.Warn(m.state.Policy(key), why)
+	for _, namespace := range namespaces {
+		errs = append(errs, fmt.Errorf("namespace %s: %s", namespace, crowded))
+	}
+	reported := m.refused
+	m.refused = map[*cluster.Policy]bool{}
+	for i, key := range refused {
+		policy := m.state.Policy(key)
+		if m.refused[policy] = true; !reported[policy] {
+			m.source.Warn(policy, tooLarge)
+		}
+		if i < listed {
+			errs = append(errs, fmt.Errorf("NetworkPolicy %s: %s", key, tooLarge))
 		}
 	}
-	m.refused = refused
+	if len(refused) > listed {
+		errs = append(errs, fmt.Errorf("and so for %d more", len(refused)-listed))
+	}
 	m.note("limits", errors.Join(errs...))
 }
 

@@ -1,0 +1,86 @@
+package compile
+
+import (
+	"cmp"
+	"maps"
+	"net/netip"
+	"slices"
+)
+
+// Each identity costs a row in every rule set that selects it, whoever's that
+// is. So a namespace may have only so many. Its further pods wait as unknownPod.
+const (
+	maxIdentities = 4096
+	// A namespace with no more than this is never blamed for a full map.
+	fewIdentities = 64
+)
+
+// Crowded returns the namespaces that have pods without an identity of their own.
+func (c *Compiler) Crowded() []string { return slices.Sorted(maps.Keys(c.waiting)) }
+
+func (c *Compiler) full(namespace string) bool {
+	return namespace != "" && c.headcount[namespace] >= cmp.Or(c.lowered[namespace], maxIdentities)
+}
+
+func (c *Compiler) wait(namespace string, addr netip.Addr) {
+	if c.waiting[namespace] == nil {
+		c.waiting[namespace], c.limitsChanged = map[netip.Addr]bool{}, true
+	}
+	c.waiting[namespace][addr] = true
+}
+
+func (c *Compiler) stopWaiting(addr netip.Addr) {
+	for namespace, addrs := range c.waiting {
+		if delete(addrs, addr); len(addrs) == 0 {
+			delete(c.waiting, namespace)
+			c.limitsChanged = true
+		}
+	}
+}
+
+// thin halves the identities of the namespace whose pods take most rows, if
+// they take more than the rules of the tenant who would otherwise pay. Rows in
+// that tenant's own rule sets are not held against another.
+func (c *Compiler) thin(tenant string, stale map[netip.Addr]bool) bool {
+	rows := map[string]int{}
+	for _, set := range c.ruleSets {
+		for id := range set.peers {
+			if i := c.identities[id]; i != nil && i.home != "" && (tenant == "" || set.tenant != tenant) && c.headcount[i.home] > fewIdentities {
+				rows[i.home]++
+			}
+		}
+	}
+	worst := most(rows)
+	if worst == "" || tenant != "" && rows[worst] <= c.spent[tenant].rows {
+		return false
+	}
+	c.lowered[worst] = max(c.headcount[worst]/2, fewIdentities)
+	evicted := map[*identity]bool{}
+	for _, i := range c.identities {
+		if i.home == worst && c.headcount[worst]-len(evicted) > c.lowered[worst] {
+			evicted[i] = true
+		}
+	}
+	// Pods of other namespaces may share one. Bound anew, they have it on their own account.
+	for addr, binding := range c.bindings {
+		if evicted[c.identities[binding.Identity]] {
+			delete(c.bindings, addr)
+			stale[addr] = true
+		}
+	}
+	for i := range evicted {
+		c.dropIdentity(i)
+	}
+	add(c.headcount, worst, -len(evicted))
+	return true
+}
+
+// most returns the key with the highest count, or "" if there is none.
+func most(counts map[string]int) (best string) {
+	for key, n := range counts {
+		if best == "" || cmp.Or(cmp.Compare(n, counts[best]), cmp.Compare(key, best)) > 0 {
+			best = key
+		}
+	}
+	return best
+}

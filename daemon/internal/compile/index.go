@@ -1,0 +1,109 @@
+package compile
+
+import (
+	"cmp"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/selection"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// index finds the few selectors that a pod is worth testing against.
+type index struct {
+	within map[string]*shelf // those for one namespace, by the pod's labels
+	// The others, by the pod's labels if they need one, or else by its namespace's.
+	byPod, byNamespace shelf
+	nodes              []*selector
+}
+
+// shelf files each selector under a label that it needs, if there is one.
+type shelf struct {
+	byLabel map[string]map[string][]*selector
+	rest    []*selector
+}
+
+// labelValues is a label that must have one of the values.
+type labelValues struct {
+	key    string
+	values []string
+}
+
+func required(s labels.Selector) (all []labelValues) {
+	requirements, _ := s.Requirements()
+	for _, r := range requirements {
+		if op := r.Operator(); op == selection.Equals || op == selection.In {
+			values := r.ValuesUnsorted()
+			slices.Sort(values)
+			all = append(all, labelValues{r.Key(), slices.Compact(values)})
+		}
+	}
+	return all
+}
+
+func newIndex() *index { return &index{within: map[string]*shelf{}} }
+
+func (x *index) add(s *selector) {
+	switch pods := s.peer.Pods; {
+	case s.peer.Nodes != nil:
+		x.nodes = append(x.nodes, s)
+	case pods == nil || pods.Namespace == "" && s.required != nil:
+		x.byPod.add(s, s.required)
+	case pods.Namespace == "":
+		x.byNamespace.add(s, required(pods.Namespaces))
+	default:
+		if x.within[pods.Namespace] == nil {
+			x.within[pods.Namespace] = &shelf{}
+		}
+		x.within[pods.Namespace].add(s, s.required)
+	}
+}
+
+func (x *index) candidates(ns *cluster.Namespace, pod *cluster.Pod, visit func(*selector)) {
+	if own := x.within[ns.Name]; own != nil {
+		own.candidates(pod.Labels, visit)
+	}
+	x.byPod.candidates(pod.Labels, visit)
+	x.byNamespace.candidates(ns.Labels, visit)
+}
+
+func (h *shelf) add(s *selector, required []labelValues) {
+	if required == nil {
+		h.rest = append(h.rest, s)
+		return
+	}
+	// A label that many selectors need is likely one that many pods have.
+	rarest := slices.MinFunc(required, func(a, b labelValues) int {
+		return cmp.Compare(len(h.byLabel[a.key][a.values[0]]), len(h.byLabel[b.key][b.values[0]]))
+	})
+	if h.byLabel == nil {
+		h.byLabel = map[string]map[string][]*selector{}
+	}
+	if h.byLabel[rarest.key] == nil {
+		h.byLabel[rarest.key] = map[string][]*selector{}
+	}
+	for _, value := range rarest.values {
+		h.byLabel[rarest.key][value] = append(h.byLabel[rarest.key][value], s)
+	}
+}
+
+func (h *shelf) candidates(set labels.Set, visit func(*selector)) {
+	all := func(selectors []*selector) {
+		for _, s := range selectors {
+			visit(s)
+		}
+	}
+	all(h.rest)
+	if len(h.byLabel) > len(set) {
+		for key, value := range set {
+			all(h.byLabel[key][value])
+		}
+		return
+	}
+	for key, byValue := range h.byLabel {
+		if value, ok := set[key]; ok {
+			all(byValue[value])
+		}
+	}
+}

@@ -1,0 +1,203 @@
+package compile
+
+import (
+	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// A question is something that a rule asks about a peer, and that its address alone does not answer.
+type question struct {
+	id uint64
+	// Without Pods or Nodes, peer stands for the pods in its Block, or for all,
+	// that declare one of portNames.
+	peer cluster.Peer
+	// portNames are those of an egress rule, in order. The peer resolves them.
+	portNames []string
+}
+
+// selector is a question that some rule set on this node asks.
+type selector struct {
+	question
+	users      map[*ruleSet][]int // the rules that ask it
+	identities map[*identity]bool // that answer yes
+	bound      bool               // the addresses' identities take it into account
+
+	// required are the labels of which a pod must have one each.
+	required []labelValues
+	weight   int    // the steps that one test takes
+	steps    int    // that finding its pods took
+	payer    string // the namespace that those count against
+}
+
+func (q *question) selects(ns *cluster.Namespace, pod *cluster.Pod, addr netip.Addr) bool {
+	if q.peer.Pods != nil {
+		return q.peer.Pods.Matches(ns, pod.Labels)
+	}
+	if block := q.peer.Block; block != nil {
+		has := func(net netip.Prefix) bool { return net.Contains(addr) }
+		if !has(block.Net) || slices.ContainsFunc(block.Except, has) {
+			return false
+		}
+	}
+	return slices.ContainsFunc(pod.Ports, q.names)
+}
+
+func (q *question) names(port cluster.NamedPort) bool {
+	_, found := slices.BinarySearch(q.portNames, port.Name)
+	return found
+}
+
+func isEveryPod(peer cluster.Peer) bool {
+	s := peer.Pods
+	return s != nil && s.Namespace == "" && s.Namespaces.Empty() && s.Pods.Empty()
+}
+
+// ask makes one of a set's rules a user of a question's selector.
+func (c *Compiler) ask(set *ruleSet, rule int, q question) {
+	s := c.selectors[q.id]
+	if s == nil {
+		s = &selector{question: q, users: map[*ruleSet][]int{}, identities: map[*identity]bool{}, weight: 1 + size(q.peer.Nodes)}
+		if pods := q.peer.Pods; pods != nil {
+			s.required = required(pods.Pods)
+			s.weight += size(pods.Pods) + size(pods.Namespaces)
+		} else if q.peer.Block != nil {
+			s.weight += len(q.peer.Block.Except)
+		}
+		c.selectors[q.id] = s
+	}
+	if len(s.users) == 0 {
+		s.payer, c.unsettled[s] = set.rules[rule].origin.Policy.Namespace, true
+		c.charge(s.payer, cost{steps: s.steps})
+	}
+	if s.users[set] == nil {
+		set.selectors = append(set.selectors, s)
+	}
+	s.users[set] = append(s.users[set], rule)
+}
+
+func (c *Compiler) stopAsking(set *ruleSet) {
+	for _, s := range set.selectors {
+		if delete(s.users, set); len(s.users) == 0 {
+			c.charge(s.payer, cost{steps: -s.steps})
+			c.unsettled[s] = true
+		}
+	}
+}
+
+// size is about how many comparisons a label selector makes.
+func size(s labels.Selector) (n int) {
+	if s == nil {
+		return 0
+	}
+	requirements, _ := s.Requirements()
+	for _, r := range requirements {
+		n += 1 + len(r.ValuesUnsorted())/8
+	}
+	return n
+}
+
+// settle adds to stale the addresses that answer a selector which has come into
+// use or gone out of it. It gives up if that takes a namespace past its share.
+func (c *Compiler) settle(state *cluster.State, stale map[netip.Addr]bool) bool {
+	if len(c.unsettled) == 0 {
+		return len(c.over) == 0
+	}
+	var flipped []*selector
+	for s := range c.unsettled {
+		used := len(s.users) > 0
+		if used != s.bound {
+			flipped = append(flipped, s)
+		}
+		if used && !s.bound {
+			c.charge(s.payer, cost{steps: -s.steps})
+			s.steps = 0
+		}
+	}
+	if len(c.over) > 0 || !c.search(state, flipped, stale) {
+		return false
+	}
+	for s := range c.unsettled {
+		if s.bound = len(s.users) > 0; !s.bound {
+			delete(c.selectors, s.id)
+		}
+	}
+	c.unsettled = map[*selector]bool{}
+	if flipped != nil {
+		c.index = newIndex()
+		for _, s := range c.selectors {
+			c.index.add(s)
+		}
+	}
+	return true
+}
+
+// search adds to found the addresses that any of the selectors may select. It
+// looks at a pod once at most, and only in namespaces that can have one.
+func (c *Compiler) search(state *cluster.State, selectors []*selector, found map[netip.Addr]bool) bool {
+	index := newIndex()
+	var wide []*selector
+	for _, s := range selectors {
+		if index.add(s); s.peer.Nodes == nil && (s.peer.Pods == nil || s.peer.Pods.Namespace == "") {
+			wide = append(wide, s)
+		}
+	}
+	work := func(s *selector, steps int) {
+		if !s.bound {
+			s.steps += steps
+			c.charge(s.payer, cost{steps: steps})
+		}
+	}
+	visit := func(name string, residents *cluster.Residents) {
+		ns := state.Namespace(name)
+		for pod, addr := range residents.Claims() {
+			index.candidates(ns, pod, func(s *selector) {
+				steps := s.weight
+				if s.selects(ns, pod, addr) {
+					found[addr] = true
+					steps += stepsPerMatch
+				}
+				work(s, steps)
+			})
+			if len(c.over) > 0 {
+				return
+			}
+		}
+	}
+	for name := range index.within {
+		visit(name, state.Residents(name))
+	}
+	if wide != nil {
+		for name, residents := range state.Inhabited() {
+			reaches := func(s *selector) bool {
+				work(s, s.weight)
+				return mayHave(residents, s.required) && (s.peer.Pods == nil || s.peer.Pods.Covers(state.Namespace(name)))
+			}
+			if len(c.over) == 0 && index.within[name] == nil && slices.ContainsFunc(wide, reaches) {
+				visit(name, residents)
+			}
+		}
+	}
+	for _, s := range index.nodes {
+		for node := range state.Nodes() {
+			if s.peer.Nodes.Matches(node.Labels) {
+				for _, addr := range node.Addrs {
+					found[addr] = true
+				}
+			}
+		}
+	}
+	return len(c.over) == 0
+}
+
+func mayHave(residents *cluster.Residents, required []labelValues) bool {
+	for _, r := range required {
+		if !slices.ContainsFunc(r.values, func(value string) bool { return residents.MayHave(r.key, value) }) {
+			return false
+		}
+	}
+	return true
+}
