@@ -21,7 +21,7 @@ import (
 	"runtime"
 	"syscall"
 
-	"github.com/vishvananda/netns"
+	"github.com/containernetworking/plugins/pkg/ns"
 )
 
 // The environment variables that choose a cluster for the suites.
@@ -196,31 +196,7 @@ func (l *Lab) Run(cmd *exec.Cmd) error {
 // inNetns calls f on a thread in the network namespace at path. Sockets that f
 // opens and processes that it starts stay there.
 func inNetns(path string, f func() error) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		home, err := netns.Get()
-		if err != nil {
-			done <- err
-			return
-		}
-		defer home.Close()
-		target, err := netns.GetFromPath(path)
-		if err != nil {
-			done <- err
-			return
-		}
-		defer target.Close()
-		if err = netns.Set(target); err == nil {
-			err = f()
-		}
-		// A thread that cannot go home stays locked, and ends with this goroutine.
-		if netns.Set(home) == nil {
-			runtime.UnlockOSThread()
-		}
-		done <- err
-	}()
-	return <-done
+	return ns.WithNetNSPath(path, func(ns.NetNS) error { return f() })
 }
 
 // SaveLogs copies the logs of the lab's daemons and pods to a new folder below

@@ -8,8 +8,6 @@ import (
 	"os"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netns"
-	"golang.org/x/sys/unix"
 )
 
 // The nodes hang on one bridge in the keeper's namespace, which also holds the
@@ -151,19 +149,4 @@ func configureLink(name string, addresses, onLink []netip.Prefix, self string) e
 		return fmt.Errorf("configure %s: %w", name, err)
 	}
 	return nil
-}
-
-// withNetlink calls use with a handle on the network namespace at path.
-func withNetlink(path string, use func(*netlink.Handle) error) error {
-	namespace, err := netns.GetFromPath(path)
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
-	handle, err := netlink.NewHandleAt(namespace, unix.NETLINK_ROUTE)
-	if err != nil {
-		return err
-	}
-	defer handle.Close()
-	return use(handle)
 }

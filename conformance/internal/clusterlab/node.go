@@ -129,8 +129,8 @@ func (n *Node) InPod(address netip.Addr, f func() error) error {
 	for _, sandbox := range sandboxes {
 		var addresses []netlink.Addr
 		// An error here means that some other pod is coming or going.
-		_ = withNetlink(sandbox, func(handle *netlink.Handle) (err error) {
-			addresses, err = handle.AddrList(nil, netlink.FAMILY_ALL)
+		_ = inNetns(sandbox, func() (err error) {
+			addresses, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
 			return err
 		})
 		if slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.Equal(address.AsSlice()) }) {

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/latch-policy/latch/api"
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
@@ -79,14 +80,9 @@ func startLiftingTaint(ctx context.Context, node chain.Node, name, kubeconfig st
 // awaitDaemon reports whether latchd became ready before ctx ended.
 func awaitDaemon(ctx context.Context, runDir string) bool {
 	slog.Info("first install on this node: waiting for latchd", "socket", api.CNISocket(runDir))
-	for daemonReady(ctx, runDir) != nil {
-		select {
-		case <-ctx.Done():
-			return false
-		case <-time.After(200 * time.Millisecond):
-		}
-	}
-	return true
+	return wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+		return daemonReady(ctx, runDir) == nil, nil
+	}) == nil
 }
 
 func daemonReady(ctx context.Context, runDir string) error {
