@@ -51,13 +51,38 @@ func (d DNS) String() string {
 	return d.namespace + "/" + d.labels.String()
 }
 
-func (d DNS) servedBy(pod *cluster.Pod) bool {
-	return !pod.HostNetwork && pod.Namespace == d.namespace && d.labels.AsSelector().Matches(pod.Labels)
+func (d DNS) selects(pod *cluster.Pod) bool {
+	return pod.Namespace == d.namespace && d.labels.AsSelector().Matches(pod.Labels)
+}
+
+// servedBy reports whether pod is a resolver that a rule can name by its labels.
+func (d DNS) servedBy(pod *cluster.Pod) bool { return !pod.HostNetwork && d.selects(pod) }
+
+func (d DNS) hasPods(s *cluster.State) bool {
+	return slices.ContainsFunc(slices.Collect(s.Pods()), d.servedBy)
+}
+
+// addrsIn returns the resolvers that only an address can name: the one that was
+// given, or the pods on the host's network.
+func (d DNS) addrsIn(s *cluster.State) (addrs []netip.Addr, onHost bool) {
+	if d.addr.IsValid() {
+		return []netip.Addr{d.addr}, false
+	}
+	for pod := range s.Pods() {
+		if pod.HostNetwork && d.selects(pod) {
+			onHost = true
+			for _, claim := range pod.Claims {
+				addrs = append(addrs, claim.Addr)
+			}
+		}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	return slices.Compact(addrs), onHost
 }
 
 // standIn returns a pod like the resolver's, if s lacks them as manifests mostly do.
 func (d DNS) standIn(s *cluster.State) *cluster.Pod {
-	if d.namespace == "" || slices.ContainsFunc(slices.Collect(s.Pods()), d.servedBy) {
+	if d.namespace == "" || slices.ContainsFunc(slices.Collect(s.Pods()), d.selects) {
 		return nil
 	}
 	return &cluster.Pod{
@@ -68,16 +93,22 @@ func (d DNS) standIn(s *cluster.State) *cluster.Pod {
 
 // resolvers returns the resolver as ends.
 func (l *linter) resolvers() []*End {
-	if l.dns.addr.IsValid() {
-		m, owner := &member{addr: l.dns.addr}, l.state.Owner(l.dns.addr)
+	ends := slices.DeleteFunc(slices.Clone(l.workloads), func(e *End) bool { return !slices.ContainsFunc(e.pods, l.dns.servedBy) })
+	addrs, onHost := l.dns.addrsIn(l.state)
+	if onHost && len(addrs) == 0 {
+		l.Notes = append(l.Notes, fmt.Sprintf("%s is on the host's network, at no known address, so it was not checked; --dns takes an address", l.dns))
+	}
+	byAddr := &End{Kind: KindNetwork}
+	for _, addr := range addrs {
+		m, owner := &member{addr: addr}, l.state.Owner(addr)
 		if owner.Pod != nil {
 			m.pod = owner.Pod.Key
 		} else if owner.Node != nil {
 			m.node = owner.Node.Name
 		}
-		return []*End{{Kind: KindNetwork, members: []*member{m}}}
+		byAddr.members = append(byAddr.members, m)
 	}
-	return slices.DeleteFunc(slices.Clone(l.workloads), func(e *End) bool { return !slices.ContainsFunc(e.pods, l.dns.servedBy) })
+	return append(ends, byAddr)
 }
 
 // blockedDNS reports each policy that keeps workloads from port 53 of the resolver.

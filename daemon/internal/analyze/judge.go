@@ -63,6 +63,10 @@ func (s *side) reasons(ports Ports) []string {
 // sides is indexed by direction.
 type sides [2]*side
 
+func (s sides) allowed() Ports {
+	return s[cluster.Egress].allowed.intersect(s[cluster.Ingress].allowed)
+}
+
 // actor is a member as one state has it.
 type actor struct {
 	// The sender is a twin of the receiver, since a pod's exemption from its
@@ -73,6 +77,8 @@ type actor struct {
 	namedPorts       string
 	// known is by direction, then by the rules that match the peer.
 	known [2]map[string]*side
+	// unmatched is for the commonest peer, which no rule matches.
+	unmatched [2]*side
 }
 
 // judge asks the evaluator about whole sets of ports, and remembers the answers.
@@ -81,7 +87,6 @@ type judge struct {
 	afterAudit bool
 	actors     map[*member]*actor
 	sides      map[string]*side
-	allowed    map[sides]Ports
 }
 
 func newJudge(s *cluster.State, afterAudit bool) *judge {
@@ -92,7 +97,7 @@ func newJudge(s *cluster.State, afterAudit bool) *judge {
 	}
 	s = s.Clone()
 	s.Apply(cluster.Update{Namespaces: namespaces})
-	return &judge{s, afterAudit, map[*member]*actor{}, map[string]*side{}, map[sides]Ports{}}
+	return &judge{s, afterAudit, map[*member]*actor{}, map[string]*side{}}
 }
 
 // actor returns nil for a member that the state does not have.
@@ -135,12 +140,7 @@ func (j *judge) between(pair [2]*member) (both sides, allowed Ports) {
 	}
 	q := query(from, to)
 	both[cluster.Egress], both[cluster.Ingress] = j.side(q, cluster.Egress, from, to), j.side(q, cluster.Ingress, to, to)
-	allowed, known := j.allowed[both]
-	if !known {
-		allowed = both[cluster.Egress].allowed.intersect(both[cluster.Ingress].allowed)
-		j.allowed[both] = allowed
-	}
-	return both, allowed
+	return both, both.allowed()
 }
 
 func (j *judge) side(q policy.Query, dir cluster.Direction, subject, receiver *actor) *side {
@@ -154,9 +154,13 @@ func (j *judge) side(q policy.Query, dir cluster.Direction, subject, receiver *a
 			}
 		}
 	}
-	if len(matching) > 0 {
-		key = append(append(key, 0), receiver.namedPorts...)
+	if len(matching) == 0 {
+		if subject.unmatched[dir] == nil {
+			subject.unmatched[dir] = j.decide(q, dir, subject.policies, bounds(nil, nil))
+		}
+		return subject.unmatched[dir]
 	}
+	key = append(append(key, 0), receiver.namedPorts...)
 	s := subject.known[dir][string(key)]
 	if s == nil {
 		s = j.decide(q, dir, subject.policies, bounds(matching, q.To.Pod))

@@ -48,8 +48,26 @@ type Matrix struct {
 	Ends []*End
 	// Notes say what was assumed or left out.
 	Notes []string
-	// cells is by sender, then receiver. It is nil where there is nothing to ask.
-	cells [][]*cell
+	// grid is by sender, then receiver. A square is zero where there is nothing to ask.
+	grid [][]square
+}
+
+// square is a cell in little space. Equal squares have equal cells.
+type square struct {
+	// One of these is set: sides if all members are judged alike.
+	sides sides
+	mixed *cell
+}
+
+func (s square) open() bool {
+	return s.mixed != nil && len(s.mixed.ports) > 0 || s.sides != sides{} && len(s.sides.allowed()) > 0
+}
+
+func (s square) cell() *cell {
+	if s.mixed != nil {
+		return s.mixed
+	}
+	return newCell([]cellCase{{sides: s.sides, ports: s.sides.allowed()}})
 }
 
 // cell is the answer for two ends.
@@ -70,11 +88,12 @@ type cellCase struct {
 func NewMatrix(ctx context.Context, s *cluster.State, opts Options) (*Matrix, error) {
 	m := &Matrix{Ends: endsOf(s), Notes: notesOn(s, opts)}
 	for range m.Ends {
-		m.cells = append(m.cells, make([]*cell, len(m.Ends)))
+		m.grid = append(m.grid, make([]square, len(m.Ends)))
 	}
-	j, shared := newJudge(s, opts.AfterAudit), map[sides]*cell{}
+	j := newJudge(s, opts.AfterAudit)
+	var cases []cellCase
 	return m, opts.eachPair(ctx, m.Ends, func(from, to int, members [][2]*member) {
-		var cases []cellCase
+		cases = cases[:0]
 		for _, pair := range members {
 			both, ports := j.between(pair)
 			if !slices.ContainsFunc(cases, func(c cellCase) bool { return c.sides == both }) {
@@ -82,13 +101,10 @@ func NewMatrix(ctx context.Context, s *cluster.State, opts Options) (*Matrix, er
 			}
 		}
 		if len(cases) > 1 {
-			m.cells[from][to] = newCell(cases)
-			return
+			m.grid[from][to].mixed = newCell(slices.Clone(cases))
+		} else {
+			m.grid[from][to].sides = cases[0].sides
 		}
-		if shared[cases[0].sides] == nil {
-			shared[cases[0].sides] = newCell(cases)
-		}
-		m.cells[from][to] = shared[cases[0].sides]
 	})
 }
 
@@ -115,20 +131,21 @@ type Reach struct {
 
 // Reaches lists the pairs between which any port is open.
 func (m *Matrix) Reaches() []Reach {
-	reaches, made := []Reach{}, map[*cell]Reach{}
-	for from, row := range m.cells {
-		for to, c := range row {
-			if c == nil || len(c.ports) == 0 {
+	reaches, made := []Reach{}, map[square]Reach{}
+	for from, row := range m.grid {
+		for to, s := range row {
+			if !s.open() {
 				continue
 			}
-			r, known := made[c]
+			r, known := made[s]
 			if !known {
+				c := s.cell()
 				r = Reach{Ports: c.ports, Partial: c.partial}
 				for _, one := range c.cases {
 					r.Egress = appendNew(r.Egress, one.sides[cluster.Egress].reasons(one.ports)...)
 					r.Ingress = appendNew(r.Ingress, one.sides[cluster.Ingress].reasons(one.ports)...)
 				}
-				made[c] = r
+				made[s] = r
 			}
 			r.From, r.To = m.Ends[from].Name, m.Ends[to].Name
 			reaches = append(reaches, r)

@@ -105,7 +105,7 @@ func BenchmarkMatrix(b *testing.B) {
 		b.Run(fmt.Sprint(namespaces*10, "workloads"), func(b *testing.B) {
 			s := stateOf(b, town(namespaces)...)
 			for b.Loop() {
-				must(NewMatrix(b.Context(), s, Options{}))
+				must(NewMatrix(b.Context(), s, Options{})).Reaches()
 			}
 		})
 	}

@@ -32,7 +32,7 @@ type pageData struct {
 	Cells []pageCell     `json:"cells"`
 	Sides [][]pageRuling `json:"sides"`
 
-	cellIndex map[*cell]int
+	cellIndex map[square]int
 	sideIndex map[*side]int
 }
 
@@ -60,11 +60,11 @@ type pageRuling struct {
 
 // WritePage writes the matrix as one HTML page that needs, and may load, nothing else.
 func (m *Matrix) WritePage(w io.Writer) error {
-	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[*cell]int{nil: -1}, sideIndex: map[*side]int{}}
-	for _, row := range m.cells {
+	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[square]int{{}: -1}, sideIndex: map[*side]int{}}
+	for _, row := range m.grid {
 		indexes := make([]int, len(row))
-		for i, c := range row {
-			indexes[i] = data.cell(c)
+		for i, s := range row {
+			indexes[i] = data.cell(s)
 		}
 		data.Grid = append(data.Grid, indexes)
 	}
@@ -80,10 +80,11 @@ func (m *Matrix) WritePage(w io.Writer) error {
 	return err
 }
 
-func (d *pageData) cell(c *cell) int {
-	if i, known := d.cellIndex[c]; known {
+func (d *pageData) cell(s square) int {
+	if i, known := d.cellIndex[s]; known {
 		return i
 	}
+	c := s.cell()
 	made := pageCell{Kind: c.kind(), Ports: c.ports.String()}
 	for _, one := range c.cases {
 		pc := pageCase{Ports: one.ports.String(), Egress: d.side(one.sides[cluster.Egress]), Ingress: d.side(one.sides[cluster.Ingress])}
@@ -92,8 +93,8 @@ func (d *pageData) cell(c *cell) int {
 		}
 		made.Cases = append(made.Cases, pc)
 	}
-	d.cellIndex[c], d.Cells = len(d.Cells), append(d.Cells, made)
-	return d.cellIndex[c]
+	d.cellIndex[s], d.Cells = len(d.Cells), append(d.Cells, made)
+	return d.cellIndex[s]
 }
 
 func (c *cell) kind() string {

@@ -97,9 +97,22 @@ func (p Ports) complement() Ports {
 	return gaps
 }
 
-func (p Ports) minus(q Ports) Ports { return p.complement().union(q).complement() }
+func (p Ports) minus(q Ports) Ports { return p.intersect(q.complement()) }
 
-func (p Ports) intersect(q Ports) Ports { return p.minus(q.complement()) }
+func (p Ports) intersect(q Ports) Ports {
+	var shared Ports
+	for len(p) > 0 && len(q) > 0 {
+		if s := (span{max(p[0].start, q[0].start), min(p[0].end, q[0].end)}); s.start < s.end {
+			shared = append(shared, s)
+		}
+		if p[0].end < q[0].end {
+			p = p[1:]
+		} else {
+			q = q[1:]
+		}
+	}
+	return shared
+}
 
 // words lists p as 80/TCP, 80-90/TCP, any/UDP and "other", or as just "all".
 func (p Ports) words() []string {

@@ -8,13 +8,18 @@ import (
 
 // Recording gathers the connections that flow records tell of. The zero value is empty.
 type Recording struct {
-	connections map[sockets]*recorded
+	connections map[sockets]recorded
+	// parties holds each only once, since a long recording has many connections between few.
+	parties map[party]*party
 	// services are the addresses and ports that were seen to lead to a backend.
 	services map[string]bool
 }
 
+// party is what a record says of one end, besides its socket.
+type party struct{ kind, namespace, pod, workload string }
+
 type recorded struct {
-	from, to *adminv1.Party
+	from, to *party
 	// refused holds each side's latest verdict. The sender's allowance alone is no connection.
 	refusedEgress, refusedIngress bool
 }
@@ -35,22 +40,36 @@ func (r *Recording) Add(f *adminv1.Flow) error {
 	case f.Direction != adminv1.DirectionEgress && f.Direction != adminv1.DirectionIngress:
 		return fmt.Errorf("unknown direction %q", f.Direction)
 	}
+	for _, p := range []*adminv1.Party{f.Source, f.Destination} {
+		if p.Kind != adminv1.KindPod && p.Kind != adminv1.KindNode && p.Kind != adminv1.KindExternal {
+			return fmt.Errorf("unknown kind %q", p.Kind)
+		}
+	}
 	if r.connections == nil {
-		r.connections, r.services = map[sockets]*recorded{}, map[string]bool{}
+		r.connections, r.parties, r.services = map[sockets]recorded{}, map[party]*party{}, map[string]bool{}
 	}
 	r.services[f.Service] = true
-	c := r.connections[s]
-	if c == nil {
-		c = &recorded{from: f.Source, to: f.Destination}
-		r.connections[s] = c
+	from, to := r.party(f.Source), r.party(f.Destination)
+	c, known := r.connections[s]
+	if !known {
+		c = recorded{from: from, to: to}
 	}
 	// Each node knows its own pod best: the other may not have heard of it yet.
 	if refused := f.Verdict != adminv1.VerdictAllow; f.Direction == adminv1.DirectionEgress {
-		c.from, c.refusedEgress = f.Source, refused
+		c.from, c.refusedEgress = from, refused
 	} else {
-		c.to, c.refusedIngress = f.Destination, refused
+		c.to, c.refusedIngress = to, refused
 	}
+	r.connections[s] = c
 	return nil
+}
+
+func (r *Recording) party(p *adminv1.Party) *party {
+	key := party{p.Kind, p.Namespace, p.Pod, p.Workload}
+	if r.parties[key] == nil {
+		r.parties[key] = new(key)
+	}
+	return r.parties[key]
 }
 
 // AddConnection takes in an entry of the flow table, which may be older than any record.

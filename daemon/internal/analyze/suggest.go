@@ -8,10 +8,8 @@ import (
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
@@ -36,26 +34,6 @@ type SuggestOptions struct {
 	IncludeDenied bool
 }
 
-// target is what a rule can name: pods by their labels, or an address.
-// Workloads that have the same selector share one.
-type target struct {
-	name      string
-	namespace string
-	selector  *metav1.LabelSelector
-	addr      netip.Addr
-	// resolver marks the pods that serve DNS.
-	resolver bool
-	// needs is by direction, then peer.
-	needs [2]map[*target]Ports
-}
-
-func (t *target) allow(dir cluster.Direction, peer *target, ports Ports) {
-	if t.needs[dir] == nil {
-		t.needs[dir] = map[*target]Ports{}
-	}
-	t.needs[dir][peer] = t.needs[dir][peer].union(ports)
-}
-
 type suggester struct {
 	Suggestion
 	state      *cluster.State
@@ -70,18 +48,18 @@ type suggester struct {
 func Suggest(s *cluster.State, r *Recording, opts SuggestOptions) (*Suggestion, error) {
 	g := &suggester{state: s, dns: opts.DNS, workloads: podsByWorkload(s), byWorkload: map[cluster.Key]*target{}, byText: map[string]*target{}}
 	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
-	chosen := func(p *adminv1.Party) bool { return slices.Contains(opts.Namespaces, p.Namespace) }
+	chosen := func(p *party) bool { return slices.Contains(opts.Namespaces, p.namespace) }
 	subjects := g.subjects(opts)
 	recorded, denied := map[string]bool{}, 0
 	for sockets, c := range r.connections {
 		switch {
 		case !chosen(c.from) && !chosen(c.to):
-		case c.to.Kind == adminv1.KindExternal && r.services[sockets.to.String()]:
+		case c.to.kind == adminv1.KindExternal && r.services[sockets.to.String()]:
 			// A Service that was dialled before kube-proxy knew of it is no outside address.
 		case (c.refusedEgress || c.refusedIngress) && !opts.IncludeDenied:
 			denied++
 		default:
-			recorded[c.from.Namespace], recorded[c.to.Namespace] = true, true
+			recorded[c.from.namespace], recorded[c.to.namespace] = true, true
 			g.add(sockets, c)
 		}
 	}
@@ -104,12 +82,7 @@ func (g *suggester) warn(format string, args ...any) {
 
 // subjects returns the workloads that get a policy, each with its right to DNS.
 func (g *suggester) subjects(opts SuggestOptions) []*target {
-	var resolver *target
-	if opts.DNS.addr.IsValid() {
-		resolver = g.address(opts.DNS.addr)
-	} else if opts.DNS.namespace != "" {
-		resolver = g.pods("DNS", opts.DNS.namespace, &metav1.LabelSelector{MatchLabels: opts.DNS.labels})
-	}
+	resolvers := g.resolvers()
 	var subjects []*target
 	for _, key := range g.order {
 		if !slices.Contains(opts.Namespaces, key.Namespace) {
@@ -123,7 +96,7 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 			t.name = withoutKind(key).Name
 			t.allow(cluster.Ingress, g.pods("", "", &metav1.LabelSelector{}), dnsPorts)
 		}
-		if resolver != nil {
+		for _, resolver := range resolvers {
 			t.allow(cluster.Egress, resolver, dnsPorts)
 		}
 	}
@@ -131,8 +104,25 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 	return subjects
 }
 
-func (g *suggester) add(s sockets, c *recorded) {
-	if c.from.Kind == adminv1.KindPod && c.from.Namespace == c.to.Namespace && c.from.Pod == c.to.Pod && c.from.Workload == "" {
+func (g *suggester) resolvers() (resolvers []*target) {
+	addrs, onHost := g.dns.addrsIn(g.state)
+	for _, addr := range addrs {
+		resolvers = append(resolvers, g.address(addr))
+	}
+	switch {
+	case onHost && len(addrs) == 0:
+		g.warn("DNS is not allowed: %s is on the host's network, at no known address; --dns takes one", g.dns)
+	case onHost:
+		g.Notes = append(g.Notes, fmt.Sprintf("DNS (%s) is on the host's network, so it is allowed by its nodes' present addresses", g.dns))
+	}
+	if g.dns.hasPods(g.state) || g.dns.standIn(g.state) != nil {
+		resolvers = append(resolvers, g.pods("DNS", g.dns.namespace, &metav1.LabelSelector{MatchLabels: g.dns.labels}))
+	}
+	return resolvers
+}
+
+func (g *suggester) add(s sockets, c recorded) {
+	if c.from.kind == adminv1.KindPod && c.from.namespace == c.to.namespace && c.from.pod == c.to.pod && c.from.workload == "" {
 		return // NetworkPolicy never parts a pod from itself, but a replica may reach another next time.
 	}
 	from, to := g.party(c.from, s.from.Addr()), g.party(c.to, s.to.Addr())
@@ -149,14 +139,12 @@ func (g *suggester) add(s sockets, c *recorded) {
 	}
 }
 
-func (t *target) String() string { return cluster.Key{Namespace: t.namespace, Name: t.name}.String() }
-
-func (g *suggester) party(p *adminv1.Party, addr netip.Addr) *target {
-	if p.Kind != adminv1.KindPod {
+func (g *suggester) party(p *party, addr netip.Addr) *target {
+	if p.kind != adminv1.KindPod {
 		return g.address(addr)
 	}
-	key := cluster.Key{Namespace: p.Namespace, Name: cmp.Or(p.Workload, p.Pod)}
-	if pod := g.state.Pod(cluster.Key{Namespace: p.Namespace, Name: p.Pod}); pod != nil && g.workloads[key] == nil {
+	key := cluster.Key{Namespace: p.namespace, Name: cmp.Or(p.workload, p.pod)}
+	if pod := g.state.Pod(cluster.Key{Namespace: p.namespace, Name: p.pod}); pod != nil && g.workloads[key] == nil {
 		key = workloadKey(pod)
 	}
 	if g.workloads[key] == nil {
@@ -261,63 +249,4 @@ func policyStem(workload string) string {
 	words := strings.FieldsFunc("suggested-"+strings.ToLower(workload), func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
 	stem := strings.Join(words, "-")
 	return strings.TrimRight(stem[:min(len(stem), validation.DNS1123SubdomainMaxLength-10)], "-")
-}
-
-func (t *target) policy(name string) *networkingv1.NetworkPolicy {
-	p := &networkingv1.NetworkPolicy{
-		TypeMeta:   metav1.TypeMeta{APIVersion: networkingv1.SchemeGroupVersion.String(), Kind: "NetworkPolicy"},
-		ObjectMeta: metav1.ObjectMeta{Namespace: t.namespace, Name: name},
-		Spec: networkingv1.NetworkPolicySpec{
-			PodSelector: *t.selector,
-			PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress},
-		},
-	}
-	for _, rule := range t.rules(cluster.Ingress) {
-		p.Spec.Ingress = append(p.Spec.Ingress, networkingv1.NetworkPolicyIngressRule{From: rule.To, Ports: rule.Ports})
-	}
-	p.Spec.Egress = t.rules(cluster.Egress)
-	return p
-}
-
-// rules has one rule for each set of ports, with all the peers that need just those.
-func (t *target) rules(dir cluster.Direction) []networkingv1.NetworkPolicyEgressRule {
-	var rules []networkingv1.NetworkPolicyEgressRule
-	byPorts := map[string]int{}
-	for _, peer := range slices.SortedFunc(maps.Keys(t.needs[dir]), func(a, b *target) int {
-		return cmp.Or(a.addr.Compare(b.addr), cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.selector.String(), b.selector.String()))
-	}) {
-		ports := t.needs[dir][peer]
-		i, known := byPorts[ports.String()]
-		if !known {
-			i, byPorts[ports.String()] = len(rules), len(rules)
-			rules = append(rules, networkingv1.NetworkPolicyEgressRule{Ports: policyPorts(ports)})
-		}
-		rules[i].To = append(rules[i].To, peer.seenFrom(t.namespace))
-	}
-	return rules
-}
-
-func (t *target) seenFrom(namespace string) networkingv1.NetworkPolicyPeer {
-	switch {
-	case t.addr.IsValid():
-		return networkingv1.NetworkPolicyPeer{IPBlock: &networkingv1.IPBlock{CIDR: netip.PrefixFrom(t.addr, t.addr.BitLen()).String()}}
-	case t.namespace == "":
-		return networkingv1.NetworkPolicyPeer{NamespaceSelector: &metav1.LabelSelector{}}
-	case t.namespace == namespace:
-		return networkingv1.NetworkPolicyPeer{PodSelector: t.selector}
-	default:
-		there := &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: t.namespace}}
-		return networkingv1.NetworkPolicyPeer{NamespaceSelector: there, PodSelector: t.selector}
-	}
-}
-
-func policyPorts(ports Ports) []networkingv1.NetworkPolicyPort {
-	var list []networkingv1.NetworkPolicyPort
-	for _, s := range ports {
-		for point := s.start; point < s.end; point++ {
-			protocol, port := portAt(point)
-			list = append(list, networkingv1.NetworkPolicyPort{Protocol: new(corev1.Protocol(protocol.String())), Port: new(intstr.FromInt32(int32(port)))})
-		}
-	}
-	return list
 }

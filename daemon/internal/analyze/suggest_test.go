@@ -153,3 +153,28 @@ func TestLockingDownTheResolversNamespaceKeepsDNSOpen(t *testing.T) {
 		t.Error(findings)
 	}
 }
+
+func TestAResolverOnTheHostsNetworkIsAllowedByItsAddresses(t *testing.T) {
+	onHost := func(text string) string {
+		return strings.Replace(text, "containers:", "hostNetwork: true, containers:", 1)
+	}
+	web, dns := replica("shop/web", "", "app: web", "10.0.0.1"), must(ParseDNS(DefaultDNS))
+	opts := SuggestOptions{Namespaces: []string{"shop"}, DNS: dns}
+	s := stateOf(t, web, onHost(replica("kube-system/a", "", "k8s-app: kube-dns", "192.0.2.1")), onHost(replica("kube-system/b", "", "k8s-app: kube-dns", "192.0.2.2")))
+	outward := flow(s, "allow", "egress", "TCP", "10.0.0.1:1", "203.0.113.7:443")
+	after, suggestion := suggested(t, s, opts, outward)
+	wantLines(t, suggestion.Warnings)
+	wantLines(t, reachesFrom(t, after, "shop/web"),
+		"192.0.2.1/32: 53/TCP, 53/UDP; partly none", "192.0.2.2/32: 53/TCP, 53/UDP; partly none", "203.0.113.7/32: 443/TCP; partly none")
+	if findings := must(Lint(t.Context(), after, dns, Options{})).Findings; len(findings) > 0 {
+		t.Error(findings)
+	}
+
+	s.Apply(objects(t, networkPolicy("shop/by-label", "podSelector: {}, egress: [{to: [{namespaceSelector: {}}]}]")))
+	if findings := must(Lint(t.Context(), s, dns, Options{})).Findings; len(findings) != 1 || findings[0].Check != CheckDNS {
+		t.Errorf("a selector cannot reach the resolver, but lint finds %v", findings)
+	}
+
+	_, suggestion = suggested(t, stateOf(t, web, onHost(deployment("kube-system/dns", "k8s-app: kube-dns"))), opts, outward)
+	wantLines(t, suggestion.Warnings, "DNS is not allowed: "+DefaultDNS+" is on the host's network, at no known address; --dns takes one")
+}
