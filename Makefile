@@ -52,7 +52,7 @@ test-race: race-daemon
 	LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report' \
 		go test -count=1 -timeout 20m $(RACE_SUITES); status=$$?; ! cat '$(RACE)'/report.* 2>/dev/null && exit $$status
 
-.PHONY: test-kernels soak bench
+.PHONY: test-kernels soak fuzz bench
 
 # KERNELS=5.10 picks kernels, PKGS=./some/package and RUN=Pattern pick tests, V=1 prints each.
 test-kernels:
@@ -60,6 +60,14 @@ test-kernels:
 
 soak:
 	go test -count=1 -timeout 60m -v -run '^TestSoak$$' ./conformance/packets -soak.full $(if $(SEED),-soak.seed $(SEED))
+
+# Each target runs for FUZZTIME. RUN=Pattern picks targets. An input that fails is left in its package's testdata.
+FUZZTIME ?= 3m
+fuzz:
+	@status=0; for target in $$(grep -roE --include='*_test.go' '^func Fuzz\w+' * | sed 's/:func /:/' | grep -E '$(RUN)'); do \
+		echo "$$target"; \
+		go test "./$$(dirname $$target)" -run '^$$' -fuzz "^$${target#*:}$$" -fuzztime '$(FUZZTIME)' $(FUZZFLAGS) || status=1; \
+	done; exit $$status
 
 # ONLY=part,part picks parts of the table.
 bench: tools

@@ -128,7 +128,17 @@ func FuzzAnswer(f *testing.F) {
 		f.Add(pack(f, answer(f, c.question, c.records...)))
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
+		// Where the other library can read the message, it must find each address among the answers.
+		var other dns.Msg
+		readable := other.Unpack(message) == nil
 		for _, b := range readAnswer(message) {
+			vouched := slices.ContainsFunc(other.Answer, func(r dns.RR) bool {
+				addr, _ := netip.ParseAddr(strings.TrimPrefix(r.String(), r.Header().String()))
+				return addr.Unmap() == b.addr && r.Header().Class == dns.ClassINET && b.ttl.Seconds() <= float64(r.Header().Ttl)
+			})
+			if readable && (!vouched || !other.Response || other.Rcode&0xf != dns.RcodeSuccess) {
+				t.Errorf("learned %s for %s from\n%s", b.addr, b.ttl, &other)
+			}
 			unfit := strings.ContainsFunc(b.name, func(r rune) bool { return r <= ' ' || r > '~' || 'A' <= r && r <= 'Z' })
 			if unfit || b.ttl < 0 || b.addr == (netip.Addr{}) || b.addr.Is4In6() || !strings.Contains(string(message), string(b.addr.AsSlice())) {
 				t.Errorf("learned %q %s for %s", b.name, b.addr, b.ttl)
