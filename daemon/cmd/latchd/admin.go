@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -38,9 +37,6 @@ func (o *adminOptions) addFlags(f *pflag.FlagSet) {
 
 // serveAdmin runs the admin service, the flow records and the metrics until ctx ends or one fails.
 func serveAdmin(ctx context.Context, o *options, parts server.Admin, metrics *server.Metrics, log *slog.Logger) error {
-	if o.admin.flowHistory < 1 {
-		return errors.New("--flow-history must be above zero")
-	}
 	history := flowlog.NewHistory(o.admin.flowHistory)
 	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.Node, Manager: parts.Manager}, history, metrics.CountFlow)
 	if err != nil {

@@ -5,10 +5,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"os"
 	"os/signal"
-	"strings"
 	"syscall"
 	"time"
 
@@ -53,6 +51,7 @@ func command() *cobra.Command {
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		PreRunE:           func(*cobra.Command, []string) error { return o.check() },
 		RunE:              func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), o) },
 	}
 	root.PersistentFlags().StringVar(&o.endpoint.RunDir, "run-dir", api.DefaultRunDir, "folder for sockets and endpoint records")
@@ -99,21 +98,6 @@ func command() *cobra.Command {
 			func() error { return teardown(o) }),
 	)
 	return root
-}
-
-func (o *options) trust(list string) error {
-	for text := range strings.SplitSeq(list, ",") {
-		text = strings.TrimSpace(text)
-		net, err := netip.ParsePrefix(text)
-		if addr, notAddr := netip.ParseAddr(text); notAddr == nil {
-			net, err = addr.Unmap().Prefix(addr.Unmap().BitLen())
-		}
-		if err != nil {
-			return fmt.Errorf("%q is neither an address nor a CIDR", text)
-		}
-		o.names.Trusted = append(o.names.Trusted, net)
-	}
-	return nil
 }
 
 func action(name, short, done string, do func() error) *cobra.Command {

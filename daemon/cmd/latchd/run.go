@@ -27,9 +27,6 @@ import (
 
 // run wires the daemon's parts together, and runs them until ctx ends or one fails.
 func run(ctx context.Context, o *options) error {
-	if o.endpoint.Node == "" {
-		return errors.New("--node-name is required")
-	}
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
 	klog.SetSlogLogger(log)
 	src, err := openSource(o, log)
