@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/source"
 )
 
 func (a *app) bugreportCommand() *cobra.Command {
@@ -90,7 +91,7 @@ func (a *app) report(ctx context.Context, d *daemon) ([]reportFile, error) {
 		var buf bytes.Buffer
 		p := &printer{w: &buf}
 		if err := errors.Join(fill(p), p.failure()); err != nil {
-			files = append(files, reportFile{path.Join(folder, name+".error"), []byte(safe(err.Error()) + "\n")})
+			files = append(files, reportFile{path.Join(folder, name+".error"), []byte(source.Printable(err.Error()) + "\n")})
 		} else {
 			files = append(files, reportFile{path.Join(folder, name), buf.Bytes()})
 		}

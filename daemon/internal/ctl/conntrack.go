@@ -12,7 +12,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/flowlog"
 )
 
 func (a *app) conntrackCommand() *cobra.Command {
@@ -28,9 +27,6 @@ Each pod has its own entry: egress if it opened the connection, else ingress.`,
 	}
 	filter := a.filterFlags(cmd, adminv1.VerdictAllow, adminv1.VerdictCut)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if _, err := flowlog.NewFilter(filter); err != nil {
-			return err
-		}
 		connections, err := a.connections(cmd.Context(), filter)
 		switch {
 		case err != nil && len(connections) == 0:

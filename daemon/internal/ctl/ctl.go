@@ -73,6 +73,12 @@ Commands exit 0 on good news, 1 on bad news such as a denial, and 2 if they coul
 		Version:       a.version,
 		SilenceUsage:  true,
 		SilenceErrors: true,
+		PersistentPreRunE: func(*cobra.Command, []string) error {
+			if a.timeout <= 0 {
+				return errors.New("--timeout must be above zero")
+			}
+			return nil
+		},
 	}
 	flags := root.PersistentFlags()
 	a.format = formatText

@@ -3,15 +3,18 @@ package ctl
 import (
 	"fmt"
 	"net"
-	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/flowlog"
+	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
-// filterFlags gives cmd the flags that select flows.
+// filterFlags gives cmd the flags that select flows, and has it check them before it runs.
 func (a *app) filterFlags(cmd *cobra.Command, verdicts ...string) *adminv1.FlowFilter {
 	f := &adminv1.FlowFilter{}
 	flags := cmd.Flags()
@@ -19,7 +22,7 @@ func (a *app) filterFlags(cmd *cobra.Command, verdicts ...string) *adminv1.FlowF
 	flags.StringVar(&f.From, "from", "", "only from this end, in any of those forms")
 	flags.StringVar(&f.To, "to", "", "only to this end, or to this Service address")
 	flags.StringVarP(&f.Namespace, "namespace", "n", "", "only from or to this namespace")
-	flags.Var(portFilter{f}, "port", "only to this port, as 53 or 53/udp")
+	port := flags.String("port", "", "only to this port, as 53 or 53/udp")
 	flags.StringVar(&f.Protocol, "protocol", "", "only this protocol, by name or number")
 	flags.StringVar(&f.Direction, "direction", "", "only the sender's side (egress) or the receiver's (ingress)")
 	flags.StringSliceVar(&f.Verdicts, "verdict", nil, "only these verdicts: "+strings.Join(verdicts, ", "))
@@ -30,26 +33,54 @@ func (a *app) filterFlags(cmd *cobra.Command, verdicts ...string) *adminv1.FlowF
 	completeWords(cmd, "protocol", "tcp", "udp", "sctp", "icmp", "icmpv6")
 	completeWords(cmd, "direction", adminv1.DirectionIngress, adminv1.DirectionEgress)
 	completeWords(cmd, "verdict", verdicts...)
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if flags.Changed("port") {
+			if err := setPort(f, *port); err != nil {
+				return fmt.Errorf("--port: %w", err)
+			}
+		}
+		return checkFilter(f)
+	}
 	return f
 }
 
-// portFilter is the value of --port, which may set the protocol too.
-type portFilter struct{ filter *adminv1.FlowFilter }
-
-func (portFilter) String() string { return "" }
-
-func (portFilter) Type() string { return "port" }
-
-func (p portFilter) Set(text string) error {
-	number, protocol, hasProtocol := strings.Cut(text, "/")
-	port, err := strconv.ParseUint(number, 10, 16)
-	if err != nil || port == 0 {
-		return fmt.Errorf("want a port from 1 to 65535, as 53 or 53/udp")
+func setPort(f *adminv1.FlowFilter, text string) error {
+	port, err := policy.ParsePort(text)
+	if err != nil {
+		return err
 	}
-	if p.filter.Port = uint32(port); hasProtocol {
-		p.filter.Protocol = protocol
+	if port.Name != "" {
+		return fmt.Errorf("%q: records have only numbers, as in 80 or 53/udp", text)
 	}
+	if f.Port = uint32(port.First); port.Protocol == 0 {
+		return nil
+	}
+	if given, _ := cluster.ParseProtocol(f.Protocol); f.Protocol != "" && given != port.Protocol {
+		return fmt.Errorf("%q contradicts --protocol %q", text, f.Protocol)
+	}
+	f.Protocol = port.Protocol.String()
 	return nil
+}
+
+// checkFilter tidies what was typed, and refuses what could select nothing: that would look like a quiet network.
+func checkFilter(f *adminv1.FlowFilter) error {
+	for _, text := range []*string{&f.From, &f.To, &f.Either, &f.Namespace, &f.Protocol} {
+		*text = strings.TrimSpace(*text)
+	}
+	f.Direction = strings.ToLower(strings.TrimSpace(f.Direction))
+	for i, verdict := range f.Verdicts {
+		f.Verdicts[i] = strings.ToLower(strings.TrimSpace(verdict))
+	}
+	if f.Namespace != "" && len(validation.IsDNS1123Label(f.Namespace)) > 0 {
+		return fmt.Errorf("--namespace: %q is not the name of one namespace", f.Namespace)
+	}
+	for _, end := range []string{f.From, f.To, f.Either} {
+		if strings.ContainsAny(end, ",* ") {
+			return fmt.Errorf("%q: name one end, without wildcards; -n selects a whole namespace", end)
+		}
+	}
+	_, err := flowlog.NewFilter(f)
+	return err
 }
 
 // socketName names an end with its address and port.

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/flowlog"
 )
 
 func (a *app) flowsCommand() *cobra.Command {
@@ -38,8 +37,8 @@ change when audit mode ends.`,
 	since := flags.Duration("since", 0, "print only records newer than this, such as 10m")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if _, err := flowlog.NewFilter(req.Filter); err != nil {
-			return err
+		if *since < 0 {
+			return fmt.Errorf("--since: %s is in the future; for the last ten minutes, say 10m", *since)
 		}
 		if flags.Changed("last") {
 			req.Last = last

@@ -7,16 +7,15 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
 	"strings"
 	"sync"
 	"text/tabwriter"
-	"unicode"
 
 	"golang.org/x/term"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/latch-policy/latch/daemon/internal/source"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
@@ -59,19 +58,6 @@ func (p *printer) terminal() bool {
 	return ok && term.IsTerminal(int(f.Fd()))
 }
 
-// safe spells out the characters that a terminal might act on.
-func safe(text string) string {
-	var b strings.Builder
-	for _, r := range text {
-		if unicode.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return b.String()
-}
-
 func (p *printer) write(data []byte, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -85,7 +71,7 @@ func (p *printer) write(data []byte, err error) {
 
 // linef prints exactly one line.
 func (p *printer) linef(format string, args ...any) {
-	p.write([]byte(safe(fmt.Sprintf(format, args...))+"\n"), nil)
+	p.write([]byte(source.Printable(fmt.Sprintf(format, args...))+"\n"), nil)
 }
 
 // lines prints text whose line breaks are meant.
@@ -102,7 +88,7 @@ func (p *printer) table(rows [][]string) {
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {
-			cells[i] = safe(cell)
+			cells[i] = source.Printable(cell)
 		}
 		fmt.Fprintln(tw, strings.Join(cells, "\t"))
 	}
@@ -137,6 +123,6 @@ func (p *printer) record(m proto.Message) { p.write(wire.Line(m)) }
 // An empty line clears it.
 func (p *printer) progressf(format string, args ...any) {
 	if p.terminal() {
-		p.write([]byte("\r\x1b[K"+safe(fmt.Sprintf(format, args...))), nil)
+		p.write([]byte("\r\x1b[K"+source.Printable(fmt.Sprintf(format, args...))), nil)
 	}
 }

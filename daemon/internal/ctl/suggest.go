@@ -1,20 +1,12 @@
 package ctl
 
 import (
-	"bufio"
-	"bytes"
-	"context"
-	"errors"
 	"fmt"
-	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/encoding/protojson"
 	networkingv1 "k8s.io/api/networking/v1"
 	"sigs.k8s.io/yaml"
 
-	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/analyze"
 )
 
@@ -66,74 +58,6 @@ the result. It exits 1 after a warning that it allows less or more than that.`,
 		return outcome(len(suggestion.Warnings) == 0, a.printPolicies(suggestion.Policies))
 	}
 	return cmd
-}
-
-// record gathers the connections in files or, with none, those that the daemons know of.
-// It fails if one does not answer, since its pods' traffic would be forbidden.
-func (a *app) record(ctx context.Context, model *modelSource, files []string) (*analyze.Recording, error) {
-	recording := &analyze.Recording{}
-	switch {
-	case slices.Contains(files, "-") && slices.Contains(model.files, "-"):
-		return nil, errors.New("standard input can hold the cluster or the flows, not both")
-	case len(files) > 0:
-		for _, path := range files {
-			if err := a.readFlows(recording, path); err != nil {
-				return nil, err
-			}
-		}
-		return recording, nil
-	case !model.live():
-		return nil, errors.New("there is no daemon to ask for flows: name a file of them with --flows")
-	}
-	connections, err := a.connections(ctx, nil)
-	if err != nil {
-		return nil, err
-	}
-	flows, err := a.recentFlows(ctx, &adminv1.StreamFlowsRequest{})
-	for _, c := range connections {
-		err = errors.Join(err, recording.AddConnection(c))
-	}
-	for _, flow := range flows {
-		err = errors.Join(err, recording.Add(flow))
-	}
-	return recording, err
-}
-
-func (a *app) readFlows(recording *analyze.Recording, path string) error {
-	in := a.stdin
-	if path == "-" {
-		path = "standard input"
-	} else {
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		in = file
-	}
-	defer a.errOut.progressf("")
-	lines := bufio.NewScanner(in)
-	lines.Buffer(nil, 1<<20)
-	for number := 1; lines.Scan(); number++ {
-		if number%20000 == 0 {
-			a.errOut.progressf("read %d records of %s", number, path)
-		}
-		if len(bytes.TrimSpace(lines.Bytes())) == 0 {
-			continue
-		}
-		flow := &adminv1.Flow{}
-		err := protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(lines.Bytes(), flow)
-		if err == nil {
-			err = recording.Add(flow)
-		}
-		if err != nil {
-			return fmt.Errorf("%s:%d: not a flow record as `flows -o json` prints them: %w", path, number, err)
-		}
-	}
-	if err := lines.Err(); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
-	}
-	return nil
 }
 
 func (a *app) printPolicies(policies []*networkingv1.NetworkPolicy) error {

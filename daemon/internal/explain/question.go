@@ -1,11 +1,12 @@
 package explain
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
@@ -32,11 +33,11 @@ type end struct {
 // Parse looks up the ends and the port that req names.
 func Parse(s *cluster.State, req *adminv1.ExplainRequest) (*Question, error) {
 	q := &Question{}
-	from, err := q.find(s, req.From)
+	from, err := q.find(s, strings.TrimSpace(req.From))
 	if err != nil {
 		return nil, fmt.Errorf("from: %w", err)
 	}
-	to, err := q.find(s, req.To)
+	to, err := q.find(s, strings.TrimSpace(req.To))
 	if err != nil {
 		return nil, fmt.Errorf("to: %w", err)
 	}
@@ -49,11 +50,14 @@ func Parse(s *cluster.State, req *adminv1.ExplainRequest) (*Question, error) {
 		return nil, fmt.Errorf("%s and %s have no IP family in common", req.From, req.To)
 	}
 	q.From, q.To = from.in(ipv6), to.in(ipv6)
+	if err := q.parseDomains(req.Domains); err != nil {
+		return nil, fmt.Errorf("domain: %w", err)
+	}
 	resolved := policy.Resolved(s, q.From, q.To)
-	if q.Domains = slices.Concat(req.Domains, resolved); len(resolved) > 0 {
+	if q.Domains = append(q.Domains, resolved...); len(resolved) > 0 {
 		q.notef("%s has resolved %s to %s", q.From.Pod.Key, strings.Join(resolved, ", "), q.To.Addr)
 	}
-	if err := q.parsePort(req.Port); err != nil {
+	if err := q.parsePort(strings.TrimSpace(req.Port)); err != nil {
 		return nil, fmt.Errorf("port: %w", err)
 	}
 	if q.Protocol == cluster.ICMP && ipv6 {
@@ -147,24 +151,34 @@ func (q *Question) parsePort(text string) (err error) {
 		}
 		return err
 	}
-	port, protocol, hasProtocol := strings.Cut(text, "/")
-	q.Protocol = cluster.TCP
-	if hasProtocol {
-		if q.Protocol, err = cluster.ParseProtocol(protocol); err != nil || !policy.HasPorts(q.Protocol) {
-			return fmt.Errorf("%q: the protocol of a port is tcp, udp or sctp", text)
-		}
+	port, err := policy.ParsePort(text)
+	if err != nil {
+		return err
 	}
-	if number, err := strconv.ParseUint(port, 10, 16); err == nil && number > 0 {
-		q.Port = uint16(number)
+	if port.Name == "" {
+		q.Protocol, q.Port = cmp.Or(port.Protocol, cluster.TCP), port.First
 		return nil
 	}
 	if q.To.Pod != nil {
 		for _, named := range q.To.Pod.Ports {
-			if named.Name == port && (!hasProtocol || named.Protocol == q.Protocol) {
+			if named.Name == port.Name && (port.Protocol == 0 || named.Protocol == port.Protocol) {
 				q.Protocol, q.Port = named.Protocol, named.Port
 				return nil
 			}
 		}
 	}
 	return fmt.Errorf("%q is not a port from 1 to 65535 (80, 53/udp), a port that the destination names, icmp or proto:NUMBER", text)
+}
+
+// domainName is lax, since a resolver answers for more names than a rule can hold.
+var domainName = regexp.MustCompile(`^(\*\.)?[\w-]+(\.[\w-]+)*\.?$`)
+
+func (q *Question) parseDomains(names []string) error {
+	for _, name := range names {
+		if name = strings.TrimSpace(name); !domainName.MatchString(name) {
+			return fmt.Errorf("%q is not a name such as api.example.com", name)
+		}
+		q.Domains = append(q.Domains, name)
+	}
+	return nil
 }

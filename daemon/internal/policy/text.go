@@ -2,6 +2,10 @@ package policy
 
 import (
 	"fmt"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
@@ -21,4 +25,21 @@ func PortText(p cluster.Port) string {
 	default:
 		return fmt.Sprintf("%d-%d%s", p.First, p.Last, protocol)
 	}
+}
+
+// ParsePort reads one port as people type it: 80, 80/TCP, http or http/tcp.
+// The protocol is zero if the text has none.
+func ParsePort(text string) (p cluster.Port, err error) {
+	port, protocol, hasProtocol := strings.Cut(strings.TrimSpace(text), "/")
+	if hasProtocol {
+		if p.Protocol, err = cluster.ParseProtocol(protocol); err != nil || !HasPorts(p.Protocol) {
+			return cluster.Port{}, fmt.Errorf("%q: the protocol of a port is tcp, udp or sctp, as in 53/udp", text)
+		}
+	}
+	if number, err := strconv.ParseUint(port, 10, 16); err == nil && number > 0 {
+		p.First, p.Last = uint16(number), uint16(number)
+	} else if p.Name = port; len(validation.IsValidPortName(port)) > 0 {
+		return cluster.Port{}, fmt.Errorf("%q is not one port from 1 to 65535, as in 80 or 53/udp", text)
+	}
+	return p, nil
 }

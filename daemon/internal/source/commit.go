@@ -14,7 +14,7 @@ import (
 func (f *Folder) sync(now time.Time, awaited bool, apply func(cluster.Update)) (unsettled time.Time) {
 	opened := f.openedSince(now)
 	if err := f.scan(now); err != nil {
-		f.report(now, []string{printable(fmt.Sprintf("list manifests: %v", err))})
+		f.report(now, []string{Printable(fmt.Sprintf("list manifests: %v", err))})
 		return time.Time{}
 	}
 	files := slices.SortedFunc(maps.Values(f.files), func(a, b *file) int { return cmp.Compare(a.path, b.path) })

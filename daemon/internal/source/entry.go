@@ -70,7 +70,7 @@ func (c *converter) convert(object any) *entry {
 func policyEntry(policy *cluster.Policy, faults field.ErrorList) *entry {
 	e := &entry{key: policy.Key, model: model{policy: policy}}
 	if len(faults) > 0 {
-		e.fault = printable(fmt.Sprintf("not understood, so it fails closed: %.500v", faults[0]))
+		e.fault = Printable(fmt.Sprintf("not understood, so it fails closed: %.500v", faults[0]))
 	}
 	if len(faults) > 1 {
 		e.fault += fmt.Sprintf(" (and %d more)", len(faults)-1)

@@ -37,7 +37,7 @@ func FuzzManifest(f *testing.F) {
 		objects, err := parseText(text)
 		if err != nil {
 			place := placed.FindStringSubmatch(err.Error())
-			if place == nil || objects != nil || printable(err.Error()) != err.Error() {
+			if place == nil || objects != nil || Printable(err.Error()) != err.Error() {
 				t.Fatalf("got %d objects and the error %q", len(objects), err)
 			}
 			if line, _ := strconv.Atoi(place[1]); line < 1 || line > len(text)+1 {

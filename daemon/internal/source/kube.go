@@ -184,7 +184,7 @@ func (k *Kube) beginOutage(o *outage, since time.Time, cause error) {
 		o.since = since
 		k.log.Warn("not following the API server; the last known policy stays in force", "error", cause)
 	}
-	o.cause = printable(cause.Error())
+	o.cause = Printable(cause.Error())
 }
 
 // endOutage ends an outage, if there is one. The caller holds k.mu.

@@ -35,11 +35,11 @@ func fileError(path string, err error) error {
 	if len(cause) > 2*kept {
 		cause = cause[:kept] + " ... " + cause[len(cause)-kept:]
 	}
-	return errors.New(printable(path + ": " + cause))
+	return errors.New(Printable(path + ": " + cause))
 }
 
-// printable escapes whatever a terminal or a log would act on.
-func printable(s string) string {
+// Printable escapes whatever a terminal or a log would act on.
+func Printable(s string) string {
 	var out strings.Builder
 	for _, r := range s {
 		if strconv.IsPrint(r) {

@@ -52,7 +52,7 @@ func (l *listing) walk(dir string) error {
 		case !isManifestName(entry.Name()):
 		case errors.Is(err, fs.ErrNotExist) && entry.Type() != fs.ModeSymlink:
 		case err == nil && !info.Mode().IsRegular():
-			l.files = append(l.files, listedFile{path: path, err: errors.New(printable(path) + ": not a regular file")})
+			l.files = append(l.files, listedFile{path: path, err: errors.New(Printable(path) + ": not a regular file")})
 		default:
 			l.files = append(l.files, listedFile{path, info, err})
 		}
