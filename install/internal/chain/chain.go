@@ -54,6 +54,10 @@ type plan struct {
 }
 
 func (n Node) plan() (plan, error) {
+	// An entry that the plugin refuses would keep every pod from starting.
+	if _, _, err := settings.Parse(newEntry(n.RunDir).text()); err != nil {
+		return plan{}, fmt.Errorf("the run folder %q cannot go in the entry: %w", n.RunDir, err)
+	}
 	files, err := n.confFiles()
 	if err != nil {
 		return plan{}, err

@@ -282,6 +282,14 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 	}
 }
 
+func TestARunFolderThatThePluginWouldRefuseIsNotChained(t *testing.T) {
+	n := newNode(t, map[string]string{"a.conflist": flannel})
+	n.RunDir = "/" + strings.Repeat("x", 100)
+	if err := n.Install(); err == nil || !strings.Contains(err.Error(), "too long") || loaded(t, n) != "flannel portmap" {
+		t.Errorf("got %v, and a runtime loads %q", err, loaded(t, n))
+	}
+}
+
 func TestLinkedConflistStaysALink(t *testing.T) {
 	n := newNode(t, map[string]string{"store/real": flannel})
 	link := n.ConfDir + "/10-a.conflist"
