@@ -42,7 +42,7 @@ func TestTheExampleOfAlwaysAllowingDNSAndMonitoring(t *testing.T) {
 	web, dns, other := c.pod("web"), c.pod("kube-system/dns", "k8s-app=kube-dns"), c.pod("kube-system/other")
 	scraper := c.pod("monitoring/scraper", "app.kubernetes.io/name=prometheus")
 	dashboard := c.pod("monitoring/dashboard")
-	s := spec("exporter")
+	s := lab.Spec("exporter")
 	s.Ports = map[string]lab.Port{"metrics": tcp(9100)}
 	exporter := c.node.AddPod(s)
 	for _, namespace := range []string{"default", "kube-system", "monitoring"} {

@@ -55,7 +55,7 @@ func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
 	onlyOpenOnesPass("after a restart")
 
 	n.allowNames("other.example")
-	n.expectCut(n.world, conns...)
+	lab.ExpectCut(n.t, n.world, conns...)
 }
 
 func TestTheMinimumTTLCoversClientsThatCache(t *testing.T) {

@@ -66,41 +66,21 @@ func onOnePath(t *testing.T, flags ...string) *cluster {
 	return newCluster(t, lab.NodeConfig{Flags: flags})
 }
 
-// spec describes the pod "name" or "namespace/name", with labels written "key=value".
-func spec(name string, labels ...string) lab.PodSpec {
-	s := lab.PodSpec{Name: name, Labels: lab.Labels{}}
-	if namespace, name, ok := strings.Cut(name, "/"); ok {
-		s.Namespace, s.Name = namespace, name
-	}
-	for _, label := range labels {
-		key, value, _ := strings.Cut(label, "=")
-		s.Labels[key] = value
-	}
-	return s
-}
-
 func (c *cluster) pod(name string, labels ...string) *lab.Pod {
 	c.t.Helper()
-	return c.node.AddPod(spec(name, labels...))
+	return c.node.AddPod(lab.Spec(name, labels...))
 }
 
-// clusterPolicy puts a ClusterNetworkPolicy in force. Its spec is the inside of a YAML flow mapping.
+// clusterPolicy puts a ClusterNetworkPolicy in force.
 func (c *cluster) clusterPolicy(name, body string) {
 	c.t.Helper()
-	c.apply("policy.networking.k8s.io/v1beta1", "ClusterNetworkPolicy", name, body)
+	c.Apply(name+".yaml", lab.ClusterPolicy(name, body))
 }
 
 // networkPolicy does the same for a NetworkPolicy.
 func (c *cluster) networkPolicy(name, body string) {
 	c.t.Helper()
-	c.apply("networking.k8s.io/v1", "NetworkPolicy", name, body)
-}
-
-func (c *cluster) apply(version, kind, name, body string) {
-	c.t.Helper()
-	s := spec(name)
-	c.Apply(s.Name+".yaml", fmt.Sprintf("apiVersion: %s\nkind: %s\nmetadata: {namespace: %q, name: %q}\nspec: {%s}\n",
-		version, kind, s.Namespace, s.Name, strings.ReplaceAll(body, "\t", " ")))
+	c.Apply(lab.Spec(name).Name+".yaml", lab.NetworkPolicy(name, body))
 }
 
 // app selects the pods of every namespace that have this app label.

@@ -106,7 +106,7 @@ func TestAnAnswerOpensOnlyItsRulesPortsAndOnlyForItsPod(t *testing.T) {
 	n.Remove("block.yaml")
 
 	must(t, client.Delete())
-	again := spec("client", "app=client")
+	again := lab.Spec("client", "app=client")
 	again.Addrs = client.Addrs
 	namesake := n.node.AddPod(again)
 	n.expect(n.shut(namesake, addrs...))
@@ -123,7 +123,7 @@ func TestByDefaultOnlyTheClustersDNSPodsAreTrusted(t *testing.T) {
 			untrusted = append(untrusted, n.freshAt(host.Addrs, client, network, "api.allowed.example")...)
 		}
 	}
-	far := n.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(spec("kube-system/far", "k8s-app=kube-dns"))
+	far := n.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(lab.Spec("kube-system/far", "k8s-app=kube-dns"))
 	n.runResolver(far.Host)
 	n.serve(n.node, 53, far)
 	trusted := n.fresh(client, "api.allowed.example")
@@ -188,21 +188,7 @@ func TestAConnectionFromPort53IsJudgedLikeAnyOther(t *testing.T) {
 		}
 	}
 	n.networkPolicy("closed", `podSelector: {}`)
-	n.expectCut(client.Host, conns...)
-}
-
-// expectCut wants nothing more of the connections to reach their server.
-func (c *cluster) expectCut(server *lab.Host, conns ...*lab.Conn) {
-	c.t.Helper()
-	for _, conn := range conns {
-		local := netip.MustParseAddrPort(conn.LocalAddr().String())
-		witness, err := server.Witness(lab.FamilyOf(local.Addr()), lab.Port{Protocol: conn.LocalAddr().Network()})
-		must(c.t, err)
-		if conn.Echo(lab.Silence()) == nil || witness.Saw(local.Port()) {
-			c.t.Errorf("the %s connection from %s still reaches %s", conn.LocalAddr().Network(), local, server.Name)
-		}
-		witness.Close()
-	}
+	lab.ExpectCut(n.t, client, conns...)
 }
 
 // A resolver sends its A and AAAA queries back to back from one socket, so both
@@ -212,7 +198,7 @@ func TestPairedLookupsLoseNoMoreThanWithoutLatch(t *testing.T) {
 		n, client := withClient(c)
 		n.networkPolicy("ingress-only", `podSelector: {}`)
 		plain := n.AddNode(lab.NodeConfig{Primary: c.config.Primary, NoLatch: true, NoDaemon: true})
-		without := n.lostLookups(plain.AddPod(spec("plain")), n.clusterDNS(plain))
+		without := n.lostLookups(plain.AddPod(lab.Spec("plain")), n.clusterDNS(plain))
 		if without == tooManyLost {
 			t.Fatal("the kernel loses lookups without Latch, which leaves nothing to compare")
 		}

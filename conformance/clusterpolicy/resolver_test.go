@@ -60,7 +60,7 @@ func newInternet(c *cluster) *internet {
 // clusterDNS starts two replicas behind the node's Service.
 func (n *internet) clusterDNS(node *lab.Node) (replicas []*lab.Pod) {
 	for i := range 2 {
-		replica := node.AddPod(spec(fmt.Sprintf("kube-system/dns-%s-%d", node.Name, i), "k8s-app=kube-dns"))
+		replica := node.AddPod(lab.Spec(fmt.Sprintf("kube-system/dns-%s-%d", node.Name, i), "k8s-app=kube-dns"))
 		n.runResolver(replica.Host)
 		replicas = append(replicas, replica)
 	}

@@ -53,7 +53,7 @@ func TestEqualPrioritiesGoByName(t *testing.T) {
 func TestNodesAndNetworksAsPeers(t *testing.T) {
 	onEachPath(t, func(_ *testing.T, c *cluster) {
 		control := c.AddNode(lab.NodeConfig{Labels: lab.Labels{"role": "control"}, NoLatch: true, NoDaemon: true})
-		client, near, far := c.pod("client", "app=client"), c.pod("near"), control.AddPod(spec("far"))
+		client, near, far := c.pod("client", "app=client"), c.pod("near"), control.AddPod(lab.Spec("far"))
 		listed, excepted := c.AddOutside("198.51.100.7", "2001:db8::7"), c.AddOutside("198.51.100.200", "2001:db8::200")
 		all := []lab.Port{https, udp(443), lab.SCTP(443), lab.Ping}
 		policy := func(rules string) {
@@ -79,7 +79,7 @@ func TestNodesAndNetworksAsPeers(t *testing.T) {
 func TestNamedPortsFollowTheDestination(t *testing.T) {
 	c := onOnePath(t)
 	named := func(name, label string, port lab.Port) *lab.Pod {
-		s := spec(name, label)
+		s := lab.Spec(name, label)
 		s.Ports = map[string]lab.Port{"admin": port}
 		return c.node.AddPod(s)
 	}

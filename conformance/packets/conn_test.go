@@ -1,9 +1,7 @@
 package packets
 
 import (
-	"bytes"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
@@ -148,31 +146,11 @@ func (c conn) close() {
 
 // exchange lets the server speak first: a client's datagram would open a lost flow anew.
 func (c conn) exchange() error {
-	if err := say(c.server, c.client, lab.Patience()); err != nil {
+	if err := lab.Say(c.server, c.client, lab.Patience()); err != nil {
 		return fmt.Errorf("%s: from the server: %w", c, err)
 	}
-	if err := say(c.client, c.server, lab.Patience()); err != nil {
+	if err := lab.Say(c.client, c.server, lab.Patience()); err != nil {
 		return fmt.Errorf("%s: from the client: %w", c, err)
-	}
-	return nil
-}
-
-// say sends a fresh message from one end and waits for it at the other.
-func say(from, to net.Conn, wait time.Duration) error {
-	message := []byte(rand.Text())
-	if _, err := from.Write(message); err != nil {
-		return err
-	}
-	if err := to.SetReadDeadline(time.Now().Add(wait)); err != nil {
-		return err
-	}
-	var heard []byte
-	for buffer := make([]byte, 1500); !bytes.Contains(heard, message); {
-		n, err := to.Read(buffer)
-		if err != nil {
-			return err
-		}
-		heard = append(heard, buffer[:n]...)
 	}
 	return nil
 }
@@ -195,7 +173,7 @@ func (cs conns) expectCut(t *testing.T, serverFirst bool) {
 			a, b = b, a
 		}
 		for range 2 {
-			if err := say(a, b, lab.Silence()); err == nil {
+			if err := lab.Say(a, b, lab.Silence()); err == nil {
 				return fmt.Errorf("%s: a message from %s arrived", c, a.LocalAddr())
 			} else if !errors.Is(err, os.ErrDeadlineExceeded) {
 				return fmt.Errorf("%s: want silence: %w", c, err)

@@ -253,7 +253,7 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	k.sync(t)
 	held := s.holdVia(s.client.Host, svc)
 	// Only a packet from the client makes conntrack translate the connection again.
-	resume := func(c conn) error { return errors.Join(say(c.client, c.server, lab.Patience()), c.exchange()) }
+	resume := func(c conn) error { return errors.Join(lab.Say(c.client, c.server, lab.Patience()), c.exchange()) }
 
 	flushConntrack(t, s.node)
 	must(t, each(held, resume))
@@ -264,7 +264,7 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	flushConntrack(t, s.node)
 	// IPVS picks anew only at the second datagram, and leaves TCP to the node, which resets it.
 	for range 2 {
-		_ = each(held, func(c conn) error { return say(c.client, c.server, lab.Silence()) })
+		_ = each(held, func(c conn) error { return lab.Say(c.client, c.server, lab.Silence()) })
 	}
 	for _, c := range held {
 		// The Service ends with this test, and nothing must go on calling it.

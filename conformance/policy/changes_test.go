@@ -25,7 +25,7 @@ func TestPolicyChangesApplyLive(t *testing.T) {
 		c.expect(allow(client, server, web), deny(other, server, web))
 		c.expectAlive(kept)
 		c.expectAlive(outward)
-		c.expectCut(cut, server)
+		lab.ExpectCut(c.t, server, cut...)
 
 		c.policy("p", `podSelector: {matchLabels: {app: server}}, ingress: [{ports: [{port: 81}]}]`)
 		c.expect(deny(client, server, web), allow(client, server, tcp(81)), allow(other, server, tcp(81)))
@@ -39,7 +39,7 @@ func TestPolicyChangesApplyLive(t *testing.T) {
 func TestFolderIsWatchedWithoutPrompting(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	server, other := c.pod("server", "app=server"), c.pod("other")
-	c.Write("p.yml", policyText("p", serverAdmitsClients))
+	c.Write("p.yml", lab.NetworkPolicy("p", serverAdmitsClients))
 	lab.Eventually(t, func() error { return lab.Verify(deny(other, server, web)) })
 	must(t, os.Remove(filepath.Join(c.node.ManifestDir, "p.yml")))
 	// TCP keeps trying until the policy has gone.
@@ -50,14 +50,14 @@ func TestPodLabelChangesApplyLive(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	c.policy("p", serverAdmitsClients)
 	server, sibling := c.pod("server", "app=server"), c.pod("sibling", "app=server")
-	for _, client := range []*lab.Pod{c.pod("near"), c.secondNode().AddPod(spec("far"))} {
+	for _, client := range []*lab.Pod{c.pod("near"), c.secondNode().AddPod(lab.Spec("far"))} {
 		c.expect(deny(client, server, web))
 		client.Relabel(lab.Labels{"app": "client"})
 		held := c.hold(client, server, 80)
 		client.Relabel(lab.Labels{"app": "client", "unrelated": "label"})
 		c.expectAlive(held)
 		client.Relabel(nil)
-		c.expectCut(held, server)
+		lab.ExpectCut(c.t, server, held...)
 
 		server.Relabel(nil)
 		c.expect(allow(client, server, web), deny(client, sibling, web))
@@ -93,7 +93,7 @@ func TestTerminatingPodKeepsRightsAndLimits(t *testing.T) {
 		c.policy("server", serverAdmitsClients)
 		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [{podSelector: {matchLabels: {app: server}}}]}]`)
 		client, other := c.pod("client", "app=client"), c.pod("other")
-		near, far := c.pod("near", "app=server"), c.secondNode().AddPod(spec("far", "app=server"))
+		near, far := c.pod("near", "app=server"), c.secondNode().AddPod(lab.Spec("far", "app=server"))
 		heldNear, heldFar := c.hold(client, near, 80), c.hold(client, far, 80)
 
 		client.Update(func(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: time.Now()} })
@@ -116,7 +116,7 @@ func TestSuccessorInheritsNothing(t *testing.T) {
 			c := newCluster(t, lab.NodeConfig{})
 			c.policy("server", serverAdmitsClients)
 			c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [{podSelector: {matchLabels: {app: server}}}]}]`)
-			servers := []*lab.Pod{c.pod("near", "app=server"), c.secondNode().AddPod(spec("far", "app=server"))}
+			servers := []*lab.Pod{c.pod("near", "app=server"), c.secondNode().AddPod(lab.Spec("far", "app=server"))}
 			old, other := c.pod("client", "app=client"), c.pod("other")
 			const sourcePort = 5000
 			flows := func(from *lab.Pod, wait time.Duration) (probes []lab.Probe) {
@@ -159,7 +159,7 @@ func TestFinishedPodGivesUpItsAddress(t *testing.T) {
 	c.policy("p", serverAdmitsClients)
 	server := c.pod("server", "app=server")
 	// This node has no daemon, so the server's node goes by the pod's status alone.
-	job := c.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(spec("job", "app=client"))
+	job := c.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(lab.Spec("job", "app=client"))
 	for _, phase := range []corev1.PodPhase{corev1.PodSucceeded, corev1.PodFailed} {
 		job.Update(func(pod *corev1.Pod) { pod.Status.Phase = corev1.PodPending })
 		c.expect(allow(job, server, web))
@@ -178,11 +178,11 @@ func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
 		text  string
 		words []string
 	}{
-		{policyText("guard", `podSelector: {}, ingress: [{form: []}]`), []string{"default/guard", "form"}},
-		{policyText("guard", `podSelector: {}, ingress: [{ports: [{port: 70000}]}]`), []string{"default/guard", "spec.ingress[0].ports[0].port"}},
-		{policyText("guard", `podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/33}}]}]`), []string{"default/guard", "ipBlock.cidr"}},
-		{policyText("guard", `podSelector: {}, ingress: everything`), []string{"default/guard", "spec.ingress"}},
-		{policyText("guard", `podSelector: {`), nil},
+		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{form: []}]`), []string{"default/guard", "form"}},
+		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{ports: [{port: 70000}]}]`), []string{"default/guard", "spec.ingress[0].ports[0].port"}},
+		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/33}}]}]`), []string{"default/guard", "ipBlock.cidr"}},
+		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: everything`), []string{"default/guard", "spec.ingress"}},
+		{lab.NetworkPolicy("guard", `podSelector: {`), nil},
 	} {
 		c.Write(file, edit.text)
 		problems := strings.Join(c.node.Status().Source.Problems, "\n")
@@ -207,7 +207,7 @@ func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
 	})
 	c.expect(allow(client, server, web), deny(other, server, web))
 
-	c.Write(file, policyText("guard", `podSelector: {}, ingress: [{}]`))
+	c.Write(file, lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{}]`))
 	c.expect(allow(other, server, web))
 	if problems := c.node.Status().Source.Problems; len(problems) > 0 {
 		t.Errorf("after the repair the status still has %q", problems)

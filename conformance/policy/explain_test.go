@@ -11,7 +11,7 @@ func TestExplainAgreesWithThePackets(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	c.Namespace("data", lab.Labels{"tier": "data"})
 	front := c.pod("front", "app=front")
-	db := c.node.AddPod(named(spec("data/db", "app=db"), "sql", tcp(5432)))
+	db := c.node.AddPod(named(lab.Spec("data/db", "app=db"), "sql", tcp(5432)))
 	outside := c.outside("198.51.100.7")
 	c.policy("front", `podSelector: {matchLabels: {app: front}},
 		ingress: [{from: [{ipBlock: {cidr: 198.51.100.0/24}}]}],

@@ -36,7 +36,7 @@ func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
 		group.SetLimit(atOnce)
 		for i := range pods {
 			group.Go(func() error {
-				pod, err := c.node.NewSandbox(spec(fmt.Sprint("job-", i), "app=job", fmt.Sprint("shard=s", i/10%10)))
+				pod, err := c.node.NewSandbox(lab.Spec(fmt.Sprint("job-", i), "app=job", fmt.Sprint("shard=s", i/10%10)))
 				if err != nil {
 					return err
 				}

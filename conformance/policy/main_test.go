@@ -44,42 +44,22 @@ func newCluster(t *testing.T, cfg lab.NodeConfig) *cluster {
 
 func (c *cluster) secondNode() *lab.Node { return c.AddNode(lab.NodeConfig{Primary: c.primary}) }
 
-// spec describes the pod "name" or "namespace/name", with labels written "key=value".
-func spec(name string, labels ...string) lab.PodSpec {
-	s := lab.PodSpec{Name: name, Labels: lab.Labels{}}
-	if namespace, name, ok := strings.Cut(name, "/"); ok {
-		s.Namespace, s.Name = namespace, name
-	}
-	for _, label := range labels {
-		key, value, _ := strings.Cut(label, "=")
-		s.Labels[key] = value
-	}
-	return s
-}
-
 func (c *cluster) pod(name string, labels ...string) *lab.Pod {
 	c.t.Helper()
-	return c.node.AddPod(spec(name, labels...))
+	return c.node.AddPod(lab.Spec(name, labels...))
 }
 
 // outside makes a host at an address of 198.51.100.0/24 or 203.0.113.0/24, and
 // at its twin: 198.51.100.7 is also 2001:db8::198.51.100.7.
 func (c *cluster) outside(addr string) *lab.Host { return c.AddOutside(addr, "2001:db8::"+addr) }
 
-// policy puts in force the NetworkPolicy "name" or "namespace/name". Its spec
-// is the inside of a YAML flow mapping.
+// policy puts in force the NetworkPolicy "name" or "namespace/name".
 func (c *cluster) policy(name, body string) {
 	c.t.Helper()
-	c.Apply(policyFile(name), policyText(name, body))
+	c.Apply(policyFile(name), lab.NetworkPolicy(name, body))
 }
 
 func policyFile(name string) string { return strings.ReplaceAll(name, "/", ".") + ".yaml" }
-
-func policyText(name, body string) string {
-	s := spec(name)
-	return fmt.Sprintf("apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {namespace: %q, name: %q}\nspec: {%s}\n",
-		s.Namespace, s.Name, strings.ReplaceAll(body, "\t", " "))
-}
 
 func (c *cluster) expect(expectations ...lab.Expectation) {
 	c.t.Helper()
@@ -102,20 +82,6 @@ func (c *cluster) expectAlive(conns []*lab.Conn) {
 		if err := conn.Alive(); err != nil {
 			c.t.Errorf("a held connection died: %v", err)
 		}
-	}
-}
-
-// expectCut wants nothing more of the connections to reach their server.
-func (c *cluster) expectCut(conns []*lab.Conn, server *lab.Pod) {
-	c.t.Helper()
-	for _, conn := range conns {
-		local := netip.MustParseAddrPort(conn.LocalAddr().String())
-		witness, err := server.Witness(lab.FamilyOf(local.Addr()), lab.Port{Protocol: conn.LocalAddr().Network()})
-		must(c.t, err)
-		if conn.Echo(lab.Silence()) == nil || witness.Saw(local.Port()) {
-			c.t.Errorf("the %s connection from %s still reaches %s", conn.LocalAddr().Network(), local, server.Name)
-		}
-		witness.Close()
 	}
 }
 

@@ -84,7 +84,7 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 		// The client tests egress and ingress together, and the visitor ingress alone.
 		client, visitor := c.pod("client", "app=client"), c.pod("visitor")
 		replica := func(node *lab.Node, name string, port uint16) *lab.Pod {
-			return node.AddPod(named(spec(name, "app=store"), "http", tcp(port)))
+			return node.AddPod(named(lab.Spec(name, "app=store"), "http", tcp(port)))
 		}
 		expectOwnPortOnly := func(replicas map[uint16][]*lab.Pod) {
 			t.Helper()
@@ -120,10 +120,10 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 
 func TestNamedEgressPortIsTheDestinations(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
-	one := c.node.AddPod(named(spec("one"), "intake", tcp(7100)))
-	two := c.node.AddPod(named(spec("other/two"), "intake", tcp(7200)))
-	overUDP := c.node.AddPod(named(spec("over-udp"), "intake", udp(7100)))
-	client := c.node.AddPod(named(spec("client", "app=client"), "intake", tcp(7300)))
+	one := c.node.AddPod(named(lab.Spec("one"), "intake", tcp(7100)))
+	two := c.node.AddPod(named(lab.Spec("other/two"), "intake", tcp(7200)))
+	overUDP := c.node.AddPod(named(lab.Spec("over-udp"), "intake", udp(7100)))
+	client := c.node.AddPod(named(lab.Spec("client", "app=client"), "intake", tcp(7300)))
 	unnamed, outside := c.pod("unnamed"), c.outside("198.51.100.7")
 	all := []lab.Port{tcp(7100), tcp(7200), tcp(7300), udp(7100)}
 

@@ -13,8 +13,8 @@ func TestEveryFormOfPeerSelector(t *testing.T) {
 		c.Namespace("prod", lab.Labels{"env": "prod"})
 		c.Namespace("bare", nil)
 		far := c.secondNode()
-		api, db, plain := c.pod("api", "app=api", "tier=front"), far.AddPod(spec("db", "app=db", "tier=")), c.pod("plain")
-		prodAPI, prodDB, bareAPI := far.AddPod(spec("prod/api", "app=api")), c.pod("prod/db", "app=db"), c.pod("bare/api", "app=api")
+		api, db, plain := c.pod("api", "app=api", "tier=front"), far.AddPod(lab.Spec("db", "app=db", "tier=")), c.pod("plain")
+		prodAPI, prodDB, bareAPI := far.AddPod(lab.Spec("prod/api", "app=api")), c.pod("prod/db", "app=db"), c.pod("bare/api", "app=api")
 		outside := c.outside("198.51.100.7")
 		type peers = []lab.Peer
 		pods := peers{api, db, plain, prodAPI, prodDB, bareAPI}
@@ -97,7 +97,7 @@ func TestPolicyTypesDecideWhatIsIsolated(t *testing.T) {
 
 func TestBothEndsMustAllow(t *testing.T) {
 	eachPrimary(t, func(_ *testing.T, c *cluster) {
-		client, near, far := c.pod("client", "app=client"), c.pod("near", "app=server"), c.secondNode().AddPod(spec("far", "app=server"))
+		client, near, far := c.pod("client", "app=client"), c.pod("near", "app=server"), c.secondNode().AddPod(lab.Spec("far", "app=server"))
 		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: 80}, {port: 81}]}]`)
 		c.policy("server", `podSelector: {matchLabels: {app: server}}, policyTypes: [Ingress, Egress], ingress: [{ports: [{port: 80}, {port: 82}]}]`)
 		c.expect(
@@ -110,12 +110,12 @@ func TestHostNetworkPodCountsAsItsNode(t *testing.T) {
 	eachPrimary(t, func(t *testing.T, c *cluster) {
 		far := c.secondNode()
 		for _, node := range []*lab.Node{c.node, far} {
-			agent := node.NewPod(spec("agent-"+node.Name, "app=agent"))
+			agent := node.NewPod(lab.Spec("agent-"+node.Name, "app=agent"))
 			agent.Addrs = node.Addrs
 			agent.Object.Spec.HostNetwork = true
 			must(t, agent.Publish())
 		}
-		pod, agent, free := c.pod("pod", "app=pod"), far.AddPod(spec("agent", "app=agent")), c.pod("free")
+		pod, agent, free := c.pod("pod", "app=pod"), far.AddPod(lab.Spec("agent", "app=agent")), c.pod("free")
 		outside := c.outside("198.51.100.7")
 		const agents = `{podSelector: {matchLabels: {app: agent}}}`
 		c.policy("pod", `podSelector: {matchLabels: {app: pod}}, ingress: [{from: [`+agents+`]}], egress: [{to: [`+agents+`]}]`)

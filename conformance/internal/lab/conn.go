@@ -111,25 +111,42 @@ func sockaddr(domain int, addr netip.Addr, port uint16) unix.Sockaddr {
 	return &unix.SockaddrInet4{Addr: cmp.Or(addr, netip.IPv4Unspecified()).As4(), Port: int(port)}
 }
 
-// Echo sends a fresh message and waits for it to come back. Late echoes of
-// earlier messages are passed over.
-func (c *Conn) Echo(wait time.Duration) error {
+// Say sends a fresh message from one end of a connection, and waits for it at
+// the other. Earlier messages that come late are passed over.
+func Say(from, to net.Conn, wait time.Duration) error {
 	message := []byte(rand.Text())
-	if _, err := c.Write(message); err != nil {
+	if _, err := from.Write(message); err != nil {
 		return err
 	}
-	if err := c.SetReadDeadline(time.Now().Add(wait)); err != nil {
+	if err := to.SetReadDeadline(time.Now().Add(wait)); err != nil {
 		return err
 	}
 	var got []byte
 	for b := make([]byte, 1500); !bytes.Contains(got, message); {
-		n, err := c.Read(b)
+		n, err := to.Read(b)
 		if err != nil {
 			return err
 		}
 		got = append(got, b[:n]...)
 	}
 	return nil
+}
+
+// Echo sends a fresh message and waits for it to come back.
+func (c *Conn) Echo(wait time.Duration) error { return Say(c, c, wait) }
+
+// ExpectCut wants nothing more of the connections to reach their server.
+func ExpectCut(t T, server Peer, conns ...*Conn) {
+	t.Helper()
+	for _, conn := range conns {
+		local := netip.MustParseAddrPort(conn.LocalAddr().String())
+		witness, err := server.host().Witness(FamilyOf(local.Addr()), Port{Protocol: conn.LocalAddr().Network()})
+		must(t, err)
+		if conn.Echo(Silence()) == nil || witness.Saw(local.Port()) {
+			t.Errorf("the %s connection from %s still reaches %s", conn.LocalAddr().Network(), local, server.host().Name)
+		}
+		witness.Close()
+	}
 }
 
 // Alive returns an error unless the connection still carries data both ways.

@@ -3,6 +3,7 @@ package lab
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,6 +15,23 @@ import (
 
 // Labels are an object's labels.
 type Labels = map[string]string
+
+// NetworkPolicy returns the manifest of the policy "name" or "namespace/name".
+// Its spec is the inside of a YAML flow mapping.
+func NetworkPolicy(name, spec string) string {
+	return manifest("networking.k8s.io/v1", "NetworkPolicy", name, spec)
+}
+
+// ClusterPolicy does the same for a ClusterNetworkPolicy.
+func ClusterPolicy(name, spec string) string {
+	return manifest("policy.networking.k8s.io/v1beta1", "ClusterNetworkPolicy", name, spec)
+}
+
+func manifest(version, kind, name, spec string) string {
+	s := Spec(name)
+	return fmt.Sprintf("apiVersion: %s\nkind: %s\nmetadata: {namespace: %q, name: %q}\nspec: {%s}\n",
+		version, kind, s.Namespace, s.Name, strings.ReplaceAll(spec, "\t", " "))
+}
 
 // Apply writes a manifest on every node, and returns once it is in force on
 // those that run latchd. It fails if one of them objects to the file.

@@ -28,6 +28,19 @@ type PodSpec struct {
 	Addrs []netip.Addr
 }
 
+// Spec describes the pod "name" or "namespace/name", with labels written "key=value".
+func Spec(name string, labels ...string) PodSpec {
+	s := PodSpec{Name: name, Labels: Labels{}}
+	if namespace, name, ok := strings.Cut(name, "/"); ok {
+		s.Namespace, s.Name = namespace, name
+	}
+	for _, label := range labels {
+		key, value, _ := strings.Cut(label, "=")
+		s.Labels[key] = value
+	}
+	return s
+}
+
 // Pod is a sandbox and its Pod object. Its Name is "namespace/name".
 type Pod struct {
 	*Host
