@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"unicode/utf8"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -67,17 +68,24 @@ func UTF8(r io.Reader) io.Reader {
 	return transform.NewReader(in, unicode.BOMOverride(unmarked.NewDecoder()))
 }
 
+func toUTF8(data []byte) ([]byte, error) {
+	if utf8.Valid(data) && !bytes.Contains(data, []byte("\ufeff")) && bytes.IndexByte(data, 0) < 0 {
+		return data, nil
+	}
+	data, err := io.ReadAll(UTF8(bytes.NewReader(data)))
+	// Files that were joined keep their byte-order marks.
+	return bytes.ReplaceAll(data, []byte("\n\ufeff"), []byte("\n")), err
+}
+
 // startsAsJSON is not proof, since YAML may start so too.
 var startsAsJSON = regexp.MustCompile(`^[\s\[]*(\[|\{\s*["}])`)
 
 // eachDocument calls visit for the documents of a YAML or JSON stream.
 func eachDocument(data []byte, visit func(*value) error) error {
-	data, err := io.ReadAll(UTF8(bytes.NewReader(data)))
+	data, err := toUTF8(data)
 	if err != nil {
 		return err
 	}
-	// Files that were joined keep their byte-order marks.
-	data = bytes.ReplaceAll(data, []byte("\n\ufeff"), []byte("\n"))
 	if countValues(data) > maxValues {
 		return errTooMany
 	}

@@ -1,0 +1,136 @@
+package input_test
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// The kernel ends a program that uses more. It counts CPU time, which a busy machine does not stretch.
+const (
+	memoryCap  = 512 << 20
+	secondsCap = 15
+)
+
+// capped runs a program under the caps, and wants it to refuse its input in few words.
+func capped(t *testing.T, host *lab.Host, stdin io.Reader, code int, want string, argv ...string) {
+	t.Helper()
+	script := fmt.Sprintf(`ulimit -d %d && ulimit -t %d && exec "$@"`, memoryCap>>10, secondsCap)
+	cmd := exec.Command("sh", append([]string{"-c", script, "sh"}, argv...)...)
+	cmd.Stdin = stdin
+	if out := host.ExecCmd(cmd); out.Code != code || !strings.Contains(out.String(), want) || len(out.String()) > 4096 {
+		t.Errorf("%q: want exit %d and %q, got %.1000s", argv, code, want, out)
+	}
+}
+
+// endless repeats a byte for ever.
+type endless byte
+
+func (e endless) Read(p []byte) (int, error) {
+	for i := range p {
+		p[i] = byte(e)
+	}
+	return len(p), nil
+}
+
+// An excess makes an input that is past a limit.
+type excess struct {
+	make func(t *testing.T, path string)
+	want string
+}
+
+func holding(text string) func(*testing.T, string) {
+	return func(t *testing.T, path string) { write(t, path, text) }
+}
+
+func terabyte(t *testing.T, path string) {
+	write(t, path, "")
+	must(t, os.Truncate(path, 1<<40))
+}
+
+func pipe(t *testing.T, path string) { must(t, unix.Mkfifo(path, 0o644)) }
+
+func nested(depth int) string { return strings.Repeat("[", depth) + strings.Repeat("]", depth) }
+
+func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
+	s := newSite(t)
+	s.node.Write("p.yaml", policy(8001))
+	latchctl, file := lab.Build(t, lab.Latchctl), s.node.ManifestDir+"/big.yaml"
+	// The daemon's time counts from its start.
+	must(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_CPU, &unix.Rlimit{Cur: 3 * secondsCap, Max: 3 * secondsCap}, nil))
+	must(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
+
+	aliases, merges := "a0: &a0 [x, x]\n", "a0: &a0 {x: 1}\n"
+	for i := range 40 {
+		aliases += fmt.Sprintf("a%d: &a%[1]d [*a%d, *a%[2]d]\n", i+1, i)
+		merges += fmt.Sprintf("a%d: &a%[1]d {<<: [*a%d, *a%[2]d]}\n", i+1, i)
+	}
+	for _, c := range []excess{
+		{terabyte, "larger than 64 MiB"},
+		{holding("[" + strings.Repeat("0,", 31<<20) + "0]"), "more than 4 million values"},
+		{holding(strings.Repeat("---\n", 5<<20)), "more than 4 million values"},
+		{holding(aliases), "aliases expand to more than 16 MiB"},
+		{holding(merges), "aliases expand to more than 16 MiB"},
+		{holding("a: &a [*a]"), "nested more than 100 deep"},
+		{holding("a: " + nested(101)), "nested more than 100 deep"},
+		{holding("a: " + nested(1<<20)), "exceeded max depth"},
+		{holding(nested(1 << 20)), "exceeded max depth"},
+		{holding(strings.Replace(policy(1), "name: server", "name: "+strings.Repeat("x", 4<<20), 1)), "must be no more than 253"},
+		{pipe, "not a regular file"},
+	} {
+		c.make(t, file+".new")
+		must(t, os.Rename(file+".new", file))
+		if problems := s.problems(); !strings.HasPrefix(problems, file+": ") || !strings.Contains(problems, c.want) || len(problems) > 4096 {
+			t.Errorf("the daemon says %.1000q, want %q", problems, c.want)
+		}
+		capped(t, s.node.Host, nil, 2, c.want, latchctl, "lint", "-f", s.node.ManifestDir)
+	}
+	capped(t, s.node.Host, endless('#'), 2, "standard input: larger than 64 MiB", latchctl, "lint", "-f", "-")
+
+	s.server = s.node.AddPod(lab.Spec("late", "app=server"))
+	must(t, s.enforces(8001))
+}
+
+func TestARecordPastALimitIsRefusedUnderTheCaps(t *testing.T) {
+	t.Parallel()
+	host := lab.New(t).NewHost("host")
+	for want, stdin := range map[string]io.Reader{
+		"larger than 1 MiB":  io.MultiReader(strings.NewReader(`{"node": "`), endless('x')),
+		"exceeded max depth": endless('['),
+	} {
+		capped(t, host, stdin, 2, want, lab.Build(t, lab.Latchctl), "suggest", "-n", "shop", "-f", t.TempDir(), "--flows", "-")
+	}
+}
+
+func TestAConflistPastALimitIsRefusedUnderTheCaps(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	host, plugin := l.NewHost("host"), lab.Build(t, lab.Latch)
+	installer := lab.Build(t, "github.com/latch-policy/latch/install/cmd/latch-install")
+	entry := fmt.Sprintf(`{"cniVersion": "1.1.0", "name": "pods", "type": "latch", "runDir": %q, `, l.Dir)
+	run := func(verb string) []string {
+		return []string{"env", "CNI_COMMAND=" + verb, "CNI_PATH=/", "CNI_CONTAINERID=a", "CNI_IFNAME=eth0", "NETCONFPATH=" + l.Dir, plugin}
+	}
+	for _, c := range []excess{
+		{terabyte, "larger than 1 MiB"},
+		{holding(`{"a": ` + nested(20000) + `}`), "line 1: invalid character '[' exceeded max depth"},
+		{pipe, "not a regular file"},
+	} {
+		file := l.Dir + "/10-a.conflist"
+		c.make(t, file)
+		capped(t, host, nil, 1, file+": "+c.want, installer, "once", "--conf-dir", l.Dir, "--bin-dir", l.Dir+"/bin", "--run-dir", l.Dir, "--plugin", plugin)
+		// The plugin looks through the folder for the file to blame.
+		capped(t, host, strings.NewReader(entry+`"timeout": "`+strings.Repeat("x", 1<<20)+`"}`), 1, "must be a duration", run("STATUS")...)
+		must(t, os.Remove(file))
+	}
+	capped(t, host, endless(' '), 1, "larger than 8 MiB", run("STATUS")...)
+	capped(t, host, strings.NewReader(entry+`"args": `+nested(1<<20)+`}`), 1, "exceeded max depth", run("STATUS")...)
+	capped(t, host, endless(' '), 0, "larger than 8 MiB", run("DEL")...)
+}

@@ -1,0 +1,136 @@
+package input_test
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func asJSON(text string) string {
+	out, _ := yaml.YAMLToJSON([]byte(text))
+	return string(out)
+}
+
+// savedForms turn a clean manifest into another that means the same.
+var savedForms = map[string]func(string) string{
+	"CRLF and a byte-order mark": func(text string) string { return "\ufeff" + strings.ReplaceAll(text, "\n", "\r\n") },
+	"UTF-16": func(text string) string {
+		text, _ = unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(text)
+		return text
+	},
+	"Helm's output, with unrelated kinds": func(text string) string {
+		return "---\n# Source: empty.yaml\n---\n\n---\n{apiVersion: v1, kind: Service, metadata: {name: server}}\n--- # policy\n" + text + "---\n"
+	},
+	"anchors, and no namespace": strings.NewReplacer("  namespace: default\n", "  labels: &own {app: server}\n", "matchLabels: {app: server}", "matchLabels: {<<: *own}").Replace,
+	"kubectl's List": func(text string) string {
+		text = strings.Replace(text, "spec:", "  creationTimestamp: \"2030-01-02T03:04:05Z\"\n  generation: 1\n  resourceVersion: \"7\"\nspec:", 1)
+		return "apiVersion: v1\nitems:\n- " + strings.ReplaceAll(text, "\n", "\n  ") + "\nkind: List\nmetadata:\n  resourceVersion: \"\"\n"
+	},
+	"a typed list in JSON": func(text string) string {
+		return fmt.Sprintf(`{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": [%s]}`, asJSON(text[strings.Index(text, "metadata:"):]))
+	},
+}
+
+// agrees checks that the daemon and latchctl -f both take the folder for policy(port).
+func (s *site) agrees(name string, port int) {
+	s.t.Helper()
+	if problems := s.problems(); problems != "" {
+		s.t.Errorf("%s: %s", name, problems)
+	}
+	if err := s.enforces(port); err != nil {
+		s.t.Errorf("%s: %v", name, err)
+	}
+	allowed, denied := s.node.Ctl(question("client", port, s.node.ManifestDir)...), s.node.Ctl(question("other", port, s.node.ManifestDir)...)
+	if allowed.Code != 0 || denied.Code != 1 {
+		s.t.Errorf("%s: latchctl -f gives %s\nand %s", name, allowed, denied)
+	}
+}
+
+func TestManifestsAsPeopleSaveThemGiveTheSameVerdicts(t *testing.T) {
+	s := newSite(t)
+	objects, err := filepath.Glob(s.node.ManifestDir + "/*")
+	must(t, err)
+	dir, port := s.node.ManifestDir+"/team/shop/", 8000
+	for _, temporary := range []string{".p.yaml.swp", "p.yaml~", "#p.yaml#", "p.yaml.orig", "._p.yaml", "4913"} {
+		write(t, dir+temporary, "not: [a manifest")
+	}
+	must(t, os.Symlink("user@host.1234", dir+".#p.yaml"))
+	for name, save := range savedForms {
+		// Each has a port of its own, so the one before cannot pass for it.
+		port++
+		write(t, dir+"p.yaml", save(policy(port)))
+		s.agrees(name, port)
+
+		for from, want := range map[string]int{"client": 0, "other": 1} {
+			cmd := exec.Command(lab.Build(t, lab.Latchctl), question(from, port, append(objects, "-")...)...)
+			cmd.Stdin = strings.NewReader(save(policy(port)))
+			if out := s.node.ExecCmd(cmd); out.Code != want {
+				t.Errorf("%s on standard input, from %s: %s", name, from, out)
+			}
+		}
+	}
+}
+
+func TestAConfigMapVolumeIsFollowedThroughItsSwaps(t *testing.T) {
+	s := newSite(t)
+	dir := s.node.ManifestDir + "/volume/"
+	for port := 8001; port <= 8003; port++ {
+		version := fmt.Sprint("..", port)
+		write(t, dir+version+"/p.yaml", policy(port))
+		must(t, os.Symlink(version, dir+"..data_tmp"))
+		must(t, os.Rename(dir+"..data_tmp", dir+"..data"))
+		if port == 8001 {
+			must(t, os.Symlink("..data/p.yaml", dir+"p.yaml"))
+		}
+		must(t, os.RemoveAll(fmt.Sprint(dir, "..", port-1)))
+		s.agrees(version, port)
+	}
+}
+
+func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
+	s := newSite(t)
+	file := s.node.ManifestDir + "/p.yaml"
+	write(t, file, policy(8001))
+	s.agrees("the clean file", 8001)
+	const object = "NetworkPolicy default/server: "
+	for _, c := range []struct{ old, slip, want string }{
+		{"- from:", "- form:", `line 10: ` + object + `unknown field "spec.ingress[0].form"`},
+		{"      ports:", "      from: []\n      ports:", `line 13: duplicate key "from", first at line 10`},
+		{"8000", "80/TCP", `line 14: ` + object + `spec.ingress[0].ports[0].port: Invalid value: "80/TCP"`},
+		{"      ports:", "     ports:", `line 13: did not find expected`},
+		{"apiVersion", "\tapiVersion", `line 1: found character that cannot start any token`},
+	} {
+		write(t, file, strings.Replace(policy(8000), c.old, c.slip, 1))
+		want := file + ": " + c.want
+		if problems := s.problems(); !strings.Contains(problems, want) {
+			t.Errorf("the daemon says %q, want %s", problems, want)
+		}
+		if out := s.node.Ctl(question("client", 8000, s.node.ManifestDir)...); out.Code != 2 || !strings.Contains(out.Stderr, want) {
+			t.Errorf("latchctl -f gives %s, want %s", out, want)
+		}
+	}
+	must(t, s.enforces(8001))
+
+	// A new daemon cannot know what the file would forbid a new pod.
+	s.node.Stop()
+	s.node.Launch()
+	lab.Eventually(t, func() error {
+		if out := s.node.Ctl("status"); out.Code != 1 || !strings.Contains(out.Stdout, file) {
+			return fmt.Errorf("the status does not blame %s: %s", file, out)
+		}
+		return nil
+	})
+	s.node.Chain[len(s.node.Chain)-1]["timeout"] = "2s"
+	if err := s.node.NewPod(lab.Spec("late", "app=server")).Add(); err == nil || !strings.Contains(err.Error(), file+": line 1: ") {
+		t.Errorf("ADD gives %v, want the file's fault", err)
+	}
+	must(t, s.enforces(8001))
+}
