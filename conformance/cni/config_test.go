@@ -25,7 +25,7 @@ func TestMalformedEntryIsNamed(t *testing.T) {
 		hint  string
 	}{
 		{"rundir", r.RunDir, `"runDir"`},
-		{"timeuot", "5s", "unknown"},
+		{"timeuot", "5s", `"5s"`},
 		{"runDir", "run/latch", "absolute"},
 		{"runDir", "", "absolute"},
 		{"runDir", 7, "absolute"},
@@ -41,8 +41,12 @@ func TestMalformedEntryIsNamed(t *testing.T) {
 		conflist, err := r.Conflist()
 		must(t, err)
 		must(t, os.WriteFile(file, conflist, 0o600))
+		code := types.ErrUnsupportedField
+		if bad.key == "runDir" || bad.key == "timeout" {
+			code = types.ErrInvalidNetworkConfig
+		}
 		for _, verb := range []string{"ADD", "CHECK", "GC", "STATUS"} {
-			expectError(t, r.alone(verb, pod), types.ErrInvalidNetworkConfig,
+			expectError(t, r.alone(verb, pod), code,
 				file, `network "lab"`, `entry "latch"`, `field "`+bad.key+`"`, bad.hint)
 		}
 		must(t, r.alone("DEL", pod))
@@ -52,12 +56,12 @@ func TestMalformedEntryIsNamed(t *testing.T) {
 func TestMalformedDropInIsNamed(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{NoDaemon: true})
 	r.entry()["verbose"] = true
-	expectError(t, r.alone("STATUS", nil), types.ErrInvalidNetworkConfig, `network "lab", entry "latch": field "verbose"`)
+	expectError(t, r.alone("STATUS", nil), types.ErrUnsupportedField, `network "lab", entry "latch": field "verbose" is unknown`)
 
 	file := filepath.Join(r.Dir, lab.NetworkName, "latch.conf")
 	must(t, os.Mkdir(filepath.Dir(file), 0o700))
 	must(t, os.WriteFile(file, []byte(`{"type":"latch","verbose":true}`), 0o600))
-	expectError(t, r.alone("STATUS", nil), types.ErrInvalidNetworkConfig, file+": ")
+	expectError(t, r.alone("STATUS", nil), types.ErrUnsupportedField, file+": ")
 }
 
 func TestPodsStopAfterTheEntryIsBroken(t *testing.T) {

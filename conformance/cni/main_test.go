@@ -31,6 +31,7 @@ var (
 const (
 	codeNotAvailable = 50
 	codeUnguarded    = 100
+	codeDaemonFailed = 101
 )
 
 const onlyPort80 = `
@@ -140,6 +141,10 @@ func (r *rig) invoke(verb string, pod *lab.Pod, stdin []byte, env ...string) (st
 	failure := &types.Error{}
 	if err := json.Unmarshal([]byte(out.Stdout), failure); err != nil {
 		r.t.Fatalf("%s failed without a CNI error on stdout: %s", verb, out)
+	}
+	var asked, answered struct{ CNIVersion string }
+	if json.Unmarshal(stdin, &asked) == nil && asked.CNIVersion != "" && (json.Unmarshal([]byte(out.Stdout), &answered) != nil || answered != asked) {
+		r.t.Errorf("%s failed without the caller's cniVersion, %s: %s", verb, asked.CNIVersion, out)
 	}
 	return "", failure
 }

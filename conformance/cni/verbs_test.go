@@ -119,7 +119,7 @@ func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
 	must(t, r.alone("DEL", pod))
-	expectError(t, r.alone("CHECK", pod), types.ErrUnknownContainer)
+	expectError(t, r.alone("CHECK", pod), codeDaemonFailed, "attachment not known")
 
 	must(t, r.alone("ADD", pod))
 	held := lab.Hold(t, r.outside, pod, lab.IPv4, open)
@@ -144,7 +144,7 @@ func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 		must(t, r.alone("DEL", pod))
 		r.expectEndpoints()
 	}
-	expectError(t, r.alone("CHECK", pod), types.ErrUnknownContainer)
+	expectError(t, r.alone("CHECK", pod), codeDaemonFailed, "attachment not known")
 	must(t, r.alone("ADD", pod))
 	r.expectGuarded(pod)
 }
@@ -183,8 +183,8 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 	must(t, os.WriteFile(notNamespace, nil, 0o600))
 
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="), types.ErrInvalidEnvironmentVariables, "CNI_NETNS")
-	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.Dir+"/none"), types.ErrUnknownContainer, r.Dir+"/none")
-	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+notNamespace), types.ErrUnknownContainer, notNamespace)
+	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.Dir+"/none"), types.ErrInvalidEnvironmentVariables, "CNI_NETNS", r.Dir+"/none")
+	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+notNamespace), types.ErrInvalidEnvironmentVariables, "CNI_NETNS", notNamespace)
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.NetNS), codeUnguarded, r.NetNS)
 	expectError(t, r.alone("ADD", pod, "CNI_ARGS="), types.ErrInvalidEnvironmentVariables, "K8S_POD_NAME")
 	_, err := r.invoke("ADD", pod, r.config(nil, nil))
@@ -260,4 +260,23 @@ func TestGCForgetsWhatIsNotListed(t *testing.T) {
 
 	gc(nil)
 	r.expectEndpoints()
+}
+
+// CRI-O checks every sandbox when it starts, those older than Latch too.
+func TestCheckFindsAnAdoptedPodByItsNamespace(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	pod := r.wired("web")
+	must(t, pod.Publish())
+	lab.Eventually(t, func() error { return r.alone("CHECK", pod) })
+	r.expectGuarded(pod)
+	expectError(t, r.alone("CHECK", pod, "CNI_IFNAME=net1"), codeDaemonFailed, "attachment not known")
+}
+
+func TestVersionAnswersInTheCallersVersion(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{NoDaemon: true})
+	for input, want := range map[string]string{`{"cniVersion": "0.4.0"}`: "0.4.0", "": "1.1.0"} {
+		if out, err := r.invoke("VERSION", nil, []byte(input)); err != nil || !strings.HasPrefix(out, `{"cniVersion":"`+want+`"`) {
+			t.Errorf("VERSION with the input %q: %s, %v", input, out, err)
+		}
+	}
 }

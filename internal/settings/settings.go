@@ -37,6 +37,9 @@ var runtimeKeys = []string{
 	"cniVersion", "cniVersions", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "ipam", "dns",
 }
 
+// ErrUnknownKey is the fault of a key that is neither Latch's nor a runtime's.
+var ErrUnknownKey = errors.New(`is unknown; latch takes "runDir" and "timeout"`)
+
 // Settings are what an entry says, with defaults for the rest.
 type Settings struct {
 	RunDir  string
@@ -62,7 +65,7 @@ func Parse(entry []byte) (s Settings, badKey string, err error) {
 		case key == "timeout":
 			s.Timeout, err = parseTimeout(fields[key])
 		case !slices.Contains(runtimeKeys, key) && !strings.HasPrefix(key, "cni.dev/"):
-			err = errors.New(`is unknown; latch takes "runDir" and "timeout"`)
+			err = fmt.Errorf("%w (its value is %s)", ErrUnknownKey, quote(fields[key]))
 		}
 		if err != nil {
 			return Settings{}, key, fmt.Errorf("field %.100q %w", key, err)

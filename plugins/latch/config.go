@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"time"
 
@@ -30,17 +31,20 @@ func parseConfig(stdin []byte) (*config, error) {
 	}
 	ours, key, err := settings.Parse(stdin)
 	if err != nil {
-		return nil, c.invalid(key, err.Error())
+		return nil, c.invalid(key, err)
 	}
 	c.runDir, c.timeout = ours.RunDir, ours.Timeout
 	return c, nil
 }
 
 // invalid reports a fault in the entry, which has the given key unless that is empty.
-func (c *config) invalid(key, fault string) error {
+func (c *config) invalid(key string, fault error) error {
 	message := fmt.Sprintf(`network %q, entry "latch": %s`, c.Name, fault)
 	if file := findConfigFile(c.Name, key); file != "" {
 		message = file + ": " + message
+	}
+	if errors.Is(fault, settings.ErrUnknownKey) {
+		return types.NewError(types.ErrUnsupportedField, message, "")
 	}
 	return types.NewError(types.ErrInvalidNetworkConfig, message, "")
 }

@@ -42,8 +42,8 @@ func FuzzConfig(f *testing.F) {
 			printed, err = c.result()
 		}
 		if err != nil {
-			if fault, ok := errors.AsType[*types.Error](err); !ok || fault.Code != types.ErrDecodingFailure && fault.Code != types.ErrInvalidNetworkConfig {
-				t.Fatalf("got %#v, want code 6 or 7", err)
+			if fault, ok := errors.AsType[*types.Error](err); !ok || !slices.Contains([]uint{2, 6, 7}, fault.Code) {
+				t.Fatalf("got %#v, want code 2, 6 or 7", err)
 			}
 			return
 		}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -82,8 +83,7 @@ func (c *config) attempt(ctx context.Context, f call) error {
 func away(err error) bool { return errors.As(err, new(*net.OpError)) }
 
 func transient(err error) bool {
-	code := status.Code(err)
-	return away(err) || code == codes.Unavailable || code == codes.DeadlineExceeded || code == codes.Canceled
+	return away(err) || slices.Contains([]codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded, codes.Canceled}, status.Code(err))
 }
 
 // cniError gives a call's error its CNI code, and says what to check.
@@ -100,12 +100,11 @@ func (c *config) cniError(err error) error {
 		return types.NewError(types.ErrTryAgainLater, "latchd cannot serve this yet: "+answer.Message(),
 			`check "latchctl status" and latchd's log on this node`)
 	}
+	// Never code 3, which would excuse the runtime from DEL, and so from releasing the address.
 	code := uint(codeDaemonFailed)
 	switch answer.Code() {
 	case codes.InvalidArgument:
 		code = types.ErrInvalidEnvironmentVariables
-	case codes.NotFound:
-		code = types.ErrUnknownContainer
 	case codes.FailedPrecondition:
 		code = codeUnguarded
 	}

@@ -3,11 +3,14 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 
 	"github.com/containernetworking/cni/pkg/skel"
+	"github.com/containernetworking/cni/pkg/types"
 	cniversion "github.com/containernetworking/cni/pkg/version"
 
 	"github.com/latch-policy/latch/internal/settings"
@@ -22,11 +25,11 @@ func main() {
 		fmt.Println(about)
 		return
 	}
-	err := boundStdin()
+	input, err := boundStdin()
 	if err == nil {
 		err = skel.PluginMainFuncsWithError(
 			skel.CNIFuncs{Add: add, Del: del, Check: check, GC: gc, Status: ready},
-			cniversion.PluginSupports(settings.Versions...),
+			versions{cniversion.PluginSupports(settings.Versions...), input},
 			about)
 	}
 	switch {
@@ -35,7 +38,34 @@ func main() {
 		// A failure here would keep the primary from releasing the pod's address.
 		slog.Warn("latchd was not told of DEL; it forgets the pod when its veth goes", "cause", err)
 	default:
-		_ = err.Print()
+		_ = json.NewEncoder(os.Stdout).Encode(struct {
+			header
+			*types.Error
+		}{headerFor(input), err})
 		os.Exit(1)
 	}
+}
+
+// header starts every answer with the caller's version, as the specification
+// asks. skel leaves it out of errors, and gives its own for VERSION.
+type header struct {
+	CNIVersion string `json:"cniVersion"`
+}
+
+func headerFor(input []byte) header {
+	h := header{cniversion.Current()}
+	_ = json.Unmarshal(input, &h) // input that cannot be read has an error of its own
+	return h
+}
+
+type versions struct {
+	cniversion.PluginInfo
+	input []byte
+}
+
+func (v versions) Encode(w io.Writer) error {
+	return json.NewEncoder(w).Encode(struct {
+		header
+		Supported []string `json:"supportedVersions"`
+	}{headerFor(v.input), v.SupportedVersions()})
 }

@@ -13,25 +13,26 @@ import (
 const maxInput = 8 << 20
 
 // boundStdin replaces standard input, which skel would read however long it is,
-// by a pipe with the same content.
-func boundStdin() *types.Error {
-	if verb := os.Getenv("CNI_COMMAND"); verb == "" || verb == "VERSION" {
-		return nil // these have no input to wait for
+// by a pipe with the same content. It returns that content too.
+func boundStdin() ([]byte, *types.Error) {
+	verb := os.Getenv("CNI_COMMAND")
+	if info, err := os.Stdin.Stat(); verb == "" || verb == "VERSION" && (err != nil || info.Mode()&os.ModeCharDevice != 0) {
+		return nil, nil // a person has no input to give
 	}
 	text, err := io.ReadAll(io.LimitReader(os.Stdin, maxInput+1))
 	if len(text) > maxInput {
-		return types.NewError(types.ErrDecodingFailure, fmt.Sprintf("the network configuration is larger than %d MiB", maxInput>>20), "")
+		return nil, types.NewError(types.ErrDecodingFailure, fmt.Sprintf("the network configuration is larger than %d MiB", maxInput>>20), "")
 	}
 	var in *os.File
 	if err == nil {
 		os.Stdin, in, err = os.Pipe()
 	}
 	if err != nil {
-		return types.NewError(types.ErrIOFailure, "cannot read the network configuration", err.Error())
+		return nil, types.NewError(types.ErrIOFailure, "cannot read the network configuration", err.Error())
 	}
 	go func() {
 		_, _ = in.Write(text) // skel reports a text that is cut short
 		in.Close()
 	}()
-	return nil
+	return text, nil
 }

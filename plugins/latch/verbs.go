@@ -12,6 +12,8 @@ import (
 	"github.com/containernetworking/cni/pkg/skel"
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/types/create"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 )
@@ -36,6 +38,9 @@ func add(args *skel.CmdArgs) error {
 	} else {
 		err = conf.insist(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 			_, err := c.Add(ctx, request)
+			if status.Code(err) == codes.NotFound {
+				return status.Error(codes.InvalidArgument, "CNI_NETNS: "+status.Convert(err).Message())
+			}
 			return err
 		})
 	}
@@ -130,7 +135,7 @@ func (c *config) result() ([]byte, error) {
 		}
 	}
 	if fields == nil {
-		return nil, c.invalid("", `there is no prevResult: put the entry in "plugins", after the plugin that makes the pod's interface`)
+		return nil, c.invalid("", errors.New(`there is no prevResult: put the entry in "plugins", after the plugin that makes the pod's interface`))
 	}
 	text := []byte(c.PrevResult)
 	if fields["cniVersion"] == nil {
