@@ -105,7 +105,13 @@ func TestAFloodIsCountedAndAStuckReaderDelaysNothing(t *testing.T) {
 	if counters["denied"] != packets || counters["events_lost"] == 0 {
 		t.Errorf("after %d denied packets the counters are %v", packets, counters)
 	}
-	ctl(t, s.node, "flows --last 0", 0, "records were lost")
+	ctl(t, s.node, "flows", 0, "records were lost")
+	lab.Expect(t, lab.Allow(s.web, s.backend, lab.TCP(4000)))
+	for _, recent := range []string{"--last=0", "--last=1"} {
+		if out := s.node.Ctl("flows", recent); out.Code != 0 || out.Stderr != "" {
+			t.Errorf("flows %s, which covers no loss: %s", recent, out)
+		}
+	}
 	s.node.Stop()
 }
 

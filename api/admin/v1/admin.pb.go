@@ -884,7 +884,7 @@ type StreamFlowsResponse struct {
 	Flows []*Flow                `protobuf:"bytes,1,rep,name=flows,proto3" json:"flows,omitempty"`
 	// How many records, matching or not, were lost since the previous message:
 	// in the kernel, or because this reader was too slow. The first message
-	// counts those that the kernel has lost since the daemon started.
+	// counts those that the kernel lost in the time that the request covers.
 	Lost          uint64 `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -21,8 +22,17 @@ type History struct {
 	added uint64
 	// lost counts records that never got here.
 	lost    uint64
+	losses  []loss // the latest rises of lost
 	changed chan struct{}
 }
+
+type loss struct {
+	noted time.Time
+	total uint64
+}
+
+// keptLosses covers an hour of losses without a break, which are noted once a second.
+const keptLosses = 3600
 
 type ring struct {
 	size    uint64
@@ -49,7 +59,9 @@ func (h *History) Add(flows []*adminv1.Flow, lost uint64) {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.lost += lost
+	if h.lost += lost; lost > 0 {
+		h.losses = append(h.losses[max(0, len(h.losses)-keptLosses):], loss{time.Now(), h.lost})
+	}
 	for _, flow := range flows {
 		record, err := proto.Marshal(flow)
 		if err != nil {
@@ -129,6 +141,18 @@ func (r *Reader) advance() (entries []entry, lost Losses) {
 		r.next[i] = ring.next
 	}
 	return entries, lost
+}
+
+// LostSince returns how many of the upstream losses that r has read were noted after a time.
+func (r *Reader) LostSince(t time.Time) uint64 {
+	r.history.mu.Lock()
+	defer r.history.mu.Unlock()
+	for _, l := range slices.Backward(r.history.losses) {
+		if !l.noted.After(t) {
+			return r.lost - min(l.total, r.lost)
+		}
+	}
+	return r.lost
 }
 
 // Changed is closed once there is news since the last Read.

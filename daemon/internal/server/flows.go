@@ -29,8 +29,19 @@ func (s *adminService) StreamFlows(req *adminv1.StreamFlowsRequest, stream admin
 	for past := true; ; past = false {
 		records, losses := reader.Read()
 		flows := selected(records, func(f *adminv1.Flow) bool { return filter.Flow(f) && !f.Time.AsTime().Before(oldest) })
-		if past && req.Last != nil {
-			flows = flows[max(0, len(flows)-int(*req.Last)):]
+		if past {
+			from := oldest
+			for first := range records {
+				from = slices.MaxFunc([]time.Time{oldest, first.Time.AsTime()}, time.Time.Compare)
+				break
+			}
+			if req.Last != nil && len(flows) > int(*req.Last) {
+				if flows, from = flows[len(flows)-int(*req.Last):], time.Now(); len(flows) > 0 {
+					from = flows[0].Time.AsTime()
+				}
+			}
+			// Losses from before the time that the answer covers are old news.
+			losses.Upstream = reader.LostSince(from)
 		}
 		for lost := losses.Upstream + losses.Overtaken; len(flows) > 0 || lost > 0; lost = 0 {
 			n := min(len(flows), perMessage)
