@@ -36,7 +36,7 @@ func (o *adminOptions) addFlags(f *pflag.FlagSet) {
 }
 
 // serveAdmin runs the admin service, the flow records and the metrics until ctx ends or one fails.
-func serveAdmin(ctx context.Context, o *options, parts server.Admin, metrics *server.Metrics, log *slog.Logger) error {
+func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts server.Admin, metrics *server.Metrics, log *slog.Logger) error {
 	history := flowlog.NewHistory(o.admin.flowHistory)
 	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.Node, Manager: parts.Manager}, history, metrics.CountFlow)
 	if err != nil {
@@ -49,7 +49,6 @@ func serveAdmin(ctx context.Context, o *options, parts server.Admin, metrics *se
 		stop := metrics.Shipper.Start()
 		defer stop()
 	}
-	admin := grpc.NewServer(grpc.WaitForHandlers(true))
 	server.RegisterAdmin(admin, parts, recorder)
 
 	group, ctx := errgroup.WithContext(ctx)

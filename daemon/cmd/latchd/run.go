@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -56,15 +55,14 @@ func run(ctx context.Context, o *options) error {
 
 	parts := server.Admin{Node: o.endpoint.Node, Version: version, Manager: manager, Datapath: dp, Source: src}
 	metrics := server.NewMetrics(parts)
-	// Stopping waits for handlers, which use the datapath.
-	cni := grpc.NewServer(grpc.WaitForHandlers(true), grpc.ChainUnaryInterceptor(metrics.TimeCNI))
+	cni, admin := server.NewServers(metrics)
 	server.RegisterCNI(cni, manager, log)
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
 	group.Go(func() error { names.Run(ctx); return nil })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
-	group.Go(func() error { return serveAdmin(ctx, o, parts, metrics, log) })
+	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics, log) })
 	return group.Wait()
 }
 

@@ -133,19 +133,19 @@ func (m *Manager) Verify() (differences []string, _ error) {
 		return nil, err
 	}
 	m.hooks.Lock()
-	defer m.hooks.Unlock()
 	for _, r := range m.snapshot() {
 		for _, err := range m.unhooked(r) {
 			differences = append(differences, err.Error())
 		}
 	}
+	m.hooks.Unlock()
 	m.mu.Lock()
-	defer m.mu.Unlock()
 	have, err := m.datapath.Read()
+	want := m.interfaces(m.compiler.Tables())
+	m.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
-	want := m.interfaces(m.compiler.Tables())
 	return slices.Concat(differences,
 		differing("addresses", have.Addresses, want.Addresses),
 		differing("endpoints", have.Endpoints, want.Endpoints),

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -32,11 +34,49 @@ func (m *Metrics) Serve(ctx context.Context, address string) error {
 	if err != nil {
 		return fmt.Errorf("serve metrics: %w", err)
 	}
-	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute}
+	server := &http.Server{
+		Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
+		MaxHeaderBytes: maxHeaders, ConnState: (&visitors{from: map[net.Conn]netip.Addr{}}).track,
+	}
 	defer m.retire()
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve metrics: %w", err)
 	}
 	return nil
+}
+
+const (
+	maxVisitors        = 256
+	maxVisitorsPerAddr = 8
+)
+
+// visitors bounds the connections that pods can hold. Those over loopback do
+// not count, so that the kubelet's probes always get in.
+type visitors struct {
+	mu   sync.Mutex
+	from map[net.Conn]netip.Addr
+}
+
+func (v *visitors) track(conn net.Conn, state http.ConnState) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if state == http.StateClosed {
+		delete(v.from, conn)
+	}
+	addr := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()
+	if state != http.StateNew || addr.IsLoopback() {
+		return
+	}
+	same := 0
+	for _, other := range v.from {
+		if other == addr {
+			same++
+		}
+	}
+	if len(v.from) < maxVisitors && same < maxVisitorsPerAddr {
+		v.from[conn] = addr
+	} else {
+		conn.Close()
+	}
 }

@@ -23,10 +23,31 @@ func Serve(ctx context.Context, g *grpc.Server, path string) error {
 	// Calls under way are cut off: their clients must cope with a killed daemon anyway.
 	defer g.Stop()
 	defer context.AfterFunc(ctx, g.Stop)()
-	if err := g.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
+	if err := g.Serve(ownerOnly{listener}); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
 	return nil
+}
+
+// ownerOnly hangs up on other users, in case the socket's mode has been loosened.
+type ownerOnly struct{ net.Listener }
+
+func (l ownerOnly) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil || fromOwner(conn.(*net.UnixConn)) {
+			return conn, err
+		}
+		conn.Close()
+	}
+}
+
+func fromOwner(conn *net.UnixConn) (is bool) {
+	raw, err := conn.SyscallConn()
+	return err == nil && raw.Control(func(fd uintptr) {
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		is = err == nil && (peer.Uid == 0 || int(peer.Uid) == os.Geteuid())
+	}) == nil && is
 }
 
 func listen(path string) (net.Listener, error) {

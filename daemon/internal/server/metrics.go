@@ -33,6 +33,7 @@ type Metrics struct {
 	retired  bool
 	maps     []datapath.MapInfo
 	mapsRead time.Time
+	rested   time.Time // when the next scrape may start
 }
 
 // NewMetrics returns the metrics of a daemon.
@@ -62,8 +63,8 @@ func (m *Metrics) CountFlow(f *adminv1.Flow) {
 	m.records.WithLabelValues(f.Direction, f.Verdict, f.Audit.GetVerdict()).Inc()
 }
 
-// TimeCNI is an interceptor for the CNI service.
-func (m *Metrics) TimeCNI(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
+// timeCNI is an interceptor for the CNI service.
+func (m *Metrics) timeCNI(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	began := time.Now()
 	resp, err := handle(ctx, req)
 	m.cni.WithLabelValues(path.Base(info.FullMethod), status.Code(err).String()).Observe(time.Since(began).Seconds())
@@ -88,6 +89,9 @@ func (m scraped) Collect(out chan<- prometheus.Metric) {
 	if m.retired {
 		return
 	}
+	// Anyone may ask, and a scrape takes the manager's lock. So they get a tenth of the time.
+	time.Sleep(time.Until(m.rested))
+	defer func(began time.Time) { m.rested = time.Now().Add(min(9*time.Since(began), time.Second)) }(time.Now())
 	for _, collect := range []func(sink) error{m.collectStatus, m.collectEndpoints, m.collectMaps} {
 		if err := collect(out); err != nil {
 			out <- prometheus.NewInvalidMetric(prometheus.NewInvalidDesc(err), err)

@@ -1,0 +1,113 @@
+package faults_test
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func TestOnlyRootReachesTheDaemon(t *testing.T) {
+	r := newRig(t)
+	for _, dir := range []string{r.RunDir, r.BPFDir} {
+		must(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+			if info, _ := entry.Info(); info != nil && info.Mode().Perm()&0o077 != 0 && !strings.HasSuffix(path, ".debug") {
+				t.Errorf("%s has the mode %s", path, info.Mode())
+			}
+			return err
+		}))
+	}
+	// Without --metrics-address it listens on those two files alone: no port, and no abstract socket.
+	must(t, r.Do(func() error {
+		for table, listening := range map[string]string{"tcp": " 0A ", "tcp6": " 0A ", "udp": " 07 ", "udp6": " 07 ", "unix": " @"} {
+			if text, err := os.ReadFile("/proc/thread-self/net/" + table); err != nil || strings.Contains(string(text), listening) {
+				return fmt.Errorf("the node has these %s sockets (%w):\n%s", table, err, text)
+			}
+		}
+		return nil
+	}))
+
+	// A pod's user is given the folder, as by a hostPath, and then the socket itself.
+	statusAs := func(uid uint32) lab.Output {
+		cmd := exec.Command(lab.Build(t, lab.Latchctl), "--run-dir", r.RunDir, "status")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: uid}}
+		return r.stranger.ExecCmd(cmd)
+	}
+	const nobody = 65534
+	must(t, errors.Join(os.Chmod(r.lab.Dir, 0o755), os.Chmod(r.RunDir, 0o777)))
+	if out := statusAs(nobody); out.Code <= 0 || !strings.Contains(out.Stderr, "permission denied") {
+		t.Errorf("status as nobody: %s", out)
+	}
+	must(t, os.Chmod(api.AdminSocket(r.RunDir), 0o666))
+	if out := statusAs(nobody); out.Code <= 0 || strings.Contains(out.Stderr, "permission denied") || strings.Contains(out.Stdout, r.Name) {
+		t.Errorf("status as nobody, on an open socket: %s", out)
+	}
+	if out := statusAs(0); out.Code != 0 {
+		t.Errorf("status as root: %s", out)
+	}
+
+	r.Stop()
+	r.expectRefusal(r.RunDir, r.BPFDir, "another user could replace the sockets")
+	must(t, os.Chmod(r.RunDir, 0o755))
+	r.Start()
+	r.expectRecovery()
+}
+
+// get asks for a page on a new connection, which stays open.
+func get(t *testing.T, from *lab.Host, to netip.Addr, page string) (body string, err error) {
+	var conn net.Conn
+	if err := from.Do(func() error {
+		conn, err = net.DialTimeout("tcp", netip.AddrPortFrom(to, 9847).String(), lab.Patience())
+		return err
+	}); err != nil {
+		return "", err
+	}
+	t.Cleanup(func() { conn.Close() })
+	_ = conn.SetDeadline(time.Now().Add(lab.Patience()))
+	fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: node\r\n\r\n", page)
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	var text strings.Builder
+	err = response.Write(&text)
+	return text.String(), err
+}
+
+func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
+	const share = 8
+	r := newRig(t, "--metrics-address=:9847")
+	node, loopback := r.Addr(lab.IPv4), netip.MustParseAddr("127.0.0.1")
+	for range share {
+		page, err := get(t, r.stranger.Host, node, "/metrics")
+		must(t, err)
+		if !strings.Contains(page, "latch_endpoints 3") || strings.Contains(page, "stranger") || strings.Contains(page, "10.244.") {
+			t.Fatalf("the metrics must count the pods, and name none:\n%s", page)
+		}
+	}
+	if _, err := get(t, r.stranger.Host, node, "/metrics"); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("a connection past the pod's share: %v, want it closed at once", err)
+	}
+	if page, err := get(t, r.server.Host, node, "/debug/pprof/"); err != nil || !strings.Contains(page, "404") {
+		t.Errorf("another pod, asking for another page: %q, %v", page, err)
+	}
+	for range 2 * share {
+		_, err := get(t, r.Host, loopback, "/healthz")
+		must(t, err)
+	}
+	r.expectRecovery()
+}
