@@ -10,9 +10,12 @@ import (
 	"testing"
 
 	cnitypes "github.com/containernetworking/cni/pkg/types"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/latch-policy/latch/api"
+	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
@@ -174,4 +177,28 @@ func TestALatePublicationFailsNoAddAndMissesANamesake(t *testing.T) {
 	if write := proxy.seen("status")[0]; write.status == http.StatusOK || conditionOf(namesake.stored(), api.PodCondition) != nil {
 		t.Errorf("the write %+v left the namesake with %+v", write, namesake.stored().Status.Conditions)
 	}
+}
+
+func TestARepeatedAddPublishesNothing(t *testing.T) {
+	node := newNode(t, lab.New(t))
+	proxy := interpose(t, node)
+	node.Start("--check-interval=1h")
+	web := startPod(t, node, newNamespace(t), "web")
+	// ptp refuses a second ADD, so this is the plugin's call alone.
+	conn, err := grpc.NewClient("unix:"+api.CNISocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	must(t, err)
+	defer conn.Close()
+	// On a slow machine the first ADD may have given up on its write, and left it to the next.
+	lab.Eventually(t, func() error {
+		before := len(proxy.seen("status"))
+		_, err := cniv1.NewCNIServiceClient(conn).Add(t.Context(), &cniv1.AddRequest{
+			Network: lab.NetworkName, Attachment: &cniv1.Attachment{ContainerId: web.Runtime.ContainerID, Ifname: "eth0"},
+			Netns: web.NetNS, PodNamespace: web.Object.Namespace, PodName: "web",
+		})
+		if after := len(proxy.seen("status")); err == nil && (before == 0 || after > before) {
+			return fmt.Errorf("a repeated ADD took the writes from %d to %d", before, after)
+		}
+		return err
+	})
+	awaitPublished(t, web)
 }

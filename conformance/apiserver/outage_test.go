@@ -3,13 +3,17 @@
 package apiserver
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
+	"net"
+	"net/http"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
@@ -89,4 +93,55 @@ func TestAHungAPIServerIsNoticed(t *testing.T) {
 	awaitHealthy(t, node)
 	admitToDB(t, shop, fromWeb)
 	eventually(t, lab.Deny(web, db, http81))
+}
+
+// compact has etcd forget its history, so that no watch can go on from where it was.
+func compact(t *testing.T, revision string) {
+	t.Helper()
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(_ context.Context, network, address string) (conn net.Conn, err error) {
+		err = planeHost.Do(func() error { conn, err = net.Dial(network, address); return err })
+		return conn, err
+	}}}
+	response, err := client.Post(controlplane.EtcdURL+"/v3/kv/compaction", "application/json", strings.NewReader(`{"revision": "`+revision+`"}`))
+	must(t, err)
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		t.Fatalf("compact etcd: %s", response.Status)
+	}
+}
+
+func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
+	l, shop := lab.New(t), newNamespace(t)
+	here, there := newNode(t, l), startNode(t, l)
+	proxy := interpose(t, here)
+	here.Start()
+	admitToDB(t, shop, fromWeb)
+	db, web, stranger := startPod(t, here, shop, "db"), startPod(t, there, shop, "web"), startPod(t, there, shop, "stranger")
+	guest := startPod(t, there, shop, "guest")
+	eventually(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	traffic := lab.NewTraffic(t)
+	traffic.KeepBusy(lab.Hold(t, web, db, lab.IPv4, http80))
+	traffic.Allow(t, web, db, lab.UDP(80))
+	traffic.Forbid(t, stranger, db, lab.UDP(80))
+	during := func(change func()) {
+		mend := proxy.cut()
+		awaitStale(t, here)
+		change()
+		traffic.Flow(t)
+		mend()
+	}
+
+	during(func() { guest.patch(`metadata: {labels: {app: web}}`) })
+	eventually(t, lab.Allow(guest, db, http80))
+	awaitHealthy(t, here)
+
+	// With the history gone, only a new list can show that the pod was deleted.
+	during(func() {
+		guest.deleteObject()
+		stranger.patch(`metadata: {labels: {edited: "yes"}}`)
+		compact(t, stranger.stored().ResourceVersion)
+	})
+	eventually(t, lab.Deny(guest, db, http80))
+	awaitHealthy(t, here)
+	traffic.Stop(t)
 }

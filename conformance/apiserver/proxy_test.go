@@ -16,6 +16,7 @@ import (
 	"path"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"k8s.io/client-go/rest"
@@ -27,6 +28,8 @@ import (
 // what the watches of pods and namespaces deliver, or the daemon's writes.
 type proxy struct {
 	watches, writes sync.RWMutex
+	server          *httptest.Server
+	severed         atomic.Bool
 
 	mu        sync.Mutex
 	exchanges []exchange
@@ -50,6 +53,9 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	forward.FlushInterval, forward.ModifyResponse, forward.ErrorLog = -1, p.observe, log.New(io.Discard, "", 0)
 
 	server := &httptest.Server{Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if p.severed.Load() {
+			panic(http.ErrAbortHandler)
+		}
 		if r.Method != http.MethodGet {
 			// A write that is under way arrives even if its sender gives up.
 			body, _ := io.ReadAll(r.Body)
@@ -65,6 +71,7 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 		server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
+	p.server = server
 	server.Start()
 	t.Cleanup(func() { _ = server.Config.Close() })
 
@@ -72,6 +79,13 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	must(t, os.WriteFile(node.Kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
   contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: "`+server.URL+`"}}]}`), 0o600))
 	return p
+}
+
+// cut breaks every connection, and each new one until mend is called.
+func (p *proxy) cut() (mend func()) {
+	p.severed.Store(true)
+	p.server.CloseClientConnections()
+	return func() { p.severed.Store(false) }
 }
 
 func (p *proxy) observe(r *http.Response) error {

@@ -27,7 +27,8 @@ const (
 	// Masters is the group whose members may do anything.
 	Masters = "system:masters"
 
-	etcdURL      = "http://127.0.0.1:2379"
+	// EtcdURL is where etcd listens, inside the control plane's namespace.
+	EtcdURL      = "http://127.0.0.1:2379"
 	startTimeout = 3 * time.Minute
 )
 
@@ -84,7 +85,7 @@ func Start(opts Options) (*ControlPlane, error) {
 		return nil, fmt.Errorf("make the control plane's keys: %w", err)
 	}
 	c.etcd, err = c.spawn("etcd", "--data-dir", filepath.Join(opts.Dir, "etcd"),
-		"--listen-client-urls", etcdURL, "--advertise-client-urls", etcdURL)
+		"--listen-client-urls", EtcdURL, "--advertise-client-urls", EtcdURL)
 	if err == nil {
 		err = c.StartAPIServer()
 	}
@@ -127,7 +128,7 @@ func (c *ControlPlane) StartAPIServer(flags ...string) (err error) {
 		services = append(services, cidr.String())
 	}
 	c.apiServer, err = c.spawn("kube-apiserver", slices.Concat([]string{
-		"--etcd-servers=" + etcdURL,
+		"--etcd-servers=" + EtcdURL,
 		"--bind-address=" + c.opts.Address.String(),
 		"--advertise-address=" + c.opts.Address.String(),
 		"--service-cluster-ip-range=" + strings.Join(services, ","),
