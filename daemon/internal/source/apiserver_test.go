@@ -90,6 +90,7 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	objects, served := s.objects[resource]
 	_, hasCRD := s.objects[clusterPolicies]
+	_, hasLegacy := s.objects[legacyResources[0]]
 	failure := s.failures[resource]
 	if resource == "events" {
 		s.events++
@@ -99,6 +100,8 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case failure != 0:
 		w.WriteHeader(failure)
+	case resource == clusterPolicyGroup && hasLegacy:
+		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1alpha1"}]}`)
 	case resource == clusterPolicyGroup && hasCRD:
 		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1beta1"}]}`)
 	case !served:

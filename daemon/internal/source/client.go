@@ -49,7 +49,7 @@ func newClient(cfg *rest.Config) (*client, error) {
 
 	cfg = rest.CopyConfig(cfg)
 	cfg.QPS, cfg.Burst, cfg.Timeout = clientQPS, clientBurst, 0
-	cfg.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	cfg.NegotiatedSerializer = trimmingCodecs{serializer.NewCodecFactory(scheme).WithoutConversion()}
 	cfg.WarningHandler = rest.NoWarnings{}
 	if cfg.UserAgent == "" {
 		cfg.UserAgent = rest.DefaultKubernetesUserAgent()
@@ -135,7 +135,7 @@ func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 			continue
 		case apierrors.IsForbidden(err):
 			// Rights are checked first, and nobody needs them to a kind that is not there.
-			if maybe, err := c.mayHaveCRD(ctx); err == nil && !maybe {
+			if maybe, _, err := c.discover(ctx); err == nil && !maybe {
 				return nil, nil
 			}
 		}
@@ -152,17 +152,19 @@ func (r resource) probe(ctx context.Context) error {
 	return nil
 }
 
-// mayHaveCRD asks discovery, which is cheap and as a rule needs no rights.
-func (c *client) mayHaveCRD(ctx context.Context) (bool, error) {
+// discover says whether the cluster may have the CRD, and whether it has an
+// older one. Discovery is cheap, and as a rule needs no rights.
+func (c *client) discover(ctx context.Context) (maybe, legacy bool, err error) {
 	var group metav1.APIGroup
-	err := c.clusterPolicy[0].Get().AbsPath("/apis", clusterPolicyGroup).Timeout(heartbeatTimeout).MaxRetries(0).Do(ctx).Into(&group)
+	err = c.clusterPolicy[0].Get().AbsPath("/apis", clusterPolicyGroup).Timeout(heartbeatTimeout).MaxRetries(0).Do(ctx).Into(&group)
 	switch {
 	case apierrors.IsNotFound(err):
-		return false, nil
+		return false, false, nil
 	case apierrors.IsForbidden(err):
-		return true, nil
+		return true, false, nil
 	}
-	return slices.ContainsFunc(group.Versions, func(v metav1.GroupVersionForDiscovery) bool {
-		return slices.Contains(clusterPolicyVersions, v.Version)
-	}), err
+	for _, v := range group.Versions {
+		maybe, legacy = maybe || slices.Contains(clusterPolicyVersions, v.Version), legacy || v.Version == legacyVersion
+	}
+	return maybe, legacy, err
 }

@@ -1,9 +1,11 @@
 package source
 
 import (
+	"cmp"
 	"fmt"
 	"hash/maphash"
 	"maps"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -33,31 +35,29 @@ func (e *entry) DeepCopyObject() runtime.Object   { return new(*e) }
 // common: replicas' labels are most of a large cluster's memory.
 type converter struct {
 	strings map[string]string
-	labels  map[uint64]labels.Set
-	seed    maphash.Seed
+	// replicas has one pod of each workload, for the next to share with.
+	replicas map[uint64]*cluster.Pod
+	seed     maphash.Seed
 }
 
-// maxShared bounds a converter's tables, which start afresh when they are full.
-const maxShared = 1 << 14
+// maxShared bounds a converter's strings, which start afresh when there are so many.
+const maxShared = 1 << 15
 
 func newConverter() *converter {
-	return &converter{strings: map[string]string{}, labels: map[uint64]labels.Set{}, seed: maphash.MakeSeed()}
+	return &converter{strings: map[string]string{}, replicas: map[uint64]*cluster.Pod{}, seed: maphash.MakeSeed()}
 }
 
 func (c *converter) convert(object any) *entry {
 	switch in := object.(type) {
-	case *entry:
-		return in
 	case *corev1.Pod:
 		pod := cluster.FromPod(in)
-		pod.Namespace, pod.Node, pod.Workload = c.share(pod.Namespace), c.share(pod.Node), c.share(pod.Workload)
-		pod.Labels = c.shareLabels(pod.Labels)
+		c.sharePod(pod)
 		return &entry{key: pod.Key, model: model{pod: pod}}
 	case *corev1.Namespace:
 		return &entry{key: cluster.Key{Name: in.Name}, model: model{namespace: cluster.FromNamespace(in)}}
 	case *corev1.Node:
 		node := cluster.FromNode(in)
-		node.Labels = c.shareLabels(node.Labels)
+		node.Labels = c.shareLabels(node.Labels, nil)
 		return &entry{key: cluster.Key{Name: in.Name}, model: model{node: node}}
 	case *networkingv1.NetworkPolicy:
 		return policyEntry(cluster.FromNetworkPolicy(in))
@@ -89,24 +89,50 @@ func (c *converter) share(s string) string {
 	return s
 }
 
-func (c *converter) shareLabels(set labels.Set) labels.Set {
+func (c *converter) workloadOf(pod *cluster.Pod) uint64 {
+	return maphash.Comparable(c.seed, [2]string{pod.Namespace, pod.Workload})
+}
+
+func (c *converter) sharePod(pod *cluster.Pod) {
+	workload := c.workloadOf(pod)
+	replica := cmp.Or(c.replicas[workload], &cluster.Pod{})
+	pod.Namespace, pod.Node = c.share(pod.Namespace), c.share(pod.Node)
+	pod.Labels = c.shareLabels(pod.Labels, replica.Labels)
+	if pod.Workload == replica.Workload {
+		pod.Workload = replica.Workload
+	}
+	if slices.Equal(pod.Ports, replica.Ports) {
+		pod.Ports = replica.Ports
+	}
+	if !pod.Terminating {
+		c.replicas[workload] = pod
+	}
+}
+
+// forget takes note that a pod, if it is one, has gone.
+func (c *converter) forget(pod *cluster.Pod) {
+	if pod == nil {
+		return
+	}
+	if workload := c.workloadOf(pod); c.replicas[workload] != nil && c.replicas[workload].Key == pod.Key {
+		delete(c.replicas, workload)
+	}
+}
+
+// shareLabels returns set, made of as much of like as it can.
+func (c *converter) shareLabels(set, like labels.Set) labels.Set {
 	if len(set) == 0 {
 		return nil
 	}
-	var hash uint64
-	for key, value := range set {
-		hash += maphash.Comparable(c.seed, [2]string{key, value})
-	}
-	if shared := c.labels[hash]; maps.Equal(shared, set) {
-		return shared
-	}
-	if len(c.labels) >= maxShared {
-		clear(c.labels)
+	if maps.Equal(set, like) {
+		return like
 	}
 	shared := make(labels.Set, len(set))
 	for key, value := range set {
-		shared[c.share(key)] = c.share(value)
+		if like[key] == value {
+			value = like[key]
+		}
+		shared[c.share(key)] = value
 	}
-	c.labels[hash] = shared
 	return shared
 }

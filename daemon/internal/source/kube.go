@@ -32,6 +32,7 @@ type Kube struct {
 	next, current *batch
 	synced        bool
 	silence       outage
+	legacy        []string // problems
 }
 
 type batch struct {
@@ -174,7 +175,7 @@ func (k *Kube) Status() Status {
 	}
 	slices.Sort(status.Problems)
 	slices.Sort(faults)
-	status.Problems = append(status.Problems, faults...)
+	status.Problems = slices.Concat(status.Problems, k.legacy, faults)
 	return status
 }
 

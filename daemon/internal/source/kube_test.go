@@ -1,12 +1,15 @@
 package source
 
 import (
+	"context"
 	"fmt"
 	"log/slog"
 	"net/http"
 	"reflect"
 	"runtime"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -159,6 +162,39 @@ func TestKubeReportsAPolicyThatItDoesNotUnderstand(t *testing.T) {
 	server.send("networkpolicies", "DELETED", odd)
 	r.next("[-policy shop/p]")
 	eventually(t, "the source is healthy", r.healthy)
+}
+
+func TestKubeReportsAdminNetworkPolicies(t *testing.T) {
+	server := newScriptedServer(t, true)
+	server.set("adminnetworkpolicies", `"metadata": {"name": "old-guard"}`)
+	server.fail("baselineadminnetworkpolicies", http.StatusForbidden)
+	r := server.follow(t)
+	r.next("[]")
+	eventually(t, "both are reported", func() bool {
+		return r.hasProblem("has adminnetworkpolicies, such as old-guard") && r.hasProblem("may have baselineadminnetworkpolicies")
+	})
+
+	server.set("adminnetworkpolicies")
+	server.fail("baselineadminnetworkpolicies", 0)
+	if problems := r.Source.(*Kube).client.findLegacyPolicies(t.Context()); problems != nil {
+		t.Errorf("with a CRD and no objects: %q", problems)
+	}
+}
+
+func TestKubeStopsWhileItWaitsToListAgain(t *testing.T) {
+	usual := backoff
+	backoff.Duration, backoff.Cap = time.Hour, time.Hour
+	t.Cleanup(func() { backoff = usual })
+	server := newScriptedServer(t, true)
+	server.fail("pods", http.StatusTooManyRequests)
+	kube, err := NewKube(&rest.Config{Host: server.URL}, slog.New(slog.DiscardHandler))
+	must(t, err)
+	ctx, stop := context.WithCancel(t.Context())
+	var stopped atomic.Bool
+	go func() { stopped.Store(kube.Run(ctx, func(cluster.Update) {}) == nil) }()
+	eventually(t, "the refusal is reported", func() bool { return !kube.Status().StaleSince.IsZero() })
+	stop()
+	eventually(t, "Run has returned", stopped.Load)
 }
 
 func TestSnapshotReadsEveryPageOfEveryKind(t *testing.T) {

@@ -3,6 +3,7 @@ package source
 import (
 	"time"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
@@ -14,7 +15,7 @@ type store struct {
 	kind      string
 	converter *converter
 
-	// These are guarded by kube.mu.
+	// These are written under kube.mu, and only for the reflector, which so may read them without.
 	objects map[cluster.Key]model
 	faults  map[cluster.Key]string
 	listed  bool
@@ -29,13 +30,26 @@ type outage struct {
 
 // Transformer keeps a streaming list slim while the reflector collects it.
 func (s *store) Transformer() cache.TransformFunc {
-	return func(object any) (any, error) { return s.converter.convert(object), nil }
+	return func(object any) (any, error) { return s.convert(object), nil }
+}
+
+// convert gives an unchanged object its present model, so that a second list
+// neither doubles the memory nor has much to compare under the lock.
+func (s *store) convert(object any) *entry {
+	if e, ok := object.(*entry); ok {
+		return e
+	}
+	e := s.converter.convert(object)
+	if old := s.objects[e.key]; old.equal(e.model) {
+		e.model = old
+	}
+	return e
 }
 
 func (s *store) Add(object any) error { return s.Update(object) }
 
 func (s *store) Update(object any) error {
-	e := s.converter.convert(object)
+	e := s.convert(object)
 	s.kube.mu.Lock()
 	defer s.kube.mu.Unlock()
 	s.set(e)
@@ -43,22 +57,31 @@ func (s *store) Update(object any) error {
 }
 
 func (s *store) Delete(object any) error {
-	return s.Update(&entry{key: s.converter.convert(object).key})
+	gone, err := meta.Accessor(object)
+	if err != nil {
+		return err
+	}
+	return s.Update(&entry{key: cluster.Key{Namespace: gone.GetNamespace(), Name: gone.GetName()}})
 }
 
 func (s *store) Replace(objects []any, _ string) error {
-	s.kube.mu.Lock()
-	defer s.kube.mu.Unlock()
 	present := make(map[cluster.Key]bool, len(objects))
+	var changed []*entry
 	for _, object := range objects {
-		e := s.converter.convert(object)
-		present[e.key] = true
-		s.set(e)
+		e := s.convert(object)
+		if present[e.key] = true; e.policy != nil || e.model != s.objects[e.key] {
+			changed = append(changed, e)
+		}
 	}
 	for key := range s.objects {
 		if !present[key] {
-			s.set(&entry{key: key})
+			changed = append(changed, &entry{key: key})
 		}
+	}
+	s.kube.mu.Lock()
+	defer s.kube.mu.Unlock()
+	for _, e := range changed {
+		s.set(e)
 	}
 	s.listed = true
 	s.kube.endOutage(&s.outage)
@@ -78,11 +101,12 @@ func (s *store) set(e *entry) {
 		s.kube.log.Warn("policy is not enforced as written", "policy", id.String(), "error", e.fault)
 		s.kube.Warn(e.policy, e.fault)
 	}
-	if old.equal(e.model) {
+	if old == e.model {
 		return
 	}
 	if e.model == (model{}) {
 		delete(s.objects, e.key)
+		s.converter.forget(old.pod)
 	} else {
 		s.objects[e.key] = e.model
 	}

@@ -86,7 +86,7 @@ func (k *Kube) newReflector(ctx context.Context, r resource) *cache.Reflector {
 		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (_ runtime.Object, err error) {
 			list := &internalversion.List{}
 			list.ResourceVersion, err = r.list(ctx, func(object runtime.Object) {
-				list.Items = append(list.Items, s.converter.convert(object))
+				list.Items = append(list.Items, s.convert(object))
 			})
 			return list, err
 		},
@@ -96,7 +96,22 @@ func (k *Kube) newReflector(ctx context.Context, r resource) *cache.Reflector {
 	}
 	return cache.NewReflectorWithOptions(source, nil, s, cache.ReflectorOptions{
 		Name: r.plural, TypeDescription: r.kind, Logger: new(klog.FromContext(ctx)), Backoff: new(backoff),
+		Clock: hastyClock{ctx: ctx},
 	})
+}
+
+// hastyClock ends its waits with ctx. Between tries at a streaming list a
+// reflector heeds only its clock, which would hold up the daemon's exit.
+type hastyClock struct {
+	clock.RealClock
+	ctx context.Context
+}
+
+func (c hastyClock) After(d time.Duration) <-chan time.Time {
+	over := make(chan time.Time)
+	ctx, cancel := context.WithTimeout(c.ctx, d)
+	context.AfterFunc(ctx, func() { cancel(); close(over) })
+	return over
 }
 
 // watch notes failures that the reflector would retry without a word.
@@ -123,13 +138,21 @@ func (k *Kube) watch(ctx context.Context, r resource, opts metav1.ListOptions) (
 // heartbeat tells a silent API server from a quiet cluster, which look alike
 // to a watch. Its question also finds the CRD when that arrives.
 func (k *Kube) heartbeat(ctx context.Context) {
-	for heard := time.Now(); ; {
-		maybe, err := k.client.mayHaveCRD(ctx)
+	for heard, sinceLegacy := time.Now(), 0; ; {
+		maybe, legacy, err := k.client.discover(ctx)
 		if ctx.Err() != nil {
 			return
 		}
 		if maybe {
 			signal(k.crdSeen)
+		}
+		if legacy {
+			if sinceLegacy++; sinceLegacy%heartbeatsPerLegacyCheck == 1 {
+				k.noteLegacyPolicies(k.client.findLegacyPolicies(ctx))
+			}
+		} else if err == nil {
+			sinceLegacy = 0
+			k.noteLegacyPolicies(nil)
 		}
 		k.mu.Lock()
 		if err == nil {
