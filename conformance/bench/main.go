@@ -19,6 +19,9 @@ type part struct {
 
 var parts = []part{
 	{"add", measureAdd},
+	{"memory", memoryRows},
+	{"scale", scaleRows},
+	{"apiserver", apiServerRows},
 }
 
 var (

@@ -188,6 +188,9 @@ func ready(client *http.Client, url string) error {
 	return nil
 }
 
+// APIServerPid returns the process id of the API server that was last started.
+func (c *ControlPlane) APIServerPid() int { return c.apiServer.Pid }
+
 // StopAPIServer kills the API server and leaves etcd running.
 func (c *ControlPlane) StopAPIServer() { c.apiServer.kill() }
 
