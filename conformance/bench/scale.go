@@ -125,7 +125,10 @@ func measureScale(t lab.T, s bigcluster.Size) (f scaleFigures) {
 		f.clusterPolicy = r.edit(size(50, 2), false, func(_ *bigcluster.Pod, version int) runtime.Object {
 			return bigcluster.ClusterPolicies(version)[0]
 		})
-		f.broad = r.edit(size(10, 2), false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Broad(pod, version) })
+		for range size(10, 2) {
+			f.broad = append(f.broad, r.edit(1, false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Broad(pod, version) })...)
+			r.node.Status() // ends the rest that a tenant has after a costly change
+		}
 	})
 	r.check()
 	f.enormous, f.addBesideEnormous = r.addBesideEnormous()
@@ -143,6 +146,7 @@ func (r *rig) addBesideEnormous() (refusals, adds sample) {
 	other := r.pods[slices.IndexFunc(r.cluster.Locals, func(p *bigcluster.Pod) bool { return p.Object().Namespace != tenant.Object().Namespace })]
 	for range size(5, 1) {
 		// One refused version has the same rules as the next, so a small one goes between.
+		r.node.Status()
 		r.editPolicies(1)
 		refusals = append(refusals, r.edit(1, false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Enormous(pod, version) })...)
 	}

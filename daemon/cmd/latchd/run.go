@@ -60,6 +60,7 @@ func run(ctx context.Context, o *options) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
+	group.Go(func() error { tuneMemory(ctx, manager.Started()); return nil })
 	group.Go(func() error { names.Run(ctx); return nil })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
 	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics, log) })

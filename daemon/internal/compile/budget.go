@@ -23,7 +23,9 @@ func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
 const (
 	stepsPerRule  = 4 // and for each of its peers
 	stepsPerMatch = 2
-	minSteps      = 1 << 23
+	// For Costly, a write to the kernel counts as this many steps.
+	stepsPerWrite, costlySteps = 32, 1 << 19
+	minSteps                   = 1 << 23
 )
 
 func shareOf(budget int) cost { return cost{rows: budget / 2, steps: max(32*budget, minSteps)} }
@@ -31,6 +33,16 @@ func shareOf(budget int) cost { return cost{rows: budget / 2, steps: max(32*budg
 // Refused returns the policies that did not fit. Each stays so until it is changed.
 func (c *Compiler) Refused() []cluster.Key {
 	return slices.SortedFunc(maps.Keys(c.refused), compareKeys)
+}
+
+// Costly returns the namespaces for which the last update took much work.
+func (c *Compiler) Costly() (namespaces []string) {
+	for namespace, steps := range c.effort {
+		if namespace != "" && steps > costlySteps {
+			namespaces = append(namespaces, namespace)
+		}
+	}
+	return namespaces
 }
 
 func compareKeys(a, b cluster.Key) int {
@@ -47,6 +59,7 @@ func (c *Compiler) charge(tenant string, amount cost) {
 	if tenant == "" {
 		return
 	}
+	c.effort[tenant] += max(amount.steps, 0) + stepsPerWrite*max(amount.rows, -amount.rows)
 	sum := c.spent[tenant].plus(amount)
 	if c.spent[tenant] = sum; sum == (cost{}) {
 		delete(c.spent, tenant)

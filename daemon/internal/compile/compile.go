@@ -41,6 +41,8 @@ type Compiler struct {
 	unfilled                  map[*ruleSet]bool
 	unsettled                 map[*selector]bool // may have come into use or gone out of it
 	reassigned, limitsChanged bool
+	effort                    map[string]int // in steps, by namespace
+	fresh                     []*portTable   // whose rows are not in change yet
 	scratch                   hasher
 }
 
@@ -64,6 +66,7 @@ func New(salt Salt, budget int) *Compiler {
 		headcount:  map[string]int{},
 		lowered:    map[string]int{},
 		waiting:    map[string]map[netip.Addr]bool{},
+		effort:     map[string]int{},
 		unfilled:   map[*ruleSet]bool{},
 		unsettled:  map[*selector]bool{},
 	}
@@ -74,6 +77,7 @@ func New(salt Salt, budget int) *Compiler {
 func (c *Compiler) Update(state *cluster.State) tables.Tables {
 	changes := state.TakeChanges()
 	c.change, c.reassigned, c.limitsChanged = tables.New(), false, false
+	clear(c.effort)
 
 	for key, before := range changes.Policies {
 		delete(c.digests, before)
@@ -87,6 +91,7 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 	c.learn(state, changes.Resolved)
 	maps.DeleteFunc(c.lowered, func(namespace string, _ int) bool { return c.waiting[namespace] == nil })
 
+	c.writeFresh()
 	change := c.change
 	c.change = tables.Tables{}
 	return change
@@ -113,7 +118,9 @@ func (c *Compiler) Tables() tables.Tables {
 	t := tables.New()
 	maps.Copy(t.Addresses, c.bindings)
 	for _, table := range c.portTables {
-		maps.Copy(t.Ports, table.rows)
+		for _, r := range table.rows {
+			t.Ports[r.key] = r.row
+		}
 	}
 	for _, set := range c.ruleSets {
 		for id, table := range set.peers {

@@ -10,11 +10,17 @@ import (
 
 // portTable is what some rules of a rule set say about every protocol and port.
 type portTable struct {
-	rows  map[tables.PortKey]tables.Row
-	set   *ruleSet
-	users int
+	rows    []portRow
+	written bool
+	set     *ruleSet
+	users   int
 	// Each user costs a step for each rule, and the table one for each port.
 	rules, ports int
+}
+
+type portRow struct {
+	key tables.PortKey
+	row tables.Row
 }
 
 // span is a half-open range of points, a point being protocol<<16 | port.
@@ -57,9 +63,7 @@ func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.Name
 		}
 		c.portTables[id] = table
 		c.spend(set, cost{len(table.rows), stepsPerRule * table.ports})
-		for key, row := range table.rows {
-			write(c.change.Ports, key, row)
-		}
+		c.fresh = append(c.fresh, table)
 	}
 	table.users++
 	c.spend(set, cost{steps: table.rules})
@@ -75,13 +79,27 @@ func (c *Compiler) release(id tables.PortTable) {
 	if table.users--; table.users == 0 {
 		delete(c.portTables, id)
 		c.spend(table.set, cost{len(table.rows), stepsPerRule * table.ports}.back())
-		for key := range table.rows {
-			write(c.change.Ports, key, tables.Row{})
+		if table.written {
+			for _, r := range table.rows {
+				write(c.change.Ports, r.key, tables.Row{})
+			}
 		}
+		table.rows = nil
 	}
 }
 
-func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []cluster.NamedPort) map[tables.PortKey]tables.Row {
+// writeFresh comes last in an update, since a refusal discards many tables.
+func (c *Compiler) writeFresh() {
+	for _, table := range c.fresh {
+		table.written = true
+		for _, r := range table.rows {
+			write(c.change.Ports, r.key, r.row)
+		}
+	}
+	c.fresh = nil
+}
+
+func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []cluster.NamedPort) []portRow {
 	base := tables.EmptyRow
 	var spans []span
 	for _, i := range rules {
@@ -102,15 +120,16 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []clus
 		}
 	}
 
-	rows := map[tables.PortKey]tables.Row{}
+	var rows []portRow
 	if base != tables.EmptyRow {
-		rows[tables.PortKey{Table: id}] = base
+		rows = append(rows, portRow{tables.PortKey{Table: id}, base})
 	}
 	for _, s := range flatten(spans, base) {
 		for s.row != base && s.start < s.end {
 			// The largest aligned block that starts here and fits.
 			free := min(bits.TrailingZeros32(s.start), bits.Len32(s.end-s.start)-1)
-			rows[tables.PortKey{Table: id, Protocol: uint8(s.start >> 16), Port: uint16(s.start), Bits: uint8(pointBits - free)}] = s.row
+			key := tables.PortKey{Table: id, Protocol: uint8(s.start >> 16), Port: uint16(s.start), Bits: uint8(pointBits - free)}
+			rows = append(rows, portRow{key, s.row})
 			s.start += 1 << free
 		}
 	}

@@ -159,6 +159,7 @@ func (c *Compiler) search(state *cluster.State, selectors []*selector, found map
 				if s.selects(ns, pod, addr) {
 					found[addr] = true
 					steps += stepsPerMatch
+					c.effort[s.payer] += stepsPerWrite
 				}
 				work(s, steps)
 			})

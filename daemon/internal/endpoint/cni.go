@@ -137,6 +137,7 @@ func (m *Manager) awaitPod(ctx context.Context, id cluster.PodID) (*cluster.Pod,
 			return nil, err
 		}
 	}
+	m.wake(id.Namespace)
 	// A manifest need not have a UID, nor a runtime give one.
 	wanted := func(pod *cluster.Pod) bool {
 		return pod != nil && (pod.UID == id.UID || pod.UID == "" || id.UID == "")

@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -28,9 +27,6 @@ func (m *Manager) Ready() error {
 
 // Started is closed once Ready returns nil.
 func (m *Manager) Started() <-chan struct{} { return m.ready }
-
-// Flush returns once every change that has reached this machine has been applied.
-func (m *Manager) Flush(ctx context.Context) error { return m.source.Flush(ctx) }
 
 // Status is the manager's health.
 type Status struct {

@@ -61,6 +61,7 @@ type Manager struct {
 	unsure   bool                     // the kernel may differ from what was last compiled
 	problems map[string]error         // by the job that failed
 	refused  map[*cluster.Policy]bool // policies that have been reported as too large
+	resting  map[string]*rest         // by namespace
 	adopted  uint64
 	repairs  uint64
 }
@@ -78,6 +79,7 @@ func New(config Config, src source.Source, dp *datapath.Datapath, log *slog.Logg
 		learning: map[string]bool{},
 		unsaved:  map[string]bool{},
 		telling:  map[string]bool{},
+		resting:  map[string]*rest{},
 		unsure:   true,
 		problems: map[string]error{},
 	}
@@ -101,6 +103,7 @@ func storeIn(runDir string) store { return store(filepath.Join(runDir, "endpoint
 
 // Run follows the source and looks after the node until ctx ends.
 func (m *Manager) Run(ctx context.Context) error {
+	defer m.forgetRests()
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return m.source.Run(ctx, m.apply) })
 	repeat := func(interval time.Duration, job func()) {
@@ -124,17 +127,11 @@ func (m *Manager) Run(ctx context.Context) error {
 // apply takes a change from the source.
 func (m *Manager) apply(update cluster.Update) {
 	m.mu.Lock()
-	m.state.Apply(update)
 	first := !m.loaded
-	m.loaded = true
-	if !first {
-		for _, pod := range update.Pods {
-			if m.state.HasSandbox(pod) {
-				m.rememberPods(update)
-				break
-			}
-		}
-		_ = m.write(false) // noted, and tried again by check
+	if m.loaded = true; first {
+		m.state.Apply(update)
+	} else {
+		m.take(update)
 	}
 	m.mu.Unlock()
 	if first {

@@ -33,9 +33,9 @@ func (c *client) findLegacyPolicies(ctx context.Context) (problems []string) {
 		switch {
 		case apierrors.IsNotFound(err):
 		case err != nil:
-			problems = append(problems, printable(fmt.Sprintf("the cluster may have %s (%v): %s", resource, err, advice)))
+			problems = append(problems, Printable(fmt.Sprintf("the cluster may have %s (%v): %s", resource, err, advice)))
 		case len(list.Items) > 0:
-			problems = append(problems, printable(fmt.Sprintf("the cluster has %s, such as %s: %s", resource, list.Items[0].Name, advice)))
+			problems = append(problems, Printable(fmt.Sprintf("the cluster has %s, such as %s: %s", resource, list.Items[0].Name, advice)))
 		}
 	}
 	return problems
