@@ -5,11 +5,13 @@ RELEASE := $(shell sed -n 's/^appVersion: //p' install/chart/Chart.yaml)
 VERSION ?= $(RELEASE)$(addprefix +,$(shell git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null))
 PROGRAMS := ./plugins/latch ./daemon/cmd/latchd ./daemon/cmd/latchctl ./install/cmd/latch-install
 LDFLAGS := -s -w -X main.version=$(VERSION)
+# gRPC's tracing page uses templates, which make the linker keep every method: 5 MiB of latchd.
+TAGS := -tags grpcnotrace
 
 .PHONY: build demo test generate vet lint
 
 build:
-	go build -ldflags '$(LDFLAGS)' -o bin/ $(PROGRAMS)
+	go build $(TAGS) -ldflags '$(LDFLAGS)' -o bin/ $(PROGRAMS)
 
 demo:
 	@go run ./conformance/demo
@@ -94,7 +96,7 @@ dist: image chart
 programs:
 	for arch in $(ARCHES); do \
 		GOOS=linux GOARCH=$$arch GOAMD64=v1 GOARM64=v8.0 \
-			go build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o dist/$$arch/ $(PROGRAMS) || exit; \
+			go build $(TAGS) -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o dist/$$arch/ $(PROGRAMS) || exit; \
 	done
 
 # PUSH=1 pushes IMAGE instead of writing dist/latch.tar.

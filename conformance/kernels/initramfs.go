@@ -83,7 +83,7 @@ func buildTest(ctx context.Context, pkg, dir string) error {
 
 // buildPrograms builds what a lab would otherwise build for itself: a guest has no Go.
 func buildPrograms(ctx context.Context, dir string) error {
-	build := []string{"build", "-buildvcs=false", "-ldflags=-s -w", "-o", dir + "/", lab.Latch, lab.Latchd, lab.Latchctl}
+	build := []string{"build", "-tags=grpcnotrace", "-buildvcs=false", "-ldflags=-s -w", "-o", dir + "/", lab.Latch, lab.Latchd, lab.Latchctl}
 	return goTool(ctx, append(build, lab.ReferencePlugins...)...)
 }
 

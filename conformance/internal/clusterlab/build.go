@@ -45,7 +45,7 @@ func withBuilt(packages []string, use func(folder string) error) error {
 		return err
 	}
 	defer lock.Close()
-	build := exec.Command("go", append([]string{"build", "-ldflags=-s -w", "-o", folder + "/"}, packages...)...)
+	build := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", folder + "/"}, packages...)...)
 	build.Dir, build.Env = root, append(os.Environ(), "CGO_ENABLED=0")
 	if _, err := output(build, (*exec.Cmd).Run); err != nil {
 		return err

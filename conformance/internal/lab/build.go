@@ -85,7 +85,7 @@ func build(pkgs []string) error {
 		return fmt.Errorf("lock %s: %w", lock.Name(), err)
 	}
 
-	cmd := exec.Command("go", append([]string{"build", "-buildvcs=false", "-ldflags=-s -w", "-o", cache + "/"}, pkgs...)...)
+	cmd := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-buildvcs=false", "-ldflags=-s -w", "-o", cache + "/"}, pkgs...)...)
 	cmd.Dir = root
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
