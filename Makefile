@@ -39,17 +39,20 @@ lint:
 	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/datapath/...
 	cd conformance/upstream && golangci-lint run
 
-.PHONY: race-daemon test-race
+.PHONY: race-build test-race
 
 RACE := $(CURDIR)/.cache/race
+RACE_UNITS := ./daemon/... ./install/... ./plugins/...
 RACE_SUITES ?= ./conformance/admin ./conformance/clusterpolicy ./conformance/cni ./conformance/policy
 
-race-daemon:
+# Compiles the tests too, which CI does while it waits for other suites.
+race-build:
 	CGO_ENABLED=1 go build -race -o '$(RACE)/' ./daemon/cmd/latchd
+	CGO_ENABLED=1 go list -race -export -deps -test $(RACE_UNITS) >/dev/null
 
 # Needs gcc. Tests kill daemons, so one that a race has ended could go unnoticed; its report cannot.
-test-race: race-daemon
-	CGO_ENABLED=1 go test -race -count=1 -timeout 20m ./daemon/... ./install/... ./plugins/...
+test-race: race-build
+	CGO_ENABLED=1 go test -race -count=1 -timeout 20m $(RACE_UNITS)
 	rm -f '$(RACE)'/report.*
 	LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report' \
 		go test -count=1 -timeout 20m $(RACE_SUITES); status=$$?; ! cat '$(RACE)'/report.* 2>/dev/null && exit $$status

@@ -101,6 +101,9 @@ func loadFile(path string, opts LoadOptions) (manifest, error) {
 			return nil, err
 		}
 		defer file.Close()
+		if info, err := file.Stat(); err == nil && info.Size() > maxFileSize {
+			return nil, fileError(path, errTooLarge)
+		}
 		in = file
 	} else if path = stdinName; in == nil {
 		in = os.Stdin
