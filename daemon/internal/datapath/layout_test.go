@@ -39,3 +39,20 @@ func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
 		t.Errorf("the layouts are now (%v):\n%s", err, &now)
 	}
 }
+
+// The pins hold these numbers too, and a later daemon must read them alike.
+func TestPinnedNumbersKeepTheirMeanings(t *testing.T) {
+	for _, c := range []struct{ got, want string }{
+		{fmt.Sprintf("%d %d %d %d %d %d %d %d", Handshake, Established, HalfClosed, Closed, Reset, Datagram, Stream, Other), "0 1 2 3 4 5 6 7"},
+		{fmt.Sprint(bpfRelationRELATION_PEER, bpfRelationRELATION_NODE, bpfRelationRELATION_SELF), "0 1 2"},
+		{fmt.Sprint(bpfGenerationCURRENT, bpfGenerationFORMER), "0 1"},
+		{fmt.Sprint(bpfSentSENT_ACK, bpfSentSENT_FIN), "1 2"},
+		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING), "1 2 4"},
+		{fmt.Sprint(bpfOutcomeOUTCOME_ALLOWED, bpfOutcomeOUTCOME_DENIED, bpfOutcomeOUTCOME_CUT, bpfOutcomeOUTCOME_MALFORMED, bpfOutcomeOUTCOME_SPOOFED,
+			bpfOutcomeOUTCOME_ORPHAN_FRAGMENT, bpfOutcomeOUTCOME_NO_ENDPOINT, bpfOutcomeOUTCOME_OVER_QUOTA, bpfOutcomeOUTCOME_EVENTS_LOST), "0 1 2 3 4 5 6 7 8"},
+	} {
+		if c.got != c.want {
+			t.Errorf("got %s, want %s", c.got, c.want)
+		}
+	}
+}
