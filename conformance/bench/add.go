@@ -12,14 +12,19 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 
+	"github.com/latch-policy/latch/api"
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
 // measureAdd times each plugin of the chain ptp, latch, from its start to its
 // exit. The node has IPv4 alone, which is when ptp is quickest.
 func measureAdd(t lab.T) []row {
-	policies, rounds, crowd := size(1000, 10), size(61, 3), size(110, 5)
+	policies, rounds, crowd := size(1000, 10), size(41, 2), size(110, 5)
 	l := lab.New(t)
 	l.Write("cluster.yaml", addCluster(policies))
 	node := l.AddNode(lab.NodeConfig{Families: []lab.Family{lab.IPv4}})
@@ -29,17 +34,24 @@ func measureAdd(t lab.T) []row {
 	kinds := []struct {
 		name       string
 		labels     lab.Labels
+		busy       bool
 		ptp, latch sample
 	}{
-		{name: "shared", labels: lab.Labels{"app": "server"}},
-		{name: "new", labels: lab.Labels{"app": "server", "track": "canary"}},
+		{name: "shared rule set", labels: lab.Labels{"app": "server"}},
+		{name: "new rule set", labels: lab.Labels{"app": "server", "track": "canary"}},
+		{name: "shared rule set, admin API saturated", labels: lab.Labels{"app": "server"}, busy: true},
 	}
 	for round := range rounds {
 		for i := range kinds {
 			kind := &kinds[(i+round)%len(kinds)]
-			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint(kind.name, "-", round), Labels: kind.labels})
+			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint("pod-", round, "-", i), Labels: kind.labels})
 			settleForAdd(l)
+			stop := func() {}
+			if kind.busy {
+				stop = saturateAdmin(t, node)
+			}
 			took, err := timedAdd(pod)
+			stop()
 			must(t, err)
 			kind.ptp, kind.latch = append(kind.ptp, took["ptp"]), append(kind.latch, took["latch"])
 			must(t, pod.Delete())
@@ -49,13 +61,13 @@ func measureAdd(t lab.T) []row {
 	for _, kind := range kinds {
 		ratio := kind.latch.over(kind.ptp)
 		rows = append(rows, row{
-			measure:  fmt.Sprintf("ADD under %d policies, %s rule set, 1 = `ptp`'s own", policies, kind.name),
+			measure:  fmt.Sprintf("ADD under %d policies, %s, 1 = `ptp`'s own", policies, kind.name),
 			latch:    fmt.Sprintf("%s, %.1f ms", ratio.spread(2), kind.latch.median()),
 			baseline: kind.ptp.spread(1) + " ms",
 			target:   atMost(ratio.median(), 1, ""),
 		})
 	}
-	return append(rows, measureCrowd(t, l, node, crowd))
+	return append(rows, measureCrowd(t, l, node, crowd), measureIdle(t, node, crowd))
 }
 
 // settleForAdd lets the daemon take in a pod's object, and the kernel finish with the
@@ -63,6 +75,44 @@ func measureAdd(t lab.T) []row {
 func settleForAdd(l *lab.Lab) {
 	l.Sync()
 	time.Sleep(size(100*time.Millisecond, 0))
+}
+
+// saturateAdmin keeps many calls to Verify under way, which reads every map under the manager's lock.
+func saturateAdmin(t lab.T, node *lab.Node) (stop func()) {
+	conn, err := grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	must(t, err)
+	ctx, cancel := context.WithCancel(context.Background())
+	verify := func() {
+		if _, err := adminv1.NewAdminServiceClient(conn).Verify(ctx, &adminv1.VerifyRequest{}); err != nil && ctx.Err() == nil {
+			t.Errorf("Verify: %v", err)
+			cancel()
+		}
+	}
+	verify()
+	var callers sync.WaitGroup
+	for range 16 {
+		callers.Go(func() {
+			for ctx.Err() == nil {
+				verify()
+			}
+		})
+	}
+	return func() { cancel(); callers.Wait(); conn.Close() }
+}
+
+// measureIdle reads the daemon's CPU time over a whole round of its periodic jobs.
+func measureIdle(t lab.T, node *lab.Node, pods int) row {
+	used := func() time.Duration {
+		var now unix.Timespec
+		const scheduled = 2 // the clock of clock_getcpuclockid(3)
+		must(t, unix.ClockGettime(int32(^node.Daemon.Pid<<3|scheduled), &now))
+		return time.Duration(now.Nano())
+	}
+	time.Sleep(size(time.Second, 0))
+	began, before := time.Now(), used()
+	time.Sleep(size(10*time.Second, 200*time.Millisecond))
+	share := float64(used()-before) / float64(time.Since(began))
+	return row{measure: fmt.Sprintf("Idle daemon with %d pods", pods), latch: fmt.Sprintf("%.2f%% of a core", 100*share)}
 }
 
 // measureCrowd starts pods all at once, with the plugin's default timeout.
