@@ -104,8 +104,11 @@ func (d *Datapath) Detach(ifindex int) error {
 	return errors.Join(d.veth.detach(ifindex), d.otherVeth.detach(ifindex))
 }
 
-// DropDeadLinks removes the pins of links whose interface has gone. It must not run beside Attach.
-func (d *Datapath) DropDeadLinks() error { return tcx{d.pins}.dropDead() }
+// DropDeadLinks removes the pins of links whose interface has gone. It passes
+// over those that are known to be there, and must not run beside Attach.
+func (d *Datapath) DropDeadLinks(there func(ifindex int) bool) error {
+	return tcx{d.pins}.dropDead(there)
+}
 
 // Teardown removes every hook and pin. It fails while a daemon has them open.
 func Teardown(dir string) error {

@@ -15,6 +15,7 @@ import (
 type netfilter struct {
 	pins    pins
 	program *ebpf.Program
+	id      ebpf.ProgramID
 }
 
 type netfilterPoint struct {
@@ -35,12 +36,8 @@ var netfilterPoints = []netfilterPoint{
 func (*netfilter) kind() Hook { return Netfilter }
 
 func (n *netfilter) attach() (missing bool, _ error) {
-	id, err := programID(n.program)
-	if err != nil {
-		return false, err
-	}
 	for _, point := range netfilterPoints {
-		absent, err := n.attachAt(point, id)
+		absent, err := n.attachAt(point)
 		if err != nil {
 			return missing, fmt.Errorf("%s: %w", point.name, err)
 		}
@@ -51,12 +48,12 @@ func (n *netfilter) attach() (missing bool, _ error) {
 
 // attachAt uses that two links cannot share a priority. A link cannot be
 // updated, so a new one goes beside the old, and then takes over its pin.
-func (n *netfilter) attachAt(point netfilterPoint, id ebpf.ProgramID) (missing bool, _ error) {
+func (n *netfilter) attachAt(point netfilterPoint) (missing bool, _ error) {
 	old, err := pinnedInfo(n.pins.linkPath(point.name))
 	if err != nil {
 		return false, err
 	}
-	if old != nil && old.Program == id {
+	if old != nil && old.Program == n.id {
 		// A detached link still describes itself. Only its place is free.
 		err := n.link(point, old.Netfilter().Priority)
 		if errors.Is(err, unix.EBUSY) {

@@ -108,14 +108,14 @@ func (t tcx) detach(ifindex int) error {
 	return unpin(t.path(ifindex, true), t.path(ifindex, false))
 }
 
-func (t tcx) dropDead() error {
+func (t tcx) dropDead(there func(int) bool) error {
 	pinned, err := os.ReadDir(t.pins.linkPath(""))
 	errs := []error{err}
 	for _, pin := range pinned {
 		side, number, _ := strings.Cut(pin.Name(), "-pod-")
 		ifindex, err := strconv.Atoi(number)
-		if err != nil {
-			continue // the verdict's
+		if err != nil || there(ifindex) {
+			continue // the verdict's, or in use
 		}
 		if l, _, err := t.open(ifindex, side == "from"); l != nil {
 			l.Close()

@@ -24,7 +24,7 @@ const (
 	inputPriority       = 101
 )
 
-func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
+func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
 	links, table := &netfilter{pins: d.pins}, &xtables{}
 	if d.config.VerdictHook != XtBPF {
 		// Asking first spares an old kernel's daemon from reading all of its BTF.
@@ -35,7 +35,8 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
 		if err == nil {
 			links.program = d.programs[bpfProgLatchVerdict]
 			d.verdict, d.otherVerdict = links, table
-			return nil
+			links.id, err = programID(links.program)
+			return err
 		}
 		if d.config.VerdictHook == Netfilter {
 			return fmt.Errorf("the netfilter hook needs Linux 6.4 with BTF: %w", err)
@@ -47,7 +48,8 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) error {
 	}
 	table.matchNew, table.matchOld = d.programs[bpfProgLatchMatchNew], d.programs[bpfProgLatchMatchOld]
 	d.verdict, d.otherVerdict = table, links
-	return nil
+	table.id, err = programID(table.matchNew)
+	return err
 }
 
 // AttachVerdict puts the verdict in place, or back in place. It reports whether

@@ -23,6 +23,7 @@ import (
 // that still have it.
 type xtables struct {
 	matchNew, matchOld *ebpf.Program
+	id                 ebpf.ProgramID // matchNew's
 }
 
 // unjudgedMark is a bit that kube-proxy, portmap, Calico and AWS's CNI leave alone.
@@ -43,11 +44,7 @@ func (x *xtables) attach() (missing bool, _ error) {
 		return false, err
 	}
 	defer conn.CloseLasting() //nolint:errcheck // every change has been acknowledged
-	id, err := programID(x.matchNew)
-	if err != nil {
-		return false, err
-	}
-	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", id))
+	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", x.id))
 	if missing = !x.intact(conn, comment); missing {
 		loadMatch()
 		// Starting over is for a table that someone has reshaped: it unhooks the chains for a moment.

@@ -17,7 +17,7 @@ func (m *Manager) check() {
 	if m.Note("interfaces", err); err != nil {
 		return
 	}
-	m.Note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks()))
+	m.Note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks(func(i int) bool { return veths[i].Index != 0 })))
 
 	m.mu.Lock()
 	if m.loaded && !m.synced {

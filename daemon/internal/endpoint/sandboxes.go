@@ -1,13 +1,13 @@
 package endpoint
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
@@ -17,7 +17,7 @@ func (m *Manager) snapshot() []*record {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.SortedFunc(maps.Values(m.records), func(a, b *record) int {
-		return strings.Compare(a.Pod.id().String()+" "+a.ID, b.Pod.id().String()+" "+b.ID)
+		return cmp.Or(cmp.Compare(a.Pod.Namespace, b.Pod.Namespace), cmp.Compare(a.Pod.Name, b.Pod.Name), cmp.Compare(a.Pod.UID, b.Pod.UID), cmp.Compare(a.ID, b.ID))
 	})
 }
 
