@@ -29,7 +29,7 @@ func TestReplies(t *testing.T) {
 			traffic := s.startTraffic(web.Host, backend.Host)
 			for i, app := range []string{"shop/web", "store/backend"} {
 				sibling := s.pod(node, fmt.Sprintf("%s-%d", app, i))
-				traffic.flow(t)
+				traffic.Flow(t)
 				must(t, sibling.Delete())
 				s.settle()
 			}

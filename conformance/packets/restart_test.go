@@ -112,14 +112,14 @@ func TestRestartsAndUpgradesChangeNoVerdict(t *testing.T) {
 		step := func(name string, disturb func()) {
 			disturb()
 			t.Run(name, func(t *testing.T) {
-				traffic.flow(t)
+				traffic.Flow(t)
 				w.expectWell(t)
 			})
 		}
 
 		step("killed", func() {
 			node.Kill()
-			traffic.flow(t)
+			traffic.Flow(t)
 			must(t, w.enforced())
 			node.Start()
 		})

@@ -1,60 +1,30 @@
 package packets
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
 )
 
-// Traffic runs in the background while a test disturbs a node. Nothing sends a
-// datagram twice, so one lost packet fails the test, however slow the machine.
+// traffic is the lab's, and forbidden packets that a tap would see.
 type traffic struct {
-	ctx      context.Context
-	cancel   context.CancelCauseFunc
-	wg       sync.WaitGroup
-	rounds   []*atomic.Uint64
+	*lab.Traffic
 	epilogue []func()
 }
-
-// pause leaves the CPU to the daemon. Packets slow down far more than waits do, hence the square.
-var pause = lab.Scale(lab.Scale(2 * time.Millisecond))
-
-var errStopped = errors.New("stopped")
 
 // startTraffic keeps connections busy from one host to another, and opens new ones all the time.
 func (s *site) startTraffic(from, to *lab.Host) *traffic {
 	s.t.Helper()
-	tr := &traffic{}
-	tr.ctx, tr.cancel = context.WithCancelCause(context.Background())
-	s.t.Cleanup(func() { tr.cancel(errStopped); tr.wg.Wait() })
+	tr := &traffic{Traffic: lab.NewTraffic(s.t)}
 	tr.keepBusy(s.hold(from, to))
-
-	var probes []lab.Probe
-	for _, addr := range to.Addrs {
-		for _, port := range open {
-			lab.Serve(s.t, to, port)
-			probes = append(probes, lab.Probe{From: from, To: addr, Port: port})
-		}
-	}
-	// Slower, since each of these leaves a flow behind.
-	repeat(tr, probes, 10*pause, func(p lab.Probe) error {
-		if r := p.Run(); r.Outcome != lab.Allowed {
-			return fmt.Errorf("a new connection %s from port %d was %s: %w", p, r.SourcePort, r.Outcome, r.Err)
-		}
-		return nil
-	})
+	tr.Allow(s.t, from, to, open...)
 	return tr
 }
 
-func (tr *traffic) keepBusy(held conns) { repeat(tr, held, pause, conn.exchange) }
+func (tr *traffic) keepBusy(held conns) { lab.Repeat(tr.Traffic, held, lab.Pause(), conn.exchange) }
 
 // forbid has a host send to another's closedPort all the time, by way of each address given.
 func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPort) {
@@ -66,7 +36,7 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 	var sent atomic.Uint32
 	witness := tap(t, to, "eth0")
 	must(t, witness.KeepOnlyPort(closedPort))
-	repeat(tr, via, pause, func(dst netip.AddrPort) error {
+	lab.Repeat(tr.Traffic, via, lab.Pause(), func(dst netip.AddrPort) error {
 		src := at(from, lab.FamilyOf(dst.Addr()), freshPort())
 		sent.Add(2)
 		return sender.send(wire.UDP(src, dst, "forbidden"), wire.TCP(src, dst, "S", 1, 0, ""))
@@ -79,42 +49,10 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 	})
 }
 
-// repeat calls f for one item after another, until the traffic stops or f fails.
-func repeat[T any](tr *traffic, items []T, pause time.Duration, f func(T) error) {
-	rounds := new(atomic.Uint64)
-	tr.rounds = append(tr.rounds, rounds)
-	tr.wg.Go(func() {
-		for tr.ctx.Err() == nil {
-			for _, item := range items {
-				if err := f(item); err != nil {
-					tr.cancel(err)
-					return
-				}
-				time.Sleep(pause)
-			}
-			rounds.Add(1)
-		}
-	})
-}
-
-// flow returns once every kind of traffic has made a whole round since it was called.
-func (tr *traffic) flow(t *testing.T) {
-	t.Helper()
-	for _, rounds := range tr.rounds {
-		for goal := rounds.Load() + 2; rounds.Load() < goal; time.Sleep(5 * time.Millisecond) {
-			if err := context.Cause(tr.ctx); err != nil {
-				t.Fatalf("allowed traffic was lost: %v", err)
-			}
-		}
-	}
-}
-
 // stop checks that nothing allowed was lost and nothing forbidden arrived.
 func (tr *traffic) stop(t *testing.T) {
 	t.Helper()
-	tr.flow(t)
-	tr.cancel(errStopped)
-	tr.wg.Wait()
+	tr.Stop(t)
 	for _, check := range tr.epilogue {
 		check()
 	}
