@@ -50,6 +50,9 @@ func (d *Datapath) chooseVethHook() error {
 	if d.config.TCHook == TCX {
 		return err
 	}
+	if d.config.TCHook == Auto && err != nil {
+		d.logFallback(TCX, err)
+	}
 	if d.config.TCHook == Clsact || err != nil {
 		d.veth, d.otherVeth = d.otherVeth, d.veth
 	}

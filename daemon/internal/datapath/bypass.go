@@ -1,12 +1,15 @@
 package datapath
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"strings"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 )
 
 // bypassers are the CNIs that forward from a pod's veth in eBPF, by how their programs' names begin.
@@ -19,11 +22,15 @@ var bypassers = map[string]string{
 // CheckPath fails if a veth's packets would go round netfilter, where they get their verdict.
 func CheckPath(ifindex int) error {
 	var ids []ebpf.ProgramID
-	// Where a query fails, the kernel has nothing of that kind.
-	if found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: ebpf.AttachTCXIngress}); err == nil {
+	found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: ebpf.AttachTCXIngress})
+	switch {
+	case err == nil:
 		for _, p := range found.Programs {
 			ids = append(ids, p.ID)
 		}
+	case errors.Is(err, unix.EINVAL), errors.Is(err, ebpf.ErrNotSupported), errors.Is(err, unix.ENODEV): // no tcx, or no veth
+	default:
+		return fmt.Errorf("list its programs: %w", err)
 	}
 	filters, _ := netlink.FilterList(device(ifindex), parent(true))
 	for _, f := range filters {
@@ -32,7 +39,10 @@ func CheckPath(ifindex int) error {
 		}
 	}
 	for _, id := range ids {
-		name := programName(id)
+		name, err := programName(id)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("identify its program %d: %w", id, err)
+		}
 		for prefix, cni := range bypassers {
 			if strings.HasPrefix(name, prefix) {
 				return fmt.Errorf("%s (program %s) forwards its packets past netfilter, where Latch judges them; use that CNI's own policy engine", cni, name)
@@ -42,15 +52,15 @@ func CheckPath(ifindex int) error {
 	return nil
 }
 
-func programName(id ebpf.ProgramID) string {
+func programName(id ebpf.ProgramID) (string, error) {
 	program, err := ebpf.NewProgramFromID(id)
 	if err != nil {
-		return ""
+		return "", err
 	}
 	defer program.Close()
 	info, err := program.Info()
 	if err != nil {
-		return ""
+		return "", err
 	}
-	return info.Name
+	return info.Name, nil
 }

@@ -23,7 +23,7 @@ func probeTCX(program *ebpf.Program) error {
 	if errors.Is(err, unix.ENODEV) {
 		return nil
 	}
-	return fmt.Errorf("this kernel has no tcx: %w", err)
+	return fmt.Errorf("tcx needs Linux 6.6: %w", err)
 }
 
 func (tcx) kind() Hook { return TCX }

@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 
@@ -29,7 +30,7 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
 	if d.config.VerdictHook != XtBPF {
 		// Asking first spares an old kernel's daemon from reading all of its BTF.
 		err := features.HaveProgramType(ebpf.Netfilter)
-		if err == nil {
+		if !errors.Is(err, ebpf.ErrNotSupported) { // no other failure of a probe proves anything
 			err = d.load(spec, bpfProgLatchVerdict)
 		}
 		if err == nil {
@@ -41,7 +42,7 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
 		if d.config.VerdictHook == Netfilter {
 			return fmt.Errorf("the netfilter hook needs Linux 6.4 with BTF: %w", err)
 		}
-		d.log.Debug("no netfilter link in this kernel", "error", err)
+		d.logFallback(Netfilter, err)
 	}
 	if err := d.load(spec, bpfProgLatchMatchNew, bpfProgLatchMatchOld); err != nil {
 		return err
@@ -50,6 +51,15 @@ func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
 	d.verdict, d.otherVerdict = table, links
 	table.id, err = programID(table.matchNew)
 	return err
+}
+
+// logFallback says why a newer hook goes unused: loudly, unless the kernel just lacks it.
+func (d *Datapath) logFallback(hook Hook, cause error) {
+	log := d.log.Warn
+	if errors.Is(cause, ebpf.ErrNotSupported) {
+		log = d.log.Debug
+	}
+	log("falling back to an older hook", "from", hook, "cause", cause)
 }
 
 // AttachVerdict puts the verdict in place, or back in place. It reports whether
