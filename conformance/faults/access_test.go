@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -110,4 +111,32 @@ func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
 		must(t, err)
 	}
 	r.expectRecovery()
+}
+
+// These are the two times at which the daemon reads the addresses of a pod that is already running.
+func TestAPodThatTakesAnothersAddressGetsNoneOfItsRights(t *testing.T) {
+	r := newRig(t)
+	clients := r.client.Addr(lab.IPv4)
+	alone := netip.PrefixFrom(clients, clients.BitLen())
+	adopted := r.unchained("adopted")
+	must(t, errors.Join(adopted.AddAddr("eth0", alone), adopted.Publish()))
+	r.awaitHealth("adopted")
+
+	must(t, errors.Join(lab.Veth(r, "second", r.stranger, "eth1"), r.stranger.AddAddr("eth1", alone)))
+	r.awaitLog("a veth that was added after ADD")
+	r.awaitHealth("adopted")
+
+	for _, e := range r.Endpoints() {
+		if slices.Contains(e.Addresses, clients) != (e.Name == "client") {
+			t.Errorf("%s has the addresses %s, and the client's is %s", e.Name, e.Addresses, clients)
+		}
+	}
+	server := lab.Serve(t, r.server, lab.UDP(7004))
+	for _, pod := range []*lab.Pod{adopted, r.stranger} {
+		lab.Probe{From: pod, Source: clients, To: r.server.Addr(lab.IPv4), Port: lab.UDP(7004), Wait: lab.Silence()}.Run()
+	}
+	if visits, spoofed := server.Visits(), r.Status().Counters["spoofed"]; len(visits) > 0 || spoofed < 2 {
+		t.Errorf("the server heard from %s, and %d packets were dropped as spoofed", visits, spoofed)
+	}
+	r.expectRecovery("adopted")
 }

@@ -84,7 +84,7 @@ func (r *rig) run() *rig {
 // spec describes a pod. "client-2" is named so and labelled app=client.
 func spec(name string) lab.PodSpec {
 	app, _, _ := strings.Cut(name, "-")
-	return lab.PodSpec{Name: name, Labels: lab.Labels{"app": app}}
+	return lab.Spec(name, "app="+app)
 }
 
 // unchained starts a pod without latch. Its status lists no address, so the daemon does not adopt it.
@@ -116,16 +116,16 @@ func (r *rig) awaitHealth(others ...string) {
 	r.t.Helper()
 	want := slices.Sorted(slices.Values(append(others, "client", "server", "stranger")))
 	lab.Eventually(r.t, func() error {
-		var names []string
+		var names, veths []string
 		for _, e := range r.Endpoints() {
-			names = append(names, e.Name)
+			names, veths = append(names, e.Name), append(veths, e.Interfaces...)
 		}
 		problems, records := r.Status().Problems, r.records()
 		if len(problems) > 0 || !slices.Equal(names, want) || len(records) != len(want) {
 			return fmt.Errorf("the endpoints are %q, with %d records and the problems %q; want %q", names, len(records), problems, want)
 		}
-		if pins, _ := filepath.Glob(r.BPFDir + "/v1/links/*-pod-*"); len(pins) > 2*len(want) {
-			return fmt.Errorf("%d pods have the pins %q", len(want), pins)
+		if pins, _ := filepath.Glob(r.BPFDir + "/v1/links/*-pod-*"); len(pins) > 2*len(veths) {
+			return fmt.Errorf("the veths %q have the pins %q", veths, pins)
 		}
 		if out := r.Ctl("verify"); out.Code != 0 {
 			return fmt.Errorf("latchctl verify: %s", out)

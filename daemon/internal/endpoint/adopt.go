@@ -65,7 +65,9 @@ func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
 		r := &record{Since: time.Now(), Adopted: true, Veths: recordVeths(network.Interfaces)}
 		if i := slices.IndexFunc(records, func(known *record) bool { return known.Veths[0].Netns == r.Veths[0].Netns }); i >= 0 {
 			m.log.Warn("guarding a veth that was added after ADD", "pod", records[i].Pod.id().Key)
-			take(records[i].with(r.Veths), records[i].Pod.pod(m.config.Node), false)
+			pod := records[i].Pod.pod(m.config.Node)
+			r.keepOwn(pod, m.owned(r.addrs()))
+			take(records[i].with(r.Veths), pod, false)
 		} else if pod := r.claimant(listed); pod != nil {
 			r.ID = adoptedID(r.Veths[0].Index)
 			r.keepOwn(pod, m.owned(r.addrs()))
