@@ -12,7 +12,6 @@ import (
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/invoke"
 	"github.com/containernetworking/cni/pkg/version"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
@@ -102,16 +101,10 @@ func saturateAdmin(t lab.T, node *lab.Node) (stop func()) {
 
 // measureIdle reads the daemon's CPU time over a whole round of its periodic jobs.
 func measureIdle(t lab.T, node *lab.Node, pods int) row {
-	used := func() time.Duration {
-		var now unix.Timespec
-		const scheduled = 2 // the clock of clock_getcpuclockid(3)
-		must(t, unix.ClockGettime(int32(^node.Daemon.Pid<<3|scheduled), &now))
-		return time.Duration(now.Nano())
-	}
 	time.Sleep(size(time.Second, 0))
-	began, before := time.Now(), used()
+	began, before := time.Now(), cpuSeconds(t, node.Daemon.Pid)
 	time.Sleep(size(10*time.Second, 200*time.Millisecond))
-	share := float64(used()-before) / float64(time.Since(began))
+	share := (cpuSeconds(t, node.Daemon.Pid) - before) / time.Since(began).Seconds()
 	return row{measure: fmt.Sprintf("Idle daemon with %d pods", pods), latch: fmt.Sprintf("%.2f%% of a core", 100*share)}
 }
 

@@ -18,10 +18,13 @@ func Locate(dirs []string) map[int]string {
 			paths = append(paths, filepath.Join(dir, e.Name()))
 		}
 	}
-	processes, _ := filepath.Glob("/proc/[0-9]*/ns/net") // the pattern is well formed
+	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is well formed
+	for _, process := range processes {
+		paths = append(paths, process+"/ns/net")
+	}
 
 	found, seen := map[int]string{}, map[uint64]bool{}
-	for _, path := range append(paths, processes...) {
+	for _, path := range paths {
 		var info unix.Stat_t
 		if unix.Stat(path, &info) != nil || seen[info.Ino] {
 			continue
