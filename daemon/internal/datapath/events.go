@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -75,9 +76,15 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 	reader.SetDeadline(time.Now())
 	tick := time.NewTicker(pollInterval)
 	defer tick.Stop()
-	for {
-		if err := drainEvents(ctx, reader, f); err != nil {
+	var count uint64
+	for since := time.Now(); ; {
+		if err := drainEvents(ctx, reader, func(e Event) { count++; f(e) }); err != nil {
 			return fmt.Errorf("read events: %w", err)
+		}
+		if took := time.Since(since); took >= time.Second {
+			rate := rationEvents(atomic.LoadUint32(&d.state.EventRate), d.config.EventRate, float64(count)/took.Seconds())
+			atomic.StoreUint32(&d.state.EventRate, rate)
+			count, since = 0, time.Now()
 		}
 		select {
 		case <-ctx.Done():
@@ -85,6 +92,14 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 		case <-tick.C:
 		}
 	}
+}
+
+// rationEvents returns the pods' next cap, given how many events a second came
+// under the present one. It holds the node to about ten times a pod's limit,
+// at the cost of the busiest pods alone.
+func rationEvents(present, limit uint32, perSecond float64) uint32 {
+	next := float64(present) * min(10*float64(limit)/max(perSecond, 1), 2)
+	return uint32(min(max(next, 1), float64(limit)))
 }
 
 func drainEvents(ctx context.Context, reader *ringbuf.Reader, f func(Event)) error {

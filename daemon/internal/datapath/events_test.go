@@ -1,0 +1,27 @@
+package datapath
+
+import "testing"
+
+func TestOnlyTheBusiestPodsPayForACrowdedEventLog(t *testing.T) {
+	const limit = 200
+	settle := func(rate uint32, flooded int) uint32 {
+		for range 10 {
+			const quietPods, theirEvents = 20, 5
+			rate = rationEvents(rate, limit, float64(uint32(flooded)*rate+quietPods*min(theirEvents, rate)))
+		}
+		return rate
+	}
+	if rate := settle(limit, 9); rate != limit {
+		t.Errorf("nine floods lowered the cap to %d", rate)
+	}
+	crowded := settle(limit, 100)
+	if crowded < 17 || crowded > 19 {
+		t.Errorf("a hundred floods should share what the quiet pods leave of 2,000, but each gets %d", crowded)
+	}
+	if rate := settle(crowded, 0); rate != limit {
+		t.Errorf("after the floods the cap is %d", rate)
+	}
+	if rate := rationEvents(0, 0, 0); rate != 0 {
+		t.Errorf("events were off, and now the cap is %d", rate)
+	}
+}
