@@ -47,7 +47,7 @@ static __noinline bool admit(const struct visit *v, const struct question *q)
 	bool syn = v->packet.flags == SYN;
 	if (syn) {
 		// An answered flow on the same ports stays until the SYN is accepted.
-		find_waiting(v, &old);
+		find_opening(v, &old);
 		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && !old.flow->cut &&
 		    old.flow->epoch == READ_ONCE(v->state->epoch) && same_question(&old.flow->question, q)) {
 			old.flow->seen = v->now;
@@ -72,7 +72,7 @@ static __noinline bool admit(const struct visit *v, const struct question *q)
 		find(v, &old);
 	if (syn || !old.flow) {
 		if (old.flow)
-			forget_waiting(v);
+			forget(v, &old);
 		open_flow(v, q, &r);
 	} else if (old.flow->question.direction == EGRESS && q->direction == EGRESS) {
 		// kube-proxy has chosen another backend.

@@ -9,9 +9,10 @@
 enum operation {
 	OPERATION_CLOCK, // report the time
 	OPERATION_JUDGE, // answer flow.question for the endpoint
-	OPERATION_REAP,  // free the answered flow if it is void
+	OPERATION_REAP,  // free the seated or answered flow if it is void
 	OPERATION_SEED,  // add an answered flow
 	OPERATION_CARRY, // copy the flow from the former tables to the current
+	OPERATION_FIND,  // report the flow
 };
 
 struct command {
@@ -41,7 +42,7 @@ static __noinline bool seed(const struct visit *v, struct __sk_buff *skb)
 	find(v, &old);
 	if (old.flow && !old.flow->epoch)
 		old.flow->question = flow.question;
-	if (old.flow && (old.answered || old.flow->epoch))
+	if (old.flow && (old.home != WAITING || old.flow->epoch))
 		return true;
 	flow.owner = v->owner;
 	flow.opened = flow.seen = v->now;
@@ -75,12 +76,16 @@ static __always_inline bool obey(struct __sk_buff *skb)
 	case OPERATION_JUDGE:
 		return answer(&v, skb);
 	case OPERATION_REAP:
+		find_seated(&v, &found);
 		find_answered(&v, &found);
 		return true;
 	case OPERATION_SEED:
 		return seed(&v, skb);
 	case OPERATION_CARRY:
 		return carry(&answered, &v.key) && carry(&pending, &v.key) && carry(&overflow, &v.key);
+	case OPERATION_FIND:
+		find(&v, &found);
+		return found.flow && !bpf_skb_store_bytes(skb, offsetof(struct command, flow), found.flow, sizeof(*found.flow), 0);
 	default:
 		return false;
 	}

@@ -30,7 +30,8 @@ static __noinline bool answers_pod(const struct visit *v)
 	struct local *local = bpf_map_lookup_elem(&locals, &p->dst);
 	if (!local || local->ifindex != v->ifindex)
 		return false;
-	struct flow *flow = find_in(&answered, &v->key) ?: find_in(&pending, &v->key) ?: find_in(&overflow, &v->key);
+	struct flow *flow = seated(&v->key) ?: find_in(&answered, &v->key);
+	flow = flow ?: find_in(&pending, &v->key) ?: find_in(&overflow, &v->key);
 	return flow && flow->question.direction == EGRESS;
 }
 

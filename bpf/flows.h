@@ -37,7 +37,7 @@ static __noinline int review(const struct visit *v, struct found *found)
 	}
 	flow->cut = !allowed;
 	// Other CPUs trust cut once they see the epoch.
-	asm volatile("" ::: "memory");
+	barrier();
 	flow->epoch = r.epoch;
 	return 0;
 }
@@ -90,11 +90,12 @@ static __always_inline void advance(const struct visit *v, struct flow *flow, __
 }
 
 // track records a packet in its flow, and moves the flow to the table where it now belongs.
-static __noinline int track(const struct visit *v, const struct found *found)
+static __noinline int track(const struct visit *v, struct found *found)
 {
 	struct flow *flow = found->flow;
 	if (!flow)
 		return 0;
+	bool was_live = is_live(flow);
 	__u8 *sent = v->way == EGRESS ? &flow->sent[EGRESS] : &flow->sent[INGRESS];
 	if (has_handshake(v->packet.protocol))
 		advance(v, flow, sent);
@@ -102,18 +103,20 @@ static __noinline int track(const struct visit *v, const struct found *found)
 		*sent = SENT_ACK;
 	touch(v, flow, v->way);
 
-	bool live = flow->sent[INGRESS] & flow->sent[EGRESS] & SENT_ACK && flow->stage != STAGE_CLOSED;
-	if (live && !found->answered) {
+	bool live = is_live(flow);
+	if (live && !was_live && found->home == SEATED) {
+		note_answer(pod_usage(v));
+	} else if (live && found->home == WAITING) {
 		if (put_answered(v, flow)) {
 			forget_waiting(v);
 		} else if (!flow->over_quota) {
 			flow->over_quota = true;
 			count(OUTCOME_OVER_QUOTA);
 		}
-	} else if (!live && found->answered) {
-		// A closed connection frees its quota at once, and lingers for stragglers.
+	} else if (!live && (found->home == ANSWERED || (found->home == SEATED && flow->challenged))) {
+		// A closed connection makes way at once, and lingers for stragglers.
 		put_in(&overflow, &v->key, flow, BPF_ANY);
-		forget_answered(v);
+		forget(v, found);
 	}
 	return 0;
 }
@@ -123,9 +126,12 @@ static __always_inline void find_for_packet(const struct visit *v, struct found 
 {
 	if (v->packet.flags == (SYN | ACK)) {
 		// The answer to a new SYN proves that an older connection on its ports is over.
-		find_waiting(v, found);
+		find_opening(v, found);
 		if (found->flow && found->flow->stage == STAGE_HANDSHAKE && found->flow->question.direction != v->way) {
-			forget_answered(v);
+			if (found->home == WAITING) {
+				vacate(&v->key);
+				forget_answered(v);
+			}
 			return;
 		}
 	}

@@ -179,7 +179,15 @@ struct flow {
 	__u8 stage;
 	__u8 cut; // now forbidden; kept so that neither end can reopen it
 	__u8 over_quota;
-	__u8 pad[7];
+	__u8 challenged; // seated, and a SYN on its ports waits in a table
+	__u8 pad[6];
+};
+
+// A place for one of the flows whose keys hash to it. It is empty while key.pod is zero.
+struct seat {
+	__u32 claims; // CPUs that are trying to fill it
+	struct flow_key key;
+	struct flow flow;
 };
 
 // What one pod has used. The rates count within the second that began at window.
@@ -217,7 +225,8 @@ struct state {
 	__u32 dns_ifindex; // the daemon's tap device
 	__u64 dns_lease;   // until when the daemon promises to pass answers on
 	__u8 salt[16];     // keys the daemon's hashes
-	__u64 gap[3];      // keeps the total off the cache lines that every packet reads
+	__u32 open_seats;  // how many of the seats may be taken
+	__u32 gap[5];      // keeps the total off the cache lines that every packet reads
 	__s64 flows;
 };
 

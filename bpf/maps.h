@@ -58,6 +58,10 @@ FLOW_TABLE(answered, HASH, BPF_F_NO_PREALLOC); // never evicts
 FLOW_TABLE(pending, LRU_HASH, 0);              // unanswered flows of calm pods
 FLOW_TABLE(overflow, LRU_HASH, 0);             // floods, and flows that are closing
 
+// Being mappable aligns the seats to cache lines.
+#define SEAT_BITS 16
+MAP(seats, ARRAY, __u32, struct seat, 1 << SEAT_BITS, BPF_F_MMAPABLE);
+
 MAP(usage, HASH, __u32, struct usage, 16384, BPF_F_NO_PREALLOC);
 MAP(fragments, LRU_HASH, struct flow_key, __u64, 8192, 0);
 

@@ -92,15 +92,30 @@ struct extent {
 	bool later_fragment;
 };
 
+static __always_inline void take_ipv4(struct packet *p, const struct iphdr *ip)
+{
+	p->src = (struct addr){{0, 0, bpf_htonl(0xffff), ip->saddr}};
+	p->dst = (struct addr){{0, 0, bpf_htonl(0xffff), ip->daddr}};
+	p->protocol = ip->protocol;
+	p->fragment_id = p->serial = ip->id;
+}
+
+// A mapped address would borrow an IPv4 pod's identity, so it is refused.
+static __always_inline bool take_ipv6(struct packet *p, const struct ipv6hdr *ip)
+{
+	p->src = *(const struct addr *)&ip->saddr;
+	p->dst = *(const struct addr *)&ip->daddr;
+	p->protocol = ip->nexthdr;
+	p->serial = (ip->flow_lbl[0] & 0xf) << 16 | ip->flow_lbl[1] << 8 | ip->flow_lbl[2];
+	return !is_ipv4(&p->src) && !is_ipv4(&p->dst);
+}
+
 static __always_inline bool parse_ipv4(enum reader reader, void *from, struct packet *p, struct extent *at)
 {
 	struct iphdr ip;
 	if (!load(reader, from, at->start, &ip, sizeof(ip)) || ip.version != 4 || ip.ihl < 5)
 		return false;
-	p->src = (struct addr){{0, 0, bpf_htonl(0xffff), ip.saddr}};
-	p->dst = (struct addr){{0, 0, bpf_htonl(0xffff), ip.daddr}};
-	p->protocol = ip.protocol;
-	p->fragment_id = p->serial = ip.id;
+	take_ipv4(p, &ip);
 	p->fragment = ip.frag_off & bpf_htons(0x3fff);
 	at->later_fragment = ip.frag_off & bpf_htons(0x1fff);
 	at->end = at->start + bpf_ntohs(ip.tot_len);
@@ -112,15 +127,8 @@ static __always_inline bool parse_ipv4(enum reader reader, void *from, struct pa
 static __always_inline bool parse_ipv6(enum reader reader, void *from, struct packet *p, struct extent *at)
 {
 	struct ipv6hdr ip;
-	if (!load(reader, from, at->start, &ip, sizeof(ip)) || ip.version != 6)
+	if (!load(reader, from, at->start, &ip, sizeof(ip)) || ip.version != 6 || !take_ipv6(p, &ip))
 		return false;
-	__builtin_memcpy(&p->src, &ip.saddr, sizeof(p->src));
-	__builtin_memcpy(&p->dst, &ip.daddr, sizeof(p->dst));
-	// A mapped address would borrow an IPv4 pod's identity.
-	if (is_ipv4(&p->src) || is_ipv4(&p->dst))
-		return false;
-	p->protocol = ip.nexthdr;
-	p->serial = (ip.flow_lbl[0] & 0xf) << 16 | ip.flow_lbl[1] << 8 | ip.flow_lbl[2];
 	at->hops = ip.hop_limit;
 	at->start += sizeof(ip);
 	at->end = at->start + bpf_ntohs(ip.payload_len);
@@ -212,15 +220,34 @@ static __always_inline __u8 sctp_flags(__u8 chunk)
 	}
 }
 
+// The start of a transport header.
+union transport {
+	__u8 byte[20];
+	__be16 half[10];
+	__be32 word[5];
+};
+
+static __always_inline void take_ports(struct packet *p, __u8 protocol, const union transport *h)
+{
+	p->sport = bpf_ntohs(h->half[0]);
+	p->dport = bpf_ntohs(h->half[1]);
+	if (protocol == IPPROTO_TCP) {
+		p->seq = bpf_ntohl(h->word[1]);
+		p->ack = bpf_ntohl(h->word[2]);
+		p->flags = h->byte[13] & (FIN | SYN | RST | ACK);
+	} else if (protocol == IPPROTO_SCTP) {
+		p->flags = sctp_flags(h->byte[12]);
+	} else {
+		p->seq = h->half[2];
+	}
+	p->opens = protocol == IPPROTO_UDP || p->flags == SYN;
+}
+
 // An error quotes as little as eight bytes of the transport header.
 static __always_inline enum kind parse_transport(enum reader reader, void *from, struct packet *p,
 						 const struct extent *at, bool quoted)
 {
-	union {
-		__u8 byte[20];
-		__be16 half[10];
-		__be32 word[5];
-	} h = {};
+	union transport h = {};
 	bool icmp = p->protocol == (is_ipv4(&p->src) ? IPPROTO_ICMP : IPPROTO_ICMPV6);
 	if (!icmp && !has_handshake(p->protocol) && p->protocol != IPPROTO_UDP) {
 		p->opens = true;
@@ -242,18 +269,7 @@ static __always_inline enum kind parse_transport(enum reader reader, void *from,
 			return icmp4_kind(p, h.byte[0], bpf_ntohs(h.half[2]));
 		return icmp6_kind(p, h.byte[0], bpf_ntohs(h.half[2]), at->hops);
 	}
-	p->sport = bpf_ntohs(h.half[0]);
-	p->dport = bpf_ntohs(h.half[1]);
-	if (p->protocol == IPPROTO_TCP) {
-		p->seq = bpf_ntohl(h.word[1]);
-		p->ack = bpf_ntohl(h.word[2]);
-		p->flags = h.byte[13] & (FIN | SYN | RST | ACK);
-	} else if (p->protocol == IPPROTO_SCTP) {
-		p->flags = sctp_flags(h.byte[12]);
-	} else {
-		p->seq = h.half[2];
-	}
-	p->opens = p->protocol == IPPROTO_UDP || p->flags == SYN;
+	take_ports(p, p->protocol, &h);
 	return KIND_PLAIN;
 }
 
@@ -284,6 +300,35 @@ static __always_inline void parse(enum reader reader, void *from, const struct p
 PARSER(parse_tc, READ_TC)
 PARSER(parse_socket_filter, READ_SOCKET_FILTER)
 PARSER(parse_dynptr, READ_DYNPTR)
+
+static __always_inline bool parse_usual_transport(struct packet *p, const union transport *h, const void *end)
+{
+	if (p->protocol == IPPROTO_TCP && (void *)(h + 1) <= end)
+		take_ports(p, IPPROTO_TCP, h);
+	else if (p->protocol == IPPROTO_UDP && (void *)&h->byte[8] <= end)
+		take_ports(p, IPPROTO_UDP, h);
+	else
+		return false;
+	p->kind = KIND_PLAIN;
+	return true;
+}
+
+// parse_usual reads whole TCP and UDP packets with bare IP headers in place,
+// which saves three calls. It leaves the rest to parse_tc, which may start from what it wrote.
+static __always_inline bool parse_usual(struct __sk_buff *skb, bool ipv4, struct packet *p)
+{
+	void *start = (void *)(long)skb->data + ETH_HEADER, *end = (void *)(long)skb->data_end;
+	if (ipv4) {
+		const struct iphdr *ip = start;
+		if ((void *)(ip + 1) > end || ip->version != 4 || ip->ihl != 5 || ip->frag_off & bpf_htons(0x3fff))
+			return false;
+		take_ipv4(p, ip);
+		return parse_usual_transport(p, (void *)(ip + 1), end);
+	}
+	const struct ipv6hdr *ip = start;
+	return (void *)(ip + 1) <= end && ip->version == 6 && take_ipv6(p, ip) &&
+	       parse_usual_transport(p, (void *)(ip + 1), end);
+}
 
 // key_for names p's flow for the pod that it is entering or leaving.
 static __always_inline void key_for(struct flow_key *key, __u32 pod, const struct packet *p, enum direction way)

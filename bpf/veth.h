@@ -185,18 +185,34 @@ static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
 	return admit_packet(v, &q);
 }
 
-// established handles nearly every packet, with one hash lookup. The flow's
-// key has the pod's address, which was checked on the flow's way here.
+static __always_inline bool is_current(const struct visit *v, const struct flow *flow)
+{
+	return flow && READ_ONCE(flow->epoch) == READ_ONCE(v->state->epoch) && !flow->cut && !expired(v, flow);
+}
+
+// established handles nearly every packet. Those of a seated flow make no call at all.
+// The flow's key has the pod's address, which was checked when the pod first sent from it.
 static __always_inline bool established(const struct visit *v, enum direction way)
 {
-	if (v->packet.kind != KIND_PLAIN || v->packet.fragment || v->packet.flags & (FIN | SYN | RST))
+	__u8 flags = v->packet.flags;
+	if (flags == SYN || (way == INGRESS && v->packet.sport == DNS_PORT))
 		return false;
-	if (way == INGRESS && v->packet.sport == DNS_PORT)
+	bool ordinary = !(flags & (FIN | SYN | RST));
+	struct found found = {seated(&v->key), SEATED};
+	if (!found.flow && ordinary)
+		found = (struct found){lookup(&answered, CURRENT, &v->key), ANSWERED};
+	struct flow *flow = found.flow;
+	if (!is_current(v, flow))
 		return false;
-	struct flow *flow = lookup(&answered, CURRENT, &v->key);
-	if (!flow || READ_ONCE(flow->epoch) != READ_ONCE(v->state->epoch) || flow->cut || expired(v, flow))
+	if (ordinary && is_live(flow)) {
+		touch(v, flow, way);
+		return true;
+	}
+	// The rest of a seated connection's handshake, and its close.
+	bool checked = way == INGRESS || flow->question.direction == EGRESS || flow->sent[EGRESS];
+	if (v->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
-	touch(v, flow, way);
+	track(v, &found);
 	return true;
 }
 
@@ -206,10 +222,11 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	bool tagged = way == EGRESS && skb->vlan_present;
 	if (ethertype == bpf_htons(ETH_P_ARP) && !tagged)
 		return true;
-	if ((ethertype == bpf_htons(ETH_P_IP) || ethertype == bpf_htons(ETH_P_IPV6)) && !tagged)
-		parse_tc(skb, NULL, ethertype == bpf_htons(ETH_P_IP), &v->packet);
+	bool ipv4 = ethertype == bpf_htons(ETH_P_IP), ip = (ipv4 || ethertype == bpf_htons(ETH_P_IPV6)) && !tagged;
+	if (ip && !parse_usual(skb, ipv4, &v->packet))
+		parse_tc(skb, NULL, ipv4, &v->packet);
 	key_for(&v->key, skb->ifindex, &v->packet, way);
-	if (established(v, way)) {
+	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(v, way)) {
 		if (way == EGRESS)
 			tag_known(skb, v);
 		return true;

@@ -90,8 +90,13 @@ func TestMapsShowTheirFill(t *testing.T) {
 	for _, m := range ctlJSON(t, s.node, "maps", 0, &adminv1.ListMapsResponse{}).Maps {
 		byName[m.Name] = m
 	}
-	if flows, endpoints := byName["answered"], byName["endpoints"]; flows.GetEntries() != 6 || flows.GetCapacity() != 5000 || endpoints.GetEntries() != 3 {
-		t.Errorf("three connections between two of three pods, but the maps are %v and %v", flows, endpoints)
+	seats, flows, endpoints := byName["seats"], byName["answered"], byName["endpoints"]
+	if seats.GetEntries()+flows.GetEntries() != 6 || flows.GetCapacity() != 5000 || endpoints.GetEntries() != 3 {
+		t.Errorf("three connections between two of three pods, but the maps are %v, %v and %v", seats, flows, endpoints)
+	}
+	s.node.Restart("--seats=0")
+	for range 3 {
+		lab.Hold(t, s.web, s.backend, lab.IPv4, lab.TCP(4000))
 	}
 	ctl(t, s.node, "maps", 0, "answered", "0.1%")
 }

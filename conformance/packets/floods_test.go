@@ -80,7 +80,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 	const quota = 1024
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{Flags: []string{
-			fmt.Sprint("--max-flows=", 4*quota), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", quota),
+			noSeats, fmt.Sprint("--max-flows=", 4*quota), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", quota),
 		}})
 		outside, friend := s.outside(1), s.outside(2)
 		s.enforce(mayCall("client", "server"), ingress("noisy", hosts(outside).anyPort()), ingress("newcomer"))

@@ -160,7 +160,7 @@ func TestLargerMapsHoldMoreFlows(t *testing.T) {
 	t.Parallel()
 	const small, flows = 256, 600
 	s := newSite(t, bestHooks)
-	node := s.patientNode(lab.NodeConfig{Flags: []string{fmt.Sprint("--max-flows=", small)}})
+	node := s.patientNode(lab.NodeConfig{Flags: []string{noSeats, fmt.Sprint("--max-flows=", small)}})
 	pod, far := mutePuppet(t, s.pod(node, "pod").Host), mutePuppet(t, s.outside(1))
 	junk := newJunk(1)
 
@@ -180,7 +180,7 @@ func TestExpiredFlowsGiveBackTheirQuota(t *testing.T) {
 	const quota = 64
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{Flags: []string{
-		fmt.Sprint("--max-flows-per-pod=", quota), "--timeout-established=2s", "--timeout-datagram=2s", "--sweep-interval=200ms",
+		noSeats, fmt.Sprint("--max-flows-per-pod=", quota), "--timeout-established=2s", "--timeout-datagram=2s", "--sweep-interval=200ms",
 	}})
 	pod, far := mutePuppet(t, s.pod(node, "pod").Host), mutePuppet(t, s.outside(1))
 	junk := newJunk(1)

@@ -35,10 +35,14 @@ type hookSet struct {
 
 var (
 	bestHooks = hookSet{"best hooks", []string{"--tc-hook=auto", "--verdict-hook=auto"}}
-	oldHooks  = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf"}}
+	// Without seats too, since few flows would otherwise reach the tables.
+	oldHooks = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf", noSeats}}
 
 	families = []lab.Family{lab.IPv4, lab.IPv6}
 )
+
+// noSeats puts every flow in the tables, where quotas apply.
+const noSeats = "--seats=0"
 
 // A site is a lab whose daemons use one hook set.
 type site struct {

@@ -29,7 +29,7 @@ var (
 	shortSoak = soakSize{connections: 200, junk: 12_000, kills: 4, edits: 40}
 	fullSoak  = soakSize{connections: 10_000, junk: 2_000_000, kills: 100, edits: 1_000}
 	// The short form's tables are small, so that its junk overflows them too.
-	shortSoakFlags = []string{"--max-flows=16384", "--max-flows-per-pod=2048", "--max-pending-flows=1024"}
+	shortSoakFlags = []string{"--max-flows=16384", "--max-flows-per-pod=2048", "--max-pending-flows=1024", "--seats=16384"}
 )
 
 type soak struct {

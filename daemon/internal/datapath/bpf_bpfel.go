@@ -79,19 +79,20 @@ type bpfEvent struct {
 }
 
 type bpfFlow struct {
-	_         structs.HostLayout
-	Epoch     uint64
-	Opened    uint64
-	Seen      uint64
-	Owner     uint64
-	PeerOwner uint64
-	Question  bpfQuestion
-	Acked     uint32
-	Sent      [2]uint8
-	Stage     uint8
-	Cut       uint8
-	OverQuota uint8
-	Pad       [7]uint8
+	_          structs.HostLayout
+	Epoch      uint64
+	Opened     uint64
+	Seen       uint64
+	Owner      uint64
+	PeerOwner  uint64
+	Question   bpfQuestion
+	Acked      uint32
+	Sent       [2]uint8
+	Stage      uint8
+	Cut        uint8
+	OverQuota  uint8
+	Challenged uint8
+	Pad        [6]uint8
 }
 
 type bpfFlowKey struct {
@@ -149,6 +150,7 @@ const (
 	bpfOperationOPERATION_REAP  bpfOperation = 2
 	bpfOperationOPERATION_SEED  bpfOperation = 3
 	bpfOperationOPERATION_CARRY bpfOperation = 4
+	bpfOperationOPERATION_FIND  bpfOperation = 5
 )
 
 type bpfOrigin struct {
@@ -224,6 +226,13 @@ type bpfRuling struct {
 	Audited   uint32
 }
 
+type bpfSeat struct {
+	_      structs.HostLayout
+	Claims uint32
+	Key    bpfFlowKey
+	Flow   bpfFlow
+}
+
 type bpfSent uint32
 
 const (
@@ -261,7 +270,8 @@ type bpfState struct {
 	DnsIfindex   uint32
 	DnsLease     uint64
 	Salt         [16]uint8
-	Gap          [3]uint64
+	OpenSeats    uint32
+	Gap          [5]uint32
 	Flows        int64
 }
 
@@ -294,6 +304,7 @@ const (
 	bpfMapPeers          = "peers"
 	bpfMapPending        = "pending"
 	bpfMapPorts          = "ports"
+	bpfMapSeats          = "seats"
 	bpfMapSlots          = "slots"
 	bpfMapState          = "state"
 	bpfMapUsage          = "usage"
@@ -376,6 +387,7 @@ type bpfMapSpecs struct {
 	Peers     *ebpf.MapSpec `ebpf:"peers"`
 	Pending   *ebpf.MapSpec `ebpf:"pending"`
 	Ports     *ebpf.MapSpec `ebpf:"ports"`
+	Seats     *ebpf.MapSpec `ebpf:"seats"`
 	Slots     *ebpf.MapSpec `ebpf:"slots"`
 	State     *ebpf.MapSpec `ebpf:"state"`
 	Usage     *ebpf.MapSpec `ebpf:"usage"`
@@ -424,6 +436,7 @@ type bpfMaps struct {
 	Peers     *ebpf.Map `ebpf:"peers"`
 	Pending   *ebpf.Map `ebpf:"pending"`
 	Ports     *ebpf.Map `ebpf:"ports"`
+	Seats     *ebpf.Map `ebpf:"seats"`
 	Slots     *ebpf.Map `ebpf:"slots"`
 	State     *ebpf.Map `ebpf:"state"`
 	Usage     *ebpf.Map `ebpf:"usage"`
@@ -447,6 +460,7 @@ func (m *bpfMaps) Close() error {
 		m.Peers,
 		m.Pending,
 		m.Ports,
+		m.Seats,
 		m.Slots,
 		m.State,
 		m.Usage,

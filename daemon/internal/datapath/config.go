@@ -52,6 +52,8 @@ type Config struct {
 
 	MaxFlows, MaxFlowsPerPod, MaxPendingFlows uint32
 	MaxAddresses, MaxRows                     uint32
+	// Seats is how many seats flows may take. Tests close some, to reach the tables behind them.
+	Seats uint32
 	// EventRate caps a pod's events a second, for drops and for new flows each.
 	EventRate uint32
 	Timeouts  [Stages]time.Duration
@@ -64,7 +66,7 @@ func DefaultConfig() Config {
 		TCHook: Auto, VerdictHook: Auto,
 		MaxFlows: 1 << 18, MaxFlowsPerPod: 1 << 16, MaxPendingFlows: 1 << 15,
 		MaxAddresses: 1 << 19, MaxRows: 1 << 19,
-		EventRate: 200,
+		Seats: 1 << 16, EventRate: 200,
 		Timeouts: [Stages]time.Duration{
 			Handshake: 2 * time.Minute, Established: 5 * 24 * time.Hour, HalfClosed: time.Hour,
 			Closed: 2 * time.Minute, Reset: 10 * time.Second,

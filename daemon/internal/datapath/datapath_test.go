@@ -42,14 +42,15 @@ func must(t failer, err error) {
 	}
 }
 
-func testConfig(t *testing.T) Config {
+func testConfig(t testing.TB) Config {
 	c := DefaultConfig()
 	c.Dir = sandboxed.BPFDir(t)
 	c.MaxFlows, c.MaxPendingFlows, c.MaxAddresses, c.MaxRows = 4096, 4096, 4096, 1<<15
+	c.Seats = 0 // seats_test.go shows that they change no verdict
 	return c
 }
 
-func mustOpen(t *testing.T, c Config) *Datapath {
+func mustOpen(t testing.TB, c Config) *Datapath {
 	t.Helper()
 	d, err := Open(c, slog.New(slog.DiscardHandler))
 	must(t, err)
@@ -58,7 +59,7 @@ func mustOpen(t *testing.T, c Config) *Datapath {
 }
 
 // mustVeths returns the indexes of new interfaces.
-func mustVeths(t *testing.T, count int) (indexes []int) {
+func mustVeths(t testing.TB, count int) (indexes []int) {
 	t.Helper()
 	for n := range count {
 		veth := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: fmt.Sprint("node", n)}, PeerName: fmt.Sprint("pod", n)}
@@ -97,20 +98,32 @@ const syn = 0x02
 // send reports whether a packet passes.
 func (c conversation) send(fromPod bool, flags byte) bool {
 	c.t.Helper()
-	program, from, to := c.d.programs[bpfProgLatchFromPod], c.local, c.remote
+	if fromPod {
+		return passes(c.t, c.d, bpfProgLatchFromPod, c.ifindex, 0, c.frame(c.local, c.remote, flags))
+	}
+	incoming := elsewhere
+	if c.hairpin {
+		incoming = c.ifindex
+	}
+	return passes(c.t, c.d, bpfProgLatchToPod, c.ifindex, incoming, c.frame(c.remote, c.local, flags))
+}
+
+// elsewhere is an interface by which packets come into the node.
+const elsewhere = 9999
+
+// passes runs a frame through a program.
+func passes(t failer, d *Datapath, program string, ifindex, incoming int, frame []byte) bool {
+	t.Helper()
 	// struct __sk_buff, of which only these two are set.
 	const contextSize, incomingAt, ifindexAt = 44, 36, 40
 	context := make([]byte, contextSize)
-	binary.NativeEndian.PutUint32(context[ifindexAt:], uint32(c.ifindex))
-	if !fromPod {
-		program, from, to = c.d.programs[bpfProgLatchToPod], c.remote, c.local
-		binary.NativeEndian.PutUint32(context[incomingAt:], 9999)
-		if c.hairpin {
-			binary.NativeEndian.PutUint32(context[incomingAt:], uint32(c.ifindex))
-		}
+	binary.NativeEndian.PutUint32(context[incomingAt:], uint32(incoming))
+	binary.NativeEndian.PutUint32(context[ifindexAt:], uint32(ifindex))
+	result, err := d.programs[program].Run(&ebpf.RunOptions{Data: frame, Context: context})
+	must(t, err)
+	if program == bpfProgLatchMatchNew {
+		return result == 0
 	}
-	result, err := program.Run(&ebpf.RunOptions{Data: c.frame(from, to, flags), Context: context})
-	must(c.t, err)
 	return int32(result) == int32(netlink.TC_ACT_UNSPEC)
 }
 

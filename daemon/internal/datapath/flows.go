@@ -48,16 +48,29 @@ type Flow struct {
 
 var flowTables = []string{bpfMapAnswered, bpfMapPending, bpfMapOverflow}
 
+// eachFlow calls f with every flow in a map, be it of seats or a table.
+func (d *Datapath) eachFlow(name string, f func(*bpfFlowKey, *bpfFlow)) error {
+	if name != bpfMapSeats {
+		return each(d.flows[name], f)
+	}
+	return each(d.maps[name], func(_ *uint32, seat *bpfSeat) {
+		if seat.Key.Pod != 0 {
+			f(&seat.Key, &seat.Flow)
+		}
+	})
+}
+
 // Flows calls f with every flow that has not expired, of pods that are still there.
 func (d *Datapath) Flows(f func(Flow)) error {
 	live, err := d.liveness()
 	if err != nil {
 		return err
 	}
-	for _, name := range flowTables {
-		err := each(d.flows[name], func(key *bpfFlowKey, raw *bpfFlow) {
+	const spoken = uint8(bpfSentSENT_ACK)
+	for _, name := range append([]string{bpfMapSeats}, flowTables...) {
+		err := d.eachFlow(name, func(key *bpfFlowKey, raw *bpfFlow) {
 			if flow, ok := live(key, raw); ok {
-				flow.Answered = name == bpfMapAnswered
+				flow.Answered = name == bpfMapAnswered || name == bpfMapSeats && raw.Sent[0]&raw.Sent[1]&spoken != 0 && flow.Stage != Closed
 				f(flow)
 			}
 		})
@@ -70,15 +83,9 @@ func (d *Datapath) Flows(f func(Flow)) error {
 
 // Question returns what policy was asked about a UDP, TCP or SCTP flow.
 func (d *Datapath) Question(t Tuple) (Question, bool) {
-	key := t.encode()
-	// As in the kernel, a flow that moves is caught by the second look.
-	for _, name := range []string{bpfMapAnswered, bpfMapPending, bpfMapOverflow, bpfMapAnswered} {
-		var flow bpfFlow
-		if d.flows[name].Lookup(&key, &flow) == nil {
-			return flow.Question.decode(), true
-		}
-	}
-	return Question{}, false
+	c := bpfCommand{Ifindex: uint32(t.Pod), Key: t.encode()}
+	found, err := d.run(bpfOperationOPERATION_FIND, &c)
+	return c.Flow.Question.decode(), found && err == nil
 }
 
 // liveness returns a function that decodes a flow, and says if it is live as of this call.
@@ -104,19 +111,20 @@ func (d *Datapath) liveness() (func(*bpfFlowKey, *bpfFlow) (Flow, bool), error) 
 	}, nil
 }
 
-// Sweep frees the answered flows that have expired or lost their pod. The
-// kernel already ignores them, and checks each again before it goes.
+// Sweep frees the seated and answered flows that have expired or lost their
+// pod. The kernel already ignores them, and checks each again before it goes.
 func (d *Datapath) Sweep() error {
 	live, err := d.liveness()
 	if err != nil {
 		return err
 	}
 	var failed error
-	err = each(d.flows[bpfMapAnswered], func(key *bpfFlowKey, raw *bpfFlow) {
+	reap := func(key *bpfFlowKey, raw *bpfFlow) {
 		if _, ok := live(key, raw); !ok && failed == nil {
 			_, failed = d.run(bpfOperationOPERATION_REAP, &bpfCommand{Ifindex: key.Pod, Key: *key})
 		}
-	})
+	}
+	err = errors.Join(d.eachFlow(bpfMapSeats, reap), d.eachFlow(bpfMapAnswered, reap))
 	if err := errors.Join(err, failed, d.closeAccounts()); err != nil {
 		return fmt.Errorf("sweep flows: %w", err)
 	}

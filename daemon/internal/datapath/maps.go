@@ -132,6 +132,10 @@ func (d *Datapath) Maps() ([]MapInfo, error) {
 		bpfMapAnswered:  countOf[bpfFlowKey, bpfFlow],
 		bpfMapPending:   countOf[bpfFlowKey, bpfFlow],
 		bpfMapOverflow:  countOf[bpfFlowKey, bpfFlow],
+		bpfMapSeats: func(*ebpf.Map) (n int, err error) {
+			err = d.eachFlow(bpfMapSeats, func(*bpfFlowKey, *bpfFlow) { n++ })
+			return n, err
+		},
 	}
 	var infos []MapInfo
 	for _, name := range slices.Sorted(maps.Keys(counts)) {

@@ -35,7 +35,7 @@ groups:
           summary: Something removed one of Latch's hooks on {{ $labels.instance }}
           description: The daemon has put it back. Find what flushes nftables or tc on the node.
       - alert: LatchTableFilling
-        expr: latch_map_entries{map!~"pending|overflow|fragments"} / latch_map_capacity > 0.8
+        expr: latch_map_entries{map!~"seats|pending|overflow|fragments"} / latch_map_capacity > 0.8
         for: 10m
         labels: {severity: warning}
         annotations:
