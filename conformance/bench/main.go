@@ -18,6 +18,10 @@ type part struct {
 }
 
 var parts = []part{
+	{"program", programTime},
+	{"open", openConnections},
+	{"new", newConnections},
+	{"flood", deniedFlood},
 	{"add", measureAdd},
 	{"memory", memoryRows},
 	{"scale", scaleRows},

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+const denyIngress = `{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: deny}, spec: {podSelector: {}}}`
+
+// deniedFlood has one thread send as fast as it can, for some seconds, to pods that admit nothing.
+func deniedFlood(t lab.T) (rows []row) {
+	l := lab.New(t)
+	node := l.AddNode(lab.NodeConfig{NoDaemon: true, Families: []lab.Family{lab.IPv4}})
+	node.Start(logDenials(node)...)
+	sender := l.AddOutside("198.51.100.7")
+	var pods []unix.Sockaddr
+	for i := range size(110, 2) {
+		_, addr := sockaddrOf(netip.AddrPortFrom(node.AddPod(lab.PodSpec{Name: fmt.Sprint("pod-", i)}).Addr(lab.IPv4), 9))
+		pods = append(pods, addr)
+	}
+	l.Apply("deny.yaml", denyIngress)
+
+	for _, victims := range [][]unix.Sockaddr{pods[:1], pods} {
+		var busy, packets sample
+		logged, began := linesIn(t, flowLog(node)), time.Now()
+		for range size(11, 1) {
+			before, start := processTime(t, node.Daemon.Pid), time.Now()
+			sent := sendFor(t, sender, victims, size(time.Second, 300*time.Millisecond))
+			took := time.Since(start)
+			busy = append(busy, 100*float64(processTime(t, node.Daemon.Pid)-before)/float64(took))
+			packets = append(packets, float64(sent)/took.Seconds())
+		}
+		records := float64(linesIn(t, flowLog(node))-logged) / time.Since(began).Seconds()
+		if records == 0 {
+			t.Fatalf("the flood left no record")
+		}
+		rows = append(rows, row{
+			fmt.Sprintf("Daemon's CPU while it logs a denied flood at %s", plural(len(victims), "pod", "pods")), busy.spread(1) + " % of a core",
+			fmt.Sprintf("%s packets and %s records a second", thousands(int(packets.median())), thousands(int(records))), atMost(busy.median(), 10, "%"),
+		})
+	}
+	return rows
+}
+
+func sendFor(t lab.T, from *lab.Host, to []unix.Sockaddr, span time.Duration) (sent int) {
+	must(t, from.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		for start := time.Now(); err == nil && time.Since(start) < span; sent++ {
+			err = unix.Sendto(fd, nil, 0, to[sent%len(to)])
+		}
+		return err
+	}))
+	return sent
+}
+
+func linesIn(t lab.T, file string) int {
+	text, err := os.ReadFile(file)
+	must(t, err)
+	return bytes.Count(text, []byte("\n"))
+}
+
+// processTime returns the CPU time that all of a process's threads have used.
+func processTime(t lab.T, pid int) time.Duration {
+	const scheduledTime = 2 // the kind of clock, as in clock_getcpuclockid(3)
+	var now unix.Timespec
+	must(t, unix.ClockGettime(int32(^pid<<3|scheduledTime), &now))
+	return time.Duration(now.Nano())
+}
