@@ -16,7 +16,7 @@ const maxInput = 8 << 20
 // by a pipe with the same content. It returns that content too.
 func boundStdin() ([]byte, *types.Error) {
 	verb := os.Getenv("CNI_COMMAND")
-	if info, err := os.Stdin.Stat(); verb == "" || verb == "VERSION" && (err != nil || info.Mode()&os.ModeCharDevice != 0) {
+	if info, _ := os.Stdin.Stat(); verb == "" || verb == "VERSION" && (info == nil || info.Mode()&os.ModeCharDevice != 0) {
 		return nil, nil // a person has no input to give
 	}
 	text, err := io.ReadAll(io.LimitReader(os.Stdin, maxInput+1))
