@@ -76,6 +76,7 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 		{terabyte, "larger than 64 MiB"},
 		{holding("[" + strings.Repeat("0,", 31<<20) + "0]"), "more than 4 million values"},
 		{holding(strings.Repeat("---\n", 5<<20)), "more than 4 million values"},
+		{holding("{apiVersion: v1, kind: Pod, spec: {containers: [" + strings.Repeat("{},", 200_000) + "]}}"), "more than 200000 values in one object"},
 		{holding(aliases), "aliases expand to more than 16 MiB"},
 		{holding(merges), "aliases expand to more than 16 MiB"},
 		{holding("a: &a [*a]"), "nested more than 100 deep"},

@@ -26,6 +26,10 @@ type storedNetworkPolicy struct {
 }
 
 func convert(v *value, id objectID) (model, error) {
+	// A policy has a limit of its own, past which it fails closed.
+	if id.kind != kindNetworkPolicy && id.kind != kindClusterPolicy && v.size() > maxObjectValues {
+		return model{}, errorAt(v.line, "more than %d values in one object", maxObjectValues)
+	}
 	switch id.kind {
 	case kindPod:
 		return decodeAs(v, id, func(in *corev1.Pod) (model, field.ErrorList) {

@@ -19,6 +19,8 @@ const (
 	maxValues    = 4_000_000
 	maxDepth     = 100
 	maxAliasSize = 16 << 20
+	// maxObjectValues is for pods and their like, where a value can decode to 400 bytes.
+	maxObjectValues = 200_000
 	// valueSize is what a value costs beside its text, when an alias repeats it.
 	valueSize = 16
 )

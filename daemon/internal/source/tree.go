@@ -66,6 +66,15 @@ func (v *value) items() []*value {
 	return v.members
 }
 
+// size counts v and all the values within it.
+func (v *value) size() int {
+	n := 1
+	for _, m := range v.members {
+		n += m.size()
+	}
+	return n
+}
+
 // text returns the string that v holds, or "" if it is anything else.
 func (v *value) text() string {
 	var s string
