@@ -71,7 +71,7 @@ FUZZTIME ?= 3m
 fuzz:
 	@status=0; for target in $$(grep -roE --include='*_test.go' '^func Fuzz\w+' * | sed 's/:func /:/' | grep -E '$(RUN)'); do \
 		echo "$$target"; \
-		go test "./$$(dirname $$target)" -run '^$$' -fuzz "^$${target#*:}$$" -fuzztime '$(FUZZTIME)' $(FUZZFLAGS) || status=1; \
+		go test "./$$(dirname $$target)" -run '^$$' -fuzz "^$${target#*:}$$" -fuzztime '$(FUZZTIME)' -fuzzminimizetime 20x $(FUZZFLAGS) || status=1; \
 	done; exit $$status
 
 # ONLY=part,part picks parts of the table.
