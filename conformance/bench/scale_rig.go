@@ -44,6 +44,8 @@ func newRig(t lab.T, l *lab.Lab, size bigcluster.Size) *rig {
 // launch starts a node's daemon, and returns when it could first serve an ADD.
 func launch(t lab.T, node *lab.Node) (began, ready time.Time) {
 	lab.Build(t, lab.Latchd)
+	lab.Build(t, lab.Latchctl) // not in the middle of a measurement
+	lab.Build(t, lab.Latch)
 	began = time.Now()
 	node.Launch()
 	for {

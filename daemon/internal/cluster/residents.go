@@ -76,6 +76,9 @@ func (s *State) Residents(namespace string) *Residents {
 // Inhabited yields the namespaces that have pods or sandboxes, in no order.
 func (s *State) Inhabited() iter.Seq2[string, *Residents] { return maps.All(s.residents) }
 
+// CountInhabited returns how many namespaces Inhabited yields.
+func (s *State) CountInhabited() int { return len(s.residents) }
+
 // house lets edit change a namespace's residents. It brings in the pod arrival, or none.
 func (s *State) house(namespace string, arrival *Pod, edit func(*Residents)) {
 	r := s.residents[namespace]

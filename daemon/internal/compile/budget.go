@@ -3,6 +3,7 @@ package compile
 import (
 	"cmp"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -23,6 +24,7 @@ func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
 const (
 	stepsPerRule  = 4 // and for each of its peers
 	stepsPerMatch = 2
+	stepsPerPort  = 16
 	// For Costly, a write to the kernel counts as this many steps.
 	stepsPerWrite, costlySteps = 32, 1 << 19
 	minSteps                   = 1 << 23
@@ -74,14 +76,14 @@ func (c *Compiler) charge(tenant string, amount cost) {
 // fillWithinBudget brings identities and rows up to date. Work for a namespace
 // stops once it is over its share, and starts again with fewer policies.
 func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]bool) {
-	for {
+	for rounds := map[string]int{}; ; {
 		for set := range c.unfilled {
 			if c.layOut(set) {
 				c.fillNets(set)
 			}
 		}
-		if c.settle(state, stale) {
-			c.rebind(state, stale)
+		if selected, ok := c.settle(state); ok {
+			c.rebind(state, slices.AppendSeq(selected, maps.Keys(stale)))
 			stale = map[netip.Addr]bool{}
 			for set := range c.unfilled {
 				if c.fillPeers(set); !c.over[set.tenant] {
@@ -109,15 +111,17 @@ func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]b
 		}
 		again := cluster.Changes{Namespaces: map[string]bool{}}
 		for _, tenant := range payers {
-			c.refuse(tenant)
+			// Each try takes as long as the share allows, so few are made.
+			c.refuse(tenant, []int{2, 16, math.MaxInt}[min(rounds[tenant], 2)])
+			rounds[tenant]++
 			again.Namespaces[tenant] = true
 		}
 		c.assign(state, again)
 	}
 }
 
-// refuse takes out a namespace's largest policies, until half of their weight is gone.
-func (c *Compiler) refuse(tenant string) {
+// refuse takes out a namespace's largest policies, until their weight has shrunk by a factor.
+func (c *Compiler) refuse(tenant string, factor int) {
 	weights, total := map[cluster.Key]int{}, 0
 	for _, set := range c.ruleSets {
 		if set.tenant != tenant {
@@ -155,7 +159,7 @@ func (c *Compiler) refuse(tenant string) {
 		return cmp.Or(cmp.Compare(weights[b], weights[a]), compareKeys(b, a))
 	}) {
 		c.refused[key], c.limitsChanged = true, true
-		if gone += weights[key]; 2*gone >= total {
+		if gone += weights[key]; total-gone <= total/factor {
 			return
 		}
 	}

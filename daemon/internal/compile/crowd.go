@@ -9,11 +9,10 @@ import (
 
 // Each identity costs a row in every rule set that selects it, whoever's that
 // is. So a namespace may have only so many. Its further pods wait as unknownPod.
-const (
-	maxIdentities = 4096
-	// A namespace with no more than this is never blamed for a full map.
-	fewIdentities = 64
-)
+const maxIdentities = 4096
+
+// fewIdentities are as many as a namespace can have and never be blamed for a full map.
+func (c *Compiler) fewIdentities() int { return min(1+c.budget/64, 64) }
 
 // Crowded returns the namespaces that have pods without an identity of their own.
 func (c *Compiler) Crowded() []string { return slices.Sorted(maps.Keys(c.waiting)) }
@@ -45,7 +44,7 @@ func (c *Compiler) thin(tenant string, stale map[netip.Addr]bool) bool {
 	rows := map[string]int{}
 	for _, set := range c.ruleSets {
 		for id := range set.peers {
-			if i := c.identities[id]; i != nil && i.home != "" && (tenant == "" || set.tenant != tenant) && c.headcount[i.home] > fewIdentities {
+			if i := c.identities[id]; i != nil && i.home != "" && (tenant == "" || set.tenant != tenant) && c.headcount[i.home] > c.fewIdentities() {
 				rows[i.home]++
 			}
 		}
@@ -54,7 +53,7 @@ func (c *Compiler) thin(tenant string, stale map[netip.Addr]bool) bool {
 	if worst == "" || tenant != "" && rows[worst] <= c.spent[tenant].rows {
 		return false
 	}
-	c.lowered[worst] = max(c.headcount[worst]/2, fewIdentities)
+	c.lowered[worst] = max(c.headcount[worst]/2, c.fewIdentities())
 	evicted := map[*identity]bool{}
 	for _, i := range c.identities {
 		if i.home == worst && c.headcount[worst]-len(evicted) > c.lowered[worst] {

@@ -65,10 +65,10 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 
 // rebind points addresses at their owners' identities, writes the rows of
 // those that are new, and collects those that no address has any more.
-func (c *Compiler) rebind(state *cluster.State, addrs map[netip.Addr]bool) {
+func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) {
 	touched := map[*identity]bool{} // true if new
 	var scratch identity
-	for addr := range addrs {
+	for _, addr := range addrs {
 		c.bind(state, addr, &scratch, touched)
 	}
 	for namespace, addrs := range c.waiting {

@@ -14,7 +14,7 @@ type portTable struct {
 	written bool
 	set     *ruleSet
 	users   int
-	// Each user costs a step for each rule, and the table one for each port.
+	// Each user costs a step for each rule, and the table some for each port.
 	rules, ports int
 }
 
@@ -62,7 +62,7 @@ func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.Name
 			table.ports += len(set.rules[i].Ports) * (1 + len(destination)/8)
 		}
 		c.portTables[id] = table
-		c.spend(set, cost{len(table.rows), stepsPerRule * table.ports})
+		c.spend(set, cost{len(table.rows), stepsPerPort * table.ports})
 		c.fresh = append(c.fresh, table)
 	}
 	table.users++
@@ -78,7 +78,7 @@ func (c *Compiler) release(id tables.PortTable) {
 	c.spend(table.set, cost{steps: -table.rules})
 	if table.users--; table.users == 0 {
 		delete(c.portTables, id)
-		c.spend(table.set, cost{len(table.rows), stepsPerRule * table.ports}.back())
+		c.spend(table.set, cost{len(table.rows), stepsPerPort * table.ports}.back())
 		if table.written {
 			for _, r := range table.rows {
 				write(c.change.Ports, r.key, tables.Row{})

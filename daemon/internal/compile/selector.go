@@ -100,11 +100,11 @@ func size(s labels.Selector) (n int) {
 	return n
 }
 
-// settle adds to stale the addresses that answer a selector which has come into
+// settle returns the addresses that answer a selector which has come into
 // use or gone out of it. It gives up if that takes a namespace past its share.
-func (c *Compiler) settle(state *cluster.State, stale map[netip.Addr]bool) bool {
+func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 	if len(c.unsettled) == 0 {
-		return len(c.over) == 0
+		return nil, len(c.over) == 0
 	}
 	var flipped []*selector
 	for s := range c.unsettled {
@@ -117,8 +117,8 @@ func (c *Compiler) settle(state *cluster.State, stale map[netip.Addr]bool) bool 
 			s.steps = 0
 		}
 	}
-	if len(c.over) > 0 || !c.search(state, flipped, stale) {
-		return false
+	if found = c.search(state, flipped); len(c.over) > 0 {
+		return nil, false
 	}
 	for s := range c.unsettled {
 		if s.bound = len(s.users) > 0; !s.bound {
@@ -132,12 +132,16 @@ func (c *Compiler) settle(state *cluster.State, stale map[netip.Addr]bool) bool 
 			c.index.add(s)
 		}
 	}
-	return true
+	return found, true
 }
 
-// search adds to found the addresses that any of the selectors may select. It
-// looks at a pod once at most, and only in namespaces that can have one.
-func (c *Compiler) search(state *cluster.State, selectors []*selector, found map[netip.Addr]bool) bool {
+// search returns the addresses that any of the selectors may select. It looks
+// at a pod once at most, and only in namespaces that can have one. It keeps a
+// namespace's addresses together, which makes them much quicker to bind.
+func (c *Compiler) search(state *cluster.State, selectors []*selector) (found []netip.Addr) {
+	if len(c.over) > 0 {
+		return nil
+	}
 	index := newIndex()
 	var wide []*selector
 	for _, s := range selectors {
@@ -154,12 +158,14 @@ func (c *Compiler) search(state *cluster.State, selectors []*selector, found map
 	visit := func(name string, residents *cluster.Residents) {
 		ns := state.Namespace(name)
 		for pod, addr := range residents.Claims() {
+			had := len(found)
 			index.candidates(ns, pod, func(s *selector) {
 				steps := s.weight
 				if s.selects(ns, pod, addr) {
-					found[addr] = true
-					steps += stepsPerMatch
-					c.effort[s.payer] += stepsPerWrite
+					if steps += stepsPerMatch; len(found) == had {
+						found = append(found, addr)
+						c.effort[s.payer] += stepsPerWrite
+					}
 				}
 				work(s, steps)
 			})
@@ -172,12 +178,22 @@ func (c *Compiler) search(state *cluster.State, selectors []*selector, found map
 		visit(name, state.Residents(name))
 	}
 	if wide != nil {
+		// Every one is tried on every namespace, which is paid for beforehand.
+		for _, s := range wide {
+			work(s, s.weight*state.CountInhabited())
+		}
 		for name, residents := range state.Inhabited() {
+			var ns *cluster.Namespace
 			reaches := func(s *selector) bool {
-				work(s, s.weight)
-				return mayHave(residents, s.required) && (s.peer.Pods == nil || s.peer.Pods.Covers(state.Namespace(name)))
+				if !mayHave(residents, s.required) {
+					return false
+				}
+				if ns == nil {
+					ns = state.Namespace(name)
+				}
+				return s.peer.Pods == nil || s.peer.Pods.Covers(ns)
 			}
-			if len(c.over) == 0 && index.within[name] == nil && slices.ContainsFunc(wide, reaches) {
+			if len(c.over) == 0 && slices.ContainsFunc(wide, reaches) && index.within[name] == nil {
 				visit(name, residents)
 			}
 		}
@@ -185,13 +201,11 @@ func (c *Compiler) search(state *cluster.State, selectors []*selector, found map
 	for _, s := range index.nodes {
 		for node := range state.Nodes() {
 			if s.peer.Nodes.Matches(node.Labels) {
-				for _, addr := range node.Addrs {
-					found[addr] = true
-				}
+				found = append(found, node.Addrs...)
 			}
 		}
 	}
-	return len(c.over) == 0
+	return found
 }
 
 func mayHave(residents *cluster.Residents, required []labelValues) bool {

@@ -26,9 +26,7 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	put(&w, bpfMapPeers, change.Peers, encodePeerKey, encodePortTable)
 	put(&w, bpfMapNets, change.Nets, encodeNetKey, encodePortTable)
 	put(&w, bpfMapNames, change.Names, encodeNameKey, encodeNameTables)
-	for addr, binding := range change.Addresses {
-		w.stageAddress(addr, binding)
-	}
+	w.stageAddresses(change.Addresses)
 	for ifindex, endpoint := range change.Endpoints {
 		w.stageEndpoint(uint32(ifindex), endpoint)
 	}
@@ -65,35 +63,95 @@ func (w *writer) check(name string, err error) {
 	}
 }
 
-func put[K, V comparable, RawK, RawV any](w *writer, name string, change map[K]V, key func(K) RawK, value func(V) RawV) {
-	for k, v := range change {
-		if w.err == nil && v != *new(V) {
-			rawKey, rawValue := key(k), value(v)
-			w.check(name, w.maps[name].Put(&rawKey, &rawValue))
+// batch saves a system call for each entry. Where a kernel or a kind of map
+// lacks batches, or one fails, it starts again entry by entry.
+type batch[K, V any] struct {
+	w      *writer
+	name   string
+	keys   []K
+	values []V // none for deletions
+}
+
+const smallestBatch, largestBatch = 8, 1024
+
+func (b *batch[K, V]) add(key K, value ...V) {
+	if b.keys, b.values = append(b.keys, key), append(b.values, value...); len(b.keys) == largestBatch {
+		b.flush()
+	}
+}
+
+func (b *batch[K, V]) flush() {
+	m, deletes, done := b.w.maps[b.name], len(b.values) == 0, false
+	if b.w.err == nil && len(b.keys) >= smallestBatch {
+		var err error
+		if deletes {
+			_, err = m.BatchDelete(b.keys, nil)
+		} else {
+			_, err = m.BatchUpdate(b.keys, b.values, nil)
+		}
+		done = err == nil
+	}
+	for i := 0; !done && b.w.err == nil && i < len(b.keys); i++ {
+		if deletes {
+			b.w.check(b.name, m.Delete(&b.keys[i]))
+		} else {
+			b.w.check(b.name, m.Put(&b.keys[i], &b.values[i]))
 		}
 	}
+	b.keys, b.values = b.keys[:0], b.values[:0]
+}
+
+func put[K, V comparable, RawK, RawV any](w *writer, name string, change map[K]V, key func(K) RawK, value func(V) RawV) {
+	b := batch[RawK, RawV]{w: w, name: name}
+	for k, v := range change {
+		if v != *new(V) {
+			b.add(key(k), value(v))
+		}
+	}
+	b.flush()
 }
 
 func drop[K, V comparable, RawK any](w *writer, name string, change map[K]V, key func(K) RawK) {
+	b := batch[RawK, struct{}]{w: w, name: name}
 	for k, v := range change {
-		if w.err == nil && v == *new(V) {
-			rawKey := key(k)
-			w.check(name, w.maps[name].Delete(&rawKey))
+		if v == *new(V) {
+			b.add(key(k))
 		}
 	}
+	b.flush()
 }
 
-func (w *writer) stageAddress(addr netip.Addr, now tables.Binding) {
-	if w.err != nil {
-		return
+// From this many addresses, to read the whole map is quicker than to look each up.
+const manyAddresses = 1 << 14
+
+func (w *writer) stageAddresses(change map[netip.Addr]tables.Binding) {
+	m, b := w.maps[bpfMapAddresses], batch[bpfAddr, bpfAddress]{w: w, name: bpfMapAddresses}
+	var known map[bpfAddr]tables.Binding
+	if len(change) >= manyAddresses && w.err == nil {
+		known = map[bpfAddr]tables.Binding{}
+		w.check(bpfMapAddresses, each(m, func(key *bpfAddr, old *bpfAddress) {
+			if _, changes := change[key.decode()]; changes {
+				known[*key] = old.at(w.epoch)
+			}
+		}))
 	}
-	m, key := w.maps[bpfMapAddresses], encodeAddr(addr)
-	var old bpfAddress
-	err := m.Lookup(&key, &old)
-	if err == nil || errors.Is(err, ebpf.ErrKeyNotExist) && now != (tables.Binding{}) {
-		err = m.Put(&key, &bpfAddress{Since: w.epoch + 1, Now: encodeBinding(now), Before: encodeBinding(old.at(w.epoch))})
+	for addr, now := range change {
+		if w.err != nil {
+			return
+		}
+		key := encodeAddr(addr)
+		before, there := known[key]
+		if known == nil {
+			var old bpfAddress
+			err := m.Lookup(&key, &old)
+			w.check(bpfMapAddresses, err)
+			before, there = old.at(w.epoch), err == nil
+		}
+		if there || now != (tables.Binding{}) {
+			b.add(key, bpfAddress{Since: w.epoch + 1, Now: encodeBinding(now), Before: encodeBinding(before)})
+		}
 	}
-	w.check(bpfMapAddresses, err)
+	b.flush()
 }
 
 func (w *writer) stageEndpoint(ifindex uint32, now tables.Endpoint) {

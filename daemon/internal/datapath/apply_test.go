@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -81,6 +82,41 @@ func TestTrafficOnWhichTwoPoliciesAgreeSeesNoChange(t *testing.T) {
 	for version := range uint64(500) {
 		must(t, d.Apply(tables.Diff(admitting(ifindex, version), admitting(ifindex, version+1))))
 	}
+}
+
+func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
+	config := testConfig(t)
+	config.MaxAddresses = 2 * manyAddresses
+	d, ifindex := mustOpen(t, config), mustVeths(t, 1)[0]
+	crowded := func(version uint64) tables.Tables {
+		all := admitting(ifindex, version)
+		for n := range manyAddresses {
+			all.Addresses[netip.AddrFrom4([4]byte{10, 9, byte(n >> 8), byte(n)})] = tables.Binding{Identity: 5, Owner: tables.Owner(4 + 4*version)}
+		}
+		return all
+	}
+	must(t, d.Apply(crowded(0)))
+	epoch := d.Epoch()
+	must(t, d.Apply(tables.New()))
+	must(t, d.Replace(crowded(0)))
+	if d.Epoch() != epoch {
+		t.Error("changes of nothing raised the epoch, which has every flow judged again")
+	}
+
+	// This fails once the addresses are staged.
+	failing := tables.Diff(crowded(0), crowded(1))
+	for n := range d.maps[bpfMapLocals].MaxEntries() {
+		failing.Locals[netip.AddrFrom4([4]byte{10, 7, byte(n >> 8), byte(n)})] = tables.Local{Owner: 4, Ifindex: ifindex}
+	}
+	if err := d.Apply(failing); err == nil {
+		t.Fatal("the map of locals did not fill up")
+	}
+	have, err := d.Read()
+	if must(t, err); !maps.Equal(have.Addresses, crowded(0).Addresses) {
+		t.Error("staged addresses are in force")
+	}
+	must(t, d.Replace(crowded(1)))
+	wantTables(t, d, crowded(1))
 }
 
 func TestAChangeThatDoesNotFitLeavesNoTrace(t *testing.T) {

@@ -1,0 +1,90 @@
+package policy_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+func repeat(count int, format string) string {
+	var items []string
+	for n := 1; n <= count; n++ {
+		items = append(items, fmt.Sprintf(format, n))
+	}
+	return strings.Join(items, ", ")
+}
+
+// enormous allows everyone, on ports that each of its 250 blocks needs rows for.
+var enormous = fmt.Sprintf(`podSelector: {}, ingress: [{ports: [{port: 80}, %s]}, %s]`,
+	repeat(1000, "{port: %d1}"), repeat(250, "{from: [{ipBlock: {cidr: 198.18.0.%d/32}}], ports: [{port: 82}]}"))
+
+const fromWeb = `podSelector: {}, ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: web}}}]}]`
+
+func (c *cluster) expectProblem(want string) {
+	c.t.Helper()
+	problems := strings.Join(c.node.Status().Problems, "\n")
+	if !strings.Contains(problems, want) || want == "" && problems != "" {
+		c.t.Fatalf("the problems are %q, want %q", problems, want)
+	}
+}
+
+func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{})
+	client, greedy, modest := c.pod("client", "app=web"), c.pod("greedy/server"), c.pod("modest/server")
+	c.policy("modest/from-web", fromWeb)
+	held := c.hold(client, modest, 80)
+
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
+	late := c.pod("modest/late")
+	c.expectProblem("NetworkPolicy greedy/enormous: its namespace's rules need more rows")
+	c.expect(deny(client, greedy, web), allow(client, modest, web), allow(client, late, web), deny(greedy, late, web))
+	c.expectAlive(held)
+
+	// The tenant now rests, which must not leave a new pod of its own with the old policy.
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 84}", 1)))
+	c.pod("modest/later")
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
+	c.expect(allow(client, c.pod("greedy/late"), web), allow(client, greedy, web))
+
+	// Nor does its next change need anyone to ask for it.
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
+	c.pod("modest/last")
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
+	lab.Serve(t, greedy, udp(80))
+	lab.Eventually(t, func() error {
+		probe := lab.Probe{From: client.Host, To: greedy.Addrs[0], Port: udp(80), Wait: lab.Silence()}
+		if result := lab.RunAll(probe)[0]; result.Outcome != lab.Allowed {
+			return fmt.Errorf("%s: %s", probe, result.Outcome)
+		}
+		return nil
+	})
+	c.expectProblem("")
+}
+
+func TestATenantWithTooManyIdentitiesClosesOnlyItsOwnPods(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{Flags: []string{"--max-rows=1200"}})
+	client, open := c.pod("client", "app=web"), c.pod("open/server")
+	var victims []*lab.Pod
+	for n := range 6 {
+		victims = append(victims, c.pod(fmt.Sprint("victim-", n, "/server")))
+		c.policy(fmt.Sprint("victim-", n, "/from-web"), fromWeb)
+	}
+	c.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: open}}},
+		ingress: [{action: Deny, from: [{pods: {namespaceSelector: {}, podSelector: {matchLabels: {rogue: "yes"}}}}]}]`))
+
+	// Its own policy tells all its pods apart, and each then needs a row of every victim's.
+	c.pod("churn/splitter")
+	c.policy("churn/split", fmt.Sprintf(`podSelector: {}, ingress: [{from: [%s]}]`, repeat(150, "{podSelector: {matchLabels: {id: n%d}}}")))
+	remote := repeat(150, `{apiVersion: v1, kind: Pod, metadata: {namespace: churn, name: p%[1]d, labels: {app: web, id: n%[1]d}},
+ spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIP: 10.99.0.%[1]d}}`)
+	c.Write("churn.yaml", "{apiVersion: v1, kind: List, items: ["+remote+"]}")
+	c.expectProblem("namespace churn: its pods have too many identities")
+	rogue := c.pod("churn/rogue", "app=web", "rogue=yes")
+	c.expect(allow(client, victims[0], web), allow(client, victims[5], web), allow(client, open, web), deny(rogue, victims[0], web), deny(rogue, open, web))
+
+	c.Remove("churn.yaml")
+	c.expectProblem("")
+	c.expect(allow(rogue, victims[0], web), deny(rogue, open, web))
+}

@@ -1,0 +1,216 @@
+package compile
+
+import (
+	"fmt"
+	"net/netip"
+	"runtime"
+	"slices"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/tables"
+)
+
+const defaultBudget = 1 << 18
+
+func rules(count int, rule func(n int) cluster.Rule) (all []cluster.Rule) {
+	for n := range count {
+		all = append(all, rule(n))
+	}
+	return all
+}
+
+func tcp(first, last int) cluster.Port {
+	return cluster.Port{Protocol: cluster.TCP, First: uint16(first), Last: uint16(last)}
+}
+
+func host(n int) netip.Prefix {
+	return netip.PrefixFrom(netip.AddrFrom4([4]byte{198, byte(n >> 16), byte(n >> 8), byte(n)}), 32)
+}
+
+func fromHost(n int) cluster.Rule {
+	return cluster.Rule{Action: cluster.Accept, Ports: []cluster.Port{tcp(80, 80)}, Peers: []cluster.Peer{{Block: &cluster.Block{Net: host(n)}}}}
+}
+
+func fromMatching(t *testing.T, selector string) cluster.Rule {
+	pods, err := labels.Parse(selector)
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := fromPods(nil)
+	r.Peers[0].Pods.Pods = pods
+	return r
+}
+
+// populate adds 10,000 pods in 500 namespaces.
+func populate(s *cluster.State) {
+	for n := range 10_000 {
+		addPods(s, pod(fmt.Sprint("tenant-", n%500), 1000+n, labels.Set{"app": fmt.Sprint("app-", n%2000), "managed-by": "helm"}))
+	}
+}
+
+func TestWorkFollowsWhatASelectorCanMatch(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	populate(s)
+	start(s, pod("db", 0, nil))
+	c.Update(s)
+	admit(s, "elsewhere", "broad", fromPods(labels.Set{"managed-by": "helm"}))
+	if change := c.Update(s); change.Len() != 0 || len(c.effort) != 0 {
+		t.Errorf("a policy without a pod here made %d writes and took %v", change.Len(), c.effort)
+	}
+	admit(s, "db", "narrow", fromPods(labels.Set{"app": "app-7", "managed-by": "helm"}))
+	if change := c.Update(s); len(change.Addresses) != 5 || c.effort["db"] > 5000 {
+		t.Errorf("a selector for five pods bound %d addresses and took %v", len(change.Addresses), c.effort)
+	}
+	admit(s, "db", "narrow", fromPods(labels.Set{"managed-by": "helm", "app": "app-7"}))
+	if change := c.Update(s); change.Len() != 0 {
+		t.Errorf("an equal policy changed %+v", change)
+	}
+}
+
+func TestTenThousandPoliciesFitOnOnePod(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	start(s, pod("db", 0, nil))
+	for n := range 10_000 {
+		addPods(s, pod("db", 1+n, labels.Set{"app": fmt.Sprint(n)}))
+		own := fromPods(labels.Set{"app": fmt.Sprint(n % 4000)})
+		own.Peers[0].Pods.Namespace = "db"
+		admit(s, "db", fmt.Sprint("policy-", n), own, fromHost(n))
+	}
+	if change := c.Update(s); len(c.Refused())+len(c.Crowded()) != 0 || len(change.Peers) != 4000 || len(change.Nets) < 10_000 {
+		t.Errorf("refused %d policies, crowded %v, with %d and %d rows", len(c.Refused()), c.Crowded(), len(change.Peers), len(change.Nets))
+	}
+}
+
+// Each of these would take minutes or gigabytes. The cap on time is one on steps, which no load changes.
+func TestEnormousPoliciesAreRefusedWithLittleWork(t *testing.T) {
+	manyPorts := cluster.Rule{Action: cluster.Accept, AnyPeer: true}
+	manyHosts := cluster.Rule{Action: cluster.Accept, AnyPort: true}
+	for n := range 30_000 {
+		manyPorts.Ports = append(manyPorts.Ports, tcp(n+1, 65535-n))
+		manyHosts.Peers = append(manyHosts.Peers, fromHost(n).Peers...)
+	}
+	open := func(int) cluster.Rule { return cluster.Rule{Action: cluster.Accept, AnyPeer: true, AnyPort: true} }
+	sparse := func(n int) cluster.Rule {
+		return cluster.Rule{Action: cluster.Accept, AnyPeer: true, Ports: []cluster.Port{tcp(2*n, 2*n)}}
+	}
+	for name, c := range map[string]struct {
+		copies int
+		rules  []cluster.Rule
+	}{
+		"many rows":             {1, append(rules(5000, fromHost), rules(5000, sparse)...)},
+		"nested ranges":         {1, append(rules(5000, fromHost), manyPorts)},
+		"many rules, one table": {1, append(rules(50_000, open), manyHosts)},
+		"slow selectors":        {1, rules(20_000, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint("app notin (x", n, ")")) })},
+		"many policies":         {32, append(rules(1000, fromHost), rules(1000, sparse)...)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, compiler := cluster.NewState(), New(Salt{}, defaultBudget)
+			populate(s)
+			start(s, pod("greedy", 0, nil))
+			modest := start(s, pod("modest", 1, nil))
+			admit(s, "modest", "small", fromPods(labels.Set{"app": "app-1"}))
+			compiler.Update(s)
+			before := compiler.RuleSets(modest)
+			for n := range c.copies {
+				admit(s, "greedy", fmt.Sprint("huge-", n), c.rules...)
+			}
+			var start, end runtime.MemStats
+			runtime.ReadMemStats(&start)
+			change := compiler.Update(s)
+			runtime.ReadMemStats(&end)
+			refused := compiler.Refused()
+			if len(refused) != c.copies || refused[len(refused)-1].Namespace != "greedy" || compiler.RuleSets(modest) != before || change.Len() > 20 {
+				t.Errorf("refused %v, and made %d writes", refused, change.Len())
+			}
+			const maxSteps, maxBytes = 1 << 26, 768 << 20
+			steps, bytes := compiler.effort["greedy"], end.TotalAlloc-start.TotalAlloc
+			if steps > maxSteps || bytes > maxBytes || !slices.Equal(compiler.Costly(), []string{"greedy"}) {
+				t.Errorf("it took %d steps and %d MiB; costly were %v", steps, bytes>>20, compiler.Costly())
+			}
+		})
+	}
+}
+
+func TestLabelChurnMakesNoRowsForOthers(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000)
+	start(s, pod("db", 0, nil))
+	admit(s, "db", "from-apps", fromMatching(t, "app"))
+	addPods(s, pod("churn", 1, labels.Set{"app": "first"}))
+	c.Update(s)
+	for n := range 2000 {
+		addPods(s, pod("churn", 2+n, labels.Set{"app": fmt.Sprint(n), fmt.Sprint("key-", n): "x"}))
+	}
+	if change := c.Update(s); change.Len() != len(change.Addresses) {
+		t.Errorf("%d rows changed", change.Len()-len(change.Addresses))
+	}
+}
+
+// split gives the namespace "churn" count pods which its own policy tells all apart.
+func split(s *cluster.State, count int) {
+	const bits = 13
+	start(s, pod("churn", 999, nil))
+	admit(s, "churn", "split", rules(bits, func(bit int) cluster.Rule { return fromPods(labels.Set{fmt.Sprint("bit-", bit): "1"}) })...)
+	for n := range count {
+		set := labels.Set{"app": "web"}
+		for bit := range bits {
+			set[fmt.Sprint("bit-", bit)] = fmt.Sprint((n + 1) >> bit & 1)
+		}
+		addPods(s, pod("churn", 1000+n, set))
+	}
+}
+
+func unknownPods(c *Compiler) (count int) {
+	for _, binding := range c.bindings {
+		if binding.Identity == unknownPod {
+			count++
+		}
+	}
+	return count
+}
+
+func TestPodsPastTheirNamespacesIdentitiesFailClosed(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	db := start(s, pod("db", 0, nil))
+	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}), fromPods(nil))
+	deny := fromPods(labels.Set{"app": "rogue"})
+	deny.Action, deny.AnyPort, deny.Ports = cluster.Deny, false, []cluster.Port{tcp(22, 22)}
+	guard := &cluster.Policy{Key: cluster.Key{Name: "guard"}, Subject: *fromPods(nil).Peers[0].Pods}
+	guard.Sides[cluster.Ingress].Rules = []cluster.Rule{deny}
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{guard.Key: guard}})
+	split(s, maxIdentities+10)
+	other := pod("other", 1, labels.Set{"app": "web"})
+	addPods(s, other)
+	c.Update(s)
+	if !slices.Equal(c.Crowded(), []string{"churn"}) || !c.LimitsChanged() || unknownPods(c) != 10 || c.bindings[other.Claims[0].Addr].Identity == unknownPod {
+		t.Fatalf("crowded %v, with %d unknown pods", c.Crowded(), unknownPods(c))
+	}
+	all, set := c.Tables(), c.RuleSets(db)[cluster.Ingress]
+	table := all.Peers[tables.PeerKey{RuleSet: set, Identity: unknownPod}]
+	ssh, rest := all.Ports[tables.PortKey{Table: table, Protocol: 6, Port: 22, Bits: 24}].Enforced, all.Ports[tables.PortKey{Table: table}].Enforced
+	if origin, _ := c.Origin(set, rest.Lower); ssh.Admin != tables.Decide(1, tables.Deny) || rest.Admin != tables.NoDecision || origin.Index != 1 {
+		t.Errorf("an unknown pod gets %+v on port 22, and else %+v; want the Deny, and else only the rule for every pod", ssh, rest)
+	}
+
+	for n := range 10 {
+		s.Apply(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{pod("churn", 1000+n, nil).Key: nil}})
+	}
+	if c.Update(s); len(c.Crowded()) != 0 || !c.LimitsChanged() || unknownPods(c) != 0 {
+		t.Errorf("with room again, crowded %v, with %d unknown pods", c.Crowded(), unknownPods(c))
+	}
+}
+
+func TestWhoeverFillsOthersRuleSetsPays(t *testing.T) {
+	const budget = 10_000
+	s, c := cluster.NewState(), New(Salt{}, budget)
+	for n := range 40 {
+		start(s, pod(fmt.Sprint("victim-", n), n, nil))
+		admit(s, fmt.Sprint("victim-", n), "from-web", fromPods(labels.Set{"app": "web"}))
+	}
+	split(s, 1000)
+	if c.Update(s); len(c.Refused()) != 0 || !slices.Equal(c.Crowded(), []string{"churn"}) || c.rows > budget {
+		t.Errorf("refused %v, crowded %v, with %d rows", c.Refused(), c.Crowded(), c.rows)
+	}
+}
