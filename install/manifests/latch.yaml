@@ -32,6 +32,10 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies]
     verbs: [list, watch]
+  # To report that these are not enforced.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list]
   # To tell a policy's author that it is not enforced as written.
   - apiGroups: [""]
     resources: [events]

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/selection"
 
@@ -12,7 +13,7 @@ import (
 
 // index finds the few selectors that a pod is worth testing against.
 type index struct {
-	within map[string]*shelf // those for one namespace, by the pod's labels
+	within map[string]*shelf // those that name a namespace, by the pod's labels
 	// The others, by the pod's labels if they need one, or else by its namespace's.
 	byPod, byNamespace shelf
 	nodes              []*selector
@@ -42,21 +43,39 @@ func required(s labels.Selector) (all []labelValues) {
 	return all
 }
 
+func namedBy(s *cluster.PodSelector) []string {
+	if s.Namespace != "" {
+		return []string{s.Namespace}
+	}
+	for _, r := range required(s.Namespaces) {
+		if r.key == corev1.LabelMetadataName {
+			return r.values
+		}
+	}
+	return nil
+}
+
 func newIndex() *index { return &index{within: map[string]*shelf{}} }
 
 func (x *index) add(s *selector) {
 	switch pods := s.peer.Pods; {
 	case s.peer.Nodes != nil:
 		x.nodes = append(x.nodes, s)
-	case pods == nil || pods.Namespace == "" && s.required != nil:
-		x.byPod.add(s, s.required)
-	case pods.Namespace == "":
-		x.byNamespace.add(s, required(pods.Namespaces))
-	default:
-		if x.within[pods.Namespace] == nil {
-			x.within[pods.Namespace] = &shelf{}
+	case s.namespaces != nil:
+		anchors := s.required
+		if len(s.namespaces) > 1 {
+			anchors = nil // or it would have an entry for each namespace and value
 		}
-		x.within[pods.Namespace].add(s, s.required)
+		for _, name := range s.namespaces {
+			if x.within[name] == nil {
+				x.within[name] = &shelf{}
+			}
+			x.within[name].add(s, anchors)
+		}
+	case pods == nil || s.required != nil:
+		x.byPod.add(s, s.required)
+	default:
+		x.byNamespace.add(s, required(pods.Namespaces))
 	}
 }
 

@@ -70,6 +70,22 @@ func TestWorkFollowsWhatASelectorCanMatch(t *testing.T) {
 	}
 }
 
+func TestSelectorsThatNameNamespacesLookNowhereElse(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	populate(s)
+	start(s, pod("db", 0, nil))
+	c.Update(s)
+	for selector, want := range map[string]int{"=tenant-7": 20, " in (tenant-8, tenant-9, absent)": 40} {
+		r := fromPods(labels.Set{"managed-by": "helm"})
+		r.Peers[0].Pods.Namespaces = fromMatching(t, "kubernetes.io/metadata.name"+selector).Peers[0].Pods.Pods
+		admit(s, "db", selector, r)
+		before := c.spent["db"].steps
+		if change := c.Update(s); len(change.Addresses) != want || c.spent["db"].steps-before > 500 {
+			t.Errorf("%s bound %d addresses in %d steps, want %d", selector, len(change.Addresses), c.spent["db"].steps-before, want)
+		}
+	}
+}
+
 func TestTenThousandPoliciesFitOnOnePod(t *testing.T) {
 	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
 	start(s, pod("db", 0, nil))

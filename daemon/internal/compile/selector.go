@@ -28,9 +28,11 @@ type selector struct {
 
 	// required are the labels of which a pod must have one each.
 	required []labelValues
-	weight   int    // the steps that one test takes
-	steps    int    // that finding its pods took
-	payer    string // the namespace that those count against
+	// namespaces, if it names any, are the only ones where it can select.
+	namespaces []string
+	weight     int    // the steps that one test takes
+	steps      int    // that finding its pods took
+	payer      string // the namespace that those count against
 }
 
 func (q *question) selects(ns *cluster.Namespace, pod *cluster.Pod, addr netip.Addr) bool {
@@ -62,7 +64,7 @@ func (c *Compiler) ask(set *ruleSet, rule int, q question) {
 	if s == nil {
 		s = &selector{question: q, users: map[*ruleSet][]int{}, identities: map[*identity]bool{}, weight: 1 + size(q.peer.Nodes)}
 		if pods := q.peer.Pods; pods != nil {
-			s.required = required(pods.Pods)
+			s.required, s.namespaces = required(pods.Pods), namedBy(pods)
 			s.weight += size(pods.Pods) + size(pods.Namespaces)
 		} else if q.peer.Block != nil {
 			s.weight += len(q.peer.Block.Except)
@@ -145,7 +147,7 @@ func (c *Compiler) search(state *cluster.State, selectors []*selector) (found []
 	index := newIndex()
 	var wide []*selector
 	for _, s := range selectors {
-		if index.add(s); s.peer.Nodes == nil && (s.peer.Pods == nil || s.peer.Pods.Namespace == "") {
+		if index.add(s); s.peer.Nodes == nil && s.namespaces == nil {
 			wide = append(wide, s)
 		}
 	}
