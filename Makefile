@@ -43,7 +43,9 @@ lint:
 
 RACE := $(CURDIR)/.cache/race
 RACE_UNITS := ./daemon/... ./install/... ./plugins/...
-RACE_SUITES ?= ./conformance/admin ./conformance/clusterpolicy ./conformance/cni ./conformance/policy
+# What keeps most of the daemon busy at once. The test that is left out caps its memory.
+RACE_SUITES ?= -skip PastTheLimits ./conformance/admin ./conformance/faults
+RACE_NAMES ?= -run 'FirstSYNAfter|OutlivesTheTTL|OutlastTheDaemon' ./conformance/clusterpolicy
 
 # Compiles the tests too, which CI does while it waits for other suites.
 race-build:
@@ -54,8 +56,9 @@ race-build:
 test-race: race-build
 	CGO_ENABLED=1 go test -race -count=1 -timeout 20m $(RACE_UNITS)
 	rm -f '$(RACE)'/report.*
-	LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report' \
-		go test -count=1 -timeout 20m $(RACE_SUITES); status=$$?; ! cat '$(RACE)'/report.* 2>/dev/null && exit $$status
+	export LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report'; \
+		go test -count=1 -timeout 20m $(RACE_SUITES) && go test -count=1 $(RACE_NAMES); \
+		status=$$?; ! cat '$(RACE)'/report.* 2>/dev/null && exit $$status
 
 .PHONY: test-kernels soak fuzz bench
 
