@@ -77,9 +77,9 @@ fuzz:
 		go test "./$$(dirname $$target)" -run '^$$' -fuzz "^$${target#*:}$$" -fuzztime '$(FUZZTIME)' -fuzzminimizetime 20x $(FUZZFLAGS) || status=1; \
 	done; exit $$status
 
-# ONLY=part,part picks parts of the table.
+# Needs iptables and ipset. ONLY=part,part picks parts of the table, and CHART=FILE draws the chart.
 bench: tools
-	@go run ./conformance/bench $(if $(ONLY),-only '$(ONLY)')
+	@go run ./conformance/bench $(BENCHFLAGS) $(if $(ONLY),-only '$(ONLY)') $(if $(CHART),-chart '$(CHART)')
 
 .PHONY: dist programs image chart manifests
 
@@ -126,7 +126,7 @@ manifests:
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
 # The tests that need more than Go and root.
-E2E := e2e-apiserver e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-release
+E2E := e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-release
 E2E_TEST := go test -tags e2e -count=1 -timeout 30m
 .PHONY: tools e2e $(E2E) conformance conformance-slice
 
@@ -141,6 +141,10 @@ e2e: $(E2E)
 
 e2e-apiserver: tools
 	$(E2E_TEST) ./conformance/apiserver
+
+# Only that the benchmarks work.
+e2e-bench:
+	$(MAKE) bench BENCHFLAGS=-quick
 
 e2e-chart: tools
 	$(E2E_TEST) ./install
