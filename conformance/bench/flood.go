@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -28,22 +29,26 @@ func deniedFlood(t lab.T) (rows []row) {
 	l.Apply("deny.yaml", denyIngress)
 
 	for _, victims := range [][]unix.Sockaddr{pods[:1], pods} {
-		var busy, packets sample
-		logged, began := linesIn(t, flowLog(node)), time.Now()
+		var busy, packets, records sample
 		for range size(11, 1) {
-			before, start := processTime(t, node.Daemon.Pid), time.Now()
-			sent := sendFor(t, sender, victims, size(time.Second, 300*time.Millisecond))
+			logged, before, start := linesIn(t, flowLog(node)), processTime(t, node.Daemon.Pid), time.Now()
+			sent := sendFor(t, sender, victims, time.Second)
 			took := time.Since(start)
 			busy = append(busy, 100*float64(processTime(t, node.Daemon.Pid)-before)/float64(took))
 			packets = append(packets, float64(sent)/took.Seconds())
+			records = append(records, float64(linesIn(t, flowLog(node))-logged)/took.Seconds())
 		}
-		records := float64(linesIn(t, flowLog(node))-logged) / time.Since(began).Seconds()
-		if records == 0 {
-			t.Fatalf("the flood left no record")
-		}
+		lab.Eventually(t, func() error {
+			if linesIn(t, flowLog(node)) == 0 {
+				return errors.New("the flood left no record")
+			}
+			return nil
+		})
 		rows = append(rows, row{
-			fmt.Sprintf("Daemon's CPU while it logs a denied flood at %s", plural(len(victims), "pod", "pods")), busy.spread(1) + " % of a core",
-			fmt.Sprintf("%s packets and %s records a second", thousands(int(packets.median())), thousands(int(records))), atMost(busy.median(), 10, "%"),
+			fmt.Sprintf("Daemon's CPU while it logs a denied flood at %s", plural(len(victims), "pod", "pods")),
+			fmt.Sprintf("%s %% of a core; %.0f %% in the worst second", busy.spread(1), busy.quantile(1)),
+			fmt.Sprintf("%s packets and %s records a second", thousands(int(packets.median())), thousands(int(records.median()))),
+			atMost(busy.median(), 10, "%"),
 		})
 	}
 	return rows

@@ -88,7 +88,7 @@ func programTime(t lab.T) []row {
 		}
 		rows = append(rows, row{
 			"Established packet, in empty programs beyond the first: " + name,
-			extra.spread(2), fmt.Sprintf("empty program: %.0f ns", costs[0].median()/float64(2*repeats())),
+			extra.spread(2), fmt.Sprintf("empty program: %.0f ns, against %.0f", costs[0].median()/float64(2*repeats()), costs[1].median()/float64(2*repeats())),
 			atMost(extra.median(), 0.8, ""),
 		})
 	}

@@ -12,7 +12,7 @@ import (
 )
 
 // One thread plays both ends, on blocking sockets. A veth delivers inside the
-// sender's system call, so that thread's CPU time is the whole cost of the traffic.
+// sender's system call, so that thread's CPU time is all that the kernel spends on the traffic.
 
 // cpuTime returns what f costs the calling thread, which must be locked.
 func cpuTime(f func() error) (time.Duration, error) {
