@@ -42,11 +42,14 @@ static __noinline bool seed(const struct visit *v, struct __sk_buff *skb)
 	find(v, &old);
 	if (old.flow && !old.flow->epoch)
 		old.flow->question = flow.question;
-	if (old.flow && (old.home != WAITING || old.flow->epoch))
+	if (old.flow && (old.flow->epoch || (old.home != WAITING && is_live(old.flow))))
 		return true;
 	flow.owner = v->owner;
 	flow.opened = flow.seen = v->now;
-	return put_answered(v, &flow) || put_in(&overflow, &v->key, &flow, BPF_NOEXIST);
+	if (!put_answered(v, &flow) && !put_in(&overflow, &v->key, &flow, BPF_NOEXIST))
+		return false;
+	vacate(&v->key);
+	return true;
 }
 
 static __noinline bool answer(const struct visit *v, struct __sk_buff *skb)

@@ -18,6 +18,10 @@ static __noinline int review(const struct visit *v, struct found *found)
 	struct question q = flow->question;
 	struct ruling r;
 	bool allowed = judge(v, &q, true, &r);
+	if (found->home == SEATED && !seated(&v->key)) {
+		found->flow = NULL;
+		return 0;
+	}
 	if (r.peer_owner && flow->peer_owner && r.peer_owner != flow->peer_owner) {
 		if (!allowed || q.direction == EGRESS || !has_handshake(q.protocol)) {
 			forget(v, found);

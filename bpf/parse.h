@@ -56,8 +56,8 @@ static __always_inline bool load(enum reader reader, void *from, __u32 offset, v
 	switch (reader) {
 	case READ_TC:
 		return !bpf_skb_load_bytes(from, ETH_HEADER + offset, to, len);
-	case READ_SOCKET_FILTER:
-		return !bpf_skb_load_bytes_relative(from, offset, to, len, BPF_HDR_START_NET);
+	case READ_SOCKET_FILTER: // the relative helper cannot read paged data
+		return !bpf_skb_load_bytes(from, offset, to, len);
 	case READ_DYNPTR:
 		return !bpf_dynptr_read(to, len, from, offset, 0);
 	}
@@ -90,7 +90,14 @@ struct extent {
 	__u32 start, end;
 	__u8 hops;
 	bool later_fragment;
+	bool unbounded; // a length of zero, as a packet that is too large for the field has
 };
+
+// holds reports whether the next bytes are the packet's own. Padding is not what the receiver will read.
+static __always_inline bool holds(const struct packet *p, const struct extent *at, __u32 len)
+{
+	return at->start + len <= at->end || (at->unbounded && !p->fragment);
+}
 
 static __always_inline void take_ipv4(struct packet *p, const struct iphdr *ip)
 {
@@ -119,6 +126,7 @@ static __always_inline bool parse_ipv4(enum reader reader, void *from, struct pa
 	p->fragment = ip.frag_off & bpf_htons(0x3fff);
 	at->later_fragment = ip.frag_off & bpf_htons(0x1fff);
 	at->end = at->start + bpf_ntohs(ip.tot_len);
+	at->unbounded = !ip.tot_len;
 	at->start += ip.ihl * 4;
 	// A fragment at offset 8 could rewrite the TCP flags that were judged.
 	return ip.protocol != IPPROTO_TCP || (ip.frag_off & bpf_htons(0x1fff)) != bpf_htons(1);
@@ -132,6 +140,7 @@ static __always_inline bool parse_ipv6(enum reader reader, void *from, struct pa
 	at->hops = ip.hop_limit;
 	at->start += sizeof(ip);
 	at->end = at->start + bpf_ntohs(ip.payload_len);
+	at->unbounded = !ip.payload_len;
 	return true;
 }
 
@@ -257,10 +266,7 @@ static __always_inline enum kind parse_transport(enum reader reader, void *from,
 	__u32 len = 8;
 	if (!quoted && has_handshake(p->protocol))
 		len = p->protocol == IPPROTO_TCP ? 20 : 16;
-	// Padding after a first fragment is not what the receiver will read.
-	if (p->fragment && !quoted && at->start + len > at->end)
-		return KIND_MALFORMED;
-	if (!load(reader, from, at->start, &h, len))
+	if ((!quoted && !holds(p, at, len)) || !load(reader, from, at->start, &h, len))
 		return KIND_MALFORMED;
 
 	if (icmp) {
@@ -282,6 +288,8 @@ static __always_inline void parse(enum reader reader, void *from, const struct p
 		p->kind = KIND_MALFORMED;
 	else if (!ipv4 && is_extension(p->protocol) && !skip_extensions(reader, from, p, &at))
 		p->kind = KIND_MALFORMED;
+	else if (!error && !holds(p, &at, 0))
+		p->kind = KIND_MALFORMED;
 	else if (at.later_fragment)
 		p->kind = KIND_LATER_FRAGMENT;
 	else
@@ -301,11 +309,11 @@ PARSER(parse_tc, READ_TC)
 PARSER(parse_socket_filter, READ_SOCKET_FILTER)
 PARSER(parse_dynptr, READ_DYNPTR)
 
-static __always_inline bool parse_usual_transport(struct packet *p, const union transport *h, const void *end)
+static __always_inline bool parse_usual_transport(struct packet *p, const union transport *h, const void *end, long claimed)
 {
-	if (p->protocol == IPPROTO_TCP && (void *)(h + 1) <= end)
+	if (p->protocol == IPPROTO_TCP && (void *)(h + 1) <= end && claimed >= 20)
 		take_ports(p, IPPROTO_TCP, h);
-	else if (p->protocol == IPPROTO_UDP && (void *)&h->byte[8] <= end)
+	else if (p->protocol == IPPROTO_UDP && (void *)&h->byte[8] <= end && claimed >= 8)
 		take_ports(p, IPPROTO_UDP, h);
 	else
 		return false;
@@ -323,11 +331,11 @@ static __always_inline bool parse_usual(struct __sk_buff *skb, bool ipv4, struct
 		if ((void *)(ip + 1) > end || ip->version != 4 || ip->ihl != 5 || ip->frag_off & bpf_htons(0x3fff))
 			return false;
 		take_ipv4(p, ip);
-		return parse_usual_transport(p, (void *)(ip + 1), end);
+		return parse_usual_transport(p, (void *)(ip + 1), end, bpf_ntohs(ip->tot_len) - (long)sizeof(*ip));
 	}
 	const struct ipv6hdr *ip = start;
 	return (void *)(ip + 1) <= end && ip->version == 6 && take_ipv6(p, ip) &&
-	       parse_usual_transport(p, (void *)(ip + 1), end);
+	       parse_usual_transport(p, (void *)(ip + 1), end, bpf_ntohs(ip->payload_len));
 }
 
 // key_for names p's flow for the pod that it is entering or leaving.

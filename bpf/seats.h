@@ -39,13 +39,6 @@ static __always_inline struct flow *seated(const struct flow_key *key)
 	return seat && same_key(&seat->key, key) ? &seat->flow : NULL;
 }
 
-static __always_inline void vacate(const struct flow_key *key)
-{
-	struct seat *seat = seat_of(key);
-	if (seat && same_key(&seat->key, key))
-		seat->key.pod = 0;
-}
-
 // claim reports whether this CPU is alone at the seat. Either way, release must
 // follow. Linux 5.10 has no other atomic operation than adding.
 static __always_inline bool claim(struct seat *seat)
@@ -59,7 +52,19 @@ static __always_inline void release(struct seat *seat)
 	__sync_fetch_and_add(&seat->claims, -1);
 }
 
-// Readers take no lock, so the seat is nobody's while it is half written.
+static __always_inline void vacate(const struct flow_key *key)
+{
+	struct seat *seat = seat_of(key);
+	if (!seat)
+		return;
+	claim(seat); // keeps a newcomer from starting between these two lines
+	if (same_key(&seat->key, key))
+		seat->key.pod = 0;
+	release(seat);
+}
+
+// Readers take no lock, so the seat is nobody's while it is half written. Only a
+// closed or expired flow loses its seat, and a reader that dwells on one looks again.
 static __always_inline void occupy(struct seat *seat, const struct flow_key *key, const struct flow *flow)
 {
 	const __u32 *from = (const void *)key;

@@ -59,6 +59,21 @@ static __noinline bool on_course_as_seen(struct visit *v)
 	return known;
 }
 
+// from_pod drops what is malformed, so a pod's packet has been cut short since.
+static __noinline bool admit_malformed(struct visit *v, __u32 tag)
+{
+	struct origin *slot = array_at(&slots, tag & ~TAG_KNOWN);
+	struct local *local = bpf_map_lookup_elem(&locals, &v->packet.src);
+	__u32 ifindex = local ? local->ifindex : 0;
+	if (slot && slot->ifindex && same_addr(&slot->key.local, &v->packet.src))
+		ifindex = slot->ifindex;
+	if (!enter(v, ifindex))
+		return true;
+	key_for(&v->key, v->key.pod, &v->packet, EGRESS);
+	report_unjudged(v, OUTCOME_MALFORMED);
+	return v->state->disabled;
+}
+
 static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, bool translated_anew)
 {
 	struct visit v = {.way = EGRESS};
@@ -67,8 +82,10 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 		return true;
 	(reader == READ_DYNPTR ? parse_dynptr : parse_socket_filter)(from, NULL, version >> 4 == 4, &v.packet);
 	blur(v.packet);
+	if (v.packet.kind == KIND_MALFORMED)
+		return admit_malformed(&v, tag);
 	// from_pod has had the last word on these.
-	if (v.packet.kind == KIND_MALFORMED || v.packet.kind == KIND_ICMP_ERROR || v.packet.kind == KIND_NEIGHBOUR)
+	if (v.packet.kind == KIND_ICMP_ERROR || v.packet.kind == KIND_NEIGHBOUR)
 		return true;
 
 	struct origin *slot = recall_slot(&v, tag);

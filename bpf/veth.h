@@ -212,6 +212,9 @@ static __always_inline bool established(const struct visit *v, enum direction wa
 	bool checked = way == INGRESS || flow->question.direction == EGRESS || flow->sent[EGRESS];
 	if (v->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
+	barrier();
+	if (!seated(&v->key))
+		return false;
 	track(v, &found);
 	return true;
 }

@@ -98,6 +98,33 @@ func (t *Tap) Send(to net.HardwareAddr, etherType uint16, payload []byte) error 
 	return err
 }
 
+// SendPaged sends a packet from a ring of shared memory, which leaves it outside
+// the linear part of its buffer. Call it in the tap's network namespace.
+func (t *Tap) SendPaged(to net.HardwareAddr, p Packet) error {
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	page := uint32(unix.Getpagesize())
+	err = errors.Join(
+		unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VERSION, unix.TPACKET_V2),
+		unix.SetsockoptTpacketReq(fd, unix.SOL_PACKET, unix.PACKET_TX_RING, &unix.TpacketReq{Block_size: page, Block_nr: 1, Frame_size: page, Frame_nr: 1}))
+	if err != nil {
+		return err
+	}
+	ring, err := unix.Mmap(fd, 0, int(page), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return err
+	}
+	// struct tpacket2_hdr starts with a status and a length.
+	binary.NativeEndian.PutUint32(ring, unix.TP_STATUS_SEND_REQUEST)
+	binary.NativeEndian.PutUint32(ring[4:], uint32(copy(ring[unix.SizeofTpacket2Hdr:], p.Bytes())))
+	address := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, p.EtherType())), Ifindex: t.iface.Index}
+	address.Halen = uint8(copy(address.Addr[:], to))
+	return errors.Join(unix.Sendto(fd, nil, 0, address), unix.Munmap(ring))
+}
+
 // Count returns how many of the frames that have arrived so far match.
 func (t *Tap) Count(match func(frame []byte) bool) (n int) {
 	t.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/rlimit"
@@ -86,7 +87,12 @@ func (d *Datapath) start() (err error) {
 	if err := d.chooseVerdictHook(spec); err != nil {
 		return err
 	}
-	return d.upgrade()
+	if err := d.upgrade(); err != nil {
+		return err
+	}
+	// Only now is every hook sure to look there.
+	atomic.StoreUint32(&d.state.OpenSeats, d.config.Seats)
+	return nil
 }
 
 // load loads some of the programs, against the pinned maps.

@@ -21,6 +21,10 @@ func FuzzPacket(f *testing.F) {
 		etherType := map[byte]layers.EthernetType{4: layers.EthernetTypeIPv4, 6: layers.EthernetTypeIPv6}[packet[0]>>4]
 		f.Add(uint16(etherType), packet)
 		f.Add(uint16(etherType), packet[:len(packet)-1])
+		length := map[byte]int{4: 3, 6: 5}[packet[0]>>4] // its low byte
+		for _, claim := range []byte{0, packet[length] - 2} {
+			f.Add(uint16(etherType), slices.Concat(packet[:length], []byte{claim}, packet[length+1:]))
+		}
 	}
 	for _, other := range []layers.EthernetType{layers.EthernetTypeARP, layers.EthernetTypeDot1Q, layers.EthernetTypeIPv6, 64} {
 		f.Add(uint16(other), make([]byte, 64))

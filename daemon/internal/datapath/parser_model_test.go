@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"encoding/binary"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -35,6 +36,7 @@ type datagram struct {
 	reading
 	body     []byte // to the end of the frame
 	claimed  int    // how much of that the header owns up to
+	huge     bool   // the length is zero, so it is the frame's
 	fragment bool
 	hops     byte
 }
@@ -51,6 +53,12 @@ func read(etherType layers.EthernetType, packet []byte) reading {
 	case layers.EthernetTypeIPv6:
 		d = readIPv6(packet)
 	}
+	if d.huge && !d.fragment {
+		d.claimed = math.MaxInt
+	}
+	if d.claimed < 0 {
+		return reading{}
+	}
 	if d.shape != plain {
 		return d.reading
 	}
@@ -64,6 +72,7 @@ func readIPv4(b []byte) (d datagram) {
 	header, offset, more := int(b[0]&15)*4, be.Uint16(b[6:])&0x1fff*8, b[6]&0x20 != 0
 	d.reading = reading{shape: plain, src: netip.AddrFrom4([4]byte(b[12:])), dst: netip.AddrFrom4([4]byte(b[16:])), protocol: layers.IPProtocol(b[9])}
 	d.body, d.claimed, d.fragment = b[min(header, len(b)):], int(be.Uint16(b[2:]))-header, more || offset > 0
+	d.huge = be.Uint16(b[2:]) == 0
 	if offset == 8 && d.protocol == layers.IPProtocolTCP {
 		d.shape = malformed
 	} else if offset > 0 {
@@ -78,6 +87,7 @@ func readIPv6(b []byte) (d datagram) {
 	}
 	d.reading = reading{shape: plain, src: netip.AddrFrom16([16]byte(b[8:])), dst: netip.AddrFrom16([16]byte(b[24:])), protocol: layers.IPProtocol(b[6])}
 	d.body, d.claimed, d.hops = b[40:], int(be.Uint16(b[4:])), b[7]
+	d.huge = d.claimed == 0
 	if d.src.Is4In6() || d.dst.Is4In6() {
 		return datagram{}
 	}
@@ -108,7 +118,7 @@ func (d datagram) transport() reading {
 	switch {
 	case header == 0:
 		r.opens = true
-	case len(d.body) < header || d.fragment && d.claimed < header:
+	case min(len(d.body), d.claimed) < header:
 		return reading{}
 	case d.protocol == icmp:
 		return d.icmp()

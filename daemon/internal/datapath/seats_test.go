@@ -89,6 +89,20 @@ func TestASeatIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testing.T) {
 	wantSeated()
 }
 
+func TestAdoptionCompletesAFlowThatWasSeatedInMidCourse(t *testing.T) {
+	d, ifindex := mustOpen(t, withSeats(t)), mustVeths(t, 1)[0]
+	learning := admitting(ifindex, 0)
+	e := learning.Endpoints[ifindex]
+	e.Learning = true
+	learning.Endpoints[ifindex] = e
+	must(t, d.Apply(learning))
+	c := friendly(t, d, ifindex, 40000)
+	c.protocol = unix.IPPROTO_UDP
+	c.send(in, 0)
+	must(t, d.Seed(c.tuple(), Question{Egress: true, Peer: foeAddr, Port: 443, Protocol: c.protocol}))
+	c.want(Stream, true)
+}
+
 // Any packets and changes have the same outcome with seats as in the tables alone.
 func TestSeatsChangeNoVerdict(t *testing.T) {
 	ifindex := mustVeths(t, 1)[0]

@@ -63,7 +63,7 @@ func (d *Datapath) openState() error {
 	// A quarter of the table is kept back, which gives 256 pods their reserve.
 	s.PodQuota, s.Crowded, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
 	s.PendingShare = max(c.MaxPendingFlows/128, 1)
-	s.EventRate, s.OpenSeats = c.EventRate, c.Seats
+	s.EventRate = c.EventRate
 	atomic.StoreUint32(&s.DnsIfindex, 0)
 	return nil
 }
