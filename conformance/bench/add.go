@@ -76,7 +76,7 @@ func settleForAdd(l *lab.Lab) {
 	time.Sleep(size(100*time.Millisecond, 0))
 }
 
-// saturateAdmin keeps many calls to Verify under way, which reads every map under the manager's lock.
+// saturateAdmin keeps many calls to Verify under way, which reads every map.
 func saturateAdmin(t lab.T, node *lab.Node) (stop func()) {
 	conn, err := grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
 	must(t, err)
@@ -129,7 +129,7 @@ func measureCrowd(t lab.T, l *lab.Lab, node *lab.Node, count int) row {
 		})
 	}
 	adding.Wait()
-	if guarded := len(node.Endpoints()) - 1; guarded < count-int(failed.Load()) {
+	if guarded := int(node.Status().Endpoints) - 1; guarded < count-int(failed.Load()) {
 		t.Errorf("%d ADDs of %d failed, yet only %d pods are guarded", failed.Load(), count, guarded)
 	}
 	return row{

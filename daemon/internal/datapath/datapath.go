@@ -14,8 +14,8 @@ import (
 	"github.com/cilium/ebpf/rlimit"
 )
 
-// Datapath is the open, pinned state of one node. Apply, Replace and Read must
-// not run at once, nor two calls for one interface; all else may.
+// Datapath is the open, pinned state of one node. Apply and Replace must not run
+// at once, nor two calls for one interface; all else may, though a Read may then see half a change.
 type Datapath struct {
 	config Config
 	log    *slog.Logger

@@ -135,6 +135,9 @@ func (m *Manager) Verify() (differences []string, _ error) {
 		}
 	}
 	m.hooks.Unlock()
+	if m.looksRight() {
+		return differences, nil
+	}
 	m.mu.Lock()
 	have, err := m.datapath.Read()
 	want := m.interfaces(m.compiler.Tables())
@@ -142,7 +145,32 @@ func (m *Manager) Verify() (differences []string, _ error) {
 	if err != nil {
 		return nil, err
 	}
-	return slices.Concat(differences,
+	return append(differences, compare(have, want)...), nil
+}
+
+// looksRight reads the kernel without holding up ADD, and so passes over the
+// entries that change meanwhile. If it says no, that may be its own mistake.
+func (m *Manager) looksRight() bool {
+	wanted := func() tables.Tables {
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		return m.interfaces(m.compiler.Tables())
+	}
+	before := wanted()
+	have, err := m.datapath.Read()
+	if err != nil {
+		return false
+	}
+	suspects := compare(have, before)
+	slices.Sort(suspects)
+	return len(suspects) == 0 || !slices.ContainsFunc(compare(have, wanted()), func(line string) bool {
+		_, both := slices.BinarySearch(suspects, line)
+		return both
+	})
+}
+
+func compare(have, want tables.Tables) []string {
+	return slices.Concat(
 		differing("addresses", have.Addresses, want.Addresses),
 		differing("endpoints", have.Endpoints, want.Endpoints),
 		differing("locals", have.Locals, want.Locals),
@@ -150,7 +178,7 @@ func (m *Manager) Verify() (differences []string, _ error) {
 		differing("nets", have.Nets, want.Nets),
 		differing("peers", have.Peers, want.Peers),
 		differing("ports", have.Ports, want.Ports),
-	), nil
+	)
 }
 
 func differing[K, V comparable](name string, have, want map[K]V) (lines []string) {
