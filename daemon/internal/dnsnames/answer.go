@@ -19,6 +19,8 @@ type binding struct {
 
 const maxAliases = 16
 
+var addrSizes = map[dnsmessage.Type]uint16{dnsmessage.TypeA: 4, dnsmessage.TypeAAAA: 16}
+
 // readAnswer returns what a message says about its question and that name's
 // aliases. Other records are not the pod's to rely on. Of a message that is cut
 // short, as a first fragment is, the whole records count.
@@ -42,7 +44,8 @@ func readAnswer(message []byte) []binding {
 		if err != nil {
 			break
 		}
-		if record.Header.Class != dnsmessage.ClassINET {
+		// The parser would take an address from whatever follows a record that is too short.
+		if size, isAddr := addrSizes[record.Header.Type]; record.Header.Class != dnsmessage.ClassINET || isAddr && record.Header.Length != size {
 			continue
 		}
 		name, ttl := canonical(record.Header.Name), time.Duration(max(int32(record.Header.TTL), 0))*time.Second

@@ -66,6 +66,7 @@ var answers = []struct {
 		[]string{"x.test. 9 A 192.0.2.9", "y.test. 9 CNAME a.test.", `a.test. 9 TXT "x"`, `a.test. 9 TYPE999 \# 1 00`, "a.test. 9 A 192.0.2.1"},
 		"a.test 192.0.2.1 9",
 	},
+	{"records without an address", "a.test.", []string{"a.test. 9 A", "a.test. 9 AAAA", "a.test. 9 A 192.0.2.1"}, "a.test 192.0.2.1 9"},
 	{"another class", "a.test.", []string{"a.test. 9 CH A 192.0.2.1"}, ""},
 	{"a TTL with its top bit set is zero", "a.test.", []string{"a.test. 2147483648 A 192.0.2.1"}, "a.test 192.0.2.1 0"},
 	{"a mapped address", "a.test.", []string{"a.test. 9 AAAA ::ffff:192.0.2.1"}, "a.test 192.0.2.1 9"},
