@@ -26,6 +26,16 @@ type Party struct {
 	Node *Node
 }
 
+// Packed is an address as the key of a large map. It is two thirds the size, and
+// has no pointer for the collector to follow. The model has no zones or mapped IPv4.
+type Packed [16]byte
+
+// Pack returns an address's packed form.
+func Pack(addr netip.Addr) Packed { return addr.As16() }
+
+// Addr undoes Pack.
+func (p Packed) Addr() netip.Addr { return netip.AddrFrom16(p).Unmap() }
+
 // claimant is one of possibly several objects that list an address.
 type claimant struct {
 	pod     *Pod
@@ -46,7 +56,7 @@ func (p *Pod) Lists(addr netip.Addr) bool {
 
 // Owner returns who has addr now.
 func (s *State) Owner(addr netip.Addr) Party {
-	if pod := s.sole[addr]; pod != nil {
+	if pod := s.sole[Pack(addr)]; pod != nil {
 		return Party{Addr: addr, Pod: pod}
 	}
 	claimants := s.claimants[addr]
@@ -87,11 +97,14 @@ func (c claimant) name() string {
 // Addrs yields every address that has an owner, in no order.
 func (s *State) Addrs() iter.Seq[netip.Addr] {
 	return func(yield func(netip.Addr) bool) {
-		for _, addrs := range []iter.Seq[netip.Addr]{maps.Keys(s.sole), maps.Keys(s.claimants)} {
-			for addr := range addrs {
-				if !yield(addr) {
-					return
-				}
+		for packed := range s.sole {
+			if !yield(packed.Addr()) {
+				return
+			}
+		}
+		for addr := range s.claimants {
+			if !yield(addr) {
+				return
 			}
 		}
 	}
@@ -208,13 +221,13 @@ func (s *State) setNode(name string, node *Node) {
 func (s *State) claim(addr netip.Addr, c claimant) {
 	s.changes.Addrs[addr] = true
 	rivals := s.claimants[addr]
-	if pod := s.sole[addr]; pod != nil {
-		delete(s.sole, addr)
+	if pod := s.sole[Pack(addr)]; pod != nil {
+		delete(s.sole, Pack(addr))
 		first := slices.IndexFunc(pod.Claims, func(c Claim) bool { return c.Addr == addr })
 		rivals = []claimant{{pod: pod, since: pod.Claims[first].Since}}
 	}
 	if rivals == nil && c.sandbox == nil && c.node == nil {
-		s.sole[addr] = c.pod
+		s.sole[Pack(addr)] = c.pod
 	} else {
 		s.claimants[addr] = append(rivals, c)
 	}
@@ -222,9 +235,9 @@ func (s *State) claim(addr netip.Addr, c claimant) {
 
 func (s *State) withdraw(addr netip.Addr, match func(claimant) bool) {
 	s.changes.Addrs[addr] = true
-	if pod := s.sole[addr]; pod != nil {
+	if pod := s.sole[Pack(addr)]; pod != nil {
 		if match(claimant{pod: pod}) {
-			delete(s.sole, addr)
+			delete(s.sole, Pack(addr))
 		}
 	} else if rest := slices.DeleteFunc(s.claimants[addr], match); len(rest) > 0 {
 		s.claimants[addr] = rest

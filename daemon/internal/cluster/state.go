@@ -24,7 +24,7 @@ type State struct {
 	nodes      map[string]*Node
 	sandboxes  map[string]*Sandbox
 	// Nearly every address is listed by one pod's status alone. The others are in claimants.
-	sole      map[netip.Addr]*Pod
+	sole      map[Packed]*Pod
 	claimants map[netip.Addr][]claimant
 	resolved  map[PodID]map[netip.Addr]*Names
 	changes   Changes
@@ -50,7 +50,7 @@ func NewState() *State {
 		residents:  map[string]*Residents{},
 		policies:   map[Key]*Policy{},
 		ordered:    map[string][]*Policy{},
-		sole:       map[netip.Addr]*Pod{},
+		sole:       map[Packed]*Pod{},
 		podsOn:     map[string]map[*Pod]bool{},
 		namespaces: map[string]*Namespace{},
 		nodes:      map[string]*Node{},

@@ -24,7 +24,7 @@ type Compiler struct {
 	selectors  map[uint64]*selector
 	index      *index // of those that are bound
 	identities map[tables.Identity]*identity
-	bindings   map[netip.Addr]tables.Binding
+	bindings   map[cluster.Packed]tables.Binding
 
 	budget, rows int
 	share        cost
@@ -57,7 +57,7 @@ func New(salt Salt, budget int) *Compiler {
 		selectors:  map[uint64]*selector{},
 		index:      newIndex(),
 		identities: map[tables.Identity]*identity{},
-		bindings:   map[netip.Addr]tables.Binding{},
+		bindings:   map[cluster.Packed]tables.Binding{},
 		budget:     budget,
 		share:      shareOf(budget),
 		refused:    map[cluster.Key]bool{},
@@ -116,7 +116,10 @@ func write[K, V comparable](change map[K]V, key K, value V) {
 // Tables returns what all updates so far add up to.
 func (c *Compiler) Tables() tables.Tables {
 	t := tables.New()
-	maps.Copy(t.Addresses, c.bindings)
+	t.Addresses = make(map[netip.Addr]tables.Binding, len(c.bindings))
+	for packed, binding := range c.bindings {
+		t.Addresses[packed.Addr()] = binding
+	}
 	for _, table := range c.portTables {
 		for _, r := range table.rows {
 			t.Ports[r.key] = r.row

@@ -61,10 +61,10 @@ func (c *Compiler) thin(tenant string, stale map[netip.Addr]bool) bool {
 		}
 	}
 	// Pods of other namespaces may share one. Bound anew, they have it on their own account.
-	for addr, binding := range c.bindings {
+	for packed, binding := range c.bindings {
 		if evicted[c.identities[binding.Identity]] {
-			delete(c.bindings, addr)
-			stale[addr] = true
+			delete(c.bindings, packed)
+			stale[packed.Addr()] = true
 		}
 	}
 	for i := range evicted {

@@ -15,9 +15,10 @@ import (
 type Salt [16]byte
 
 // Owner returns the number that stands for a pod.
-func (s Salt) Owner(pod cluster.PodID) tables.Owner {
-	h := append(make(hasher, 0, 256), s[:]...)
-	h.text("pod", pod.Namespace, pod.Name, pod.UID)
+func (s Salt) Owner(pod cluster.PodID) tables.Owner { return s.hasher("pod").owner(pod) }
+
+func (h *hasher) owner(pod cluster.PodID) tables.Owner {
+	h.text(pod.Namespace, pod.Name, pod.UID)
 	return tables.Owner(h.sum())
 }
 

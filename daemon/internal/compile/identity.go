@@ -60,7 +60,7 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 		h.number(s.id)
 	}
 	i.id |= tables.Identity(h.sum())
-	return c.salt.Owner(owner)
+	return c.hasher("pod").owner(owner)
 }
 
 // rebind points addresses at their owners' identities, writes the rows of
@@ -93,7 +93,7 @@ func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) {
 
 func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity, touched map[*identity]bool) {
 	owner := c.identify(state, state.Owner(addr), scratch)
-	now, before := tables.Binding{Identity: scratch.id, Owner: owner}, c.bindings[addr]
+	now, before := tables.Binding{Identity: scratch.id, Owner: owner}, c.bindings[cluster.Pack(addr)]
 	if now == before {
 		return
 	}
@@ -132,9 +132,9 @@ func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity
 	}
 	c.change.Addresses[addr] = now
 	if now.Identity == 0 {
-		delete(c.bindings, addr)
+		delete(c.bindings, cluster.Pack(addr))
 	} else {
-		c.bindings[addr] = now
+		c.bindings[cluster.Pack(addr)] = now
 	}
 }
 

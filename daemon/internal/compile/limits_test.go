@@ -200,7 +200,7 @@ func TestPodsPastTheirNamespacesIdentitiesFailClosed(t *testing.T) {
 	other := pod("other", 1, labels.Set{"app": "web"})
 	addPods(s, other)
 	c.Update(s)
-	if !slices.Equal(c.Crowded(), []string{"churn"}) || !c.LimitsChanged() || unknownPods(c) != 10 || c.bindings[other.Claims[0].Addr].Identity == unknownPod {
+	if !slices.Equal(c.Crowded(), []string{"churn"}) || !c.LimitsChanged() || unknownPods(c) != 10 || c.bindings[cluster.Pack(other.Claims[0].Addr)].Identity == unknownPod {
 		t.Fatalf("crowded %v, with %d unknown pods", c.Crowded(), unknownPods(c))
 	}
 	all, set := c.Tables(), c.RuleSets(db)[cluster.Ingress]
