@@ -22,7 +22,7 @@ type Compiler struct {
 	retired    retired
 
 	selectors  map[uint64]*selector
-	index      *index // of those that are bound
+	index      *index // of those that are bound, and at most as many that once were
 	identities map[tables.Identity]*identity
 	bindings   map[cluster.Packed]tables.Binding
 

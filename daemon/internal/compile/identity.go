@@ -31,7 +31,7 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 		i.id, i.home, owner = tables.AnyPod, pod.Namespace, pod.ID()
 		ns := state.Namespace(pod.Namespace)
 		c.index.candidates(ns, pod, func(s *selector) {
-			if s.selects(ns, pod, party.Addr) {
+			if s.bound && s.selects(ns, pod, party.Addr) {
 				i.selectors = append(i.selectors, s)
 			}
 		})
@@ -43,7 +43,7 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 	case party.Node != nil:
 		owner.Name = party.Node.Name
 		for _, s := range c.index.nodes {
-			if s.peer.Nodes.Matches(party.Node.Labels) {
+			if s.bound && s.peer.Nodes.Matches(party.Node.Labels) {
 				i.selectors = append(i.selectors, s)
 			}
 		}

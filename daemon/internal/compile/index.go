@@ -17,6 +17,7 @@ type index struct {
 	// The others, by the pod's labels if they need one, or else by its namespace's.
 	byPod, byNamespace shelf
 	nodes              []*selector
+	size               int
 }
 
 // shelf files each selector under a label that it needs, if there is one.
@@ -58,6 +59,7 @@ func namedBy(s *cluster.PodSelector) []string {
 func newIndex() *index { return &index{within: map[string]*shelf{}} }
 
 func (x *index) add(s *selector) {
+	x.size++
 	switch pods := s.peer.Pods; {
 	case s.peer.Nodes != nil:
 		x.nodes = append(x.nodes, s)

@@ -128,7 +128,12 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 		}
 	}
 	c.unsettled = map[*selector]bool{}
-	if flipped != nil {
+	for _, s := range flipped {
+		if s.bound {
+			c.index.add(s)
+		}
+	}
+	if c.index.size > 2*len(c.selectors) {
 		c.index = newIndex()
 		for _, s := range c.selectors {
 			c.index.add(s)
