@@ -5,6 +5,7 @@ import (
 	"iter"
 	"maps"
 	"net/netip"
+	"slices"
 )
 
 // Residents are one namespace's pods and sandboxes.
@@ -13,28 +14,28 @@ type Residents struct {
 	sandboxes map[string]*Sandbox // by id
 	// filter is a Bloom filter of their labels, so that a selector for the whole
 	// cluster can pass most namespaces by. edits counts since it was last made anew.
-	filter [16]uint64
+	filter []uint64
 	edits  int
 }
 
 var filterSeed = maphash.MakeSeed()
 
-// filterBits returns the word of the filter that stands for a label, and its bits there.
-func filterBits(key, value string) (word int, bits uint64) {
+// bitsFor returns the word of the filter that stands for a label, and its bits there.
+func (r *Residents) bitsFor(key, value string) (word *uint64, bits uint64) {
 	h := maphash.Comparable(filterSeed, [2]string{key, value})
-	return int(h & 15), 1<<(h>>4&63) | 1<<(h>>10&63) | 1<<(h>>16&63)
+	return &r.filter[int(h>>33)%len(r.filter)], 1<<(h>>4&63) | 1<<(h>>10&63) | 1<<(h>>16&63)
 }
 
 // MayHave reports false only if no pod here has the label.
 func (r *Residents) MayHave(key, value string) bool {
-	word, bits := filterBits(key, value)
-	return r.filter[word]&bits == bits
+	word, bits := r.bitsFor(key, value)
+	return *word&bits == bits
 }
 
 func (r *Residents) note(pod *Pod) {
 	for key, value := range pod.Labels {
-		word, bits := filterBits(key, value)
-		r.filter[word] |= bits
+		word, bits := r.bitsFor(key, value)
+		*word |= bits
 	}
 }
 
@@ -59,11 +60,11 @@ func (r *Residents) Claims() iter.Seq2[*Pod, netip.Addr] {
 }
 
 func (r *Residents) clone() *Residents {
-	return &Residents{maps.Clone(r.pods), maps.Clone(r.sandboxes), r.filter, r.edits}
+	return &Residents{maps.Clone(r.pods), maps.Clone(r.sandboxes), slices.Clone(r.filter), r.edits}
 }
 
 // nobody stands for a namespace without pods.
-var nobody = &Residents{}
+var nobody = &Residents{filter: []uint64{0}}
 
 // Residents returns who lives in a namespace.
 func (s *State) Residents(namespace string) *Residents {
@@ -91,8 +92,8 @@ func (s *State) house(namespace string, arrival *Pod, edit func(*Residents)) {
 	switch r.edits++; {
 	case count == 0:
 		delete(s.residents, namespace)
-	case r.edits > 2*count:
-		r.filter, r.edits = [16]uint64{}, 0
+	case r.edits > 2*count || count > len(r.filter):
+		r.filter, r.edits = make([]uint64, 16+2*count), 0
 		for _, pod := range r.pods {
 			r.note(pod)
 		}

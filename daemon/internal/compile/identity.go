@@ -68,6 +68,9 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) {
 	touched := map[*identity]bool{} // true if new
 	var scratch identity
+	if len(c.change.Addresses) == 0 {
+		c.change.Addresses = make(map[netip.Addr]tables.Binding, len(addrs))
+	}
 	for _, addr := range addrs {
 		c.bind(state, addr, &scratch, touched)
 	}

@@ -128,7 +128,7 @@ func (w *writer) stageAddresses(change map[netip.Addr]tables.Binding) {
 	m, b := w.maps[bpfMapAddresses], batch[bpfAddr, bpfAddress]{w: w, name: bpfMapAddresses}
 	var known map[bpfAddr]tables.Binding
 	if len(change) >= manyAddresses && w.err == nil {
-		known = map[bpfAddr]tables.Binding{}
+		known = make(map[bpfAddr]tables.Binding, len(change))
 		w.check(bpfMapAddresses, each(m, func(key *bpfAddr, old *bpfAddress) {
 			if _, changes := change[key.decode()]; changes {
 				known[*key] = old.at(w.epoch)

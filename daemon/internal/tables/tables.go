@@ -178,7 +178,7 @@ func Diff(have, want Tables) Tables {
 
 // DiffMap is Diff for one table.
 func DiffMap[K, V comparable](have, want map[K]V) map[K]V {
-	change := map[K]V{}
+	change := make(map[K]V, max(len(want)-len(have), 0))
 	for key, value := range want {
 		if have[key] != value {
 			change[key] = value
