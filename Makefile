@@ -19,9 +19,9 @@ demo:
 test:
 	go test -count=1 -timeout 20m ./...
 
-# The baseline follows the protos, but only through changes that break no client.
+# baseline.binpb follows the protos, through changes that break no client. A release's copy never changes.
 generate:
-	buf breaking --against api/baseline.binpb
+	for baseline in api/baseline*.binpb; do buf breaking --against $$baseline || exit; done
 	buf build --exclude-source-info --output api/baseline.binpb
 	buf generate
 	go generate ./...

@@ -43,6 +43,9 @@ func build(t *testing.T, folder, umask, timeZone string) string {
 }
 
 func TestDist(t *testing.T) {
+	// CI sets this for all builds, which would hide its loss from the Makefile.
+	goflags := os.Getenv("GOFLAGS")
+	t.Setenv("GOFLAGS", strings.ReplaceAll(goflags, "-trimpath", ""))
 	dist := build(t, "latch", "022", "UTC")
 	var chart struct{ Version, AppVersion string }
 	must(t, yaml.Unmarshal([]byte(read(t, dist+"/../install/chart/Chart.yaml")), &chart))
@@ -95,6 +98,7 @@ func TestDist(t *testing.T) {
 	t.Run("no promised name has gone", func(t *testing.T) { keepsNames(t, bin) })
 
 	t.Run("the unpacked programs enforce a policy", func(t *testing.T) {
+		t.Setenv("GOFLAGS", goflags)
 		lab.Build(t, lab.ReferencePlugins...)
 		for _, plugin := range lab.ReferencePlugins {
 			must(t, os.Symlink(filepath.Join(lab.BinDir(), filepath.Base(plugin)), filepath.Join(bin, filepath.Base(plugin))))

@@ -27,10 +27,21 @@ func TestARenumberedFieldStopsMakeGenerate(t *testing.T) {
 		must(t, os.WriteFile(proto, []byte(text), 0o644))
 	}
 
-	out, err := exec.Command("make", "-C", dir, "generate").CombinedOutput()
-	if err == nil || len(protos) == 0 {
-		t.Fatalf("%d files were broken, and it says:\n%s", len(protos), out)
+	generate := func() []byte {
+		out, err := exec.Command("make", "-C", dir, "generate").CombinedOutput()
+		if err == nil || !strings.Contains(string(out), "was deleted") {
+			t.Fatalf("%d files were broken, and it says:\n%s", len(protos), out)
+		}
+		return out
 	}
+	// Rewriting the moving baseline must not hide a break of what was released.
+	baseline := read(t, dir+"/api/baseline.binpb")
+	run(t, dir, buf, "build", "--output", "api/baseline.binpb")
+	generate()
+
+	must(t, os.WriteFile(dir+"/api/baseline.binpb", []byte(baseline), 0o644))
+	run(t, dir, "sh", "-c", "rm api/baseline-*.binpb")
+	out := generate()
 	for _, proto := range protos {
 		if !regexp.MustCompile(regexp.QuoteMeta(strings.TrimPrefix(proto, dir+"/")) + `:.* was deleted`).Match(out) {
 			t.Errorf("no complaint about %s in:\n%s", proto, out)
