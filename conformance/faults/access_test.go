@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net"
 	"net/http"
@@ -84,9 +85,8 @@ func get(t *testing.T, from *lab.Host, to netip.Addr, page string) (body string,
 		return "", err
 	}
 	defer response.Body.Close()
-	var text strings.Builder
-	err = response.Write(&text)
-	return text.String(), err
+	text, err := io.ReadAll(response.Body)
+	return string(text), err
 }
 
 func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
@@ -106,6 +106,29 @@ func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
 	if page, err := get(t, r.server.Host, node, "/debug/pprof/"); err != nil || !strings.Contains(page, "404") {
 		t.Errorf("another pod, asking for another page: %q, %v", page, err)
 	}
+	// Nor can it take every turn to scrape.
+	greedy := r.AddPod(spec("greedy"))
+	var scrapers []net.Conn
+	for range share {
+		must(t, greedy.Do(func() error {
+			conn, err := net.Dial("tcp", netip.AddrPortFrom(node, 9847).String())
+			if err == nil {
+				scrapers = append(scrapers, conn)
+				go func() { _, _ = io.Copy(io.Discard, conn) }()
+				_, err = io.WriteString(conn, strings.Repeat("GET /metrics HTTP/1.1\r\nHost: node\r\n\r\n", 100))
+			}
+			return err
+		}))
+	}
+	for range 3 {
+		if page, err := get(t, r.server.Host, node, "/metrics"); !strings.Contains(page, "latch_endpoints 4") {
+			t.Errorf("a scrape beside a pod that asks without pause: %.100q, %v", page, err)
+		}
+	}
+	for _, conn := range scrapers {
+		conn.Close()
+	}
+	must(t, greedy.Delete())
 	for range 2 * share {
 		_, err := get(t, r.Host, loopback, "/healthz")
 		must(t, err)

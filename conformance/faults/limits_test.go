@@ -3,11 +3,11 @@ package faults_test
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
 
-	"github.com/vishvananda/netlink"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -46,7 +46,7 @@ func start(calls int, call func() error) <-chan error {
 
 func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	const maxRequest, maxCNICalls, maxStreams, past, roomMiB = 256 << 10, 512, 32, 200, 64
-	r := newRig(t)
+	r := newRig(t, "--metrics-address=127.0.0.1:9847")
 	waiting := r.unchained("waiting")
 	must(t, waiting.RemoveObject())
 	cni, admin := r.cni(), adminv1.NewAdminServiceClient(dial(t, api.AdminSocket(r.RunDir)))
@@ -94,7 +94,13 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	// The plugin tries again until there is room.
 	late := r.NewPod(spec("server-late"))
 	added := start(1, late.Add)
-	await(t, "the plugin was started", func() bool { return late.Link("eth0", func(netlink.Link) error { return nil }) == nil })
+	await(t, "the plugin was refused", func() bool {
+		page, _ := get(t, r.Host, netip.MustParseAddr("127.0.0.1"), "/metrics")
+		_, rest, _ := strings.Cut(page, `latch_cni_duration_seconds_count{code="ResourceExhausted",method="Add"}`)
+		var refused int
+		_, _ = fmt.Sscan(rest, &refused)
+		return refused > past
+	})
 	if len(streams)+len(adds) > 0 {
 		t.Errorf("%d streams and %d calls within the limits have ended", len(streams), len(adds))
 	}

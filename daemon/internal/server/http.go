@@ -16,7 +16,7 @@ import (
 // Serve offers /metrics, /healthz and /readyz on a TCP address until ctx ends.
 func (m *Metrics) Serve(ctx context.Context, address string) error {
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: 4}))
+	mux.Handle("GET /metrics", oneEach(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		// This takes the manager's lock, so a daemon that is wedged does not answer.
 		m.admin.Manager.Status()
@@ -44,6 +44,20 @@ func (m *Metrics) Serve(ctx context.Context, address string) error {
 		return fmt.Errorf("serve metrics: %w", err)
 	}
 	return nil
+}
+
+// oneEach gives an address one place in the queue, so that no pod can keep Prometheus out.
+func oneEach(next http.Handler) http.Handler {
+	var busy sync.Map
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		host, _, _ := net.SplitHostPort(r.RemoteAddr)
+		if _, waiting := busy.LoadOrStore(host, true); waiting {
+			http.Error(w, "this address has a scrape under way", http.StatusServiceUnavailable)
+			return
+		}
+		defer busy.Delete(host)
+		next.ServeHTTP(w, r)
+	})
 }
 
 const (
