@@ -2,6 +2,8 @@ package faults_test
 
 import (
 	"bytes"
+	"fmt"
+	"hash/crc32"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -34,6 +36,8 @@ func TestASecondDaemon(t *testing.T) {
 			r.expectRefusal(runDir, bpfDir, "another latchd is running", "teardown")
 		}
 	}
+	// This claim needs no tap, which some runtimes deny the daemon.
+	r.expectRefusal(r.Dir+"/other", r.BPFDir+"/other", "NFLOG group", "teardown")
 	must(t, r.AddPod(spec("client-2")).Delete())
 	r.expectRecovery()
 }
@@ -48,7 +52,8 @@ func TestFormatsFromTheFuture(t *testing.T) {
 	must(t, os.Rename(future, present))
 
 	path, text := r.recordOf("server")
-	must(t, os.WriteFile(path, bytes.Replace(text, []byte(`"format":1`), []byte(`"format":2`), 1), 0o600))
+	fields, _, _ := bytes.Cut(bytes.Replace(text, []byte(`"format":1`), []byte(`"format":2`), 1), []byte(`,"sum":`))
+	must(t, os.WriteFile(path, fmt.Appendf(nil, `%s,"sum":%d}`, fields, crc32.ChecksumIEEE(fields)), 0o600))
 	r.expectRefusal(r.RunDir, r.BPFDir, path+" has format 2")
 	must(t, os.WriteFile(path, text, 0o600))
 

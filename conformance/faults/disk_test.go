@@ -76,8 +76,9 @@ func TestDamagedRecords(t *testing.T) {
 		"client": replace(`"addresses":\[[^\]]*\]`, `"addresses":[""]`),
 		"server": replace(`"index":\d+`, string(regexp.MustCompile(`"index":\d+`).Find(strangers))),
 	}, {
-		"client": replace(`"name":"client"`, `"name":"clienu"`),
-		"server": replace(`"peer":\d+`, `"peer":77`),
+		"client":   replace(`"name":"client"`, `"name":"clienu"`),
+		"server":   replace(`"peer":\d+`, `"peer":77`),
+		"stranger": replace(`"format":1`, `"format":3`),
 	}} {
 		r.Kill()
 		for pod, damage := range damages {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -32,11 +31,11 @@ func run(ctx context.Context, o *options) error {
 	if err != nil {
 		return err
 	}
-	lock, err := claimNode(o.endpoint.RunDir)
+	release, err := claimNode(o.endpoint.RunDir)
 	if err != nil {
 		return err
 	}
-	defer lock.Close()
+	defer release()
 	dp, err := datapath.Open(o.datapath, log)
 	if err != nil {
 		return err
@@ -67,8 +66,8 @@ func run(ctx context.Context, o *options) error {
 	return group.Wait()
 }
 
-// claimNode keeps other daemons off the node, until the closer is closed.
-func claimNode(runDir string) (io.Closer, error) {
+// claimNode keeps other daemons off the node, until its result is called.
+func claimNode(runDir string) (func(), error) {
 	var info unix.Stat_t
 	if err := errors.Join(os.MkdirAll(runDir, 0o700), unix.Stat(runDir, &info)); err != nil {
 		return nil, fmt.Errorf("make the run folder: %w", err)
@@ -81,11 +80,12 @@ func claimNode(runDir string) (io.Closer, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := datapath.CheckAlone(); err != nil {
+	release, err := datapath.ClaimNode()
+	if err != nil {
 		lock.Close()
 		return nil, err
 	}
-	return lock, nil
+	return func() { release(); lock.Close() }, nil
 }
 
 // teardown makes the daemon's checks, so that wrong flags cannot harm one that runs.
@@ -95,9 +95,11 @@ func teardown(o *options) error {
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if err := datapath.CheckAlone(); err != nil {
+	release, err := datapath.ClaimNode()
+	if err != nil {
 		return err
 	}
+	defer release()
 	return endpoint.Teardown(o.endpoint.RunDir, o.datapath.Dir)
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -23,18 +22,6 @@ const (
 
 	tapPrefix = "latch-dns"
 )
-
-// CheckAlone fails if a daemon with other folders runs on this node. Its tap
-// gives it away: unlike a lock or a socket's name, only root can make one.
-func CheckAlone() error {
-	links, _ := netlink.LinkList() // the folders' locks are the first defence
-	for _, l := range links {
-		if name := l.Attrs().Name; l.Type() == "tuntap" && strings.HasPrefix(name, tapPrefix) {
-			return fmt.Errorf("%w with other folders: it has the device %s", ErrLocked, name)
-		}
-	}
-	return nil
-}
 
 // DNSTap receives the frames from port 53 to pods under a domain-name rule.
 // They wait for it only while it serves.

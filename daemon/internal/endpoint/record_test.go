@@ -71,3 +71,22 @@ func TestARecordOfALaterFormatIsRefusedAndKept(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+// A change to the seal would make every record of the last release look damaged.
+func TestASealedRecordIsReadAndWrittenByteForByte(t *testing.T) {
+	golden, err := os.ReadFile("testdata/record-1-sealed.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	records, damaged, err := storeWith(t, "c0ffee", golden).load()
+	if err != nil || len(records) != 1 {
+		t.Fatal(err, damaged)
+	}
+	s := store(t.TempDir())
+	if err := s.save(*records["c0ffee"]); err != nil {
+		t.Fatal(err)
+	}
+	if written, err := os.ReadFile(s.path("c0ffee")); !bytes.Equal(written, golden) {
+		t.Errorf("it is now written as %s (%v)", written, err)
+	}
+}

@@ -19,7 +19,7 @@ func (s store) path(id string) string {
 	return filepath.Join(string(s), fmt.Sprintf("%x.json", sha256.Sum256([]byte(id))))
 }
 
-// A record's last field is a checksum of all before it. The first release wrote none.
+// A record's last field is a checksum of all before it, in every format. The first release wrote none.
 const sumField = `,"sum":`
 
 func sealed(fields []byte) []byte {
@@ -72,7 +72,7 @@ func (s store) load() (records map[string]*record, damaged []error, _ error) {
 			err = json.Unmarshal(data, &r)
 		}
 		switch {
-		case r.Format > recordFormat:
+		case r.Format > recordFormat && intact(data):
 			return nil, nil, fmt.Errorf("%s has format %d and this latchd knows only %d: run the release that wrote it", path, r.Format, recordFormat)
 		case filepath.Ext(path) == ".next": // a write that was cut short
 		case err != nil:
