@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
@@ -47,6 +48,22 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 	c.pod("modest/later")
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 	c.expect(allow(client, c.pod("greedy/late"), web), allow(client, greedy, web))
+
+	// Not even if the policy that closes the pod comes while its ADD is under way.
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
+	c.pod("modest/latest")
+	awaited, err := c.node.NewSandbox(lab.Spec("greedy/awaited", "app=web"))
+	must(t, err)
+	added := make(chan error)
+	go func() { added <- awaited.Add() }()
+	time.Sleep(time.Second)
+	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 85}", 1)))
+	c.pod("modest/very-latest")
+	c.Write("closed.yaml", lab.NetworkPolicy("greedy/closed", `podSelector: {matchLabels: {app: web}}, policyTypes: [Egress]`))
+	must(t, awaited.WriteObject())
+	must(t, <-added)
+	c.expect(deny(awaited, modest, web))
+	c.Apply("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 
 	// Nor does its next change need anyone to ask for it.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))

@@ -24,7 +24,9 @@ func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
 const (
 	stepsPerRule  = 4 // and for each of its peers
 	stepsPerMatch = 2
-	stepsPerPort  = 16
+	// Paid beforehand for a selector that the index cannot keep from later pods.
+	stepsPerLooseSelector = 2048
+	stepsPerPort          = 16
 	// For Costly, a write to the kernel counts as this many steps.
 	stepsPerWrite, costlySteps = 32, 1 << 19
 	minSteps                   = 1 << 23
@@ -76,53 +78,74 @@ func (c *Compiler) charge(tenant string, amount cost) {
 // fillWithinBudget brings identities and rows up to date. Work for a namespace
 // stops once it is over its share, and starts again with fewer policies.
 func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]bool) {
-	for rounds := map[string]int{}; ; {
+	for rounds := map[round]int{}; ; {
 		for set := range c.unfilled {
-			if c.layOut(set) {
+			if !set.hasNets && c.layOut(set) {
 				c.fillNets(set)
+				set.hasNets = !c.over[set.tenant]
 			}
 		}
 		if selected, ok := c.settle(state); ok {
 			c.rebind(state, slices.AppendSeq(selected, maps.Keys(stale)))
 			stale = map[netip.Addr]bool{}
 			for set := range c.unfilled {
-				if c.fillPeers(set); !c.over[set.tenant] {
+				if c.fillPeers(set); set.hasNets && !c.over[set.tenant] {
 					delete(c.unfilled, set)
 				}
 			}
 		}
-		payers := slices.Collect(maps.Keys(c.over))
-		if payers == nil && c.rows > c.budget {
-			rows := map[string]int{}
-			for tenant, spent := range c.spent {
-				if spent.rows > 0 {
-					rows[tenant] = spent.rows
-				}
-			}
-			payer := most(rows)
-			if c.thin(payer, stale) {
-				continue
-			} else if payer != "" {
-				payers = append(payers, payer)
-			}
-		}
-		if payers == nil {
+		payers, thinned := c.payers(stale)
+		if payers == nil && !thinned && len(c.unfilled) == 0 {
 			return
 		}
 		again := cluster.Changes{Namespaces: map[string]bool{}}
 		for _, tenant := range payers {
-			// Each try takes as long as the share allows, so few are made.
-			c.refuse(tenant, []int{2, 16, math.MaxInt}[min(rounds[tenant], 2)])
-			rounds[tenant]++
+			c.refuse(tenant, rounds)
 			again.Namespaces[tenant] = true
 		}
 		c.assign(state, again)
 	}
 }
 
-// refuse takes out a namespace's largest policies, until their weight has shrunk by a factor.
-func (c *Compiler) refuse(tenant string, factor int) {
-	weights, total := map[cluster.Key]int{}, 0
+// payers returns the namespaces that must lose policies, unless it can thin out another's identities instead.
+func (c *Compiler) payers(stale map[netip.Addr]bool) (payers []string, thinned bool) {
+	for _, tenant := range slices.Collect(maps.Keys(c.over)) {
+		rows := c.spent[tenant].rows
+		if rows > c.share.rows && c.thin(func(set *ruleSet, home string) bool { return set.tenant == tenant && home != tenant }, rows/2, stale) {
+			return nil, true
+		}
+		payers = append(payers, tenant)
+	}
+	if payers != nil || c.rows <= c.budget {
+		return payers, false
+	}
+	rows, all := map[string]int{}, 0
+	for tenant, spent := range c.spent {
+		if all += spent.rows; spent.rows > 0 {
+			rows[tenant] = spent.rows
+		}
+	}
+	// Rows in the payer's own rule sets are not held against another.
+	payer := most(rows)
+	if c.thin(func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }, rows[payer], stale) {
+		return nil, true
+	}
+	// Where cluster policies alone take nearly all, no tenant can mend that.
+	if all <= c.budget/8 {
+		return nil, false
+	}
+	return []string{payer}, false
+}
+
+// round counts the tries at a namespace's audited policies apart from those at its others.
+type round struct {
+	tenant  string
+	audited bool
+}
+
+// refuse takes out a namespace's largest policies, audited ones before any other.
+func (c *Compiler) refuse(tenant string, rounds map[round]int) {
+	weights, audited, wasOver := map[cluster.Key]int{}, map[cluster.Key]bool{}, c.over[tenant]
 	for _, set := range c.ruleSets {
 		if set.tenant != tenant {
 			continue
@@ -130,7 +153,7 @@ func (c *Compiler) refuse(tenant string, factor int) {
 		for _, p := range set.parts {
 			if p.Namespace != "" && !p.refused && p.steps > 0 {
 				weights[p.Key] += p.steps
-				total += p.steps
+				audited[p.Key] = p.audited
 			}
 		}
 	}
@@ -152,8 +175,22 @@ func (c *Compiler) refuse(tenant string, factor int) {
 			continue
 		}
 		weights[asker] += s.steps
-		total += s.steps
 	}
+	if wasOver && !c.over[tenant] {
+		return
+	}
+	if len(weights) == 0 {
+		c.merging[tenant] = true
+		return
+	}
+	r, total := round{tenant, slices.Contains(slices.Collect(maps.Values(audited)), true)}, 0
+	maps.DeleteFunc(weights, func(key cluster.Key, _ int) bool { return audited[key] != r.audited })
+	for _, weight := range weights {
+		total += weight
+	}
+	// Each try takes as long as the share allows, so the weight must shrink ever faster.
+	factor := []int{2, 16, math.MaxInt}[min(rounds[r], 2)]
+	rounds[r]++
 	gone := 0
 	for _, key := range slices.SortedFunc(maps.Keys(weights), func(a, b cluster.Key) int {
 		return cmp.Or(cmp.Compare(weights[b], weights[a]), compareKeys(b, a))

@@ -32,6 +32,7 @@ type Compiler struct {
 	// These are by namespace.
 	spent     map[string]cost
 	over      map[string]bool // its share
+	merging   map[string]bool // has its policies that only isolate taken as one
 	headcount map[string]int  // of identities
 	lowered   map[string]int  // limits on that, where rows ran out
 	waiting   map[string]map[netip.Addr]bool
@@ -63,6 +64,7 @@ func New(salt Salt, budget int) *Compiler {
 		refused:    map[cluster.Key]bool{},
 		spent:      map[string]cost{},
 		over:       map[string]bool{},
+		merging:    map[string]bool{},
 		headcount:  map[string]int{},
 		lowered:    map[string]int{},
 		waiting:    map[string]map[netip.Addr]bool{},
@@ -78,6 +80,7 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 	changes := state.TakeChanges()
 	c.change, c.reassigned, c.limitsChanged = tables.New(), false, false
 	clear(c.effort)
+	c.index.covering = nil
 
 	for key, before := range changes.Policies {
 		delete(c.digests, before)

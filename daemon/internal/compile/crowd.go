@@ -37,20 +37,19 @@ func (c *Compiler) stopWaiting(addr netip.Addr) {
 	}
 }
 
-// thin halves the identities of the namespace whose pods take most rows, if
-// they take more than the rules of the tenant who would otherwise pay. Rows in
-// that tenant's own rule sets are not held against another.
-func (c *Compiler) thin(tenant string, stale map[netip.Addr]bool) bool {
+// thin halves the identities of the namespace whose pods take most of the rows
+// that count, if that is more than least.
+func (c *Compiler) thin(counts func(set *ruleSet, home string) bool, least int, stale map[netip.Addr]bool) bool {
 	rows := map[string]int{}
 	for _, set := range c.ruleSets {
 		for id := range set.peers {
-			if i := c.identities[id]; i != nil && i.home != "" && (tenant == "" || set.tenant != tenant) && c.headcount[i.home] > c.fewIdentities() {
+			if i := c.identities[id]; i != nil && i.home != "" && counts(set, i.home) && c.headcount[i.home] > c.fewIdentities() {
 				rows[i.home]++
 			}
 		}
 	}
 	worst := most(rows)
-	if worst == "" || tenant != "" && rows[worst] <= c.spent[tenant].rows {
+	if rows[worst] <= least {
 		return false
 	}
 	c.lowered[worst] = max(c.headcount[worst]/2, c.fewIdentities())

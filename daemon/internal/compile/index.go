@@ -17,7 +17,9 @@ type index struct {
 	// The others, by the pod's labels if they need one, or else by its namespace's.
 	byPod, byNamespace shelf
 	nodes              []*selector
-	size               int
+	// covering remembers, for one update, which of byNamespace look in a namespace.
+	covering map[string][]*selector
+	size     int
 }
 
 // shelf files each selector under a label that it needs, if there is one.
@@ -59,7 +61,7 @@ func namedBy(s *cluster.PodSelector) []string {
 func newIndex() *index { return &index{within: map[string]*shelf{}} }
 
 func (x *index) add(s *selector) {
-	x.size++
+	x.size, x.covering = x.size+1, nil
 	switch pods := s.peer.Pods; {
 	case s.peer.Nodes != nil:
 		x.nodes = append(x.nodes, s)
@@ -86,7 +88,30 @@ func (x *index) candidates(ns *cluster.Namespace, pod *cluster.Pod, visit func(*
 		own.candidates(pod.Labels, visit)
 	}
 	x.byPod.candidates(pod.Labels, visit)
-	x.byNamespace.candidates(ns.Labels, visit)
+	covering, known := x.covering[ns.Name]
+	if !known {
+		x.byNamespace.candidates(ns.Labels, func(s *selector) {
+			if s.peer.Pods.Covers(ns) {
+				covering = append(covering, s)
+			}
+		})
+		if x.covering == nil {
+			x.covering = map[string][]*selector{}
+		}
+		x.covering[ns.Name] = covering
+	}
+	for _, s := range covering {
+		visit(s)
+	}
+}
+
+// loose reports whether a selector needs no label's value, and so is tested against every pod in its reach.
+func (s *selector) loose() bool {
+	pods := s.peer.Pods
+	if pods == nil {
+		return true
+	}
+	return s.required == nil && (!pods.Pods.Empty() || s.namespaces == nil && required(pods.Namespaces) == nil)
 }
 
 func (h *shelf) add(s *selector, required []labelValues) {

@@ -193,9 +193,7 @@ func TestPodsPastTheirNamespacesIdentitiesFailClosed(t *testing.T) {
 	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}), fromPods(nil))
 	deny := fromPods(labels.Set{"app": "rogue"})
 	deny.Action, deny.AnyPort, deny.Ports = cluster.Deny, false, []cluster.Port{tcp(22, 22)}
-	guard := &cluster.Policy{Key: cluster.Key{Name: "guard"}, Subject: *fromPods(nil).Peers[0].Pods}
-	guard.Sides[cluster.Ingress].Rules = []cluster.Rule{deny}
-	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{guard.Key: guard}})
+	guardAll(s, deny)
 	split(s, maxIdentities+10)
 	other := pod("other", 1, labels.Set{"app": "web"})
 	addPods(s, other)
@@ -215,6 +213,101 @@ func TestPodsPastTheirNamespacesIdentitiesFailClosed(t *testing.T) {
 	}
 	if c.Update(s); len(c.Crowded()) != 0 || !c.LimitsChanged() || unknownPods(c) != 0 {
 		t.Errorf("with room again, crowded %v, with %d unknown pods", c.Crowded(), unknownPods(c))
+	}
+}
+
+// guardAll gives every pod a cluster policy's ingress rules.
+func guardAll(s *cluster.State, rules ...cluster.Rule) {
+	guard := &cluster.Policy{Key: cluster.Key{Name: "guard"}, Subject: *fromPods(nil).Peers[0].Pods}
+	guard.Sides[cluster.Ingress].Rules = rules
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{guard.Key: guard}})
+}
+
+// apart starts pods that each have a policy, and so a rule set, of their own.
+func apart(s *cluster.State, namespace string, count int, rules ...cluster.Rule) (last cluster.PodID) {
+	for n := range count {
+		set := labels.Set{"n": fmt.Sprint(n)}
+		last = start(s, pod(namespace, 100+n, set))
+		p := *s.Policy(admit(s, namespace, fmt.Sprint("own-", n), rules...))
+		p.Subject.Pods = set.AsSelector()
+		s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{p.Key: &p}})
+	}
+	return last
+}
+
+func TestCopiesOfAClusterPolicyCostOnlyTheTenantWhoMakesThem(t *testing.T) {
+	const budget = 4000
+	s, c := cluster.NewState(), New(Salt{}, budget)
+	guardAll(s, rules(100, fromHost)...)
+	start(s, pod("modest", 0, nil))
+	admit(s, "modest", "small", fromPods(nil))
+	copier := apart(s, "copier", 50)
+	c.Update(s)
+	all, set := c.Tables(), c.RuleSets(copier)[cluster.Ingress]
+	strangers := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
+	if len(c.Refused()) != 0 || c.rows > budget || strangers.Enforced.Lower.Action() != tables.Isolate || set&tables.Restricts == 0 {
+		t.Errorf("refused %v, with %d rows; strangers get %+v", c.Refused(), c.rows, strangers)
+	}
+}
+
+func TestNoTenantPushesAnotherPastItsShare(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 20_000)
+	apart(s, "victim", 12, fromPods(labels.Set{"app": "web"}))
+	c.Update(s)
+	split(s, 1000)
+	if c.Update(s); len(c.Refused()) != 0 || !slices.Equal(c.Crowded(), []string{"churn"}) {
+		t.Errorf("refused %v, crowded %v", c.Refused(), c.Crowded())
+	}
+}
+
+func TestAnAuditedPolicyIsRefusedBeforeAnEnforcedOne(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 2000)
+	start(s, pod("db", 0, nil))
+	admit(s, "db", "long", rules(100, fromHost)...)
+	wide := cluster.Rule{Action: cluster.Accept, AnyPeer: true, Ports: []cluster.Port{tcp(101, 65534)}}
+	short := *s.Policy(admit(s, "db", "short", wide))
+	short.Audit = true
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{short.Key: &short}})
+	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{short.Key}) {
+		t.Errorf("refused %v", c.Refused())
+	}
+}
+
+func TestASelectorPaysOnlyWhereItLooks(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	populate(s)
+	start(s, pod("db", 0, nil))
+	admit(s, "db", "teams", rules(30, func(n int) cluster.Rule {
+		r := fromPods(nil)
+		r.Peers[0].Pods.Namespaces = fromMatching(t, fmt.Sprint("team-", n)).Peers[0].Pods.Pods
+		return r
+	})...)
+	guardAll(s, fromPods(labels.Set{"managed-by": "helm"}))
+	if c.Update(s); c.spent["db"].steps > 100_000 {
+		t.Errorf("beside a selector for all pods, it paid %d steps", c.spent["db"].steps)
+	}
+}
+
+func TestSelectorsThatNoIndexHelpsAreLimitedBeforeTheyHavePods(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	start(s, pod("db", 0, nil))
+	loose := admit(s, "db", "loose", rules(5000, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint("!key-", n)) })...)
+	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{loose}) {
+		t.Errorf("refused %v", c.Refused())
+	}
+}
+
+func TestATenantIsNotRefusedForSelectorsThatItHasDropped(t *testing.T) {
+	loose := func(prefix string) []cluster.Rule {
+		return rules(2500, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint(prefix, n)) })
+	}
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	for n, step := range [][2]string{{"first", "a"}, {"second", "a"}, {"first", "b"}} {
+		start(s, pod(step[0], n, nil))
+		admit(s, step[0], "loose", loose(step[1])...)
+		if c.Update(s); len(c.Refused()) != 0 || len(c.unfilled) != 0 {
+			t.Fatalf("at %v, refused %v", step, c.Refused())
+		}
 	}
 }
 

@@ -13,7 +13,7 @@ import (
 type ruleSet struct {
 	id       tables.RuleSet
 	parts    []part
-	tenant   string // the namespace of its NetworkPolicies' rules, if it has any
+	tenant   string // the namespace that pays for it: that of its NetworkPolicies
 	subjects int    // how many use it
 	// subjectPorts resolve named ports on ingress. On egress the peer's do.
 	subjectPorts []cluster.NamedPort
@@ -24,9 +24,10 @@ type ruleSet struct {
 	doubts    []int  // the rules for unknownPod
 	selectors []*selector
 
-	cost  cost // its port tables' too
-	peers map[tables.Identity]tables.PortTable
-	nets  map[netip.Prefix]tables.PortTable
+	hasNets bool // all of them
+	cost    cost // its port tables' too
+	peers   map[tables.Identity]tables.PortTable
+	nets    map[netip.Prefix]tables.PortTable
 }
 
 // part is one side of a policy, as it enters a rule set.
@@ -50,12 +51,29 @@ func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies [
 	set := &ruleSet{direction: direction, parts: make([]part, 0, len(policies))}
 	h := c.salt.hasher("rules")
 	h.flag(direction == cluster.Egress)
+	var merged [2]bool // enforced, audited
 	for _, policy := range policies {
 		side := &policy.Sides[direction]
 		if !side.Isolates && len(side.Rules) == 0 {
 			continue
 		}
 		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), c.refused[policy.Key]}
+		if policy.Namespace != "" && c.merging[pod.Namespace] && (p.refused || len(side.Rules) == 0) {
+			// All that only isolate become one, so that their pods share a rule set.
+			view := &merged[0]
+			if p.audited {
+				view = &merged[1]
+			}
+			if *view {
+				continue
+			}
+			*view = true
+			nameless := &cluster.Policy{Key: cluster.Key{Namespace: pod.Namespace, Name: "*"}, Tier: cluster.TierNetworkPolicy}
+			nameless.Sides[direction].Isolates = true
+			p = part{nameless, new(c.digest(nameless, direction)), p.audited, true}
+		} else {
+			set.tenant = cmp.Or(set.tenant, p.Namespace)
+		}
 		set.parts = append(set.parts, p)
 		h.number(p.sum)
 		h.flag(p.audited, p.refused)
@@ -65,7 +83,6 @@ func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies [
 		if p.refused || len(side.Rules) == 0 {
 			continue
 		}
-		set.tenant = cmp.Or(set.tenant, p.Namespace)
 		if p.namesDomains {
 			set.id |= tables.NamesDomains
 		}

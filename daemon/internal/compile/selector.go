@@ -115,8 +115,12 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 			flipped = append(flipped, s)
 		}
 		if used && !s.bound {
-			c.charge(s.payer, cost{steps: -s.steps})
-			s.steps = 0
+			price := 0
+			if s.loose() {
+				price = stepsPerLooseSelector
+			}
+			c.charge(s.payer, cost{steps: price - s.steps})
+			s.steps = price
 		}
 	}
 	if found = c.search(state, flipped); len(c.over) > 0 {

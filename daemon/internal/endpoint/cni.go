@@ -102,6 +102,8 @@ func (m *Manager) add(ctx context.Context, r *record, pod *cluster.Pod) error {
 
 	m.mu.Lock()
 	displaced := m.holders(r.Veths)
+	// Only here can nothing more be kept back before the commit.
+	m.endRest(pod.Namespace)
 	m.put(r, pod)
 	err := m.commit()
 	m.mu.Unlock()
@@ -137,7 +139,7 @@ func (m *Manager) awaitPod(ctx context.Context, id cluster.PodID) (*cluster.Pod,
 			return nil, err
 		}
 	}
-	m.wake(id.Namespace)
+	m.awaitRest(ctx, id.Namespace)
 	// A manifest need not have a UID, nor a runtime give one.
 	wanted := func(pod *cluster.Pod) bool {
 		return pod != nil && (pod.UID == id.UID || pod.UID == "" || id.UID == "")

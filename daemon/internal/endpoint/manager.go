@@ -132,6 +132,7 @@ func (m *Manager) apply(update cluster.Update) {
 		m.state.Apply(update)
 	} else {
 		m.take(update)
+		_ = m.write(false) // noted, and tried again by check
 	}
 	m.mu.Unlock()
 	if first {
@@ -155,6 +156,9 @@ func (m *Manager) commit() error { return m.write(true) }
 func (m *Manager) write(records bool) (err error) {
 	if !m.synced {
 		return nil
+	}
+	if began := time.Now(); !m.unsure {
+		defer func() { m.startRests(time.Since(began)) }()
 	}
 	change := m.compiler.Update(m.state)
 	if m.compiler.LimitsChanged() {

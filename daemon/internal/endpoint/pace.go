@@ -15,18 +15,32 @@ const (
 	longestRest = 5 * time.Second
 )
 
-// A rest keeps back what makes a namespace's rules: its policies, and the labels of its pods here.
+// A rest keeps back what makes a namespace's rules: its policies, and its pods' new labels.
 type rest struct {
 	cluster.Update
-	timer *time.Timer
+	over chan struct{}
 }
 
-// take applies an update, except for what must wait, under mu.
+// startRests follows a write that took so long, under mu.
+func (m *Manager) startRests(took time.Duration) {
+	for _, namespace := range m.compiler.Costly() {
+		if m.resting != nil && m.resting[namespace] == nil {
+			r := &rest{cluster.Update{Pods: map[cluster.Key]*cluster.Pod{}, Policies: map[cluster.Key]*cluster.Policy{}}, make(chan struct{})}
+			m.resting[namespace] = r
+			time.AfterFunc(min(restFactor*took, longestRest), func() { m.wake(namespace, r) })
+		}
+	}
+}
+
+// take enters an update in the model, except for what must wait, under mu.
 func (m *Manager) take(update cluster.Update) {
 	if len(m.resting) > 0 {
 		update = m.keepBack(update)
 	}
-	began := time.Now()
+	m.enterUpdate(update)
+}
+
+func (m *Manager) enterUpdate(update cluster.Update) {
 	m.state.Apply(update)
 	for _, pod := range update.Pods {
 		if m.state.HasSandbox(pod) {
@@ -34,18 +48,13 @@ func (m *Manager) take(update cluster.Update) {
 			break
 		}
 	}
-	_ = m.write(false) // noted, and tried again by check
-	for _, namespace := range m.compiler.Costly() {
-		if m.resting[namespace] == nil {
-			m.resting[namespace] = &rest{
-				cluster.Update{Pods: map[cluster.Key]*cluster.Pod{}, Policies: map[cluster.Key]*cluster.Policy{}},
-				time.AfterFunc(min(restFactor*time.Since(began), longestRest), func() { m.wake(namespace) }),
-			}
-		}
-	}
 }
 
 func (m *Manager) keepBack(update cluster.Update) cluster.Update {
+	// A namespace's labels must not overtake its policies, nor wait on its tenant.
+	for namespace := range update.Namespaces {
+		m.endRest(namespace)
+	}
 	update.Pods, update.Policies = maps.Clone(update.Pods), maps.Clone(update.Policies)
 	for key, policy := range update.Policies {
 		if r := m.resting[key.Namespace]; r != nil {
@@ -54,27 +63,60 @@ func (m *Manager) keepBack(update cluster.Update) cluster.Update {
 		}
 	}
 	for key, pod := range update.Pods {
-		if r := m.resting[key.Namespace]; r != nil && m.state.HasSandbox(pod) {
-			r.Pods[key] = pod
-			delete(update.Pods, key)
-		} else if r != nil && r.Pods[key] != nil {
-			// Its sandbox must still get the last labels that the pod had.
-			m.state.Apply(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{key: r.Pods[key]}})
-			m.rememberPods(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{key: r.Pods[key]}})
-			delete(r.Pods, key)
+		r := m.resting[key.Namespace]
+		if r == nil {
+			continue
+		}
+		if held := r.Pods[key]; held != nil && !held.Same(pod) {
+			// A sandbox must still get the last labels that its pod had.
+			m.enterUpdate(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{key: held}})
+		}
+		delete(r.Pods, key)
+		// Addresses never wait: a pod that passed for a stranger would escape a Deny.
+		if old := m.state.Pod(key); pod.Same(old) && !maps.Equal(pod.Labels, old.Labels) {
+			meanwhile := *pod
+			meanwhile.Labels = old.Labels
+			r.Pods[key], update.Pods[key] = pod, &meanwhile
 		}
 	}
 	return update
 }
 
-// wake ends a namespace's rest, and applies what was kept back.
-func (m *Manager) wake(namespace string) {
+// endRest enters in the model what a namespace's rest kept back, under mu.
+func (m *Manager) endRest(namespace string) {
+	if r := m.resting[namespace]; r != nil {
+		delete(m.resting, namespace)
+		close(r.over)
+		m.enterUpdate(r.Update)
+	}
+}
+
+// wake ends a rest, if it still lasts, and brings the kernel up to date.
+func (m *Manager) wake(namespace string, r *rest) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if r := m.resting[namespace]; r != nil {
-		r.timer.Stop()
-		delete(m.resting, namespace)
-		m.take(r.Update)
+	if m.resting[namespace] == r {
+		m.endRest(namespace)
+		_ = m.write(false) // noted, and tried again by check
+	}
+}
+
+// awaitRest paces a namespace's ADDs too, but leaves each half of its time.
+func (m *Manager) awaitRest(ctx context.Context, namespace string) {
+	m.mu.Lock()
+	r := m.resting[namespace]
+	m.mu.Unlock()
+	if r == nil {
+		return
+	}
+	patience := longestRest
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = time.Until(deadline) / 2
+	}
+	select {
+	case <-r.over:
+	case <-ctx.Done():
+	case <-time.After(patience):
 	}
 }
 
@@ -86,8 +128,8 @@ func (m *Manager) Flush(ctx context.Context) error {
 	m.mu.Lock()
 	resting := maps.Clone(m.resting)
 	m.mu.Unlock()
-	for namespace := range resting {
-		m.wake(namespace)
+	for namespace, r := range resting {
+		m.wake(namespace, r)
 	}
 	return nil
 }
@@ -96,5 +138,5 @@ func (m *Manager) Flush(ctx context.Context) error {
 func (m *Manager) forgetRests() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	clear(m.resting)
+	m.resting = nil
 }

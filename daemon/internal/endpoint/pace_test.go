@@ -1,0 +1,39 @@
+package endpoint
+
+import (
+	"net/netip"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+func TestARestKeepsPoliciesAndLabelsTogether(t *testing.T) {
+	key, addr := cluster.Key{Namespace: "shop", Name: "client"}, netip.MustParseAddr("10.0.0.1")
+	update := func(role string, claims ...cluster.Claim) cluster.Update {
+		return cluster.Update{
+			Pods:     map[cluster.Key]*cluster.Pod{key: {Key: key, Labels: labels.Set{"role": role}, Claims: claims}},
+			Policies: map[cluster.Key]*cluster.Policy{key: {Key: key, UID: role}},
+		}
+	}
+	for name, end := range map[string]func(*Manager){
+		"its end": func(m *Manager) { m.endRest("shop") },
+		"a change of the namespace": func(m *Manager) {
+			m.take(cluster.Update{Namespaces: map[string]*cluster.Namespace{"shop": {Name: "shop"}}})
+		},
+	} {
+		m := &Manager{state: cluster.NewState()}
+		expect := func(when, role string) {
+			if pod := m.state.Owner(addr).Pod; pod == nil || pod.Labels["role"] != role || m.state.Policy(key).UID != role {
+				t.Errorf("%s %s: the address is %+v's and the policy is %s, want %s for both", when, name, pod, m.state.Policy(key).UID, role)
+			}
+		}
+		m.take(update("a"))
+		m.resting = map[string]*rest{"shop": {update("a"), make(chan struct{})}}
+		m.take(update("b", cluster.Claim{Addr: addr}))
+		expect("before", "a")
+		end(m)
+		expect("after", "b")
+	}
+}
