@@ -31,10 +31,10 @@ func deniedFlood(t lab.T) (rows []row) {
 	for _, victims := range [][]unix.Sockaddr{pods[:1], pods} {
 		var busy, packets, records sample
 		for range size(11, 1) {
-			logged, before, start := linesIn(t, flowLog(node)), processTime(t, node.Daemon.Pid), time.Now()
+			logged, before, start := linesIn(t, flowLog(node)), cpuSeconds(t, node.Daemon.Pid), time.Now()
 			sent := sendFor(t, sender, victims, time.Second)
 			took := time.Since(start)
-			busy = append(busy, 100*float64(processTime(t, node.Daemon.Pid)-before)/float64(took))
+			busy = append(busy, 100*(cpuSeconds(t, node.Daemon.Pid)-before)/took.Seconds())
 			packets = append(packets, float64(sent)/took.Seconds())
 			records = append(records, float64(linesIn(t, flowLog(node))-logged)/took.Seconds())
 		}
@@ -73,12 +73,4 @@ func linesIn(t lab.T, file string) int {
 	text, err := os.ReadFile(file)
 	must(t, err)
 	return bytes.Count(text, []byte("\n"))
-}
-
-// processTime returns the CPU time that all of a process's threads have used.
-func processTime(t lab.T, pid int) time.Duration {
-	const scheduledTime = 2 // the kind of clock, as in clock_getcpuclockid(3)
-	var now unix.Timespec
-	must(t, unix.ClockGettime(int32(^pid<<3|scheduledTime), &now))
-	return time.Duration(now.Nano())
 }

@@ -69,15 +69,19 @@ func (r *rig) steady(duration time.Duration) (f footprint, took sample) {
 	})
 	used := cpuSeconds(r.t, pid) - before
 	f.busy, f.perChange = 100*used/time.Since(began).Seconds(), 1e6*used/float64(changes)
-	f.peak, f.maps = statusMebibytes(r.t, pid, "VmHWM"), r.maps.mebibytes()
+	f.peak, f.maps = statusMebibytes(r.t, pid, "VmHWM"), mapMebibytes(r.t, pid)
 	return f, took
 }
 
 func (f footprint) memory() string {
-	return fmt.Sprintf("%.0f MiB, at most %.0f; policy maps %.0f", f.resident, f.peak, f.maps)
+	return fmt.Sprintf("%.0f MiB, at most %.0f; maps %.0f", f.resident, f.peak, f.maps)
 }
 
 func memoryRows(t lab.T) (rows []row) {
+	lab.Scope(t, func(t lab.T) {
+		empty := mapMebibytes(t, lab.New(t).AddNode(lab.NodeConfig{}).Daemon.Pid)
+		rows = append(rows, row{measure: "All maps at their default sizes, empty", latch: fmt.Sprintf("%.0f MiB", empty), target: atMost(empty, 64, "MiB")})
+	})
 	for _, c := range []struct {
 		name  string
 		size  bigcluster.Size

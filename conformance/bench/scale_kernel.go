@@ -45,17 +45,6 @@ func (k *policyMaps) open(name string) *ebpf.Map {
 	return m
 }
 
-// mebibytes is the memory of the maps that grow with the cluster.
-func (k *policyMaps) mebibytes() (sum float64) {
-	for _, name := range []string{"addresses", "peers", "nets", "ports"} {
-		info, err := k.open(name).Info()
-		must(k.t, err)
-		bytes, _ := info.Memlock()
-		sum += float64(bytes) / (1 << 20)
-	}
-	return sum
-}
-
 // inForce returns the two words that an entry has in force: an address's
 // identity and owner, or an endpoint's rule sets. Both start with the epoch of
 // their newer version, then that version, then the older.

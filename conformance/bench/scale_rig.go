@@ -4,12 +4,9 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
-	"strings"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -163,24 +160,6 @@ func (r *rig) check() {
 	if status := r.node.Status(); len(status.Problems)+len(status.Source.Problems) > 0 || int(status.Endpoints) != len(r.pods) {
 		r.t.Fatalf("latchctl status: %+v", status)
 	}
-}
-
-// cpuSeconds is the CPU time that all of a process's threads have had.
-func cpuSeconds(t lab.T, pid int) float64 {
-	var now unix.Timespec
-	must(t, unix.ClockGettime(int32(^pid<<3|2), &now)) // as clock_getcpuclockid names its clock
-	return float64(now.Nano()) / 1e9
-}
-
-// statusMebibytes reads a size, such as VmRSS, from a process's status.
-func statusMebibytes(t lab.T, pid int, field string) float64 {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	must(t, err)
-	_, rest, _ := strings.Cut(string(status), field+":")
-	var kibibytes float64
-	_, err = fmt.Sscan(rest, &kibibytes)
-	must(t, err)
-	return kibibytes / 1024
 }
 
 func latency(s sample) string {

@@ -42,6 +42,10 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 	c.expectProblem("NetworkPolicy greedy/enormous: its namespace's rules need more rows")
 	c.expect(deny(client, greedy, web), allow(client, modest, web), allow(client, late, web), deny(greedy, late, web))
 	c.expectAlive(held)
+	why := c.node.Ctl("explain", "--from", client.Name, "--to", greedy.Name, "--port", "80")
+	if !strings.Contains(why.Stdout, "says deny") || !strings.Contains(why.Stdout, "NetworkPolicy greedy/enormous: its namespace's rules need more rows") {
+		t.Errorf("explain does not say why the kernel denies: %s", why)
+	}
 
 	// The tenant now rests, which must not leave a new pod of its own with the old policy.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 84}", 1)))

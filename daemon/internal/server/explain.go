@@ -51,8 +51,17 @@ func (s *adminService) explain(req *adminv1.ExplainRequest) (resp *adminv1.Expla
 	if len(req.Domains) == 0 {
 		err = s.askKernel(q.Query, cluster.Egress, resp.Egress)
 	}
-	return resp, errors.Join(err, s.askKernel(q.Query, cluster.Ingress, resp.Ingress))
+	err = errors.Join(err, s.askKernel(q.Query, cluster.Ingress, resp.Ingress))
+	// A limit or a failed write is why a kernel does not do as the policies say.
+	if differs(resp.Egress) || differs(resp.Ingress) {
+		for _, problem := range s.Manager.Status().Problems {
+			resp.Notes = append(resp.Notes, "node "+s.Node+" has a problem with "+problem)
+		}
+	}
+	return resp, err
 }
+
+func differs(side *adminv1.Side) bool { return side.GetKernel() != nil && !side.Kernel.Agrees }
 
 // placed puts a pod whose manifest names no node on this one, if its sandbox is here.
 func (s *adminService) placed(state *cluster.State, pod *cluster.Pod) *cluster.Pod {
