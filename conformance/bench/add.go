@@ -14,6 +14,7 @@ import (
 	"github.com/containernetworking/cni/pkg/version"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
@@ -34,16 +35,20 @@ func measureAdd(t lab.T) []row {
 		name       string
 		labels     lab.Labels
 		busy       bool
+		phase      corev1.PodPhase
 		ptp, latch sample
 	}{
 		{name: "shared rule set", labels: lab.Labels{"app": "server"}},
-		{name: "new rule set", labels: lab.Labels{"app": "server", "track": "canary"}},
+		{name: "new rule set", labels: lab.Labels{"app": "server", "track": "canary"}, phase: corev1.PodPending},
+		{name: "new rule set, pod not seen pending", labels: lab.Labels{"app": "server", "track": "canary"}},
 		{name: "shared rule set, admin API saturated", labels: lab.Labels{"app": "server"}, busy: true},
 	}
 	for round := range rounds {
 		for i := range kinds {
 			kind := &kinds[(i+round)%len(kinds)]
 			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint("pod-", round, "-", i), Labels: kind.labels})
+			pod.Object.Status.Phase = kind.phase
+			must(t, pod.WriteObject())
 			settleForAdd(l)
 			stop := func() {}
 			if kind.busy {

@@ -27,6 +27,7 @@ func FromPod(in *corev1.Pod) *Pod {
 		Ports:       namedPorts(&in.Spec),
 		Claims:      claimsOf(in),
 	}
+	pod.Pending = in.Status.Phase == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
 	if static := in.Annotations[corev1.MirrorPodAnnotationKey]; static != "" {
 		pod.UID, pod.MirrorUID = static, pod.UID
 	}

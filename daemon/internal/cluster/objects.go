@@ -47,7 +47,9 @@ type Pod struct {
 	Workload    string
 	HostNetwork bool
 	Terminating bool
-	Ports       []NamedPort
+	// Pending is set while the pod waits for its first sandbox.
+	Pending bool
+	Ports   []NamedPort
 	// Claims is empty for a pod that has finished, whose addresses are free again.
 	Claims []Claim
 }

@@ -15,6 +15,8 @@ import (
 type State struct {
 	// AuditAll puts every policy in audit mode. Set it before the first change.
 	AuditAll bool
+	// Here is this node's name, if it is to expect pods. Set it as early.
+	Here string
 
 	residents  map[string]*Residents // by namespace
 	policies   map[Key]*Policy
@@ -40,7 +42,7 @@ type Changes struct {
 	Namespaces map[string]bool
 	// Resolved have other names.
 	Resolved map[Resolution]bool
-	// Sandboxes is set if one has come or gone, or its pod has changed.
+	// Sandboxes is set if one has come or gone, or its pod has changed, or an expected pod has.
 	Sandboxes bool
 }
 
@@ -65,7 +67,7 @@ func NewState() *State {
 // Clone returns a copy that can be read or changed while s moves on.
 func (s *State) Clone() *State {
 	c := NewState()
-	c.AuditAll = s.AuditAll
+	c.AuditAll, c.Here = s.AuditAll, s.Here
 	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
 	c.policies, c.sole = maps.Clone(s.policies), maps.Clone(s.sole)
 	for ns, residents := range s.residents {
@@ -175,6 +177,27 @@ func (s *State) Pods() iter.Seq[*Pod] {
 
 // PodsOn yields the source's pods that are bound to a node, or with "" to none.
 func (s *State) PodsOn(node string) iter.Seq[*Pod] { return maps.Keys(s.podsOn[node]) }
+
+// mostExpected is far more pods than a node can run. Anyone can bind more to it than that.
+const mostExpected = 1024
+
+// Expected yields the pods whose ADD should come soon.
+func (s *State) Expected() iter.Seq[*Pod] {
+	return func(yield func(*Pod) bool) {
+		if len(s.podsOn[s.Here]) > mostExpected {
+			return
+		}
+		for pod := range s.podsOn[s.Here] {
+			if s.expects(pod) && !yield(pod) {
+				return
+			}
+		}
+	}
+}
+
+func (s *State) expects(pod *Pod) bool {
+	return pod != nil && pod.Pending && pod.Node == s.Here && s.Here != ""
+}
 
 // Node returns the named node, or nil.
 func (s *State) Node(name string) *Node { return s.nodes[name] }

@@ -67,6 +67,37 @@ func TestAPodOfAKnownIdentityCostsOneWrite(t *testing.T) {
 	}
 }
 
+func TestAPendingPodsRowsComeBeforeItsSandboxAndGoIfItNeverStarts(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s.Here = "here"
+	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}))
+	addPods(s, pod("web", 1, labels.Set{"app": "web"}))
+	c.Update(s)
+	pending := func(node string) *cluster.Pod {
+		return &cluster.Pod{Key: pod("db", 0, nil).Key, Node: node, Pending: true}
+	}
+
+	addPods(s, pending("elsewhere"))
+	if change := c.Update(s); change.Len() != 0 {
+		t.Errorf("another node's pod changed %+v", change)
+	}
+	addPods(s, pending("here"))
+	if change := c.Update(s); len(change.Peers) != 1 {
+		t.Errorf("a pending pod changed %+v", change)
+	}
+	start(s, pod("db", 0, nil))
+	if change := c.Update(s); change.Len() != 1 || len(change.Addresses) != 1 {
+		t.Errorf("its sandbox changed %+v", change)
+	}
+
+	s.SetSandbox(pending("here").String(), nil)
+	c.Update(s)
+	s.Apply(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{pending("here").Key: nil}})
+	if c.Update(s); len(c.Tables().Peers)+len(c.Tables().Nets) != 0 {
+		t.Errorf("it left %+v", c.Tables())
+	}
+}
+
 func TestPodsWithEqualRulesShareThem(t *testing.T) {
 	s, c := cluster.NewState(), New(Salt{}, 1000)
 	a, b, other := start(s, pod("db", 0, labels.Set{"n": "0"})), start(s, pod("db", 1, labels.Set{"n": "1"})), start(s, pod("web", 2, nil))

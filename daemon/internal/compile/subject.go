@@ -7,7 +7,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-// subject is a pod that has a sandbox on this node.
+// subject is a pod that has a sandbox on this node, or soon will.
 type subject struct {
 	pod   *cluster.Pod
 	owner tables.Owner
@@ -60,8 +60,12 @@ func (c *Compiler) assign(state *cluster.State, changes cluster.Changes) {
 }
 
 // presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.
+// Expected pods count too, so that their rows are written before ADD has to wait for them.
 func presentPods(state *cluster.State) map[cluster.PodID]*cluster.Pod {
 	pods := map[cluster.PodID]*cluster.Pod{}
+	for pod := range state.Expected() {
+		pods[pod.ID()] = pod
+	}
 	newest := map[cluster.PodID]*cluster.Sandbox{}
 	for _, sandbox := range state.Sandboxes() {
 		id := sandbox.Pod.ID()

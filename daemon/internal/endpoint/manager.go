@@ -83,7 +83,7 @@ func New(config Config, src source.Source, dp *datapath.Datapath, log *slog.Logg
 		unsure:   true,
 		problems: map[string]error{},
 	}
-	m.state.AuditAll = config.Audit
+	m.state.AuditAll, m.state.Here = config.Audit, config.Node
 	var damaged []error
 	var err error
 	if m.records, damaged, err = m.store.load(); err != nil {
