@@ -42,7 +42,8 @@ lint:
 .PHONY: race-build test-race
 
 RACE := $(CURDIR)/.cache/race
-RACE_UNITS := ./daemon/... ./install/... ./plugins/...
+# The pure packages start no goroutine, nor do the datapath's property tests.
+RACE_UNITS = $$(go list ./daemon/... ./install/... ./plugins/... | grep -vE '/(analyze|cluster|compile|policy)$$')
 # What keeps most of the daemon busy at once. The test that is left out caps its memory.
 RACE_SUITES ?= -skip PastTheLimits ./conformance/admin ./conformance/faults
 RACE_NAMES ?= -run 'FirstSYNAfter|OutlivesTheTTL|OutlastTheDaemon' ./conformance/clusterpolicy
@@ -54,7 +55,7 @@ race-build:
 
 # Needs gcc. Tests kill daemons, so one that a race has ended could go unnoticed; its report cannot.
 test-race: race-build
-	CGO_ENABLED=1 go test -race -count=1 -timeout 20m $(RACE_UNITS)
+	CGO_ENABLED=1 go test -race -count=1 -timeout 20m -skip 'KernelAgree|SeatsChange|FuzzPacket' $(RACE_UNITS)
 	rm -f '$(RACE)'/report.*
 	export LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report'; \
 		go test -count=1 -timeout 20m $(RACE_SUITES) && go test -count=1 $(RACE_NAMES); \

@@ -21,7 +21,7 @@ run_tests() {
 	for dir in /tests/*; do
 		echo "Linux $(uname -r): ${dir##*/}"
 		cd "$dir" || return
-		others=$(./test -test.list '^Test' | awk "NR % $GUESTS != $GUEST" | tr '\n' '|')
+		others=$(./test -test.list '^(Test|Fuzz)' | awk "NR % $GUESTS != $GUEST" | tr '\n' '|')
 		xargs -0 ./test -test.skip "^(${others}none)\$" </arguments || failed=1
 	done
 	return $failed
