@@ -219,6 +219,36 @@ static __always_inline bool established(const struct visit *v, enum direction wa
 	return true;
 }
 
+// examine is for all other packets.
+static __always_inline bool examine(struct __sk_buff *skb, struct visit *v, enum direction way)
+{
+	blur(v->packet);
+	blur(v->key);
+	if (!enter(v, skb->ifindex)) {
+		count(OUTCOME_NO_ENDPOINT);
+		return false;
+	}
+	if (v->packet.kind == KIND_MALFORMED) {
+		report_unjudged(v, OUTCOME_MALFORMED);
+		return false;
+	}
+	bool passed = way == EGRESS ? leaving(skb, v) : arriving(skb, v);
+	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
+		note_first_fragment(v, passed);
+	return passed;
+}
+
+// Inline, an old verifier would check these again for each way out of established.
+static __noinline bool examine_leaving(struct __sk_buff *skb, struct visit *v)
+{
+	return examine(skb, v, EGRESS);
+}
+
+static __noinline bool examine_arriving(struct __sk_buff *skb, struct visit *v)
+{
+	return examine(skb, v, INGRESS);
+}
+
 static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum direction way)
 {
 	__be16 ethertype = skb->protocol;
@@ -234,21 +264,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 			tag_known(skb, v);
 		return true;
 	}
-
-	blur(v->packet);
-	blur(v->key);
-	if (!enter(v, skb->ifindex)) {
-		count(OUTCOME_NO_ENDPOINT);
-		return false;
-	}
-	if (v->packet.kind == KIND_MALFORMED) {
-		report_unjudged(v, OUTCOME_MALFORMED);
-		return false;
-	}
-	bool passed = way == EGRESS ? leaving(skb, v) : arriving(skb, v);
-	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
-		note_first_fragment(v, passed);
-	return passed;
+	return way == EGRESS ? examine_leaving(skb, v) : examine_arriving(skb, v);
 }
 
 static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
