@@ -48,6 +48,12 @@ static __always_inline void source_key(struct flow_key *key, const struct packet
 	*key = (struct flow_key){.local = p->src, .local_port = p->sport, .protocol = p->protocol};
 }
 
+// last_origin is when an address that ends in this word, or one that hashes alike, last left an origin.
+static __always_inline __u64 *last_origin(__be32 word)
+{
+	return array_at(&senders, (word ^ word >> 16) * 0x9e3779b1 >> (32 - SENDER_BITS));
+}
+
 static __noinline int leave_by_source(const struct visit *v)
 {
 	struct flow_key key;
@@ -55,6 +61,9 @@ static __noinline int leave_by_source(const struct visit *v)
 	source_key(&key, &v->packet);
 	fill(&origin, v);
 	bpf_map_update_elem(&origins, &key, &origin, BPF_ANY);
+	__u64 *last = last_origin(v->packet.src.word[3]);
+	if (last && *last != v->now)
+		*last = v->now;
 	return 0;
 }
 

@@ -69,6 +69,8 @@ MAP(fragments, LRU_HASH, struct flow_key, __u64, 8192, 0);
 MAP(slots, ARRAY, __u32, struct origin, SLOTS, 0);
 MAP(cursor, PERCPU_ARRAY, __u32, __u32, 1, 0);
 MAP(origins, LRU_HASH, struct flow_key, struct origin, 8192, 0);
+#define SENDER_BITS 12
+MAP(senders, ARRAY, __u32, __u64, 1 << SENDER_BITS, 0);
 MAP(hairpins, LRU_HASH, struct flow_key, __u64, 8192, 0);
 
 MAP(counters, PERCPU_ARRAY, __u32, __u64, 32, 0);

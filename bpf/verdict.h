@@ -74,11 +74,24 @@ static __noinline bool admit_malformed(struct visit *v, __u32 tag)
 	return v->state->disabled;
 }
 
+// Most packets without a tag come from outside, and the source alone shows that no pod has sent them.
+static __always_inline bool from_outside(const struct visit *v, enum reader reader, void *from)
+{
+	union {
+		struct iphdr v4;
+		__be32 word[6]; // up to the end of IPv6's source
+	} header;
+	if (!load(reader, from, 0, &header, sizeof(header)))
+		return false;
+	__u64 *last = last_origin(header.v4.version == 4 ? header.v4.saddr : header.word[5]);
+	return last && older_than(v, *last, HANDOFF_SECONDS * v->state->hz);
+}
+
 static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, bool translated_anew)
 {
 	struct visit v = {.way = EGRESS};
 	__u8 version;
-	if (!begin(&v) || !load(reader, from, 0, &version, 1))
+	if (!begin(&v) || (!tag && !translated_anew && from_outside(&v, reader, from)) || !load(reader, from, 0, &version, 1))
 		return true;
 	(reader == READ_DYNPTR ? parse_dynptr : parse_socket_filter)(from, NULL, version >> 4 == 4, &v.packet);
 	blur(v.packet);

@@ -305,6 +305,7 @@ const (
 	bpfMapPending        = "pending"
 	bpfMapPorts          = "ports"
 	bpfMapSeats          = "seats"
+	bpfMapSenders        = "senders"
 	bpfMapSlots          = "slots"
 	bpfMapState          = "state"
 	bpfMapUsage          = "usage"
@@ -388,6 +389,7 @@ type bpfMapSpecs struct {
 	Pending   *ebpf.MapSpec `ebpf:"pending"`
 	Ports     *ebpf.MapSpec `ebpf:"ports"`
 	Seats     *ebpf.MapSpec `ebpf:"seats"`
+	Senders   *ebpf.MapSpec `ebpf:"senders"`
 	Slots     *ebpf.MapSpec `ebpf:"slots"`
 	State     *ebpf.MapSpec `ebpf:"state"`
 	Usage     *ebpf.MapSpec `ebpf:"usage"`
@@ -437,6 +439,7 @@ type bpfMaps struct {
 	Pending   *ebpf.Map `ebpf:"pending"`
 	Ports     *ebpf.Map `ebpf:"ports"`
 	Seats     *ebpf.Map `ebpf:"seats"`
+	Senders   *ebpf.Map `ebpf:"senders"`
 	Slots     *ebpf.Map `ebpf:"slots"`
 	State     *ebpf.Map `ebpf:"state"`
 	Usage     *ebpf.Map `ebpf:"usage"`
@@ -461,6 +464,7 @@ func (m *bpfMaps) Close() error {
 		m.Pending,
 		m.Ports,
 		m.Seats,
+		m.Senders,
 		m.Slots,
 		m.State,
 		m.Usage,
