@@ -173,6 +173,7 @@ func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
 func (s *State) setPod(key Key, pod *Pod) {
 	s.changes.Sandboxes = s.changes.Sandboxes || s.expects(pod) || s.expects(s.Pod(key))
 	s.restate(key, pod)
+	s.countPodsHere()
 	for id, sandbox := range s.sandboxesOf(pod) {
 		s.SetSandbox(id, &Sandbox{Pod: pod, Addrs: sandbox.Addrs, Since: sandbox.Since})
 	}

@@ -29,6 +29,7 @@ type State struct {
 	sole      map[Packed]*Pod
 	claimants map[netip.Addr][]claimant
 	resolved  map[PodID]map[netip.Addr]*Names
+	swamped   bool // by pods bound to this node, so that none is expected
 	changes   Changes
 }
 
@@ -67,7 +68,7 @@ func NewState() *State {
 // Clone returns a copy that can be read or changed while s moves on.
 func (s *State) Clone() *State {
 	c := NewState()
-	c.AuditAll, c.Here = s.AuditAll, s.Here
+	c.AuditAll, c.Here, c.swamped = s.AuditAll, s.Here, s.swamped
 	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
 	c.policies, c.sole = maps.Clone(s.policies), maps.Clone(s.sole)
 	for ns, residents := range s.residents {
@@ -184,7 +185,7 @@ const mostExpected = 1024
 // Expected yields the pods whose ADD should come soon.
 func (s *State) Expected() iter.Seq[*Pod] {
 	return func(yield func(*Pod) bool) {
-		if len(s.podsOn[s.Here]) > mostExpected {
+		if s.swamped {
 			return
 		}
 		for pod := range s.podsOn[s.Here] {
@@ -196,7 +197,15 @@ func (s *State) Expected() iter.Seq[*Pod] {
 }
 
 func (s *State) expects(pod *Pod) bool {
-	return pod != nil && pod.Pending && pod.Node == s.Here && s.Here != ""
+	return pod != nil && pod.Pending && pod.Node == s.Here && s.Here != "" && !s.swamped
+}
+
+// countPodsHere has two thresholds, so that one pod cannot have all the others compiled again and again.
+func (s *State) countPodsHere() {
+	n := len(s.podsOn[s.Here])
+	if swamped := n > mostExpected || s.swamped && n > mostExpected/2; swamped != s.swamped {
+		s.swamped, s.changes.Sandboxes = swamped, true
+	}
 }
 
 // Node returns the named node, or nil.

@@ -15,7 +15,7 @@ const (
 	longestRest = 5 * time.Second
 )
 
-// A rest keeps back what makes a namespace's rules: its policies, and its pods' new labels.
+// A rest keeps back what makes a namespace's rules: its policies, its pods' new labels, and that a pod is pending.
 type rest struct {
 	cluster.Update
 	over chan struct{}
@@ -72,10 +72,16 @@ func (m *Manager) keepBack(update cluster.Update) cluster.Update {
 			m.enterUpdate(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{key: held}})
 		}
 		delete(r.Pods, key)
+		if pod == nil {
+			continue
+		}
 		// Addresses never wait: a pod that passed for a stranger would escape a Deny.
-		if old := m.state.Pod(key); pod.Same(old) && !maps.Equal(pod.Labels, old.Labels) {
-			meanwhile := *pod
+		old, meanwhile := m.state.Pod(key), *pod
+		if pod.Same(old) {
 			meanwhile.Labels = old.Labels
+		}
+		meanwhile.Pending = pod.Pending && pod.Same(old) && old.Pending
+		if meanwhile.Pending != pod.Pending || !maps.Equal(meanwhile.Labels, pod.Labels) {
 			r.Pods[key], update.Pods[key] = pod, &meanwhile
 		}
 	}

@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -35,5 +36,20 @@ func TestARestKeepsPoliciesAndLabelsTogether(t *testing.T) {
 		expect("before", "a")
 		end(m)
 		expect("after", "b")
+	}
+}
+
+func TestAPendingPodWaitsOutItsNamespacesRest(t *testing.T) {
+	m := &Manager{state: cluster.NewState()}
+	m.state.Here = "here"
+	m.resting = map[string]*rest{"shop": {cluster.Update{Pods: map[cluster.Key]*cluster.Pod{}}, make(chan struct{})}}
+	key := cluster.Key{Namespace: "shop", Name: "new"}
+	m.take(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{key: {Key: key, Node: "here", Pending: true}}})
+	if expected := slices.Collect(m.state.Expected()); expected != nil || m.state.Pod(key) == nil {
+		t.Errorf("during the rest the model has %v and expects %v", m.state.Pod(key), expected)
+	}
+	m.endRest("shop")
+	if expected := slices.Collect(m.state.Expected()); len(expected) != 1 {
+		t.Errorf("after the rest the model expects %v", expected)
 	}
 }
