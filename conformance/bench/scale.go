@@ -196,7 +196,7 @@ func scaleRows(t lab.T) []row {
 		both("The same, an enormous policy is refused", target{}, func(f scaleFigures) string { return latency(f.enormous) }),
 		both("The whole chain's ADD", target{}, func(f scaleFigures) string { return latency(f.add) }),
 		both("The same, while another tenant keeps rewriting an enormous policy", target{}, func(f scaleFigures) string { return latency(f.addBesideEnormous) }),
-		both("Cold start", atMost(full.afterList, 10, "s"), func(f scaleFigures) string {
+		both("Cold start", atMost(full.afterList, 10, "s after the last object"), func(f scaleFigures) string {
 			return fmt.Sprintf("%.1f s after the last object, %.1f s in all; restart %.1f s", f.afterList, f.start, f.restart)
 		}),
 		both("Resident memory under churn", target{}, scaleFigures.memory),
