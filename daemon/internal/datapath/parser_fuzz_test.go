@@ -32,7 +32,9 @@ func FuzzPacket(f *testing.F) {
 
 	config := testConfig(f)
 	config.VerdictHook, config.EventRate = XtBPF, 1<<30 // the kernel can test-run that form of the verdict
-	r := &rig{d: mustOpen(f, config), ifindex: mustVeths(f, 1)[0], written: tables.New()}
+	// The fuzzer's processes share a network namespace, so they all use the interface that it already has.
+	const loopback = 1
+	r := &rig{d: mustOpen(f, config), ifindex: loopback, written: tables.New()}
 	var err error
 	r.events, err = ringbuf.NewReader(r.d.maps[bpfMapEvents])
 	must(f, err)
