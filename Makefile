@@ -33,6 +33,8 @@ vet:
 	go vet -tags guest ./conformance/packets ./daemon/internal/datapath
 	go vet -C conformance/upstream ./...
 
+# Under -trimpath a shared cache answers with another checkout's files, and misses their exclusions if they are gone.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 lint:
 	buf lint
 	golangci-lint run --build-tags e2e
