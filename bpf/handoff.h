@@ -3,7 +3,8 @@
 //
 // It fills a slot, and leaves the slot's number in the packet's tc_index, the
 // one field that survives bridges, queues and reassembly. A later classifier
-// can erase that, so a table by source stands behind it.
+// can erase that, so a second copy stands behind it, which is found by source:
+// in the sender's note if that is free, or else in a table.
 #pragma once
 
 #include "visit.h"
@@ -48,22 +49,64 @@ static __always_inline void source_key(struct flow_key *key, const struct packet
 	*key = (struct flow_key){.local = p->src, .local_port = p->sport, .protocol = p->protocol};
 }
 
-// last_origin is when an address that ends in this word, or one that hashes alike, last left an origin.
-static __always_inline __u64 *last_origin(__be32 word)
+// Addresses that end in the same word, or one that hashes alike, share a number.
+static __always_inline __u32 sender_number(__be32 word)
 {
-	return array_at(&senders, (word ^ word >> 16) * 0x9e3779b1 >> (32 - SENDER_BITS));
+	return (word ^ word >> 16) * 0x9e3779b1 >> (32 - SENDER_BITS);
 }
 
-static __noinline int leave_by_source(const struct visit *v)
+// last_origin is when such an address last left an origin.
+static __always_inline __u64 *last_origin(__be32 word)
 {
+	return array_at(&senders, sender_number(word));
+}
+
+static __always_inline struct note *note_of(const struct packet *p)
+{
+	return array_at(&notes, sender_number(p->src.word[3]));
+}
+
+static __always_inline bool same_source(const struct origin *origin, const struct packet *p)
+{
+	return origin->key.protocol == p->protocol && origin->key.local_port == p->sport && same_addr(&origin->key.local, &p->src);
+}
+
+// leave_note spares the table, as long as the sender's packets keep their tags. Datagrams
+// and borrowed addresses need the table still, to be traced back long afterwards.
+static __always_inline bool leave_note(const struct visit *v, __u32 slot)
+{
+	struct note *note = note_of(&v->packet);
+	if (!note || !slot || v->packet.protocol != IPPROTO_TCP || v->flags & ENDPOINT_ROUTES || !v->state->open_seats)
+		return false;
+	bool free = claim(&note->claims) && (!note->slot || same_source(&note->origin, &v->packet) ||
+					     older_than(v, note->origin.seen, HANDOFF_SECONDS * v->state->hz));
+	if (free) {
+		note->slot = slot;
+		fill(&note->origin, v);
+	}
+	release(&note->claims);
+	return free;
+}
+
+static __always_inline void discard_note(const struct packet *p, __u32 slot)
+{
+	struct note *note = note_of(p);
+	if (note && note->slot == slot)
+		note->slot = 0;
+}
+
+static __noinline int leave_by_source(const struct visit *v, __u32 slot)
+{
+	__u64 *last = last_origin(v->packet.src.word[3]);
+	if (last && *last != v->now)
+		*last = v->now;
+	if (leave_note(v, slot))
+		return 0;
 	struct flow_key key;
 	struct origin origin;
 	source_key(&key, &v->packet);
 	fill(&origin, v);
 	bpf_map_update_elem(&origins, &key, &origin, BPF_ANY);
-	__u64 *last = last_origin(v->packet.src.word[3]);
-	if (last && *last != v->now)
-		*last = v->now;
 	return 0;
 }
 
@@ -74,7 +117,7 @@ static __always_inline struct origin *recall_slot(const struct visit *v, __u32 t
 	struct origin *slot = array_at(&slots, tag & ~TAG_KNOWN); // the first is never filled
 	if (!slot || !slot->ifindex || slot->key.protocol != p->protocol)
 		return NULL;
-	if (slot->key.local_port == p->sport && same_addr(&slot->key.local, &p->src))
+	if (same_source(slot, p))
 		return slot;
 	// IPVS has already given a backend's packet to a client the Service's address.
 	bool just_deferred = !(tag & TAG_KNOWN) && !older_than(v, slot->seen, v->state->hz / 10);
@@ -83,6 +126,9 @@ static __always_inline struct origin *recall_slot(const struct visit *v, __u32 t
 
 static __always_inline struct origin *recall_by_source(const struct packet *p)
 {
+	struct note *note = note_of(p);
+	if (note && note->slot && same_source(&note->origin, p))
+		return &note->origin;
 	struct flow_key key;
 	source_key(&key, p);
 	return bpf_map_lookup_elem(&origins, &key);

@@ -30,17 +30,28 @@ int latch_control(struct __sk_buff *skb)
 
 // The verdict as a netfilter link. The loader finds these fields in the running kernel.
 struct sk_buff {
+	unsigned char *data;
 	unsigned long _nfct;
 	int skb_iif;
 	__u16 tc_index;
 } __attribute__((preserve_access_index));
 
+struct nf_hook_state {
+	__u8 pf;
+} __attribute__((preserve_access_index));
+
 struct bpf_nf_ctx {
+	const struct nf_hook_state *state;
 	struct sk_buff *skb;
 } __attribute__((preserve_access_index));
 
 extern int bpf_dynptr_from_skb(struct __sk_buff *skb, __u64 flags, struct bpf_dynptr *to) __ksym;
+extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym;
 
+// In place, without a call: netfilter has the IP header in linear memory.
+#define HEADER(skb, type) ((const type *)bpf_rdonly_cast((skb)->data, bpf_core_type_id_kernel(type)))
+
+#define NFPROTO_IPV4 2
 #define NF_DROP 0
 #define NF_ACCEPT 1
 #define CT_INFO_MASK 7
@@ -55,18 +66,31 @@ int latch_verdict(struct bpf_nf_ctx *ctx)
 	bool anew = info == CT_NEW || info == CT_UNTRACKED;
 	if (!needs_verdict(skb->skb_iif, skb->tc_index, anew))
 		return NF_ACCEPT;
+	bool ipv4 = ctx->state->pf == NFPROTO_IPV4;
+	if (!skb->tc_index && !anew &&
+	    from_outside(ipv4 ? HEADER(skb, struct iphdr)->saddr : HEADER(skb, struct ipv6hdr)->saddr.in6_u.u6_addr32[3]))
+		return NF_ACCEPT;
 	struct bpf_dynptr packet;
 	if (bpf_dynptr_from_skb((struct __sk_buff *)skb, 0, &packet))
 		return NF_DROP;
-	return verdict(READ_DYNPTR, &packet, skb->tc_index, anew) ? NF_ACCEPT : NF_DROP;
+	return verdict(READ_DYNPTR, &packet, ipv4, skb->tc_index, anew) ? NF_ACCEPT : NF_DROP;
 }
 
 // The verdict as xt_bpf matches, which match what must be dropped. They cannot
 // see conntrack, so the rules around them pick one by the packet's state.
 static __always_inline int match(struct __sk_buff *skb, bool anew)
 {
-	return needs_verdict(skb->ingress_ifindex, skb->tc_index, anew) &&
-	       !verdict(READ_SOCKET_FILTER, skb, skb->tc_index, anew);
+	union {
+		struct iphdr v4;
+		__be32 word[6]; // up to the end of IPv6's source
+	} header;
+	if (!needs_verdict(skb->ingress_ifindex, skb->tc_index, anew) || !load(READ_SOCKET_FILTER, skb, 0, &header, sizeof(header.v4)))
+		return false;
+	bool ipv4 = header.v4.version == 4;
+	if (!skb->tc_index && !anew && (ipv4 || load(READ_SOCKET_FILTER, skb, 0, &header, sizeof(header))) &&
+	    from_outside(ipv4 ? header.v4.saddr : header.word[5]))
+		return false;
+	return !verdict(READ_SOCKET_FILTER, skb, ipv4, skb->tc_index, anew);
 }
 
 SEC("socket")

@@ -208,6 +208,13 @@ struct origin {
 	__u32 pad;
 };
 
+// An origin that is kept only until the verdict has had its packet.
+struct note {
+	__u32 claims; // CPUs that are trying to fill it
+	__u32 slot;   // the packet's; zero once the verdict has used that
+	struct origin origin;
+};
+
 // ---- Shared with the daemon through memory
 
 struct state {

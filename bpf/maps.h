@@ -71,6 +71,7 @@ MAP(cursor, PERCPU_ARRAY, __u32, __u32, 1, 0);
 MAP(origins, LRU_HASH, struct flow_key, struct origin, 8192, 0);
 #define SENDER_BITS 12
 MAP(senders, ARRAY, __u32, __u64, 1 << SENDER_BITS, 0);
+MAP(notes, ARRAY, __u32, struct note, 1 << SENDER_BITS, 0);
 MAP(hairpins, LRU_HASH, struct flow_key, __u64, 8192, 0);
 
 MAP(counters, PERCPU_ARRAY, __u32, __u64, 32, 0);
@@ -96,4 +97,19 @@ struct {
 static __always_inline void *array_at(void *map, __u32 index)
 {
 	return bpf_map_lookup_elem(map, &index);
+}
+
+#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+
+// claim reports whether this CPU is alone at an entry. Either way, release must
+// follow. Linux 5.10 has no other atomic operation than adding.
+static __always_inline bool claim(__u32 *claims)
+{
+	__sync_fetch_and_add(claims, 1);
+	return READ_ONCE(*claims) == 1;
+}
+
+static __always_inline void release(__u32 *claims)
+{
+	__sync_fetch_and_add(claims, -1);
 }

@@ -39,28 +39,15 @@ static __always_inline struct flow *seated(const struct flow_key *key)
 	return seat && same_key(&seat->key, key) ? &seat->flow : NULL;
 }
 
-// claim reports whether this CPU is alone at the seat. Either way, release must
-// follow. Linux 5.10 has no other atomic operation than adding.
-static __always_inline bool claim(struct seat *seat)
-{
-	__sync_fetch_and_add(&seat->claims, 1);
-	return READ_ONCE(seat->claims) == 1;
-}
-
-static __always_inline void release(struct seat *seat)
-{
-	__sync_fetch_and_add(&seat->claims, -1);
-}
-
 static __always_inline void vacate(const struct flow_key *key)
 {
 	struct seat *seat = seat_of(key);
 	if (!seat)
 		return;
-	claim(seat); // keeps a newcomer from starting between these two lines
+	claim(&seat->claims); // keeps a newcomer from starting between these two lines
 	if (same_key(&seat->key, key))
 		seat->key.pod = 0;
-	release(seat);
+	release(&seat->claims);
 }
 
 // Readers take no lock, so the seat is nobody's while it is half written. Only a

@@ -74,16 +74,16 @@ static __always_inline bool make_room(const struct visit *v, const struct seat *
 }
 
 // A seat hides the tables' flows of its key, which it must not do to an open connection.
-static __always_inline bool put_seated(const struct visit *v, const struct flow *flow)
+static __always_inline bool put_seated(const struct visit *v, const struct usage *used, const struct flow *flow)
 {
 	__u32 number = seat_number(&v->key);
 	struct seat *seat = array_at(&seats, number);
-	if (!seat || number >= v->state->open_seats || find_in(&answered, &v->key))
+	if (!seat || number >= v->state->open_seats || (used->flows && find_in(&answered, &v->key)))
 		return false;
-	bool taken = claim(seat) && make_room(v, seat);
+	bool taken = claim(&seat->claims) && make_room(v, seat);
 	if (taken)
 		occupy(seat, &v->key, flow);
-	release(seat);
+	release(&seat->claims);
 	return taken;
 }
 
@@ -100,7 +100,7 @@ static __always_inline void put_waiting(const struct visit *v, const struct flow
 		return;
 	}
 	used->unanswered++;
-	if (!put_seated(v, flow))
+	if (!put_seated(v, used, flow))
 		put_in(&pending, &v->key, flow, BPF_ANY);
 }
 

@@ -74,26 +74,20 @@ static __noinline bool admit_malformed(struct visit *v, __u32 tag)
 	return v->state->disabled;
 }
 
-// Most packets without a tag come from outside, and the source alone shows that no pod has sent them.
-static __always_inline bool from_outside(const struct visit *v, enum reader reader, void *from)
+// Most packets without a tag come from outside, and the last word of the source shows that no pod has sent them.
+static __always_inline bool from_outside(__be32 source)
 {
-	union {
-		struct iphdr v4;
-		__be32 word[6]; // up to the end of IPv6's source
-	} header;
-	if (!load(reader, from, 0, &header, sizeof(header)))
-		return false;
-	__u64 *last = last_origin(header.v4.version == 4 ? header.v4.saddr : header.word[5]);
-	return last && older_than(v, *last, HANDOFF_SECONDS * v->state->hz);
+	struct visit v;
+	__u64 *last = last_origin(source);
+	return last && begin(&v) && older_than(&v, *last, HANDOFF_SECONDS * v.state->hz);
 }
 
-static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, bool translated_anew)
+static __always_inline bool verdict(enum reader reader, void *from, bool ipv4, __u32 tag, bool translated_anew)
 {
 	struct visit v = {.way = EGRESS};
-	__u8 version;
-	if (!begin(&v) || (!tag && !translated_anew && from_outside(&v, reader, from)) || !load(reader, from, 0, &version, 1))
+	if (!begin(&v))
 		return true;
-	(reader == READ_DYNPTR ? parse_dynptr : parse_socket_filter)(from, NULL, version >> 4 == 4, &v.packet);
+	(reader == READ_DYNPTR ? parse_dynptr : parse_socket_filter)(from, NULL, ipv4, &v.packet);
 	blur(v.packet);
 	if (v.packet.kind == KIND_MALFORMED)
 		return admit_malformed(&v, tag);
@@ -104,6 +98,7 @@ static __always_inline bool verdict(enum reader reader, void *from, __u32 tag, b
 	struct origin *slot = recall_slot(&v, tag);
 	if (slot) {
 		v.key = slot->key;
+		discard_note(&v.packet, tag);
 		if (!enter(&v, slot->ifindex))
 			return v.state->disabled;
 	} else if (!trace_back(&v, translated_anew) || on_course_as_seen(&v)) {

@@ -59,7 +59,7 @@ static __noinline enum standing flow_standing(struct visit *v)
 		return FORBIDDEN;
 	}
 	if (may_move)
-		leave_by_source(v);
+		leave_by_source(v, 0);
 	track(v, &found);
 	return VOUCHED;
 }
@@ -105,9 +105,9 @@ static __always_inline void tag_known(struct __sk_buff *skb, const struct visit 
 
 static __noinline int defer(struct __sk_buff *skb, const struct visit *v)
 {
-	skb->tc_index = leave_slot(v);
-	leave_by_source(v);
-	return 0;
+	__u16 slot = leave_slot(v);
+	skb->tc_index = slot;
+	return leave_by_source(v, slot);
 }
 
 static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
@@ -190,27 +190,45 @@ static __always_inline bool is_current(const struct visit *v, const struct flow 
 	return flow && READ_ONCE(flow->epoch) == READ_ONCE(v->state->epoch) && !flow->cut && !expired(v, flow);
 }
 
-// established handles nearly every packet. Those of a seated flow make no call at all.
-// The flow's key has the pod's address, which was checked when the pod first sent from it.
-static __always_inline bool established(const struct visit *v, enum direction way)
+// A SYN is always judged, and a DNS answer may have to go to the daemon. Other packets need no more
+// than their flow: its key has the pod's address, which was checked when the pod first sent from it.
+static __always_inline bool needs_examining(const struct visit *v)
 {
-	__u8 flags = v->packet.flags;
-	if (flags == SYN || (way == INGRESS && v->packet.sport == DNS_PORT))
+	return v->packet.flags == SYN || (v->way == INGRESS && v->packet.sport == DNS_PORT);
+}
+
+// routine passes nearly every packet: TCP and UDP in mid-course. Its visit is its own, and
+// no call sees it, so the compiler keeps it in registers. A seated flow needs no call at all.
+static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direction way)
+{
+	struct visit v = {.way = way, .ifindex = skb->ifindex};
+	if (!parse_usual(skb, ipv4, &v.packet) || v.packet.flags & (FIN | SYN | RST) || needs_examining(&v))
 		return false;
-	bool ordinary = !(flags & (FIN | SYN | RST));
+	key_for(&v.key, v.ifindex, &v.packet, way);
+	struct flow *flow = seated(&v.key);
+	if (!flow) {
+		struct flow_key key = v.key;
+		flow = lookup(&answered, CURRENT, &key);
+	}
+	if (!begin(&v) || !is_current(&v, flow) || !is_live(flow))
+		return false;
+	touch(&v, flow, way);
+	if (way == EGRESS)
+		tag_known(skb, &v);
+	return true;
+}
+
+// opens_or_closes passes the rest of a seated connection's handshake, and its close.
+static __always_inline bool opens_or_closes(const struct visit *v, enum direction way)
+{
+	if (v->packet.protocol != IPPROTO_TCP || needs_examining(v))
+		return false;
 	struct found found = {seated(&v->key), SEATED};
-	if (!found.flow && ordinary)
-		found = (struct found){lookup(&answered, CURRENT, &v->key), ANSWERED};
 	struct flow *flow = found.flow;
 	if (!is_current(v, flow))
 		return false;
-	if (ordinary && is_live(flow)) {
-		touch(v, flow, way);
-		return true;
-	}
-	// The rest of a seated connection's handshake, and its close.
 	bool checked = way == INGRESS || flow->question.direction == EGRESS || flow->sent[EGRESS];
-	if (v->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
+	if (!checked || (v->packet.flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
 	barrier();
 	if (!seated(&v->key))
@@ -238,7 +256,7 @@ static __always_inline bool examine(struct __sk_buff *skb, struct visit *v, enum
 	return passed;
 }
 
-// Inline, an old verifier would check these again for each way out of established.
+// Inline, an old verifier would check these again for each way out of opens_or_closes.
 static __noinline bool examine_leaving(struct __sk_buff *skb, struct visit *v)
 {
 	return examine(skb, v, EGRESS);
@@ -249,17 +267,22 @@ static __noinline bool examine_arriving(struct __sk_buff *skb, struct visit *v)
 	return examine(skb, v, INGRESS);
 }
 
+// The kernel has taken a VLAN tag out of a pod's frame by now.
+static __always_inline __be16 ethertype(const struct __sk_buff *skb, enum direction way)
+{
+	return way == EGRESS && skb->vlan_present ? bpf_htons(ETH_P_8021Q) : skb->protocol;
+}
+
 static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum direction way)
 {
-	__be16 ethertype = skb->protocol;
-	bool tagged = way == EGRESS && skb->vlan_present;
-	if (ethertype == bpf_htons(ETH_P_ARP) && !tagged)
+	__be16 type = ethertype(skb, way);
+	if (type == bpf_htons(ETH_P_ARP))
 		return true;
-	bool ipv4 = ethertype == bpf_htons(ETH_P_IP), ip = (ipv4 || ethertype == bpf_htons(ETH_P_IPV6)) && !tagged;
+	bool ipv4 = type == bpf_htons(ETH_P_IP), ip = ipv4 || type == bpf_htons(ETH_P_IPV6);
 	if (ip && !parse_usual(skb, ipv4, &v->packet))
 		parse_tc(skb, NULL, ipv4, &v->packet);
 	key_for(&v->key, skb->ifindex, &v->packet, way);
-	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(v, way)) {
+	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && opens_or_closes(v, way)) {
 		if (way == EGRESS)
 			tag_known(skb, v);
 		return true;
@@ -269,6 +292,11 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 
 static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
 {
+	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
+	__be16 type = ethertype(skb, way);
+	if (type == bpf_htons(ETH_P_IP) ? routine(skb, true, way) : type == bpf_htons(ETH_P_IPV6) && routine(skb, false, way))
+		return TC_ACT_UNSPEC;
+
 	struct visit v = {.way = way, .ifindex = skb->ifindex};
 	if (way == EGRESS)
 		skb->tc_index = 0; // whatever the pod put there
@@ -276,6 +304,5 @@ static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
 		return TC_ACT_SHOT;
 	if (!passes(skb, &v, way) && !v.state->disabled)
 		return TC_ACT_SHOT;
-	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
 	return way == INGRESS ? hand_to_pod(skb, &v) : TC_ACT_UNSPEC;
 }

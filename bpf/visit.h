@@ -19,8 +19,6 @@ struct visit {
 	struct packet packet;
 };
 
-#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
-
 static __always_inline bool begin(struct visit *v)
 {
 	v->state = array_at(&state, 0);

@@ -142,6 +142,13 @@ type bpfNetKey struct {
 	Addr      bpfAddr
 }
 
+type bpfNote struct {
+	_      structs.HostLayout
+	Claims uint32
+	Slot   uint32
+	Origin bpfOrigin
+}
+
 type bpfOperation uint32
 
 const (
@@ -299,6 +306,7 @@ const (
 	bpfMapLocals         = "locals"
 	bpfMapNames          = "names"
 	bpfMapNets           = "nets"
+	bpfMapNotes          = "notes"
 	bpfMapOrigins        = "origins"
 	bpfMapOverflow       = "overflow"
 	bpfMapPeers          = "peers"
@@ -383,6 +391,7 @@ type bpfMapSpecs struct {
 	Locals    *ebpf.MapSpec `ebpf:"locals"`
 	Names     *ebpf.MapSpec `ebpf:"names"`
 	Nets      *ebpf.MapSpec `ebpf:"nets"`
+	Notes     *ebpf.MapSpec `ebpf:"notes"`
 	Origins   *ebpf.MapSpec `ebpf:"origins"`
 	Overflow  *ebpf.MapSpec `ebpf:"overflow"`
 	Peers     *ebpf.MapSpec `ebpf:"peers"`
@@ -433,6 +442,7 @@ type bpfMaps struct {
 	Locals    *ebpf.Map `ebpf:"locals"`
 	Names     *ebpf.Map `ebpf:"names"`
 	Nets      *ebpf.Map `ebpf:"nets"`
+	Notes     *ebpf.Map `ebpf:"notes"`
 	Origins   *ebpf.Map `ebpf:"origins"`
 	Overflow  *ebpf.Map `ebpf:"overflow"`
 	Peers     *ebpf.Map `ebpf:"peers"`
@@ -458,6 +468,7 @@ func (m *bpfMaps) Close() error {
 		m.Locals,
 		m.Names,
 		m.Nets,
+		m.Notes,
 		m.Origins,
 		m.Overflow,
 		m.Peers,

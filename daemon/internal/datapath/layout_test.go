@@ -23,7 +23,7 @@ func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
 	}
 	for _, layout := range []any{
 		bpfAddress{}, bpfBinding{}, bpfDecisions{}, bpfEndpoint{}, bpfEvent{}, bpfFlow{}, bpfFlowKey{}, bpfLocal{}, bpfNameKey{}, bpfNameTables{},
-		bpfNetKey{}, bpfOrigin{}, bpfPeerKey{}, bpfPortKey{}, bpfQuestion{}, bpfRow{}, bpfRuling{}, bpfSeat{}, bpfState{}, bpfUsage{},
+		bpfNetKey{}, bpfNote{}, bpfOrigin{}, bpfPeerKey{}, bpfPortKey{}, bpfQuestion{}, bpfRow{}, bpfRuling{}, bpfSeat{}, bpfState{}, bpfUsage{},
 	} {
 		typ := reflect.TypeOf(layout)
 		fmt.Fprint(&now, typ.Name(), ":")
