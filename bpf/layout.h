@@ -42,6 +42,8 @@ struct row {
 
 // Pods' identities are odd. This one's rows serve pods that have none of their own.
 #define ANY_POD 1
+// In nets, this rule set has the addresses for which there was no room, and an identity for each.
+#define UNLISTED 2
 // The low bits of a rule set's number say if it denies anything, and if it names domains.
 #define RESTRICTS 1
 #define NAMES_DOMAINS 2

@@ -86,6 +86,10 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 		identity = binding->identity;
 		r->peer_owner = binding->owner;
 	}
+	if (!identity) {
+		const __u64 *unlisted = table_by_net(UNLISTED, &q->peer);
+		identity = unlisted ? *unlisted : 0;
+	}
 
 	struct row best = {{NO_DECISION, NO_DECISION}, {NO_DECISION, NO_DECISION}};
 	blur(best);

@@ -54,7 +54,8 @@ func Open(config Config, log *slog.Logger) (*Datapath, error) {
 func (d *Datapath) start() (err error) {
 	// Kernels before 5.11 count maps against this limit.
 	if err := rlimit.RemoveMemlock(); err != nil {
-		return fmt.Errorf("lift the limit on locked memory, which before Linux 5.11 needs the capability SYS_RESOURCE: %w", err)
+		return fmt.Errorf("lift the limit on locked memory, which Linux 5.10 applies to maps: give latchd the capability SYS_RESOURCE "+
+			"(in the chart, --set 'security.extraCapabilities={SYS_RESOURCE}') or an unlimited RLIMIT_MEMLOCK: %w", err)
 	}
 	var lock io.Closer
 	if d.pins, lock, err = openPins(d.config.Dir, !d.config.NoMount); err != nil {
