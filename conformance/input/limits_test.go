@@ -1,6 +1,8 @@
 package input_test
 
 import (
+	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"os"
@@ -9,7 +11,11 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"sigs.k8s.io/yaml"
 
+	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
@@ -19,7 +25,7 @@ const (
 	secondsCap = 15
 )
 
-// capped runs a program under the caps, and wants it to refuse its input in few words.
+// capped runs a program under the caps, and wants an answer in few words.
 func capped(t *testing.T, host *lab.Host, stdin io.Reader, code int, want string, argv ...string) {
 	t.Helper()
 	script := fmt.Sprintf(`ulimit -d %d && ulimit -t %d && exec "$@"`, memoryCap>>10, secondsCap)
@@ -73,15 +79,18 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 		merges += fmt.Sprintf("a%d: &a%[1]d {<<: [*a%d, *a%[2]d]}\n", i+1, i)
 	}
 	for _, c := range []excess{
-		{terabyte, "larger than 64 MiB"},
-		{holding("[" + strings.Repeat("0,", 31<<20) + "0]"), "more than 4 million values"},
-		{holding(strings.Repeat("---\n", 5<<20)), "more than 4 million values"},
-		{holding("{apiVersion: v1, kind: Pod, spec: {containers: [" + strings.Repeat("{},", 200_000) + "]}}"), "more than 200000 values in one object"},
+		{terabyte, "larger than 128 MiB"},
+		{holding("[" + strings.Repeat("0,", 31<<20) + "0]"), "more than 8 million values"},
+		{holding(strings.Repeat("---\n", 5<<20)), "more than 200000 documents and items"},
+		{holding("{" + strings.Repeat("a,", 3_900_000) + "}"), "more than 200000 values in one object"},
+		{holding(lab.NetworkPolicy("a", "ingress: [from: ["+strings.Repeat("~,", 3_600_000)+"]]")), "more than 200000 values in one object"},
+		{holding("{apiVersion: v1, kind: Pod, spec: {containers: [" + strings.Repeat("{},", 50_000) + "]}}"), "more than 50000 values in one Pod"},
+		{holding("{apiVersion: v1, kind: Pod, spec: {overhead: {cpu: '1e-999999999'}}}"), "out of range"},
 		{holding(aliases), "aliases expand to more than 16 MiB"},
 		{holding(merges), "aliases expand to more than 16 MiB"},
 		{holding("a: &a [*a]"), "nested more than 100 deep"},
 		{holding("a: " + nested(101)), "nested more than 100 deep"},
-		{holding("a: " + nested(1<<20)), "exceeded max depth"},
+		{holding("a: " + nested(1<<16)), "exceeded max depth"},
 		{holding(nested(1 << 20)), "exceeded max depth"},
 		{holding(strings.Replace(policy(1), "name: server", "name: "+strings.Repeat("x", 4<<20), 1)), "must be no more than 253"},
 		{pipe, "not a regular file"},
@@ -93,10 +102,62 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 		}
 		capped(t, s.node.Host, nil, 2, c.want, latchctl, "lint", "-f", s.node.ManifestDir)
 	}
-	capped(t, s.node.Host, endless('#'), 2, "standard input: larger than 64 MiB", latchctl, "lint", "-f", "-")
+	capped(t, s.node.Host, endless('#'), 2, "standard input: larger than 128 MiB", latchctl, "lint", "-f", "-")
 
 	s.server = s.node.AddPod(lab.Spec("late", "app=server"))
 	must(t, s.enforces(8001))
+}
+
+func TestTheCostliestObjectsAreReadUnderTheCaps(t *testing.T) {
+	t.Parallel()
+	host, latchctl := lab.New(t).NewHost("host"), lab.Build(t, lab.Latchctl)
+	var rules string
+	for i := range 6 {
+		rules += "---\n" + lab.NetworkPolicy(fmt.Sprint("p", i), "ingress: ["+strings.Repeat("~,", 190_000)+"]")
+	}
+	for want, text := range map[string]string{
+		"more than 1 million values to keep": rules,
+		`duplicate key "a"`:                  "{" + strings.Repeat("a,", 199_000) + "}",
+		"not a valid selector":               lab.NetworkPolicy("a", "podSelector: {matchExpressions: ["+strings.Repeat("~,", 199_000)+"]}"),
+	} {
+		capped(t, host, strings.NewReader(text), 2, want, latchctl, "lint", "-f", "-")
+	}
+}
+
+var dumpPods = flag.Int("dump.pods", 2000, "how many pods the dumps hold; docs/limits.md speaks of 10000")
+
+// dumpedPod takes 4 kB as kubectl prints it in YAML, and 9 kB in JSON.
+func dumpedPod() *corev1.Pod {
+	var pod *corev1.Pod
+	bigcluster.New(bigcluster.Size{Pods: 10, Namespaces: 5, Nodes: 2}).Objects(func(object runtime.Object) {
+		if p, ok := object.(*corev1.Pod); ok && p.Status.PodIP != "" {
+			pod = p.DeepCopy()
+		}
+	})
+	pod.Namespace, pod.Name, pod.ManagedFields = "default", "NAME", nil
+	pod.Spec.Containers, pod.Status.ContainerStatuses = pod.Spec.Containers[1:], pod.Status.ContainerStatuses[1:]
+	return pod
+}
+
+func TestADumpOfPodsIsReadUnderTheCaps(t *testing.T) {
+	t.Parallel()
+	host, latchctl := lab.New(t).NewHost("host"), lab.Build(t, lab.Latchctl)
+	asYAML, err := yaml.Marshal([]*corev1.Pod{dumpedPod()})
+	must(t, err)
+	asJSON, err := json.MarshalIndent(dumpedPod(), "        ", "    ")
+	must(t, err)
+	last := fmt.Sprint("default/pod-", *dumpPods-1)
+	for _, form := range []struct{ head, item, between, tail string }{
+		{"apiVersion: v1\nitems:\n", string(asYAML), "", "kind: List\n"},
+		{`{"apiVersion": "v1", "items": [`, string(asJSON), ",\n", `], "kind": "List"}`},
+	} {
+		items := make([]string, *dumpPods)
+		for i := range items {
+			items[i] = strings.Replace(form.item, "NAME", fmt.Sprint("pod-", i), 1)
+		}
+		dump := strings.NewReader(form.head + strings.Join(items, form.between) + form.tail)
+		capped(t, host, dump, 0, last, latchctl, "explain", "-f", "-", "--from", "default/pod-0", "--to", last, "--port", "80")
+	}
 }
 
 func TestARecordPastALimitIsRefusedUnderTheCaps(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"syscall"
 
 	"github.com/latch-policy/latch/daemon/internal/ctl"
@@ -14,6 +15,10 @@ import (
 var version = "devel"
 
 func main() {
+	// docs/limits.md says how much memory a manifest may take.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second signal ends a command that does not heed the first.
 	context.AfterFunc(ctx, stop)

@@ -26,9 +26,12 @@ type storedNetworkPolicy struct {
 }
 
 func convert(v *value, id objectID) (model, error) {
-	// A policy has a limit of its own, past which it fails closed.
-	if id.kind != kindNetworkPolicy && id.kind != kindClusterPolicy && v.size() > maxObjectValues {
-		return model{}, errorAt(v.line, "more than %d values in one object", maxObjectValues)
+	limit := maxPodValues
+	if id.kind == kindNetworkPolicy || id.kind == kindClusterPolicy {
+		limit = maxObjectValues
+	}
+	if v.size() > limit {
+		return model{}, errorAt(v.line, "more than %d values in one %s", limit, id.kind)
 	}
 	switch id.kind {
 	case kindPod:
@@ -88,13 +91,16 @@ type apiObject[T any] interface {
 
 // decodeAs decodes v strictly, checks its metadata, and has from convert it.
 func decodeAs[T any, P apiObject[T]](v *value, id objectID, from func(P) (model, field.ErrorList)) (model, error) {
+	try := func(v *value) error { return strictjson.UnmarshalCaseSensitivePreserveInts(v.appendJSON(nil), new(T)) }
+	if safe := v.defused(); safe != v {
+		if err := try(safe); err != nil {
+			return model{}, mismatch(safe, err, try)
+		}
+	}
 	in := P(new(T))
 	unknown, err := strictjson.UnmarshalStrict(v.appendJSON(nil), in, strictjson.DisallowUnknownFields)
 	if err != nil {
-		path, culprit := v.blame(func(branch *value) error {
-			return strictjson.UnmarshalCaseSensitivePreserveInts(branch.appendJSON(nil), new(T))
-		})
-		return model{}, errorAt(culprit.line, "%s: %s", strings.TrimPrefix(path, "."), describeMismatch(culprit, err))
+		return model{}, mismatch(v, err, try)
 	}
 	if len(unknown) > 0 {
 		line := v.line
@@ -112,6 +118,12 @@ func decodeAs[T any, P apiObject[T]](v *value, id objectID, from func(P) (model,
 		return model{}, errorAt(v.lineOf(faults[0].Field), "%v", faults[0])
 	}
 	return m, nil
+}
+
+// mismatch names the part of v that made decode fail with err.
+func mismatch(v *value, err error, decode func(*value) error) error {
+	path, culprit := v.blame(decode)
+	return errorAt(culprit.line, "%s: %s", strings.TrimPrefix(path, "."), describeMismatch(culprit, err))
 }
 
 func describeMismatch(v *value, err error) string {

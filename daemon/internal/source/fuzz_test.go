@@ -49,6 +49,8 @@ func FuzzManifest(f *testing.F) {
 			checkSound(t, id, def.model)
 		}
 
+		checkItemByItem(t, text, objects)
+
 		var asJSON []byte
 		must(t, eachDocument([]byte(text), func(v *value) error {
 			asJSON = append(v.appendJSON(append(asJSON, '[')), ']')
@@ -70,6 +72,27 @@ func FuzzManifest(f *testing.F) {
 			}
 		}
 	})
+}
+
+// checkItemByItem reads each document as if it were a long list. That may fail, but never differ.
+func checkItemByItem(t *testing.T, text string, want manifest) {
+	data, err := toUTF8([]byte(text))
+	must(t, err)
+	p := parser{opts: LoadOptions{Workloads: true}, objects: manifest{}}
+	docs, list := documents(data), new(yamlReader).list
+	if startsAsJSON.Match(data) && checkJSON(data) == nil {
+		docs, list = jsonValues(piece{data, 1}, ""), listJSON
+	}
+	for doc := range docs {
+		if list(doc, func(v *value) error { return p.document(v, "", "") }) != nil {
+			return
+		}
+	}
+	for id, def := range p.objects {
+		if !def.equal(want[id].model) {
+			t.Fatalf("item by item, %s differs", id)
+		}
+	}
 }
 
 func checkSound(t *testing.T, id objectID, m model) {

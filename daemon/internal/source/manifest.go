@@ -54,6 +54,7 @@ func Printable(s string) string {
 type parser struct {
 	opts    LoadOptions
 	objects manifest
+	kept    int
 }
 
 // document reads an object or a list. The items of a typed list may leave
@@ -99,8 +100,26 @@ func (p *parser) document(v *value, apiVersion, kind string) error {
 	if first, seen := p.objects[id]; seen {
 		return errorAt(v.line, "%s: already defined at line %d", id, first.line)
 	}
+	if p.kept += keptValues(v, m); p.kept > maxKept {
+		return errorAt(v.line, "more than %d million values to keep: split it into several files", maxKept/1_000_000)
+	}
 	p.objects[id] = definition{model: m, line: v.line}
 	return nil
+}
+
+// keptValues counts what m holds on to: its values, five for itself, and one for 64 bytes of free text.
+func keptValues(v *value, m model) int {
+	switch pod := m.pod; {
+	case pod != nil:
+		text := len(pod.UID) + len(pod.MirrorUID) + len(pod.Node) + len(pod.Workload)
+		return 5 + len(pod.Labels) + len(pod.Ports) + len(pod.Claims) + text/64
+	case m.node != nil:
+		return 5 + len(m.node.Labels) + len(m.node.Addrs) + len(m.node.PodCIDRs)
+	case m.namespace != nil:
+		return 5 + len(m.namespace.Labels)
+	}
+	spec := cmp.Or(v.get("spec"), &value{})
+	return 5 + spec.size() + (len(m.policy.UID)+len(spec.appendJSON(nil)))/64
 }
 
 func (p *parser) list(v *value, apiVersion, kind string) error {

@@ -15,12 +15,20 @@ import (
 
 // Limits on one manifest. docs/limits.md states them.
 const (
-	maxFileSize  = 64 << 20
-	maxValues    = 4_000_000
+	maxFileSize  = 128 << 20
+	maxValues    = 8_000_000
+	maxPieces    = 200_000
 	maxDepth     = 100
 	maxAliasSize = 16 << 20
-	// maxObjectValues is for pods and their like, where a value can decode to 400 bytes.
+	// These two are for a piece.
+	maxObjectSize   = 8 << 20
 	maxObjectValues = 200_000
+	// maxPodValues is for all kinds but policies. There a value can decode to 400 bytes.
+	maxPodValues = 50_000
+	// maxHeadSize bounds what is read again with each item of a long list.
+	maxHeadSize = 4 << 10
+	// maxKept bounds the model of a file, as keptValues counts it.
+	maxKept = 1_000_000
 	// valueSize is what a value costs beside its text, when an alias repeats it.
 	valueSize = 16
 )
@@ -40,13 +48,17 @@ func readLimited(r io.Reader) ([]byte, error) {
 	return data, err
 }
 
-// countValues counts the marks that can start a value, in text and comments
-// too. A parser cannot be asked: it would first spend 200 bytes on each.
+// countValues counts the marks that can start a value or a comment, in text
+// too. A parser cannot be asked: it would first spend the memory.
 func countValues(data []byte) (n int) {
 	for i, c := range data {
 		switch c {
 		case ',', '[', '{', '?':
 			n++
+		case '#':
+			if i == 0 || data[i-1] != '#' {
+				n++
+			}
 		case ':', '-':
 			// YAML takes some characters beyond ASCII for line breaks.
 			if i+1 == len(data) || data[i+1] <= ' ' || data[i+1] > '~' {
@@ -74,16 +86,20 @@ func toUTF8(data []byte) ([]byte, error) {
 	if utf8.Valid(data) && !bytes.Contains(data, []byte("\ufeff")) && bytes.IndexByte(data, 0) < 0 {
 		return data, nil
 	}
-	data, err := io.ReadAll(UTF8(bytes.NewReader(data)))
+	data, err := readLimited(UTF8(bytes.NewReader(data)))
 	// Files that were joined keep their byte-order marks.
-	return bytes.ReplaceAll(data, []byte("\n\ufeff"), []byte("\n")), err
+	out := data[:0]
+	for line := range bytes.Lines(data) {
+		out = append(out, bytes.TrimPrefix(line, []byte("\ufeff"))...)
+	}
+	return out, err
 }
 
 // startsAsJSON is not proof, since YAML may start so too.
 var startsAsJSON = regexp.MustCompile(`^[\s\[]*(\[|\{\s*["}])`)
 
-// eachDocument calls visit for the documents of a YAML or JSON stream.
-func eachDocument(data []byte, visit func(*value) error) error {
+// eachDocument calls use for the documents of a YAML or JSON stream. A long list comes as many short ones.
+func eachDocument(data []byte, use func(*value) error) error {
 	data, err := toUTF8(data)
 	if err != nil {
 		return err
@@ -91,12 +107,22 @@ func eachDocument(data []byte, visit func(*value) error) error {
 	if countValues(data) > maxValues {
 		return errTooMany
 	}
+	pieces := 0
+	visit := func(v *value) error {
+		if pieces++; pieces > maxPieces {
+			return errorAt(v.line, "more than %d documents and items: split it into several files", maxPieces)
+		}
+		return use(v)
+	}
 	if !startsAsJSON.Match(data) {
 		return eachYAML(data, visit)
 	}
 	notJSON := checkJSON(data)
 	if notJSON == nil {
 		return eachJSON(data, visit)
+	}
+	if first, _ := nextJSON(piece{data, 1}, ""); !first.fits() {
+		return notJSON // As YAML it would only be too large.
 	}
 	err = eachYAML(data, visit)
 	// If it is neither, the reader that came further knows what was meant.

@@ -39,6 +39,9 @@ func errorAt(line int, format string, args ...any) error {
 }
 
 func quoteJSON(s string) string {
+	if !strings.ContainsFunc(s, func(r rune) bool { return r < ' ' || r > '~' || r == '"' || r == '\\' }) {
+		return `"` + s + `"`
+	}
 	quoted, _ := json.Marshal(s) // A string always encodes.
 	return string(quoted)
 }
@@ -77,10 +80,14 @@ func (v *value) size() int {
 
 // text returns the string that v holds, or "" if it is anything else.
 func (v *value) text() string {
-	var s string
-	if v == nil || json.Unmarshal([]byte(v.json), &s) != nil {
+	if v == nil || !strings.HasPrefix(v.json, `"`) {
 		return ""
 	}
+	if !strings.Contains(v.json, `\`) {
+		return v.json[1 : len(v.json)-1]
+	}
+	var s string
+	_ = json.Unmarshal([]byte(v.json), &s) // A reader has checked it.
 	return s
 }
 

@@ -14,25 +14,60 @@ import (
 )
 
 func eachYAML(data []byte, visit func(*value) error) error {
-	in := bytes.NewReader(data)
-	decoder := yaml.NewDecoder(in)
-	var reader yamlReader
-	for lastGood := 1; ; {
+	var r yamlReader
+	for doc := range documents(data) {
+		read := r.whole
+		if !doc.fits() {
+			read = r.list
+		}
+		if err := read(doc, visit); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *yamlReader) whole(doc piece, visit func(*value) error) error {
+	values, err := r.parse(doc)
+	if err != nil {
+		return err
+	}
+	return visitAll(values, visit)
+}
+
+func visitAll(values []*value, visit func(*value) error) error {
+	for _, v := range values {
+		if err := visit(v); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// tagDirective defines a prefix, which the parser would copy into each value that uses it.
+var tagDirective = regexp.MustCompile(`(?:^|[^\t -~])(%TAG)[ \t]`)
+
+func (r *yamlReader) parse(p piece) (values []*value, _ error) {
+	if bytes.Contains(p.text, []byte("%TAG")) {
+		if at := tagDirective.FindSubmatchIndex(p.text); at != nil {
+			return nil, errorAt(p.lineAt(at[2]), "%%TAG has no use in a manifest")
+		}
+	}
+	r.linesBefore = p.line - 1
+	in := bytes.NewReader(p.text)
+	for decoder := yaml.NewDecoder(in); ; {
 		var doc yaml.Node
 		if err := decoder.Decode(&doc); errors.Is(err, io.EOF) {
-			return nil
+			return values, nil
 		} else if err != nil {
-			return locate(err, data[:len(data)-in.Len()], lastGood)
+			return nil, locate(err, piece{p.text[:len(p.text)-in.Len()], p.line})
 		}
-		lastGood = doc.Line
 		for _, root := range doc.Content {
-			v, err := reader.read(root, 0, false)
+			v, err := r.read(root, 0, false)
 			if err != nil {
-				return err
+				return nil, err
 			}
-			if err := visit(v); err != nil {
-				return err
-			}
+			values = append(values, v)
 		}
 	}
 }
@@ -44,14 +79,11 @@ const maxSearch = 512 << 10
 
 // locate finds the line of a parser's error. The parser names no line for some,
 // and for a wrong indentation the start of the enclosing block. So it looks for
-// the shortest text that fails in the same way, from a document's first line on.
-func locate(err error, read []byte, firstLine int) *syntaxError {
+// the shortest text that fails in the same way.
+func locate(err error, read piece) *syntaxError {
 	parts := parserMessage.FindStringSubmatch(err.Error())
 	named, _ := strconv.Atoi(parts[1])
-	rest := read
-	for range firstLine - 1 {
-		_, rest, _ = bytes.Cut(rest, []byte("\n"))
-	}
+	rest := read.text
 	failure := func(offset int) string {
 		tail, _, _ := bytes.Cut(rest[offset:], []byte("\n"))
 		// The parser takes its first line for no line at all.
@@ -65,24 +97,28 @@ func locate(err error, read []byte, firstLine int) *syntaxError {
 	if len(rest) <= maxSearch {
 		if want := failure(len(rest)); parserMessage.FindStringSubmatch(want)[2] == parts[2] {
 			offset := sort.Search(len(rest), func(offset int) bool { return failure(offset) == want })
-			return &syntaxError{lineError{lineAt(read, len(read)-len(rest)+offset), parts[2]}}
+			return &syntaxError{lineError{read.lineAt(offset), parts[2]}}
 		}
 	}
-	return &syntaxError{lineError{max(named, firstLine), "here or below: " + parts[2]}}
+	return &syntaxError{lineError{read.line + max(named-1, 0), "here or below: " + parts[2]}}
 }
 
 // yamlReader expands aliases and merge keys, within a budget for the whole file.
 type yamlReader struct {
 	aliasSize int
+	// linesBefore is where in the file the present piece starts.
+	linesBefore int
 }
+
+func (r *yamlReader) line(n *yaml.Node) int { return r.linesBefore + n.Line }
 
 func (r *yamlReader) read(n *yaml.Node, depth int, aliased bool) (*value, error) {
 	if depth > maxDepth {
-		return nil, tooDeep(n.Line)
+		return nil, tooDeep(r.line(n))
 	}
 	if aliased {
-		if r.aliasSize += valueSize + len(n.Value); r.aliasSize > maxAliasSize {
-			return nil, errorAt(n.Line, "aliases expand to more than %d MiB", maxAliasSize>>20)
+		if r.aliasSize += valueSize + len(quoteJSON(n.Value)); r.aliasSize > maxAliasSize {
+			return nil, errorAt(r.line(n), "aliases expand to more than %d MiB", maxAliasSize>>20)
 		}
 	}
 	switch n.Kind {
@@ -91,7 +127,7 @@ func (r *yamlReader) read(n *yaml.Node, depth int, aliased bool) (*value, error)
 	case yaml.MappingNode:
 		return r.readMapping(n, depth, aliased)
 	case yaml.SequenceNode:
-		v := &value{line: n.Line, shape: sequence}
+		v := &value{line: r.line(n), shape: sequence}
 		for _, item := range n.Content {
 			member, err := r.read(item, depth+1, aliased)
 			if err != nil {
@@ -101,28 +137,31 @@ func (r *yamlReader) read(n *yaml.Node, depth int, aliased bool) (*value, error)
 		}
 		return v, nil
 	}
-	return readScalar(n)
+	return readScalar(n, r.line(n))
 }
 
-func readScalar(n *yaml.Node) (*value, error) {
+func readScalar(n *yaml.Node, line int) (*value, error) {
 	switch tag := n.ShortTag(); tag {
 	case "!!str", "!!timestamp", "!!binary", "!!merge":
-		return &value{line: n.Line, json: quoteJSON(n.Value)}, nil
+		return &value{line: line, json: quoteJSON(n.Value)}, nil
 	case "!!null", "!!bool", "!!int", "!!float":
+		if tag == "!!null" && n.Style == 0 {
+			return &value{line: line, json: "null"}, nil
+		}
 		var decoded any
 		if err := n.Decode(&decoded); err == nil {
 			if text, err := json.Marshal(decoded); err == nil {
-				return &value{line: n.Line, json: string(text)}, nil
+				return &value{line: line, json: string(text)}, nil
 			}
 		}
-		return nil, errorAt(n.Line, "%q has no value in JSON: put it in quotes", n.Value)
+		return nil, errorAt(line, "%q has no value in JSON: put it in quotes", n.Value)
 	default:
-		return nil, errorAt(n.Line, "unknown tag %q", tag)
+		return nil, errorAt(line, "unknown tag %q", tag)
 	}
 }
 
 func (r *yamlReader) readMapping(n *yaml.Node, depth int, aliased bool) (*value, error) {
-	v := &value{line: n.Line, shape: mapping}
+	v := &value{line: r.line(n), shape: mapping}
 	var merged []*value
 	for pair := range slices.Chunk(n.Content, 2) {
 		key := pair[0]
@@ -130,17 +169,17 @@ func (r *yamlReader) readMapping(n *yaml.Node, depth int, aliased bool) (*value,
 			key = key.Alias
 		}
 		if key.Kind != yaml.ScalarNode {
-			return nil, errorAt(key.Line, "a key must be plain text; is this a template that was not rendered?")
+			return nil, errorAt(r.line(key), "a key must be plain text; is this a template that was not rendered?")
 		}
 		if aliased || key != pair[0] {
-			r.aliasSize += len(key.Value)
+			r.aliasSize += len(quoteJSON(key.Value))
 		}
 		member, err := r.read(pair[1], depth+1, aliased || key != pair[0])
 		switch {
 		case err != nil:
 			return nil, err
 		case key.ShortTag() != "!!merge":
-			member.key, member.line = key.Value, pair[0].Line
+			member.key, member.line = key.Value, r.line(pair[0])
 			v.members = append(v.members, member)
 		case member.shape == sequence:
 			merged = append(merged, member.members...)
