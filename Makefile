@@ -98,13 +98,14 @@ TAR := tar --create --format=ustar --sort=name --mtime=2000-01-01T00:00Z --owner
 dist: image chart
 	for arch in $(ARCHES); do \
 		$(TAR) --file dist/latch-$(RELEASE)-linux-$$arch.tar.gz --transform 's,^\(bpf/\)\?,latch-$(RELEASE)/,' \
-			LICENSE bpf/LICENSE.GPL-2.0 -C dist/$$arch $(notdir $(PROGRAMS)) || exit; \
+			LICENSE bpf/LICENSE.GPL-2.0 -C dist/$$arch $(notdir $(PROGRAMS)) licenses || exit; \
 	done
 	cd dist && sha256sum $(ARCHIVES) latch-$(RELEASE).tgz latch.tar > SHA256SUMS
 
 programs:
 	for arch in $(ARCHES); do \
-		GOOS=linux GOARCH=$$arch GOAMD64=v1 GOARM64=v8.0 \
+		export GOOS=linux GOARCH=$$arch GOAMD64=v1 GOARM64=v8.0; \
+		install/licenses.sh dist/$$arch/licenses $(TAGS) $(PROGRAMS) && \
 			go build $(TAGS) -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o dist/$$arch/ $(PROGRAMS) || exit; \
 	done
 

@@ -20,6 +20,8 @@ import (
 
 var arches = flag.String("arches", runtime.GOARCH, "the architectures to build, this machine's among them")
 
+var programs = []string{"latch", "latchd", "latchctl", "latch-install"}
+
 const policy = `
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -82,18 +84,25 @@ func TestDist(t *testing.T) {
 		}
 	})
 
+	t.Run("the image has the licences of what it links", func(t *testing.T) {
+		root := unpackImage(t, dist+"/latch.tar")
+		holdsLicences(t, root+"/usr/bin", root+"/usr/share/licenses")
+	})
+
 	elsewhere := t.TempDir()
 	run(t, elsewhere, "tar", "--extract", "--file", fmt.Sprintf("%s/%s-linux-%s.tar.gz", dist, name, runtime.GOARCH))
 	must(t, os.RemoveAll(filepath.Dir(dist)))
 	bin := filepath.Join(elsewhere, name)
 
 	t.Run("every program knows its version", func(t *testing.T) {
-		for _, program := range []string{"latch", "latchd", "latchctl", "latch-install"} {
+		for _, program := range programs {
 			if out := run(t, bin, "./"+program, "--version"); !slices.Contains(strings.Fields(out), version) {
 				t.Errorf("%s says %q, want %s", program, out, version)
 			}
 		}
 	})
+
+	t.Run("the archive has the licences of what it links", func(t *testing.T) { holdsLicences(t, bin, bin+"/licenses") })
 
 	t.Run("no promised name has gone", func(t *testing.T) { keepsNames(t, bin) })
 

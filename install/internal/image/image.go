@@ -6,8 +6,10 @@ import (
 	"archive/tar"
 	"bytes"
 	"debug/elf"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -21,14 +23,17 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/types"
 )
 
-const binDir = "/usr/bin"
+const (
+	binDir     = "/usr/bin"
+	licenseDir = "/usr/share/licenses"
+)
 
 var (
 	programs = []string{"latch", "latch-install", "latchctl", "latchd"}
 	machines = map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}
 )
 
-// Platform is an architecture and the folder that holds the programs built for it.
+// Platform is an architecture and the folder that holds the programs built for it, and their licences.
 type Platform struct {
 	Arch string
 	Dir  string
@@ -91,8 +96,8 @@ func rootFS(p Platform) ([]byte, error) {
 		return nil, fmt.Errorf("architecture %q: want amd64 or arm64", p.Arch)
 	}
 	var entries []entry
-	for _, dir := range []string{"run/", "usr/", "usr/bin/", "var/"} {
-		entries = append(entries, entry{Header: tar.Header{Typeflag: tar.TypeDir, Name: dir, Mode: 0o755}})
+	for _, dir := range []string{"run", "usr", "usr/bin", "usr/share", "var"} {
+		entries = append(entries, folder(dir))
 	}
 	// Runtimes name a sandbox's namespace under either path.
 	entries = append(entries, entry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: "var/run", Linkname: "../run", Mode: 0o777}})
@@ -108,9 +113,39 @@ func rootFS(p Platform) ([]byte, error) {
 		}
 		entries = append(entries, regular(path.Join(binDir[1:], program), 0o755, data))
 	}
+	texts, err := licenses(filepath.Join(p.Dir, "licenses"))
+	if err != nil {
+		return nil, err
+	}
 	var root bytes.Buffer
-	err := writeTar(&root, entries)
+	err = writeTar(&root, append(entries, texts...))
 	return root.Bytes(), err
+}
+
+// licenses returns the files of a folder that only a build for tests may lack.
+func licenses(dir string) (entries []entry, _ error) {
+	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	files := os.DirFS(dir)
+	err := fs.WalkDir(files, ".", func(name string, d fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		inImage := path.Join(licenseDir[1:], name)
+		if d.IsDir() {
+			entries = append(entries, folder(inImage))
+			return nil
+		}
+		data, err := fs.ReadFile(files, name)
+		entries = append(entries, regular(inImage, 0o644, data))
+		return err
+	})
+	return entries, err
+}
+
+func folder(name string) entry {
+	return entry{Header: tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: 0o755}}
 }
 
 // checkProgram refuses what would fail only once a node tries to run it.
