@@ -80,7 +80,7 @@ security:
   # Share the node's processes, for runtimes that name a sandbox by its process, such as
   # cri-dockerd, and to mount a bpffs on a node that has none.
   hostPID: true
-  # More capabilities for latchd. Linux 5.10 needs SYS_RESOURCE, which the preset eks adds.
+  # More capabilities for latchd. Linux 5.10 needs SYS_RESOURCE, which Helm adds if it sees such a node.
   extraCapabilities: []
 
 startupTaint:

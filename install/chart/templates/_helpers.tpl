@@ -93,6 +93,20 @@ runAsUser: 65534
 seLinuxOptions: {type: spc_t}
 {{- end }}
 
+{{/* Only Linux 5.10 counts maps as locked memory. Elsewhere SYS_RESOURCE is of no use, and a runtime may lack it. */}}
+{{- define "latch.extraCapabilities" -}}
+{{- $extra := concat .Values.security.extraCapabilities ((include "latch.preset" . | fromYaml).capabilities | default list) }}
+{{- if not (or .Values.security.privileged (has "SYS_RESOURCE" $extra)) }}
+{{- range (lookup "v1" "Node" "" "").items }}
+{{- if hasPrefix "5.10." (dig "status" "nodeInfo" "kernelVersion" "" .) }}
+{{- $extra = append $extra "SYS_RESOURCE" }}
+{{- break }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toYaml $extra }}
+{{- end }}
+
 {{/* The runtimes' AppArmor profile forbids mounts, writes under /sys/fs/bpf, and looks at other processes. */}}
 {{- define "latch.kernelAccess" -}}
 {{- $root := first . }}

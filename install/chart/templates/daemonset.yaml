@@ -75,7 +75,7 @@ spec:
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources.latchd | nindent 12 }}
           {{- $capabilities := concat (list "NET_ADMIN" "NET_RAW" "SYS_ADMIN") ($security.hostPID | ternary (list "SYS_PTRACE") list) }}
-          {{- $extra := concat $security.extraCapabilities ((include "latch.preset" . | fromYaml).capabilities | default list) }}
+          {{- $extra := include "latch.extraCapabilities" . | fromYamlArray }}
           securityContext: {{- include "latch.kernelAccess" (list . (concat $capabilities $extra)) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
