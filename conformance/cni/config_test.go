@@ -1,11 +1,13 @@
 package cni_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
@@ -62,6 +64,19 @@ func TestMalformedDropInIsNamed(t *testing.T) {
 	must(t, os.Mkdir(filepath.Dir(file), 0o700))
 	must(t, os.WriteFile(file, []byte(`{"type":"latch","verbose":true}`), 0o600))
 	expectError(t, r.alone("STATUS", nil), types.ErrUnsupportedField, file+": ")
+}
+
+func TestARepeatedKeyIsRefusedUnlessLibcniHidesIt(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	entry := fmt.Sprintf(`"type": "latch", "runDir": %q, "runDir": %q`, r.Dir+"/nowhere", r.RunDir)
+	_, err := r.invoke("STATUS", nil, []byte(`{"cniVersion": "1.1.0", "name": "lab", `+entry+`}`))
+	expectError(t, err, types.ErrInvalidNetworkConfig, `field "runDir" is given twice`)
+
+	list, err := libcni.NetworkConfFromBytes([]byte(`{"cniVersion": "1.1.0", "name": "lab", "plugins": [{` + entry + `}]}`))
+	must(t, err)
+	must(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
+		return cni.GetStatusNetworkList(t.Context(), list)
+	}))
 }
 
 func TestPodsStopAfterTheEntryIsBroken(t *testing.T) {
