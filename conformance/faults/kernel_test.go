@@ -16,44 +16,50 @@ import (
 )
 
 // remotePods returns clients on another node, with one address each.
-func remotePods(first, count int) string {
+func remotePods(namespace string, first, count int) string {
 	var text strings.Builder
 	for n := first; n < first+count; n++ {
 		fmt.Fprintf(&text, `---
-{apiVersion: v1, kind: Pod, metadata: {name: remote-%d, labels: {app: client}},
-  spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIPs: [{ip: 10.128.0.%[1]d}]}}
-`, n)
+{apiVersion: v1, kind: Pod, metadata: {namespace: %s, name: remote-%d, labels: {app: client}},
+  spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIPs: [{ip: 198.51.100.%[2]d}]}}
+`, namespace, n)
 	}
 	return text.String()
 }
 
 func TestAFullMap(t *testing.T) {
-	// The node and its three pods have eight addresses.
-	const capacity, room = 32, 24
-	r := newRig(t, fmt.Sprint("--max-addresses=", capacity))
-	r.lab.Apply("remote.yaml", remotePods(1, room))
-	r.awaitHealth()
+	// The node and its three pods have eight addresses, which leaves one.
+	r := newRig(t, "--max-addresses=9")
+	first, second, outsider := r.lab.AddOutside("198.51.100.1"), r.lab.AddOutside("198.51.100.2"), r.lab.AddOutside("198.51.100.3")
+	r.lab.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1, subject: {namespaces: {}},
+		ingress: [{action: Deny, from: [{namespaces: {matchLabels: {kubernetes.io/metadata.name: far}}}], protocols: [{udp: {destinationPort: {number: 7003}}}]}]`))
+	r.lab.Apply("remote.yaml", remotePods("far", 1, 2))
+	r.awaitProblem("map addresses is full, and lacks some of far:")
 
-	// A pod that does not fit fails alone.
-	extra := r.NewPod(spec("client-extra"))
-	expectError(t, extra.Add(), "map addresses is full")
+	// Listed or not, neither escapes the Deny. Others, and other ports, do not notice.
+	guarded := lab.UDP(7003)
+	r.traffic.Forbid(t, first, r.stranger, guarded)
+	r.traffic.Forbid(t, second, r.stranger, guarded)
+	r.traffic.Allow(t, first, r.stranger, open...)
+	r.traffic.Allow(t, outsider, r.stranger, lab.UDP(7004))
+	lab.Expect(t, lab.Allow(outsider, r.stranger, guarded).Over(lab.IPv4))
+	r.Restart()
+	r.awaitProblem("map addresses is full, and lacks some of far:")
+
+	// A new pod takes the last room, and changes still take effect.
+	extra := r.AddPod(spec("client-extra"))
+	r.awaitProblem("map addresses is full, and lacks some of far, the nodes:")
+	lab.Expect(t, lab.Allow(extra, r.server, open...))
+	extra.Relabel(nil)
+	lab.Expect(t, lab.Deny(extra, r.server, open...))
 	must(t, extra.Delete())
-	r.awaitHealth()
-
-	r.lab.Apply("remote.yaml", remotePods(1, room+1))
-	r.awaitProblem("map addresses is full")
-	r.Kill()
-	r.Launch()
-	lab.Eventually(t, func() error {
-		if out := r.Ctl("status"); !strings.Contains(out.Stdout, "map addresses is full") {
-			return fmt.Errorf("after a restart, status says: %s", out)
-		}
-		return nil
-	})
 	r.traffic.Flow(t)
 
-	// This fits, but not beside what is in force.
-	r.lab.Apply("remote.yaml", remotePods(100, room))
+	r.Restart("--max-addresses=10")
+	r.awaitHealth()
+	r.lab.Apply("more.yaml", remotePods("near", 100, 5))
+	r.awaitProblem("map addresses is full, and lacks some of far, near:")
+	r.lab.Remove("more.yaml")
 	r.expectRecovery()
 }
 

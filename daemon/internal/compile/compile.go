@@ -26,6 +26,9 @@ type Compiler struct {
 	identities map[tables.Identity]*identity
 	bindings   map[cluster.Packed]tables.Binding
 
+	room   int     // for addresses
+	ration *ration // nil while that is plenty
+
 	budget, rows int
 	share        cost
 	refused      map[cluster.Key]bool
@@ -42,13 +45,15 @@ type Compiler struct {
 	unfilled                  map[*ruleSet]bool
 	unsettled                 map[*selector]bool // may have come into use or gone out of it
 	reassigned, limitsChanged bool
+	tight                     bool
 	effort                    map[string]int // in steps, by namespace
 	fresh                     []*portTable   // whose rows are not in change yet
 	scratch                   hasher
 }
 
-// New returns a compiler for an empty cluster, which keeps its rules within a budget of rows.
-func New(salt Salt, budget int) *Compiler {
+// New returns a compiler for an empty cluster, which keeps its rules within a budget of rows
+// and its addresses within room.
+func New(salt Salt, budget, room int) *Compiler {
 	return &Compiler{
 		salt:       salt,
 		digests:    map[*cluster.Policy]*[2]digest{},
@@ -59,6 +64,7 @@ func New(salt Salt, budget int) *Compiler {
 		index:      newIndex(),
 		identities: map[tables.Identity]*identity{},
 		bindings:   map[cluster.Packed]tables.Binding{},
+		room:       room,
 		budget:     budget,
 		share:      shareOf(budget),
 		refused:    map[cluster.Key]bool{},
@@ -90,7 +96,9 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 	if changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0 {
 		c.assign(state, changes)
 	}
+	c.startRationing(state, len(changes.Addrs))
 	c.fillWithinBudget(state, changes.Addrs)
+	c.rationAddresses(state, changes.Addrs)
 	c.learn(state, changes.Resolved)
 	maps.DeleteFunc(c.lowered, func(namespace string, _ int) bool { return c.waiting[namespace] == nil })
 
@@ -103,7 +111,7 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 // Reassigned reports whether the last update gave any pod other rule sets.
 func (c *Compiler) Reassigned() bool { return c.reassigned }
 
-// LimitsChanged reports whether the last update may have changed Refused or Crowded.
+// LimitsChanged reports whether the last update may have changed what is past a limit.
 func (c *Compiler) LimitsChanged() bool { return c.limitsChanged }
 
 // write puts a row in a change, or with a zero value its removal. A row's key
@@ -122,6 +130,9 @@ func (c *Compiler) Tables() tables.Tables {
 	t.Addresses = make(map[netip.Addr]tables.Binding, len(c.bindings))
 	for packed, binding := range c.bindings {
 		t.Addresses[packed.Addr()] = binding
+	}
+	if c.ration != nil {
+		c.ration.strike(t)
 	}
 	for _, table := range c.portTables {
 		for _, r := range table.rows {

@@ -50,7 +50,7 @@ func fromPods(set labels.Set) cluster.Rule {
 }
 
 func TestAPodOfAKnownIdentityCostsOneWrite(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
 	start(s, pod("db", 0, nil))
 	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}))
 	addPods(s, pod("web", 1, labels.Set{"app": "web", "pod-name": "web-1"}))
@@ -68,7 +68,7 @@ func TestAPodOfAKnownIdentityCostsOneWrite(t *testing.T) {
 }
 
 func TestAPendingPodsRowsComeBeforeItsSandboxAndGoIfItNeverStarts(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
 	s.Here = "here"
 	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}))
 	addPods(s, pod("web", 1, labels.Set{"app": "web"}))
@@ -99,7 +99,7 @@ func TestAPendingPodsRowsComeBeforeItsSandboxAndGoIfItNeverStarts(t *testing.T) 
 }
 
 func TestPodsWithEqualRulesShareThem(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
 	a, b, other := start(s, pod("db", 0, labels.Set{"n": "0"})), start(s, pod("db", 1, labels.Set{"n": "1"})), start(s, pod("web", 2, nil))
 	admit(s, "db", "closed")
 	c.Update(s)
@@ -109,7 +109,7 @@ func TestPodsWithEqualRulesShareThem(t *testing.T) {
 }
 
 func TestARuleForEveryPodHasOneRow(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
 	start(s, pod("db", 0, nil))
 	admit(s, "db", "from-all", fromPods(nil))
 	for n := range 500 {
@@ -122,7 +122,7 @@ func TestARuleForEveryPodHasOneRow(t *testing.T) {
 
 func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
 	const budget = 200
-	s, c := cluster.NewState(), New(Salt{}, budget)
+	s, c := cluster.NewState(), New(Salt{}, budget, defaultRoom)
 	greedy, modest := start(s, pod("greedy", 0, nil)), start(s, pod("modest", 1, nil))
 	admit(s, "modest", "small", fromPods(nil))
 	admit(s, "greedy", "small", fromPods(nil))
@@ -171,7 +171,7 @@ func TestManyMiddlingRuleSetsDoNotCostAnotherTenantItsPolicy(t *testing.T) {
 		}
 		return r
 	}
-	s, c := cluster.NewState(), New(Salt{}, 200)
+	s, c := cluster.NewState(), New(Salt{}, 200, defaultRoom)
 	for n, namespace := range []string{"first", "second"} {
 		start(s, pod(namespace, n, nil))
 		admit(s, namespace, "wide", ports(80, "none"))

@@ -13,7 +13,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-const defaultBudget = 1 << 18
+const defaultBudget, defaultRoom = 1 << 18, 1 << 19
 
 func rules(count int, rule func(n int) cluster.Rule) (all []cluster.Rule) {
 	for n := range count {
@@ -52,7 +52,7 @@ func populate(s *cluster.State) {
 }
 
 func TestWorkFollowsWhatASelectorCanMatch(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	populate(s)
 	start(s, pod("db", 0, nil))
 	c.Update(s)
@@ -71,7 +71,7 @@ func TestWorkFollowsWhatASelectorCanMatch(t *testing.T) {
 }
 
 func TestSelectorsThatNameNamespacesLookNowhereElse(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	populate(s)
 	start(s, pod("db", 0, nil))
 	c.Update(s)
@@ -87,7 +87,7 @@ func TestSelectorsThatNameNamespacesLookNowhereElse(t *testing.T) {
 }
 
 func TestTenThousandPoliciesFitOnOnePod(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	start(s, pod("db", 0, nil))
 	for n := range 10_000 {
 		addPods(s, pod("db", 1+n, labels.Set{"app": fmt.Sprint(n)}))
@@ -123,7 +123,7 @@ func TestEnormousPoliciesAreRefusedWithLittleWork(t *testing.T) {
 		"many policies":         {32, append(rules(1000, fromHost), rules(1000, sparse)...)},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s, compiler := cluster.NewState(), New(Salt{}, defaultBudget)
+			s, compiler := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 			populate(s)
 			start(s, pod("greedy", 0, nil))
 			modest := start(s, pod("modest", 1, nil))
@@ -151,7 +151,7 @@ func TestEnormousPoliciesAreRefusedWithLittleWork(t *testing.T) {
 }
 
 func TestLabelChurnMakesNoRowsForOthers(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 1000)
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
 	start(s, pod("db", 0, nil))
 	admit(s, "db", "from-apps", fromMatching(t, "app"))
 	addPods(s, pod("churn", 1, labels.Set{"app": "first"}))
@@ -188,7 +188,7 @@ func unknownPods(c *Compiler) (count int) {
 }
 
 func TestPodsPastTheirNamespacesIdentitiesFailClosed(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	db := start(s, pod("db", 0, nil))
 	admit(s, "db", "from-web", fromPods(labels.Set{"app": "web"}), fromPods(nil))
 	deny := fromPods(labels.Set{"app": "rogue"})
@@ -237,7 +237,7 @@ func apart(s *cluster.State, namespace string, count int, rules ...cluster.Rule)
 
 func TestCopiesOfAClusterPolicyCostOnlyTheTenantWhoMakesThem(t *testing.T) {
 	const budget = 4000
-	s, c := cluster.NewState(), New(Salt{}, budget)
+	s, c := cluster.NewState(), New(Salt{}, budget, defaultRoom)
 	guardAll(s, rules(100, fromHost)...)
 	start(s, pod("modest", 0, nil))
 	admit(s, "modest", "small", fromPods(nil))
@@ -251,7 +251,7 @@ func TestCopiesOfAClusterPolicyCostOnlyTheTenantWhoMakesThem(t *testing.T) {
 }
 
 func TestNoTenantPushesAnotherPastItsShare(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 20_000)
+	s, c := cluster.NewState(), New(Salt{}, 20_000, defaultRoom)
 	apart(s, "victim", 12, fromPods(labels.Set{"app": "web"}))
 	c.Update(s)
 	split(s, 1000)
@@ -261,7 +261,7 @@ func TestNoTenantPushesAnotherPastItsShare(t *testing.T) {
 }
 
 func TestAnAuditedPolicyIsRefusedBeforeAnEnforcedOne(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, 2000)
+	s, c := cluster.NewState(), New(Salt{}, 2000, defaultRoom)
 	start(s, pod("db", 0, nil))
 	admit(s, "db", "long", rules(100, fromHost)...)
 	wide := cluster.Rule{Action: cluster.Accept, AnyPeer: true, Ports: []cluster.Port{tcp(101, 65534)}}
@@ -274,7 +274,7 @@ func TestAnAuditedPolicyIsRefusedBeforeAnEnforcedOne(t *testing.T) {
 }
 
 func TestASelectorPaysOnlyWhereItLooks(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	populate(s)
 	start(s, pod("db", 0, nil))
 	admit(s, "db", "teams", rules(30, func(n int) cluster.Rule {
@@ -289,7 +289,7 @@ func TestASelectorPaysOnlyWhereItLooks(t *testing.T) {
 }
 
 func TestSelectorsThatNoIndexHelpsAreLimitedBeforeTheyHavePods(t *testing.T) {
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	start(s, pod("db", 0, nil))
 	loose := admit(s, "db", "loose", rules(5000, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint("!key-", n)) })...)
 	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{loose}) {
@@ -301,7 +301,7 @@ func TestATenantIsNotRefusedForSelectorsThatItHasDropped(t *testing.T) {
 	loose := func(prefix string) []cluster.Rule {
 		return rules(2500, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint(prefix, n)) })
 	}
-	s, c := cluster.NewState(), New(Salt{}, defaultBudget)
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	for n, step := range [][2]string{{"first", "a"}, {"second", "a"}, {"first", "b"}} {
 		start(s, pod(step[0], n, nil))
 		admit(s, step[0], "loose", loose(step[1])...)
@@ -313,7 +313,7 @@ func TestATenantIsNotRefusedForSelectorsThatItHasDropped(t *testing.T) {
 
 func TestWhoeverFillsOthersRuleSetsPays(t *testing.T) {
 	const budget = 10_000
-	s, c := cluster.NewState(), New(Salt{}, budget)
+	s, c := cluster.NewState(), New(Salt{}, budget, defaultRoom)
 	for n := range 40 {
 		start(s, pod(fmt.Sprint("victim-", n), n, nil))
 		admit(s, fmt.Sprint("victim-", n), "from-web", fromPods(labels.Set{"app": "web"}))

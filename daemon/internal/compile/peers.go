@@ -15,6 +15,10 @@ func (c *Compiler) fillPeers(set *ruleSet) {
 	if set.doubts != nil && set.peers[unknownPod] == 0 {
 		c.setPeer(set, unknownPod, c.acquire(set, slices.Concat(set.everyPod, set.doubts), set.subjectPorts))
 	}
+	// Written before it is needed, so that an address can be unlisted at any instant.
+	if set.unlisted != nil && set.peers[tables.Unlisted] == 0 {
+		c.setPeer(set, tables.Unlisted, c.acquire(set, set.unlisted, set.subjectPorts))
+	}
 	for _, s := range set.selectors {
 		for i := range s.identities {
 			c.addPeer(set, i)
@@ -73,12 +77,12 @@ func (c *Compiler) dropPeer(set *ruleSet, id tables.Identity) {
 	}
 }
 
-// addDoubts gives each rule that could keep a selected pod out a twin, which
-// keeps out unknownPod. A Pass could, by skipping an Accept.
-func (s *ruleSet) addDoubts(asking []int) {
-	for _, i := range asking {
-		twin := s.rules[i]
-		if twin.Action == cluster.Accept {
+// addDoubts gives each rule that could keep a selected pod or node out a twin, which keeps
+// out those of whom too little is known. A Pass could, by skipping an Accept.
+func (s *ruleSet) addDoubts(asking map[int]bool) {
+	for i, twin := range s.rules {
+		selects := func(p cluster.Peer) bool { return p.Pods != nil || p.Nodes != nil }
+		if twin.Action == cluster.Accept || !asking[i] && !slices.ContainsFunc(twin.Peers, selects) {
 			continue
 		}
 		twin.Rule = &cluster.Rule{Ports: twin.Ports, AnyPort: twin.AnyPort || namesPorts(twin.Ports)}
@@ -87,7 +91,9 @@ func (s *ruleSet) addDoubts(asking []int) {
 				*d = tables.Decide(d.Rank(), tables.Deny)
 			}
 		}
-		s.doubts = append(s.doubts, len(s.rules))
+		if s.unlisted = append(s.unlisted, len(s.rules)); asking[i] {
+			s.doubts = append(s.doubts, len(s.rules))
+		}
 		s.rules = append(s.rules, twin)
 	}
 }

@@ -22,6 +22,7 @@ type ruleSet struct {
 	rules     []rule // a rule's rank is its index plus one; the doubts come last
 	everyPod  []int  // the rules that select every pod
 	doubts    []int  // the rules for unknownPod
+	unlisted  []int  // and for tables.Unlisted
 	selectors []*selector
 
 	hasNets bool // all of them
@@ -115,7 +116,7 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 		return !c.over[set.tenant]
 	}
 	var isolating, enforcing []cluster.Key
-	var asking []int
+	asking := map[int]bool{} // about pods
 	for _, p := range set.parts {
 		if p.Tier == cluster.TierBaseline {
 			set.isolate(isolating, enforcing)
@@ -128,7 +129,7 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 					c.ask(set, first+i, q)
 				}
 				if slices.ContainsFunc(questions, func(q question) bool { return q.peer.Nodes == nil }) {
-					asking = append(asking, first+i)
+					asking[first+i] = true
 				}
 			}
 		}

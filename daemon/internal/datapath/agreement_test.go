@@ -31,7 +31,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 		for range 20 {
 			w.change()
 		}
-		compiler, written := compile.New(d.Salt(), d.RowBudget()), tables.New()
+		compiler, written := compile.New(d.Salt(), d.RowBudget(), d.AddressRoom()), tables.New()
 		if err := d.Replace(written); err != nil {
 			t.Fatal(err)
 		}
@@ -44,7 +44,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 			}
 			written = want
 
-			anew := compile.New(d.Salt(), d.RowBudget())
+			anew := compile.New(d.Salt(), d.RowBudget(), d.AddressRoom())
 			anew.Update(w.fresh())
 			wantTables(t, d, withVeths(anew.Tables(), d, anew, w, veths))
 			wantTables(t, d, want)
@@ -215,6 +215,11 @@ func lookUp(t tables.Tables, ifindex int, q Question) Ruling {
 	endpoint := t.Endpoints[ifindex]
 	set := endpoint.RuleSets[bit[uint8](q.Egress)]
 	identity := t.Addresses[q.Peer].Identity
+	for key, value := range t.Nets {
+		if identity == 0 && key.RuleSet == tables.UnlistedNets && key.Net.Contains(q.Peer) {
+			identity = tables.Identity(value)
+		}
+	}
 	byPeer, own := t.Peers[tables.PeerKey{RuleSet: set, Identity: identity}]
 	if !own {
 		byPeer = t.Peers[tables.PeerKey{RuleSet: set, Identity: identity & tables.AnyPod}]

@@ -3,6 +3,7 @@ package datapath
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"sync/atomic"
 
@@ -45,6 +46,22 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	drop(&w, bpfMapPeers, change.Peers, encodePeerKey)
 	drop(&w, bpfMapPorts, change.Ports, encodePortKey)
 	return w.err
+}
+
+// Vacate makes room for a change's new addresses, by letting its old ones go ahead of it.
+func (d *Datapath) Vacate(change tables.Tables) error {
+	gone := maps.Clone(change.Addresses)
+	maps.DeleteFunc(gone, func(_ netip.Addr, b tables.Binding) bool { return b != tables.Binding{} })
+	return d.Apply(tables.Tables{Addresses: gone, Nets: unlistedNets(change)})
+}
+
+// unlistedNets returns the rows that must be there before an address that is still in use may go.
+func unlistedNets(t tables.Tables) map[tables.NetKey]tables.PortTable {
+	nets := maps.Clone(t.Nets)
+	maps.DeleteFunc(nets, func(key tables.NetKey, value tables.PortTable) bool {
+		return key.RuleSet != tables.UnlistedNets || value == 0
+	})
+	return nets
 }
 
 // writer keeps its first error, and does nothing after it.

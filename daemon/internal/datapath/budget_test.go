@@ -3,6 +3,7 @@ package datapath
 import (
 	"maps"
 	"reflect"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -14,7 +15,7 @@ import (
 )
 
 // TestTablesOverBudgetFailClosed compiles random clusters into far too few
-// rows. The changes must still add up to the tables, nothing may pass that the
+// rows or addresses. The changes must still add up to the tables, nothing may pass that the
 // evaluator denies, and only those who were reported may lose anything.
 func TestTablesOverBudgetFailClosed(t *testing.T) {
 	veths := []int{1, 2, 3}
@@ -23,7 +24,8 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 		for n := range sandboxCount {
 			w.sandbox(n, false)
 		}
-		compiler, sum := compile.New(compile.Salt{}, pick(w, 8, 16, 24, 32, 48)), tables.New()
+		room := pick(w, 100, 100, 1, 5, 6, 7)
+		compiler, sum := compile.New(compile.Salt{}, pick(w, 8, 16, 24, 32, 48, 1000), room), tables.New()
 		for range 12 {
 			several(w, 2, 8, func() bool { w.change(); return true })
 			change := compiler.Update(w.state)
@@ -35,6 +37,9 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 			all := compiler.Tables()
 			if !reflect.DeepEqual(sum, all) {
 				t.Fatalf("the changes lack %+v", tables.Diff(sum, all))
+			}
+			if owned := len(slices.Collect(w.state.Addrs())); len(all.Addresses) != min(owned, room) || (owned > room) != (compiler.Unlisted() != nil) {
+				t.Fatalf("%d of %d addresses are listed in a room of %d; short are %q", len(all.Addresses), owned, room, compiler.Unlisted())
 			}
 			limited := map[string]bool{}
 			for _, key := range compiler.Refused() {
@@ -75,6 +80,9 @@ func checkClosed(t *rapid.T, state *cluster.State, all tables.Tables, sandbox *c
 			}
 			want, got := policy.Evaluate(state, query).Enforced[direction].Allowed, q.Allows(lookUp(all, ifindex, q).Enforced)
 			excused := limited[sandbox.Pod.Namespace] || peer.Pod != nil && limited["peer "+peer.Pod.Namespace]
+			if _, listed := all.Addresses[addr]; !listed && (peer.Pod != nil || peer.Node != nil) {
+				excused = true
+			}
 			if got != want && (got || !excused) {
 				t.Fatalf("%+v for %s: the tables allow it: %v, the evaluator: %v; limited: %v", q, sandbox.Pod.Key, got, want, limited)
 			}

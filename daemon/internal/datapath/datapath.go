@@ -143,6 +143,9 @@ func (d *Datapath) upgrade() error {
 // RowBudget is how many rows the rules may have, so that a whole new set fits beside them.
 func (d *Datapath) RowBudget() int { return int(d.config.MaxRows / 2) }
 
+// AddressRoom is how many addresses the tables may list.
+func (d *Datapath) AddressRoom() int { return int(d.config.MaxAddresses) }
+
 // Hooks returns the hooks in use on veths, and for the verdict.
 func (d *Datapath) Hooks() (tc, verdict Hook) { return d.veth.kind(), d.verdict.kind() }
 

@@ -81,6 +81,7 @@ func (d *Datapath) Replace(want tables.Tables) error {
 		return errors.Join(full, err)
 	}
 	maps.DeleteFunc(lean.Addresses, func(_ netip.Addr, b tables.Binding) bool { return b == tables.Binding{} })
+	maps.Copy(lean.Nets, unlistedNets(want))
 	if err := d.replace(lean); err != nil {
 		return err
 	}
@@ -109,11 +110,11 @@ func (d *Datapath) replace(want tables.Tables) error {
 // dropUnused frees the rows that are neither in force nor wanted, which a
 // failed change may have filled a map with.
 func (d *Datapath) dropUnused(have, want tables.Tables) error {
-	sets := map[tables.RuleSet]bool{}
+	sets := map[tables.RuleSet]bool{tables.UnlistedNets: true}
 	for _, e := range have.Endpoints {
 		sets[e.RuleSets[0]], sets[e.RuleSets[1]] = true, true
 	}
-	identities := map[tables.Identity]bool{tables.AnyPod: true}
+	identities := map[tables.Identity]bool{tables.AnyPod: true, tables.Unlisted: true}
 	for _, b := range have.Addresses {
 		identities[b.Identity] = true
 	}

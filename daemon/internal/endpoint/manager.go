@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -75,7 +76,7 @@ func New(config Config, src source.Source, dp *datapath.Datapath, log *slog.Logg
 		config: config, source: src, datapath: dp, store: storeIn(config.RunDir), log: log,
 		ready:    make(chan struct{}),
 		state:    cluster.NewState(),
-		compiler: compile.New(dp.Salt(), dp.RowBudget()),
+		compiler: compile.New(dp.Salt(), dp.RowBudget(), dp.AddressRoom()),
 		learning: map[string]bool{},
 		unsaved:  map[string]bool{},
 		telling:  map[string]bool{},
@@ -175,7 +176,12 @@ func (m *Manager) write(records bool) (err error) {
 			change.Endpoints = tables.DiffMap(m.written.Endpoints, want.Endpoints)
 			change.Locals = tables.DiffMap(m.written.Locals, want.Locals)
 		}
-		err = m.datapath.Apply(change)
+		if m.compiler.Tight() {
+			err = m.datapath.Vacate(change)
+		}
+		if err == nil {
+			err = m.datapath.Apply(change)
+		}
 	}
 	if m.unsure = err != nil; m.unsure {
 		err = fmt.Errorf("the kernel still has the last good policy: %w", err)
@@ -191,10 +197,14 @@ func (m *Manager) reportLimits() {
 	const (
 		tooLarge = "its namespace's rules need more rows or work than latchd's --max-rows leaves room for; it isolates its pods and allows nothing until it is changed"
 		crowded  = "its pods have too many identities; no selector accepts the further ones, and any that might deny them does"
+		unlisted = "no selector accepts those that do not fit, and any that might deny them does; raise --max-addresses"
 		listed   = 20
 	)
 	refused, namespaces := m.compiler.Refused(), m.compiler.Crowded()
 	var errs []error
+	if short := m.compiler.Unlisted(); short != nil {
+		errs = append(errs, fmt.Errorf("map addresses is full, and lacks some of %s: %s", strings.Join(short[:min(len(short), listed)], ", "), unlisted))
+	}
 	for _, namespace := range namespaces {
 		errs = append(errs, fmt.Errorf("namespace %s: %s", namespace, crowded))
 	}

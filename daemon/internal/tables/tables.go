@@ -21,6 +21,14 @@ type (
 // identity has this bit set.
 const AnyPod Identity = 1
 
+// An address for which Addresses has no room lies in one of the Nets of the rule set
+// UnlistedNets. In place of a port table, those have the identity Unlisted.
+const (
+	UnlistedNets    RuleSet  = 2
+	Unlisted        Identity = 2
+	MaxUnlistedNets          = 1 << 14
+)
+
 // Bits of a RuleSet.
 const (
 	Restricts    RuleSet = 1
