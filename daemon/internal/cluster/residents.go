@@ -59,6 +59,9 @@ func (r *Residents) Claims() iter.Seq2[*Pod, netip.Addr] {
 	}
 }
 
+// Count returns how many pods and sandboxes there are.
+func (r *Residents) Count() int { return len(r.pods) + len(r.sandboxes) }
+
 func (r *Residents) clone() *Residents {
 	return &Residents{maps.Clone(r.pods), maps.Clone(r.sandboxes), slices.Clone(r.filter), r.edits}
 }
@@ -88,7 +91,7 @@ func (s *State) house(namespace string, arrival *Pod, edit func(*Residents)) {
 		s.residents[namespace] = r
 	}
 	edit(r)
-	count := len(r.pods) + len(r.sandboxes)
+	count := r.Count()
 	switch r.edits++; {
 	case count == 0:
 		delete(s.residents, namespace)

@@ -13,7 +13,7 @@ import (
 // A full map, or a long compile, would hold up every change on the node. So a
 // namespace has a share of the rows and of the work, and all together have the
 // budget of rows. Past either, NetworkPolicies are refused: from then on they
-// isolate but allow nothing. Cluster policies, which can deny, never are.
+// isolate but allow nothing. Cluster policies, which can deny, are stripped instead.
 
 // cost is what something takes. A step is about one test of a label.
 type cost struct{ rows, steps int }
@@ -24,9 +24,11 @@ func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
 const (
 	stepsPerRule  = 4 // and for each of its peers
 	stepsPerMatch = 2
-	// Paid beforehand for a selector that the index cannot keep from later pods.
-	stepsPerLooseSelector = 2048
-	stepsPerPort          = 16
+	// A selector that the index cannot keep from later pods pays for so many tests beforehand.
+	prepaidTests = 1024
+	// So does each of a namespace's that a pod is tested against, if they take more steps than this.
+	freeSteps, freeStepsPerLabel = 256, 32
+	stepsPerPort                 = 16
 	// For Costly, a write to the kernel counts as this many steps.
 	stepsPerWrite, costlySteps = 32, 1 << 19
 	minSteps                   = 1 << 23
@@ -86,38 +88,54 @@ func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]b
 			}
 		}
 		if selected, ok := c.settle(state); ok {
-			c.rebind(state, slices.AppendSeq(selected, maps.Keys(stale)))
-			stale = map[netip.Addr]bool{}
+			for namespace := range c.unbound {
+				for _, addr := range state.Residents(namespace).Claims() {
+					selected = append(selected, addr)
+				}
+			}
+			clear(c.unbound)
+			stale = c.rebind(state, slices.AppendSeq(selected, maps.Keys(stale)))
 			for set := range c.unfilled {
 				if c.fillPeers(set); set.hasNets && !c.over[set.tenant] {
 					delete(c.unfilled, set)
 				}
 			}
 		}
-		payers, thinned := c.payers(stale)
-		if payers == nil && !thinned && len(c.unfilled) == 0 {
+		payers, eased := c.ease(state, stale, rounds)
+		if payers == nil && !eased && len(c.unfilled)+len(stale)+len(c.unbound) == 0 {
 			return
 		}
 		again := cluster.Changes{Namespaces: map[string]bool{}}
-		for _, tenant := range payers {
-			c.refuse(tenant, rounds)
-			again.Namespaces[tenant] = true
+		for _, namespace := range payers {
+			again.Namespaces[namespace] = true
 		}
 		c.assign(state, again)
 	}
 }
 
-// payers returns the namespaces that must lose policies, unless it can thin out another's identities instead.
-func (c *Compiler) payers(stale map[netip.Addr]bool) (payers []string, thinned bool) {
+// ease takes one step against what is past a limit, and what is audited always goes first.
+// It returns the namespaces that have lost policies, or whether identities will be fewer.
+func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds map[round]int) (payers []string, thinned bool) {
+	for namespace := range c.crowding {
+		thinned = c.waiting[namespace] != nil && c.blind(state, namespace, stale) || thinned
+	}
+	if clear(c.crowding); thinned {
+		return nil, true
+	}
 	for _, tenant := range slices.Collect(maps.Keys(c.over)) {
-		rows := c.spent[tenant].rows
-		if rows > c.share.rows && c.thin(func(set *ruleSet, home string) bool { return set.tenant == tenant && home != tenant }, rows/2, stale) {
-			return nil, true
+		if rows := c.spent[tenant].rows; !c.shedAudit(state, tenant, rounds) {
+			if rows > c.share.rows && c.thin(state, func(set *ruleSet, home string) bool { return set.tenant == tenant && home != tenant }, rows/2, stale) {
+				return payers, true
+			}
+			c.refuse(tenant, rounds)
 		}
 		payers = append(payers, tenant)
 	}
 	if payers != nil || c.rows <= c.budget {
 		return payers, false
+	}
+	if payer := c.heaviest(func(_ string, p part) bool { return p.audited }); c.shedAudit(state, payer, rounds) {
+		return []string{payer}, false
 	}
 	rows, all := map[string]int{}, 0
 	for tenant, spent := range c.spent {
@@ -127,13 +145,19 @@ func (c *Compiler) payers(stale map[netip.Addr]bool) (payers []string, thinned b
 	}
 	// Rows in the payer's own rule sets are not held against another.
 	payer := most(rows)
-	if c.thin(func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }, rows[payer], stale) {
+	if c.thin(state, func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }, rows[payer], stale) {
 		return nil, true
 	}
-	// Where cluster policies alone take nearly all, no tenant can mend that.
-	if all <= c.budget/8 {
+	if all > c.budget/8 {
+		c.refuse(payer, rounds)
+		return []string{payer}, false
+	}
+	// Cluster policies alone take nearly all.
+	payer = c.heaviest(func(namespace string, p part) bool { return p.Namespace == "" && c.stripped[namespace] != Closed })
+	if payer == "" || !c.overflows() {
 		return nil, false
 	}
+	c.strip(state, payer, Closed)
 	return []string{payer}, false
 }
 

@@ -33,21 +33,27 @@ type Compiler struct {
 	share        cost
 	refused      map[cluster.Key]bool
 	// These are by namespace.
-	spent     map[string]cost
-	over      map[string]bool // its share
-	merging   map[string]bool // has its policies that only isolate taken as one
-	headcount map[string]int  // of identities
-	lowered   map[string]int  // limits on that, where rows ran out
-	waiting   map[string]map[netip.Addr]bool
+	spent      map[string]cost
+	over       map[string]bool // its share
+	merging    map[string]bool // has its policies that only isolate taken as one
+	headcount  map[string]int  // of identities
+	lowered    map[string]int  // limits on that, where rows ran out
+	waiting    map[string]map[netip.Addr]bool
+	blinded    map[string]blindness
+	stripped   map[string]Strip
+	strippedAt map[string]int // so many pods here
 
 	// These belong to the update under way.
 	change                    tables.Tables
 	unfilled                  map[*ruleSet]bool
 	unsettled                 map[*selector]bool // may have come into use or gone out of it
+	unbound                   map[string]bool    // namespaces whose addresses must all be bound again
+	crowding                  map[string]bool    // namespaces that have many more unknown pods
 	reassigned, limitsChanged bool
 	tight                     bool
 	effort                    map[string]int // in steps, by namespace
 	fresh                     []*portTable   // whose rows are not in change yet
+	tested                    []*selector    // against the last pod
 	scratch                   hasher
 }
 
@@ -74,6 +80,11 @@ func New(salt Salt, budget, room int) *Compiler {
 		headcount:  map[string]int{},
 		lowered:    map[string]int{},
 		waiting:    map[string]map[netip.Addr]bool{},
+		blinded:    map[string]blindness{},
+		stripped:   map[string]Strip{},
+		strippedAt: map[string]int{},
+		unbound:    map[string]bool{},
+		crowding:   map[string]bool{},
 		effort:     map[string]int{},
 		unfilled:   map[*ruleSet]bool{},
 		unsettled:  map[*selector]bool{},
@@ -93,6 +104,8 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 		c.limitsChanged = c.limitsChanged || c.refused[key]
 		delete(c.refused, key)
 	}
+	c.unstrip(state, changes)
+	c.unblindShrunk(state)
 	if changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0 {
 		c.assign(state, changes)
 	}

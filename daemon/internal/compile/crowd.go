@@ -5,6 +5,9 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
 // Each identity costs a row in every rule set that selects it, whoever's that
@@ -26,6 +29,9 @@ func (c *Compiler) wait(namespace string, addr netip.Addr) {
 		c.waiting[namespace], c.limitsChanged = map[netip.Addr]bool{}, true
 	}
 	c.waiting[namespace][addr] = true
+	if n := len(c.waiting[namespace]); n&(n-1) == 0 {
+		c.crowding[namespace] = true
+	}
 }
 
 func (c *Compiler) stopWaiting(addr netip.Addr) {
@@ -38,8 +44,8 @@ func (c *Compiler) stopWaiting(addr netip.Addr) {
 }
 
 // thin halves the identities of the namespace whose pods take most of the rows
-// that count, if that is more than least.
-func (c *Compiler) thin(counts func(set *ruleSet, home string) bool, least int, stale map[netip.Addr]bool) bool {
+// that count, if that is more than least. Where others split them, those become blind instead.
+func (c *Compiler) thin(state *cluster.State, counts func(set *ruleSet, home string) bool, least int, stale map[netip.Addr]bool) bool {
 	rows := map[string]int{}
 	for _, set := range c.ruleSets {
 		for id := range set.peers {
@@ -52,6 +58,9 @@ func (c *Compiler) thin(counts func(set *ruleSet, home string) bool, least int, 
 	if rows[worst] <= least {
 		return false
 	}
+	if c.blind(state, worst, stale) {
+		return true
+	}
 	c.lowered[worst] = max(c.headcount[worst]/2, c.fewIdentities())
 	evicted := map[*identity]bool{}
 	for _, i := range c.identities {
@@ -59,18 +68,22 @@ func (c *Compiler) thin(counts func(set *ruleSet, home string) bool, least int, 
 			evicted[i] = true
 		}
 	}
+	c.evict(evicted, stale)
+	return true
+}
+
+// evict frees identities' rows at once, and leaves their addresses to be bound again.
+func (c *Compiler) evict(evicted map[*identity]bool, stale map[netip.Addr]bool) {
 	// Pods of other namespaces may share one. Bound anew, they have it on their own account.
 	for packed, binding := range c.bindings {
 		if evicted[c.identities[binding.Identity]] {
-			delete(c.bindings, packed)
-			stale[packed.Addr()] = true
+			c.bindings[packed], stale[packed.Addr()] = tables.Binding{Owner: binding.Owner}, true
 		}
 	}
 	for i := range evicted {
 		c.dropIdentity(i)
+		add(c.headcount, i.home, -1)
 	}
-	add(c.headcount, worst, -len(evicted))
-	return true
 }
 
 // most returns the key with the highest count, or "" if there is none.

@@ -30,11 +30,20 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 	case pod != nil:
 		i.id, i.home, owner = tables.AnyPod, pod.Namespace, pod.ID()
 		ns := state.Namespace(pod.Namespace)
+		blind, steps := c.blinded[pod.Namespace].askers, 0
+		c.tested = c.tested[:0]
 		c.index.candidates(ns, pod, func(s *selector) {
-			if s.bound && s.selects(ns, pod, party.Addr) {
+			if !s.bound {
+				return
+			}
+			c.tested, steps = append(c.tested, s), steps+s.weight
+			if blind[s] == "" && s.selects(ns, pod, party.Addr) {
 				i.selectors = append(i.selectors, s)
 			}
 		})
+		if free := freeSteps + freeStepsPerLabel*len(pod.Labels); steps > free {
+			c.chargeTests(c.tested, free)
+		}
 		for _, port := range pod.Ports {
 			if slices.ContainsFunc(i.selectors, func(s *selector) bool { return s.names(port) }) {
 				i.ports = append(i.ports, port)
@@ -65,14 +74,20 @@ func (c *Compiler) identify(state *cluster.State, party cluster.Party, i *identi
 
 // rebind points addresses at their owners' identities, writes the rows of
 // those that are new, and collects those that no address has any more.
-func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) {
+// It stops, and returns the rest, once a namespace is over its share.
+func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) (rest map[netip.Addr]bool) {
+	rest = map[netip.Addr]bool{}
 	touched := map[*identity]bool{} // true if new
 	var scratch identity
 	if len(c.change.Addresses) == 0 {
 		c.change.Addresses = make(map[netip.Addr]tables.Binding, len(addrs))
 	}
 	for _, addr := range addrs {
-		c.bind(state, addr, &scratch, touched)
+		if len(c.over) > 0 {
+			rest[addr] = true
+		} else {
+			c.bind(state, addr, &scratch, touched)
+		}
 	}
 	for namespace, addrs := range c.waiting {
 		for addr := range addrs {
@@ -92,6 +107,7 @@ func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) {
 			c.addRows(i)
 		}
 	}
+	return rest
 }
 
 func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity, touched map[*identity]bool) {

@@ -2,6 +2,7 @@ package compile
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"runtime"
 	"slices"
@@ -148,6 +149,24 @@ func TestEnormousPoliciesAreRefusedWithLittleWork(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAPolicyThatCanNeverFitIsRefusedBeforeItsTablesAreMade(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+	start(s, pod("greedy", 0, nil))
+	enormous := admit(s, "greedy", "enormous", enormousRules()...)
+	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{enormous}) || c.effort["greedy"] > c.share.steps+c.share.steps/8 {
+		t.Errorf("refused %v after %d steps", c.Refused(), c.effort["greedy"])
+	}
+}
+
+// enormousRules would need 20 million rows.
+func enormousRules() []cluster.Rule {
+	open := cluster.Rule{Action: cluster.Accept, AnyPeer: true}
+	for n := range 4500 {
+		open.Ports = append(open.Ports, tcp(10000+2*n, 10000+2*n))
+	}
+	return append([]cluster.Rule{open}, rules(4500, fromHost)...)
 }
 
 func TestLabelChurnMakesNoRowsForOthers(t *testing.T) {
@@ -321,5 +340,149 @@ func TestWhoeverFillsOthersRuleSetsPays(t *testing.T) {
 	split(s, 1000)
 	if c.Update(s); len(c.Refused()) != 0 || !slices.Equal(c.Crowded(), []string{"churn"}) || c.rows > budget {
 		t.Errorf("refused %v, crowded %v, with %d rows", c.Refused(), c.Crowded(), c.rows)
+	}
+}
+
+// splitOthers has "nosy" tell apart count pods of "churn", which "friend" admits.
+func splitOthers(s *cluster.State, count int) (nosy, friend cluster.PodID) {
+	split(s, count)
+	own := cluster.Key{Namespace: "churn", Name: "split"}
+	admit(s, "nosy", "split", s.Policy(own).Sides[cluster.Ingress].Rules...)
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{own: nil}})
+	admit(s, "friend", "from-web", fromPods(labels.Set{"app": "web"}))
+	return start(s, pod("nosy", 1, nil)), start(s, pod("friend", 2, nil))
+}
+
+func admits(c *Compiler, to cluster.PodID, from *cluster.Pod) bool {
+	return c.subjects[to].sets[cluster.Ingress].peers[c.bindings[cluster.Pack(from.Claims[0].Addr)].Identity] != 0
+}
+
+func TestWhoeverSplitsAnothersPodsBearsIt(t *testing.T) {
+	for name, limit := range map[string]struct{ budget, pods, friends int }{"identities": {defaultBudget, maxIdentities + 10, 1}, "rows": {20_000, 1000, 12}} {
+		t.Run(name, func(t *testing.T) {
+			s, c := cluster.NewState(), New(Salt{}, limit.budget, defaultRoom)
+			nosy, friend := splitOthers(s, limit.pods)
+			apart(s, "popular", limit.friends, fromPods(labels.Set{"app": "web"}))
+			peer := pod("churn", 1000, nil)
+			if c.Update(s); len(c.Crowded())+len(c.Refused()) != 0 || !admits(c, friend, peer) || admits(c, nosy, peer) || !slices.Equal(c.Blinded()["churn"], []string{"namespace nosy"}) {
+				t.Fatalf("crowded %v, refused %v, blinded %v", c.Crowded(), c.Refused(), c.Blinded())
+			}
+
+			admit(s, "friend", "from-web", fromPods(labels.Set{"bit-0": "1"}))
+			if c.Update(s); !admits(c, friend, peer) {
+				t.Error("a selector stayed blind when another namespace came to ask it")
+			}
+			for n := 10; n < limit.pods; n++ {
+				s.Apply(cluster.Update{Pods: map[cluster.Key]*cluster.Pod{pod("churn", 1000+n, nil).Key: nil}})
+			}
+			if c.Update(s); len(c.Blinded()) != 0 || !c.LimitsChanged() || !admits(c, nosy, pod("churn", 1001, nil)) {
+				t.Errorf("with room again, blinded %v", c.Blinded())
+			}
+		})
+	}
+}
+
+func audit(s *cluster.State, key cluster.Key) {
+	p := *s.Policy(key)
+	p.Audit = true
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{key: &p}})
+}
+
+func TestAnAuditedClusterPolicyAltersNoEnforcement(t *testing.T) {
+	guard := cluster.Key{Name: "guard"}
+	for name, size := range map[string]struct{ tenants, hosts int }{"past a share": {1, 400}, "past the budget": {5, 200}} {
+		s, c := cluster.NewState(), New(Salt{}, 2000, defaultRoom)
+		for n := range size.tenants {
+			start(s, pod(fmt.Sprint("db-", n), n, nil))
+			admit(s, fmt.Sprint("db-", n), "own", rules(50, fromHost)...)
+		}
+		guardAll(s, rules(size.hosts, fromHost)...)
+		audit(s, guard)
+		if c.Update(s); len(c.Refused()) != 0 || !slices.Contains(slices.Collect(maps.Values(c.Stripped())), Unaudited) || c.rows > c.budget {
+			t.Errorf("%s: refused %v, stripped %v, with %d rows", name, c.Refused(), c.Stripped(), c.rows)
+		}
+		guardAll(s, fromHost(0))
+		audit(s, guard)
+		if c.Update(s); len(c.Stripped()) != 0 || !c.LimitsChanged() {
+			t.Errorf("%s: once it had shrunk, stripped %v", name, c.Stripped())
+		}
+	}
+
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+	splitOthers(s, maxIdentities+10)
+	nosy := cluster.Key{Namespace: "nosy", Name: "split"}
+	guardAll(s, s.Policy(nosy).Sides[cluster.Ingress].Rules...)
+	audit(s, guard)
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{nosy: nil}})
+	if c.Update(s); unknownPods(c) != 0 || !slices.Equal(c.Blinded()["churn"], []string{auditedAsker}) {
+		t.Errorf("its selectors made %d pods unknown; blinded %v", unknownPods(c), c.Blinded())
+	}
+}
+
+func TestAClusterPolicyThatCannotFitClosesOnlyItsPods(t *testing.T) {
+	const budget = 1000
+	s, c := cluster.NewState(), New(Salt{}, budget, defaultRoom)
+	named := cluster.Rule{Action: cluster.Deny, AnyPeer: true, Ports: []cluster.Port{{Name: "http"}}}
+	guardAll(s, append(rules(100, fromHost), named)...)
+	modest := start(s, pod("modest", 0, nil))
+	c.Update(s)
+	before := c.RuleSets(modest)
+	var copier *cluster.Pod
+	for n := range 20 {
+		// Each pod resolves the name differently, and so has a copy of its own.
+		copier = pod("copier", 1+n, nil)
+		copier.Ports = []cluster.NamedPort{{Name: "http", Protocol: cluster.TCP, Port: uint16(8000 + n)}}
+		start(s, copier)
+	}
+	c.Update(s)
+	all, set := c.Tables(), c.RuleSets(copier.ID())[cluster.Ingress]
+	strangers := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
+	if !maps.Equal(c.Stripped(), map[string]Strip{"copier": Closed}) || c.rows > budget || c.RuleSets(modest) != before || strangers.Enforced.Admin != tables.Decide(1, tables.Deny) {
+		t.Errorf("stripped %v, with %d rows; strangers get %+v", c.Stripped(), c.rows, strangers)
+	}
+	for n := range 19 {
+		s.SetSandbox(pod("copier", 1+n, nil).String(), nil)
+	}
+	if c.Update(s); len(c.Stripped()) != 0 {
+		t.Errorf("with room again, stripped %v", c.Stripped())
+	}
+}
+
+func TestSelectorsPayForPodsThatComeLater(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+	start(s, pod("greedy", 0, nil))
+	start(s, pod("modest", 1, nil))
+	lurking := admit(s, "greedy", "lurking", rules(5000, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint("app=web,!key-", n)) })...)
+	admit(s, "modest", "many-keys", rules(5000, func(n int) cluster.Rule { return fromMatching(t, fmt.Sprint("label-", n, "=x")) })...)
+	if c.Update(s); len(c.Refused()) != 0 {
+		t.Fatalf("while they cost nothing, refused %v", c.Refused())
+	}
+	// A pod cannot make another pay by its many labels.
+	many := labels.Set{}
+	for n := range 5000 {
+		many[fmt.Sprint("label-", n)] = "x"
+	}
+	addPods(s, pod("odd", 2, many))
+	for n := range 1000 {
+		addPods(s, pod("web", 10+n, labels.Set{"app": "web"}))
+	}
+	if c.Update(s); !slices.Equal(c.Refused(), []cluster.Key{lurking}) || len(c.Tables().Addresses) != 1003 {
+		t.Errorf("refused %v, and bound %d addresses", c.Refused(), len(c.Tables().Addresses))
+	}
+}
+
+// Rows by address that were cut short would let a denied host pass for any other.
+func TestARuleSetThatWasCutShortIsCompleted(t *testing.T) {
+	for range 8 { // which rule set is cut short is chance
+		s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
+		db := start(s, pod("db", 0, nil))
+		both := *s.Policy(admit(s, "db", "both"))
+		both.Sides[cluster.Egress] = cluster.Side{Isolates: true, Rules: rules(100, fromHost)}
+		s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{both.Key: &both}})
+		large := admit(s, "db", "large", rules(130, fromHost)...)
+		c.Update(s)
+		if nets := c.subjects[db].sets[cluster.Egress].nets; !slices.Equal(c.Refused(), []cluster.Key{large}) || len(nets) != 102 {
+			t.Fatalf("refused %v, and the other direction has %d rows by address", c.Refused(), len(nets))
+		}
 	}
 }

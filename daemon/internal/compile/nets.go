@@ -39,8 +39,14 @@ func (c *Compiler) fillNets(set *ruleSet) {
 
 	anywhere := set.matching(func(r *rule) bool { return r.AnyPeer })
 	var around []mark
+	type row struct {
+		net   netip.Prefix
+		rules []int
+		marks int
+	}
+	rows, priced, steps := make([]row, 0, len(marks)), map[tables.PortTable]bool{}, 0
 	for net := range marks {
-		if set.nets[net] != 0 || c.over[set.tenant] {
+		if set.nets[net] != 0 {
 			continue
 		}
 		around = around[:0]
@@ -62,8 +68,23 @@ func (c *Compiler) fillNets(set *ruleSet) {
 			}
 		}
 		slices.Sort(rules)
-		set.nets[net] = c.acquire(set, slices.Compact(rules), set.subjectPorts)
-		write(c.change.Nets, tables.NetKey{RuleSet: set.id, Net: net}, set.nets[net])
-		c.spend(set, cost{rows: 1, steps: len(around)})
+		rules = slices.Compact(rules)
+		rows, steps = append(rows, row{net, rules, len(around)}), steps+len(around)+len(rules)
+		if id := c.tableID(set, rules, set.subjectPorts); !priced[id] {
+			priced[id], steps = true, steps+stepsPerPort*countPorts(set, rules, set.subjectPorts)
+		}
+		// What can never fit is refused for its price, before any table is made.
+		if steps > c.share.steps && set.tenant != "" {
+			c.spend(set, cost{steps: steps})
+			return
+		}
+	}
+	for _, r := range rows {
+		if c.over[set.tenant] {
+			return
+		}
+		set.nets[r.net] = c.acquire(set, r.rules, set.subjectPorts)
+		write(c.change.Nets, tables.NetKey{RuleSet: set.id, Net: r.net}, set.nets[r.net])
+		c.spend(set, cost{rows: 1, steps: r.marks})
 	}
 }

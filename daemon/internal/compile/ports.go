@@ -46,21 +46,29 @@ func resolve(port cluster.Port, destination []cluster.NamedPort) []cluster.Named
 	return found
 }
 
-// acquire returns a reference to the table for some rules and a destination's named ports.
-func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.NamedPort) tables.PortTable {
+func (c *Compiler) tableID(set *ruleSet, rules []int, destination []cluster.NamedPort) tables.PortTable {
 	h := c.hasher("ports")
 	h.number(uint64(set.id))
 	h.namedPorts(destination)
 	for _, i := range rules {
 		h.number(uint64(i))
 	}
-	id := tables.PortTable(h.sum())
+	return tables.PortTable(h.sum())
+}
+
+func countPorts(set *ruleSet, rules []int, destination []cluster.NamedPort) (n int) {
+	for _, i := range rules {
+		n += len(set.rules[i].Ports) * (1 + len(destination)/8)
+	}
+	return n
+}
+
+// acquire returns a reference to the table for some rules and a destination's named ports.
+func (c *Compiler) acquire(set *ruleSet, rules []int, destination []cluster.NamedPort) tables.PortTable {
+	id := c.tableID(set, rules, destination)
 	table := c.portTables[id]
 	if table == nil {
-		table = &portTable{rows: portRows(id, set, rules, destination), set: set, rules: len(rules)}
-		for _, i := range rules {
-			table.ports += len(set.rules[i].Ports) * (1 + len(destination)/8)
-		}
+		table = &portTable{rows: portRows(id, set, rules, destination), set: set, rules: len(rules), ports: countPorts(set, rules, destination)}
 		c.portTables[id] = table
 		c.spend(set, cost{len(table.rows), stepsPerPort * table.ports})
 		c.fresh = append(c.fresh, table)
@@ -101,7 +109,7 @@ func (c *Compiler) writeFresh() {
 
 func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []cluster.NamedPort) []portRow {
 	base := tables.EmptyRow
-	var spans []span
+	spans := make([]span, 0, countPorts(set, rules, nil))
 	for _, i := range rules {
 		r := &set.rules[i]
 		if r.AnyPort {
@@ -120,11 +128,12 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []clus
 		}
 	}
 
-	var rows []portRow
+	flat := flatten(spans, base)
+	rows := make([]portRow, 0, 1+len(flat)/2)
 	if base != tables.EmptyRow {
 		rows = append(rows, portRow{tables.PortKey{Table: id}, base})
 	}
-	for _, s := range flatten(spans, base) {
+	for _, s := range flat {
 		for s.row != base && s.start < s.end {
 			// The largest aligned block that starts here and fits.
 			free := min(bits.TrailingZeros32(s.start), bits.Len32(s.end-s.start)-1)
@@ -138,7 +147,7 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []clus
 
 // flatten settles overlaps: it returns disjoint spans, each with the merged rows over it.
 func flatten(spans []span, base tables.Row) []span {
-	var edges []uint32
+	edges := make([]uint32, 0, 2*len(spans))
 	for _, s := range spans {
 		edges = append(edges, s.start, s.end)
 	}
@@ -164,7 +173,7 @@ func flatten(spans []span, base tables.Row) []span {
 		tree[i] = tree[i].Merge(tree[i/2])
 	}
 	rows := tree[n:]
-	var flat []span
+	flat := make([]span, 0, n)
 	for i := 1; i < len(edges); i++ {
 		if last := len(flat) - 1; last >= 0 && flat[last].row == rows[i-1] {
 			flat[last].end = edges[i]

@@ -59,6 +59,13 @@ func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies [
 			continue
 		}
 		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), c.refused[policy.Key]}
+		if strip := c.stripped[pod.Namespace]; strip != 0 && policy.Namespace == "" {
+			if p.audited {
+				continue
+			} else if strip == Closed {
+				p = c.closed(policy, direction)
+			}
+		}
 		if policy.Namespace != "" && c.merging[pod.Namespace] && (p.refused || len(side.Rules) == 0) {
 			// All that only isolate become one, so that their pods share a rule set.
 			view := &merged[0]

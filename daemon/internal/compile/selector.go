@@ -32,6 +32,7 @@ type selector struct {
 	namespaces []string
 	weight     int    // the steps that one test takes
 	steps      int    // that finding its pods took
+	prepaid    bool   // steps has tests of later pods too
 	payer      string // the namespace that those count against
 }
 
@@ -77,6 +78,7 @@ func (c *Compiler) ask(set *ruleSet, rule int, q question) {
 	}
 	if s.users[set] == nil {
 		set.selectors = append(set.selectors, s)
+		c.unblind(s)
 	}
 	s.users[set] = append(s.users[set], rule)
 }
@@ -102,6 +104,27 @@ func size(s labels.Selector) (n int) {
 	return n
 }
 
+func (c *Compiler) prepay(s *selector) {
+	if !s.prepaid {
+		price := prepaidTests * max(s.weight, 2)
+		s.steps, s.prepaid = s.steps+price, true
+		c.charge(s.payer, cost{steps: price})
+	}
+}
+
+// chargeTests makes those pay whose selectors the index brought up in numbers for one pod.
+func (c *Compiler) chargeTests(tested []*selector, free int) {
+	steps := map[string]int{}
+	for _, s := range tested {
+		steps[s.payer] += s.weight
+	}
+	for _, s := range tested {
+		if steps[s.payer] > free {
+			c.prepay(s)
+		}
+	}
+}
+
 // settle returns the addresses that answer a selector which has come into
 // use or gone out of it. It gives up if that takes a namespace past its share.
 func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
@@ -115,12 +138,10 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 			flipped = append(flipped, s)
 		}
 		if used && !s.bound {
-			price := 0
-			if s.loose() {
-				price = stepsPerLooseSelector
+			c.charge(s.payer, cost{steps: -s.steps})
+			if s.steps, s.prepaid = 0, false; s.loose() {
+				c.prepay(s)
 			}
-			c.charge(s.payer, cost{steps: price - s.steps})
-			s.steps = price
 		}
 	}
 	if found = c.search(state, flipped); len(c.over) > 0 {
@@ -129,6 +150,7 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 	for s := range c.unsettled {
 		if s.bound = len(s.users) > 0; !s.bound {
 			delete(c.selectors, s.id)
+			c.unblind(s)
 		}
 	}
 	c.unsettled = map[*selector]bool{}

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -48,6 +49,14 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 			for _, namespace := range compiler.Crowded() {
 				limited["peer "+namespace] = true
 			}
+			for namespace, askers := range compiler.Blinded() {
+				for _, asker := range strings.Fields(strings.Join(askers, " ")) {
+					limited[asker+" blind to "+namespace] = true
+				}
+			}
+			for namespace, strip := range compiler.Stripped() {
+				limited[namespace] = limited[namespace] || strip == compile.Closed
+			}
 			p := probe{pick(w, protocols...), pick(w, portNumbers...)}
 			for n, ifindex := range veths {
 				if sandbox := w.sandboxes[sandboxID(n)]; sandbox != nil {
@@ -79,7 +88,7 @@ func checkClosed(t *rapid.T, state *cluster.State, all tables.Tables, sandbox *c
 				q.Relation = Self
 			}
 			want, got := policy.Evaluate(state, query).Enforced[direction].Allowed, q.Allows(lookUp(all, ifindex, q).Enforced)
-			excused := limited[sandbox.Pod.Namespace] || peer.Pod != nil && limited["peer "+peer.Pod.Namespace]
+			excused := limited[sandbox.Pod.Namespace] || peer.Pod != nil && (limited["peer "+peer.Pod.Namespace] || limited[sandbox.Pod.Namespace+" blind to "+peer.Pod.Namespace])
 			if _, listed := all.Addresses[addr]; !listed && (peer.Pod != nil || peer.Node != nil) {
 				excused = true
 			}

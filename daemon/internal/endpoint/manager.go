@@ -10,7 +10,6 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -190,39 +189,6 @@ func (m *Manager) write(records bool) (err error) {
 	}
 	m.note("policy", err)
 	return err
-}
-
-// reportLimits tells the operator and the tenant of what does not fit.
-func (m *Manager) reportLimits() {
-	const (
-		tooLarge = "its namespace's rules need more rows or work than latchd's --max-rows leaves room for; it isolates its pods and allows nothing until it is changed"
-		crowded  = "its pods have too many identities; no selector accepts the further ones, and any that might deny them does"
-		unlisted = "no selector accepts those that do not fit, and any that might deny them does; raise --max-addresses"
-		listed   = 20
-	)
-	refused, namespaces := m.compiler.Refused(), m.compiler.Crowded()
-	var errs []error
-	if short := m.compiler.Unlisted(); short != nil {
-		errs = append(errs, fmt.Errorf("map addresses is full, and lacks some of %s: %s", strings.Join(short[:min(len(short), listed)], ", "), unlisted))
-	}
-	for _, namespace := range namespaces {
-		errs = append(errs, fmt.Errorf("namespace %s: %s", namespace, crowded))
-	}
-	reported := m.refused
-	m.refused = map[*cluster.Policy]bool{}
-	for i, key := range refused {
-		policy := m.state.Policy(key)
-		if m.refused[policy] = true; !reported[policy] {
-			m.source.Warn(policy, tooLarge)
-		}
-		if i < listed {
-			errs = append(errs, fmt.Errorf("NetworkPolicy %s: %s", key, tooLarge))
-		}
-	}
-	if len(refused) > listed {
-		errs = append(errs, fmt.Errorf("and so for %d more", len(refused)-listed))
-	}
-	m.note("limits", errors.Join(errs...))
 }
 
 // interfaces adds to t the tables that depend on veths.

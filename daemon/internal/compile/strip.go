@@ -1,0 +1,102 @@
+package compile
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+)
+
+// Strip is how much of the cluster policies a namespace's pods have lost for lack of room.
+type Strip uint8
+
+// Unaudited pods are without the audited ones. For Closed pods, too, the others
+// accept nothing, and deny everything in each direction where they can deny or pass.
+const (
+	Unaudited Strip = 1 + iota
+	Closed
+)
+
+// Stripped returns the namespaces that have lost any.
+func (c *Compiler) Stripped() map[string]Strip { return maps.Clone(c.stripped) }
+
+// unstrip has namespaces try again if what they lacked room for may have changed.
+func (c *Compiler) unstrip(state *cluster.State, changes cluster.Changes) {
+	for namespace, strip := range c.stripped {
+		again := changes.Sandboxes && podsHere(state, namespace) < c.strippedAt[namespace]
+		for key := range changes.Policies {
+			again = again || key.Namespace == "" || key.Namespace == namespace && strip == Unaudited
+		}
+		if again {
+			delete(c.stripped, namespace)
+			delete(c.strippedAt, namespace)
+			changes.Namespaces[namespace], c.limitsChanged = true, true
+		}
+	}
+}
+
+func podsHere(state *cluster.State, namespace string) (n int) {
+	for id := range presentPods(state) {
+		if id.Namespace == namespace {
+			n++
+		}
+	}
+	return n
+}
+
+func (c *Compiler) strip(state *cluster.State, namespace string, strip Strip) {
+	c.stripped[namespace], c.strippedAt[namespace] = strip, podsHere(state, namespace)
+	c.limitsChanged = true
+}
+
+// closed returns what is left of a cluster policy for Closed pods.
+func (c *Compiler) closed(p *cluster.Policy, direction cluster.Direction) part {
+	left := &cluster.Policy{Key: p.Key, Tier: p.Tier}
+	if slices.ContainsFunc(p.Sides[direction].Rules, func(r cluster.Rule) bool { return r.Action != cluster.Accept }) {
+		left.Sides[direction].Rules = []cluster.Rule{{Name: "*", Action: cluster.Deny, AnyPeer: true, AnyPort: true}}
+	}
+	return part{Policy: left, digest: new(c.digest(left, direction))}
+}
+
+// heaviest returns the namespace with most rows in the rule sets that have a part which counts.
+func (c *Compiler) heaviest(counts func(namespace string, p part) bool) string {
+	rows := map[string]int{}
+	for id, s := range c.subjects {
+		for _, set := range s.sets {
+			if slices.ContainsFunc(set.parts, func(p part) bool { return !p.refused && p.steps > 0 && counts(id.Namespace, p) }) {
+				rows[id.Namespace] += set.cost.rows / set.subjects
+			}
+		}
+	}
+	return most(rows)
+}
+
+// shedAudit takes some audited policies from a namespace's pods: its own or the
+// cluster's, whichever are larger. It reports whether there were any.
+func (c *Compiler) shedAudit(state *cluster.State, namespace string, rounds map[round]int) bool {
+	steps := map[string]int{}
+	for id, s := range c.subjects {
+		for _, set := range s.sets {
+			for _, p := range set.parts {
+				if id.Namespace == namespace && p.audited && !p.refused {
+					steps[p.Namespace] += p.steps
+				}
+			}
+		}
+	}
+	if steps[""] > steps[namespace] {
+		c.strip(state, namespace, Unaudited)
+	} else if steps[namespace] > 0 {
+		c.refuse(namespace, rounds)
+	}
+	return steps[""]+steps[namespace] > 0
+}
+
+// overflows reports whether one of the tables has more rows than the budget, so that the next change may not fit.
+func (c *Compiler) overflows() bool {
+	var peers, nets int
+	for _, set := range c.ruleSets {
+		peers, nets = peers+len(set.peers), nets+len(set.nets)
+	}
+	return max(peers, nets, c.rows-peers-nets) > c.budget
+}
