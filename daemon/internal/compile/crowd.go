@@ -75,10 +75,10 @@ func (c *Compiler) thin(state *cluster.State, counts func(set *ruleSet, home str
 // evict frees identities' rows at once, and leaves their addresses to be bound again.
 func (c *Compiler) evict(evicted map[*identity]bool, stale map[netip.Addr]bool) {
 	// Pods of other namespaces may share one. Bound anew, they have it on their own account.
-	for packed, binding := range c.bindings {
-		if evicted[c.identities[binding.Identity]] {
-			c.bindings[packed], stale[packed.Addr()] = tables.Binding{Owner: binding.Owner}, true
-		}
+	for _, addr := range c.boundTo(evicted) {
+		before := c.bindings[cluster.Pack(addr)]
+		c.setBinding(addr, before, tables.Binding{Owner: before.Owner})
+		stale[addr] = true
 	}
 	for i := range evicted {
 		c.dropIdentity(i)

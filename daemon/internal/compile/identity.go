@@ -146,15 +146,30 @@ func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity
 		add(c.headcount, i.home, 1)
 	}
 
-	if now == before {
-		return
+	if now != before {
+		c.setBinding(addr, before, now)
 	}
+}
+
+func (c *Compiler) setBinding(addr netip.Addr, before, now tables.Binding) {
 	c.change.Addresses[addr] = now
-	if now.Identity == 0 {
+	if now == (tables.Binding{}) {
 		delete(c.bindings, cluster.Pack(addr))
 	} else {
 		c.bindings[cluster.Pack(addr)] = now
 	}
+}
+
+func (c *Compiler) boundTo(identities map[*identity]bool) (addrs []netip.Addr) {
+	if len(identities) == 0 {
+		return nil
+	}
+	for packed, binding := range c.bindings {
+		if identities[c.identities[binding.Identity]] {
+			addrs = append(addrs, packed.Addr())
+		}
+	}
+	return addrs
 }
 
 func (c *Compiler) dropIdentity(i *identity) {

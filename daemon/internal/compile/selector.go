@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -132,9 +133,13 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 		return nil, len(c.over) == 0
 	}
 	var flipped []*selector
+	obsolete := map[*identity]bool{}
 	for s := range c.unsettled {
 		used := len(s.users) > 0
-		if used != s.bound {
+		// To search again for one that goes is needless if it selects none, and may be slow if it has prepaid.
+		if !used && (s.prepaid || len(s.identities) == 0) {
+			maps.Copy(obsolete, s.identities)
+		} else if used != s.bound {
 			flipped = append(flipped, s)
 		}
 		if used && !s.bound {
@@ -147,6 +152,7 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 	if found = c.search(state, flipped); len(c.over) > 0 {
 		return nil, false
 	}
+	found = append(found, c.boundTo(obsolete)...)
 	for s := range c.unsettled {
 		if s.bound = len(s.users) > 0; !s.bound {
 			delete(c.selectors, s.id)
