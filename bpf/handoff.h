@@ -23,8 +23,12 @@ static __always_inline __u32 fingerprint(const struct packet *p)
 
 static __always_inline void fill(struct origin *origin, const struct visit *v)
 {
-	*origin = (struct origin){.seen = v->now, .key = v->key, .ifindex = v->ifindex};
+	// Field by field: a literal would be built on the stack, of which older kernels have none to spare.
+	origin->seen = v->now;
+	origin->key = v->key;
+	origin->ifindex = v->ifindex;
 	origin->fingerprint = fingerprint(&v->packet);
+	origin->pad = 0;
 }
 
 // leave_slot returns a tag. Each CPU has a ring of slots, so writers never meet.
@@ -76,13 +80,19 @@ static __always_inline bool same_source(const struct origin *origin, const struc
 static __always_inline bool leave_note(const struct visit *v, __u32 slot)
 {
 	struct note *note = note_of(&v->packet);
-	if (!note || !slot || v->packet.protocol != IPPROTO_TCP || v->flags & ENDPOINT_ROUTES || !v->state->open_seats)
+	// Until the seats open, the verdict may be an earlier release's, which reads no notes.
+	if (!note || v->packet.protocol != IPPROTO_TCP || !v->state->open_seats)
 		return false;
-	bool free = claim(&note->claims) && (!note->slot || same_source(&note->origin, &v->packet) ||
-					     older_than(v, note->origin.seen, HANDOFF_SECONDS * v->state->hz));
+	// The latest packet from a source wins, wherever it is noted.
+	if (same_source(&note->origin, &v->packet))
+		note->slot = 0;
+	if (!slot || v->flags & ENDPOINT_ROUTES)
+		return false;
+	bool free = claim(&note->claims) && (!note->slot || older_than(v, note->origin.seen, HANDOFF_SECONDS * v->state->hz));
 	if (free) {
-		note->slot = slot;
 		fill(&note->origin, v);
+		barrier();
+		note->slot = slot;
 	}
 	release(&note->claims);
 	return free;
@@ -91,7 +101,7 @@ static __always_inline bool leave_note(const struct visit *v, __u32 slot)
 static __always_inline void discard_note(const struct packet *p, __u32 slot)
 {
 	struct note *note = note_of(p);
-	if (note && note->slot == slot)
+	if (note && note->slot == slot && note->origin.key.local_port == p->sport)
 		note->slot = 0;
 }
 

@@ -192,24 +192,23 @@ static __always_inline bool is_current(const struct visit *v, const struct flow 
 
 // A SYN is always judged, and a DNS answer may have to go to the daemon. Other packets need no more
 // than their flow: its key has the pod's address, which was checked when the pod first sent from it.
-static __always_inline bool needs_examining(const struct visit *v)
+static __always_inline bool needs_examining(const struct visit *v, enum direction way)
 {
-	return v->packet.flags == SYN || (v->way == INGRESS && v->packet.sport == DNS_PORT);
+	return v->packet.flags == SYN || (way == INGRESS && v->packet.sport == DNS_PORT);
 }
 
-// routine passes nearly every packet: TCP and UDP in mid-course. Its visit is its own, and
-// no call sees it, so the compiler keeps it in registers. A seated flow needs no call at all.
+// routine passes TCP in mid-course. Its visit is its own, and no call sees it,
+// so the compiler keeps it in registers. A seated flow needs no call at all.
 static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direction way)
 {
-	struct visit v = {.way = way, .ifindex = skb->ifindex};
-	if (!parse_usual(skb, ipv4, &v.packet) || v.packet.flags & (FIN | SYN | RST) || needs_examining(&v))
+	struct visit v = {};
+	if (!parse_usual(skb, ipv4, &v.packet) || v.packet.protocol != IPPROTO_TCP ||
+	    v.packet.flags & (FIN | SYN | RST) || needs_examining(&v, way))
 		return false;
-	key_for(&v.key, v.ifindex, &v.packet, way);
-	struct flow *flow = seated(&v.key);
-	if (!flow) {
-		struct flow_key key = v.key;
-		flow = lookup(&answered, CURRENT, &key);
-	}
+	struct flow_key key;
+	key_for(&key, skb->ifindex, &v.packet, way);
+	barrier(); // or the addresses would be kept twice
+	struct flow *flow = seated(&key) ?: lookup(&answered, CURRENT, &key);
 	if (!begin(&v) || !is_current(&v, flow) || !is_live(flow))
 		return false;
 	touch(&v, flow, way);
@@ -218,17 +217,26 @@ static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direc
 	return true;
 }
 
-// opens_or_closes passes the rest of a seated connection's handshake, and its close.
-static __always_inline bool opens_or_closes(const struct visit *v, enum direction way)
+// established passes the other packets that need no more than their flow.
+static __always_inline bool established(const struct visit *v, enum direction way)
 {
-	if (v->packet.protocol != IPPROTO_TCP || needs_examining(v))
+	__u8 flags = v->packet.flags;
+	if (needs_examining(v, way))
 		return false;
+	bool ordinary = !(flags & (FIN | SYN | RST));
 	struct found found = {seated(&v->key), SEATED};
+	if (!found.flow && ordinary)
+		found = (struct found){lookup(&answered, CURRENT, &v->key), ANSWERED};
 	struct flow *flow = found.flow;
 	if (!is_current(v, flow))
 		return false;
+	if (ordinary && is_live(flow)) {
+		touch(v, flow, way);
+		return true;
+	}
+	// The rest of a seated connection's handshake, and its close.
 	bool checked = way == INGRESS || flow->question.direction == EGRESS || flow->sent[EGRESS];
-	if (!checked || (v->packet.flags & SYN && flow->stage != STAGE_HANDSHAKE))
+	if (v->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
 	barrier();
 	if (!seated(&v->key))
@@ -256,7 +264,7 @@ static __always_inline bool examine(struct __sk_buff *skb, struct visit *v, enum
 	return passed;
 }
 
-// Inline, an old verifier would check these again for each way out of opens_or_closes.
+// Inline, an old verifier would check these again for each way out of established.
 static __noinline bool examine_leaving(struct __sk_buff *skb, struct visit *v)
 {
 	return examine(skb, v, EGRESS);
@@ -282,7 +290,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	if (ip && !parse_usual(skb, ipv4, &v->packet))
 		parse_tc(skb, NULL, ipv4, &v->packet);
 	key_for(&v->key, skb->ifindex, &v->packet, way);
-	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && opens_or_closes(v, way)) {
+	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(v, way)) {
 		if (way == EGRESS)
 			tag_known(skb, v);
 		return true;

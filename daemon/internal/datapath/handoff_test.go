@@ -5,18 +5,26 @@ package datapath
 import (
 	"net/netip"
 	"testing"
+
+	"github.com/latch-policy/latch/daemon/internal/tables"
 )
 
-// A test run carries no tag from one program to the next, as if a classifier had erased it.
-func TestQueuedSYNsWithoutTagsOpenTheFlowsThatWereDialled(t *testing.T) {
-	config, ifindex := withSeats(t), mustVeths(t, 1)[0]
+// untagged returns a node with one routed pod, which may send anywhere. A test run
+// carries no tag from one program to the next, as if a classifier had erased it.
+func untagged(t *testing.T, ifindex int) *Datapath {
+	config := withSeats(t)
 	config.VerdictHook = XtBPF
-	d := mustOpen(t, config)
-	routed := admitting(ifindex, 0)
+	d, routed := mustOpen(t, config), admitting(ifindex, 0)
 	e := routed.Endpoints[ifindex]
 	e.Bridge = [6]byte{}
 	routed.Endpoints[ifindex] = e
 	must(t, d.Apply(routed))
+	return d
+}
+
+func TestQueuedSYNsWithoutTagsOpenTheFlowsThatWereDialled(t *testing.T) {
+	ifindex := mustVeths(t, 1)[0]
+	d := untagged(t, ifindex)
 	dial := func(port uint16, service string) conversation {
 		c := friendly(t, d, ifindex, port)
 		c.remote = netip.MustParseAddrPort(service)
@@ -37,6 +45,26 @@ func TestQueuedSYNsWithoutTagsOpenTheFlowsThatWereDialled(t *testing.T) {
 		}
 		if q, _ := d.Question(c.tuple()); q.Peer != backend.Addr() || q.Port != backend.Port() || !c.send(in, syn|ack) {
 			t.Errorf("%v was judged as %+v, or lost its answer", c.tuple(), q)
+		}
+	}
+}
+
+func TestWhatAPodForwardsWithoutTagsMeetsItsOwnPolicy(t *testing.T) {
+	veths := mustVeths(t, 2)
+	client, router := veths[0], veths[1]
+	d := untagged(t, client)
+	const denying = 1001
+	must(t, d.Apply(tables.Tables{Endpoints: map[int]tables.Endpoint{
+		router: {RuleSets: [2]tables.RuleSet{denying, denying}, Owner: 16, Pod: router, Routes: true},
+	}}))
+	for _, hop := range []struct {
+		ifindex int
+		want    bool
+	}{{client, true}, {router, false}, {client, true}} {
+		c := friendly(t, d, hop.ifindex, 40000)
+		passed := c.send(out, syn) && passes(t, d, bpfProgLatchMatchNew, hop.ifindex, elsewhere, c.frame(c.local, c.remote, syn))
+		if passed != hop.want {
+			t.Errorf("from interface %d the SYN passed: %v, want %v", hop.ifindex, passed, hop.want)
 		}
 	}
 }
