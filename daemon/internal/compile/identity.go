@@ -81,6 +81,7 @@ func (c *Compiler) rebind(state *cluster.State, addrs []netip.Addr) (rest map[ne
 	var scratch identity
 	if len(c.change.Addresses) == 0 {
 		c.change.Addresses = make(map[netip.Addr]tables.Binding, len(addrs))
+		c.change.Former = make([]tables.Former, 0, len(addrs))
 	}
 	for _, addr := range addrs {
 		if len(c.over) > 0 {
@@ -152,7 +153,9 @@ func (c *Compiler) bind(state *cluster.State, addr netip.Addr, scratch *identity
 }
 
 func (c *Compiler) setBinding(addr netip.Addr, before, now tables.Binding) {
-	c.change.Addresses[addr] = now
+	if c.change.Addresses[addr] = now; len(c.change.Addresses) > len(c.change.Former) {
+		c.change.Former = append(c.change.Former, tables.Former{Addr: addr, Binding: before})
+	}
 	if now == (tables.Binding{}) {
 		delete(c.bindings, cluster.Pack(addr))
 	} else {

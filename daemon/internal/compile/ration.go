@@ -79,6 +79,7 @@ func (c *Compiler) rationAddresses(state *cluster.State, changed map[netip.Addr]
 	}
 	c.limitsChanged = c.limitsChanged || r.unlisted > 0
 	fill := r.listed
+	c.change.Former = nil // not all bindings are in force
 	maps.DeleteFunc(c.change.Addresses, func(addr netip.Addr, _ tables.Binding) bool {
 		g := r.groupOf[cluster.Pack(addr)]
 		return g == nil || !g.listed[cluster.Pack(addr)]

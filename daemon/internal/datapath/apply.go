@@ -27,7 +27,7 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	put(&w, bpfMapPeers, change.Peers, encodePeerKey, encodePortTable)
 	put(&w, bpfMapNets, change.Nets, encodeNetKey, encodePortTable)
 	put(&w, bpfMapNames, change.Names, encodeNameKey, encodeNameTables)
-	w.stageAddresses(change.Addresses)
+	w.stageAddresses(change)
 	for ifindex, endpoint := range change.Endpoints {
 		w.stageEndpoint(uint32(ifindex), endpoint)
 	}
@@ -138,35 +138,24 @@ func drop[K, V comparable, RawK any](w *writer, name string, change map[K]V, key
 	b.flush()
 }
 
-// From this many addresses, to read the whole map is quicker than to look each up.
-const manyAddresses = 1 << 14
-
-func (w *writer) stageAddresses(change map[netip.Addr]tables.Binding) {
-	m, b := w.maps[bpfMapAddresses], batch[bpfAddr, bpfAddress]{w: w, name: bpfMapAddresses}
-	var known map[bpfAddr]tables.Binding
-	if len(change) >= manyAddresses && w.err == nil {
-		known = make(map[bpfAddr]tables.Binding, len(change))
-		w.check(bpfMapAddresses, each(m, func(key *bpfAddr, old *bpfAddress) {
-			if _, changes := change[key.decode()]; changes {
-				known[*key] = old.at(w.epoch)
-			}
-		}))
+func (w *writer) stageAddresses(change tables.Tables) {
+	b := batch[bpfAddr, bpfAddress]{w: w, name: bpfMapAddresses}
+	stage := func(addr netip.Addr, before tables.Binding, there bool) {
+		if now := change.Addresses[addr]; there || now != (tables.Binding{}) {
+			b.add(encodeAddr(addr), bpfAddress{Since: w.epoch + 1, Now: encodeBinding(now), Before: encodeBinding(before)})
+		}
 	}
-	for addr, now := range change {
-		if w.err != nil {
-			return
+	for _, former := range change.Former {
+		stage(former.Addr, former.Binding, former.Binding != tables.Binding{})
+	}
+	for addr := range change.Addresses {
+		if change.Former != nil || w.err != nil {
+			break
 		}
-		key := encodeAddr(addr)
-		before, there := known[key]
-		if known == nil {
-			var old bpfAddress
-			err := m.Lookup(&key, &old)
-			w.check(bpfMapAddresses, err)
-			before, there = old.at(w.epoch), err == nil
-		}
-		if there || now != (tables.Binding{}) {
-			b.add(key, bpfAddress{Since: w.epoch + 1, Now: encodeBinding(now), Before: encodeBinding(before)})
-		}
+		var old bpfAddress
+		err := w.maps[bpfMapAddresses].Lookup(new(encodeAddr(addr)), &old)
+		w.check(bpfMapAddresses, err)
+		stage(addr, old.at(w.epoch), err == nil)
 	}
 	b.flush()
 }

@@ -85,6 +85,7 @@ func TestTrafficOnWhichTwoPoliciesAgreeSeesNoChange(t *testing.T) {
 }
 
 func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
+	const manyAddresses = 1 << 14
 	config := testConfig(t)
 	config.MaxAddresses = 2 * manyAddresses
 	d, ifindex := mustOpen(t, config), mustVeths(t, 1)[0]

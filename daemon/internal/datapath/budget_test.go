@@ -30,6 +30,11 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 		for range 12 {
 			several(w, 2, 8, func() bool { w.change(); return true })
 			change := compiler.Update(w.state)
+			for _, former := range change.Former {
+				if _, changes := change.Addresses[former.Addr]; !changes || former.Binding != sum.Addresses[former.Addr] || len(change.Former) != len(change.Addresses) {
+					t.Fatalf("a change of %+v replaces %+v, but in force is %+v", change.Addresses, change.Former, sum.Addresses)
+				}
+			}
 			addUp(t, sum.Ports, change.Ports)
 			addUp(t, sum.Peers, change.Peers)
 			addUp(t, sum.Nets, change.Nets)

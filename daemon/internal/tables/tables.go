@@ -151,6 +151,14 @@ type Tables struct {
 	Addresses map[netip.Addr]Binding
 	Endpoints map[int]Endpoint // by interface index
 	Locals    map[netip.Addr]Local
+	// Former, unless nil, has what is in force for each of a change's Addresses. It saves reading them.
+	Former []Former
+}
+
+// Former is an address with the binding that a change replaces, if any.
+type Former struct {
+	Addr netip.Addr
+	Binding
 }
 
 // New returns empty tables.
