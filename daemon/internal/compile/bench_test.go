@@ -28,8 +28,15 @@ func BenchmarkNewRuleSet(b *testing.B) {
 		addPods(s, pod("web", 1+n, labels.Set{"app": fmt.Sprint(n)}))
 	}
 	start(s, pod("db", 0, nil))
-	for n := 0; b.Loop(); n++ {
-		admit(s, "db", "own", fromHost(n))
+	canary := *s.Policy(admit(s, "db", "canary", fromHost(0)))
+	canary.Subject.Pods = labels.Set{"track": "canary"}.AsSelector()
+	s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{canary.Key: &canary}})
+	for b.Loop() {
+		b.StopTimer()
+		s.SetSandbox("db/pod-2000", nil)
+		c.Update(s)
+		b.StartTimer()
+		start(s, pod("db", 2000, labels.Set{"track": "canary"}))
 		c.Update(s)
 	}
 }
