@@ -65,7 +65,7 @@ func TestAFullMap(t *testing.T) {
 
 func TestAClusterPolicyThatWouldFillATable(t *testing.T) {
 	r := newRig(t, "--max-rows=200")
-	guarded, port := r.AddPod(lab.Spec("big/guarded")), lab.UDP(7003)
+	guarded, port := r.AddPod(lab.Spec("large/wide")), lab.UDP(7003)
 	guard := func(rules int) {
 		var egress []string
 		for n := range rules {
@@ -76,16 +76,16 @@ func TestAClusterPolicyThatWouldFillATable(t *testing.T) {
 			egress = append(egress, "{action: Deny, to: [{networks: ["+strings.Join(networks, ", ")+"]}]}")
 		}
 		r.lab.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1,
-			subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: big}}}, egress: [`+strings.Join(egress, ", ")+"]"))
+			subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: large}}}, egress: [`+strings.Join(egress, ", ")+"]"))
 	}
 	guard(10)
-	r.awaitProblem("namespace big: for lack of room under --max-rows")
+	r.awaitProblem("namespace large: for lack of room under --max-rows")
 	late := r.AddPod(spec("server-late"))
 	lab.Expect(t, lab.Deny(guarded, r.stranger, port), lab.Allow(r.stranger, guarded, port), lab.Allow(r.client, late, port), lab.Deny(r.stranger, late, port))
 
 	guard(1)
 	lab.Expect(t, lab.Allow(guarded, r.stranger, port))
-	r.expectRecovery("guarded", "server-late")
+	r.expectRecovery("server-late", "wide")
 }
 
 func (r *rig) pinnedMap(name string) (m *ebpf.Map, path string) {

@@ -134,7 +134,7 @@ func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds 
 	if payers != nil || c.rows <= c.budget {
 		return payers, false
 	}
-	if payer := c.heaviest(func(_ string, p part) bool { return p.audited }); c.shedAudit(state, payer, rounds) {
+	if payer := c.heaviest(func(_ string, _ *ruleSet, p part) bool { return p.audited }); c.shedAudit(state, payer, rounds) {
 		return []string{payer}, false
 	}
 	rows, all := map[string]int{}, 0
@@ -148,16 +148,19 @@ func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds 
 	if c.thin(state, func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }, rows[payer], stale) {
 		return nil, true
 	}
-	if all > c.budget/8 {
-		c.refuse(payer, rounds)
-		return []string{payer}, false
+	if c.overflows(func(set *ruleSet) bool { return set.tenant == "" }) {
+		if namespace := c.heaviest(func(namespace string, set *ruleSet, _ part) bool {
+			return set.tenant == "" && c.stripped[namespace] != Closed
+		}); namespace != "" {
+			c.strip(state, namespace, Closed)
+			return []string{namespace}, false
+		}
 	}
-	// Cluster policies alone take nearly all.
-	payer = c.heaviest(func(namespace string, p part) bool { return p.Namespace == "" && c.stripped[namespace] != Closed })
-	if payer == "" || !c.overflows() {
+	// Where cluster policies alone take nearly all, a tenant pays only to keep a table from filling.
+	if payer == "" || c.rows-all > c.budget-c.budget/8 && !c.overflows(func(*ruleSet) bool { return true }) {
 		return nil, false
 	}
-	c.strip(state, payer, Closed)
+	c.refuse(payer, rounds)
 	return []string{payer}, false
 }
 

@@ -59,11 +59,11 @@ func (c *Compiler) closed(p *cluster.Policy, direction cluster.Direction) part {
 }
 
 // heaviest returns the namespace with most rows in the rule sets that have a part which counts.
-func (c *Compiler) heaviest(counts func(namespace string, p part) bool) string {
+func (c *Compiler) heaviest(counts func(namespace string, set *ruleSet, p part) bool) string {
 	rows := map[string]int{}
 	for id, s := range c.subjects {
 		for _, set := range s.sets {
-			if slices.ContainsFunc(set.parts, func(p part) bool { return !p.refused && p.steps > 0 && counts(id.Namespace, p) }) {
+			if slices.ContainsFunc(set.parts, func(p part) bool { return !p.refused && p.steps > 0 && counts(id.Namespace, set, p) }) {
 				rows[id.Namespace] += set.cost.rows / set.subjects
 			}
 		}
@@ -92,11 +92,13 @@ func (c *Compiler) shedAudit(state *cluster.State, namespace string, rounds map[
 	return steps[""]+steps[namespace] > 0
 }
 
-// overflows reports whether one of the tables has more rows than the budget, so that the next change may not fit.
-func (c *Compiler) overflows() bool {
-	var peers, nets int
+// overflows reports whether some rule sets have more rows in one table than the budget, so that the next change may not fit.
+func (c *Compiler) overflows(counts func(*ruleSet) bool) bool {
+	var rows, peers, nets int
 	for _, set := range c.ruleSets {
-		peers, nets = peers+len(set.peers), nets+len(set.nets)
+		if counts(set) {
+			rows, peers, nets = rows+set.cost.rows, peers+len(set.peers), nets+len(set.nets)
+		}
 	}
-	return max(peers, nets, c.rows-peers-nets) > c.budget
+	return max(peers, nets, rows-peers-nets) > c.budget
 }
