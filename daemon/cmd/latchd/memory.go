@@ -4,21 +4,32 @@ import (
 	"context"
 	"os"
 	"runtime/debug"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/source"
 )
 
-// tuneMemory trades a little CPU for memory, of which a node has less to spare.
-func tuneMemory(ctx context.Context, started <-chan struct{}) {
-	collectAt := func(growth int) {
-		if os.Getenv("GOGC") == "" {
-			debug.SetGCPercent(growth)
+// thrifty trades a little CPU for memory, of which a node has less to spare.
+type thrifty struct{ source.Source }
+
+func (t thrifty) Run(ctx context.Context, apply func(cluster.Update)) error {
+	collectAt(25)
+	first := true
+	return t.Source.Run(ctx, func(update cluster.Update) {
+		if first {
+			first = false
+			// The peak is here: the whole cluster is in the update and in the model.
+			collectAt(10)
+			defer debug.FreeOSMemory()
+			defer collectAt(25)
 		}
-	}
-	collectAt(50)
-	select {
-	case <-started:
-		// Loading the programs and the first list leave much behind.
-		collectAt(25)
-		debug.FreeOSMemory()
-	case <-ctx.Done():
+		apply(update)
+	})
+}
+
+// collectAt sets by how many percent the heap grows between collections.
+func collectAt(growth int) {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(growth)
 	}
 }

@@ -41,7 +41,7 @@ func run(ctx context.Context, o *options) error {
 		return err
 	}
 	defer dp.Close()
-	manager, err := endpoint.New(o.endpoint, src, dp, log)
+	manager, err := endpoint.New(o.endpoint, thrifty{src}, dp, log)
 	if err != nil {
 		return err
 	}
@@ -59,7 +59,6 @@ func run(ctx context.Context, o *options) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return manager.Run(ctx) })
-	group.Go(func() error { tuneMemory(ctx, manager.Started()); return nil })
 	group.Go(func() error { names.Run(ctx); return nil })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
 	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics, log) })

@@ -85,7 +85,10 @@ func (k *Kube) Run(ctx context.Context, apply func(cluster.Update)) error {
 		case <-k.queued:
 		}
 		if b := k.take(); b != nil {
-			apply(b.update)
+			// The batch lets go of it, since the first is large and takes long to compile.
+			update := b.update
+			b.update = cluster.Update{}
+			apply(update)
 			k.mu.Lock()
 			k.synced, k.current = true, nil
 			k.mu.Unlock()
