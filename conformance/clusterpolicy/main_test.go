@@ -2,7 +2,6 @@
 package clusterpolicy_test
 
 import (
-	"flag"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -15,11 +14,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/proxy"
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait, so more can run at once than there are CPUs.
-	_ = flag.Set("test.parallel", "4")
-	lab.Main(m)
-}
+func TestMain(m *testing.M) { lab.Main(m) }
 
 var (
 	allow, deny = lab.Allow, lab.Deny

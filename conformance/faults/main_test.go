@@ -3,7 +3,6 @@
 package faults_test
 
 import (
-	"flag"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -17,11 +16,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait, so more can run at once than there are CPUs.
-	_ = flag.Set("test.parallel", "4")
-	lab.Main(m)
-}
+func TestMain(m *testing.M) { lab.Main(m) }
 
 var (
 	open     = []lab.Port{lab.TCP(7000), lab.UDP(7000)}

@@ -2,12 +2,10 @@ package packets
 
 import (
 	"context"
-	"flag"
 	"fmt"
 	"net"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -23,8 +21,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(echoServerVar) != "" {
 		runEchoServer()
 	}
-	_ = flag.Set("test.parallel", strconv.Itoa(testsAtOnce))
-	lab.Main(m)
+	lab.MainAtOnce(m, testsAtOnce)
 }
 
 // A hookSet is the flags that choose how latchd attaches its programs.

@@ -2,7 +2,6 @@
 package policy_test
 
 import (
-	"flag"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -11,11 +10,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
-func TestMain(m *testing.M) {
-	// These tests mostly wait, so more can run at once than there are CPUs.
-	_ = flag.Set("test.parallel", "4")
-	lab.Main(m)
-}
+func TestMain(m *testing.M) { lab.Main(m) }
 
 var (
 	allow, deny = lab.Allow, lab.Deny

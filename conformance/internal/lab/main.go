@@ -2,10 +2,12 @@ package lab
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"runtime"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 
@@ -22,9 +24,14 @@ const (
 var errNotEntered = errors.New("lab: call lab.Main from TestMain, or lab.Run from main")
 
 // Main runs a package's tests in a mount namespace of their own. It starts
-// the process anew, so it must come first in TestMain.
-func Main(m interface{ Run() int }) {
+// the process anew, so it must come first in TestMain. The tests mostly wait,
+// so more run at once than there are CPUs.
+func Main(m interface{ Run() int }) { MainAtOnce(m, 4) }
+
+// MainAtOnce is Main with another default for -parallel.
+func MainAtOnce(m interface{ Run() int }, tests int) {
 	enter()
+	_ = flag.Set("test.parallel", strconv.Itoa(tests))
 	os.Exit(m.Run())
 }
 
