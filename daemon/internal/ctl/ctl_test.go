@@ -22,6 +22,15 @@ func TestEveryCommandHasExamplesUnderBothNames(t *testing.T) {
 	}
 }
 
+func TestAnEmptyManifestIsNamed(t *testing.T) {
+	for stdin, want := range map[string]bool{"\n": true, "# Nothing yet.\n": false} {
+		_, errOut, code := runLine(t, stdin, "latchctl matrix -f - -f "+explainFile)
+		if code != 0 || strings.Contains(errOut, "warning: standard input is empty") != want {
+			t.Errorf("%q: exit %d, %s", stdin, code, errOut)
+		}
+	}
+}
+
 func TestTheShellCompletesPods(t *testing.T) {
 	for _, program := range []string{"latchctl __complete", "kubectl_complete-latch"} {
 		if out, _, _ := runLine(t, "", program+" explain -f "+explainFile+" --from shop/"); out != "shop/agent\nshop/db-0\nshop/web\n:4\n" {

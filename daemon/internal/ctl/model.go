@@ -70,7 +70,8 @@ func (m *modelSource) load(ctx context.Context) (*cluster.State, error) {
 
 // read reads manifests, in which workloads count as their pod templates.
 func (m *modelSource) read(paths []string) (cluster.Update, error) {
-	return source.Load(paths, source.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true})
+	warn := func(path string) { m.app.errOut.linef("warning: %s is empty", path) }
+	return source.Load(paths, source.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true, Empty: warn})
 }
 
 func (m *modelSource) snapshot(ctx context.Context) (cluster.Update, error) {

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -19,6 +20,8 @@ type LoadOptions struct {
 	// Workloads makes each Deployment or other workload count as one pod of its
 	// name, without addresses, unless the manifests hold its real pods.
 	Workloads bool
+	// Empty, if set, is told of each file without any text, as a failed export leaves.
+	Empty func(path string)
 }
 
 const stdinName = "standard input"
@@ -111,6 +114,9 @@ func loadFile(path string, opts LoadOptions) (manifest, error) {
 	data, err := readLimited(in)
 	if err != nil {
 		return nil, fileError(path, err)
+	}
+	if opts.Empty != nil && len(bytes.TrimSpace(data)) == 0 {
+		opts.Empty(Printable(path))
 	}
 	return parseManifest(path, data, opts)
 }

@@ -114,6 +114,14 @@ func eachDocument(data []byte, use func(*value) error) error {
 		}
 		return use(v)
 	}
+	err = eachYAMLOrJSON(data, visit)
+	if fault, ok := errors.AsType[*syntaxError](err); ok {
+		fault.text += likelyCause(data, fault.line)
+	}
+	return err
+}
+
+func eachYAMLOrJSON(data []byte, visit func(*value) error) error {
 	if !startsAsJSON.Match(data) {
 		return eachYAML(data, visit)
 	}
@@ -124,7 +132,7 @@ func eachDocument(data []byte, use func(*value) error) error {
 	if first, _ := nextJSON(piece{data, 1}, ""); !first.fits() {
 		return notJSON // As YAML it would only be too large.
 	}
-	err = eachYAML(data, visit)
+	err := eachYAML(data, visit)
 	// If it is neither, the reader that came further knows what was meant.
 	if notYAML, ok := errors.AsType[*syntaxError](err); ok && notYAML.line <= notJSON.line {
 		return notJSON
@@ -134,6 +142,33 @@ func eachDocument(data []byte, use func(*value) error) error {
 
 // syntaxError is a fault that keeps a parser from going on.
 type syntaxError struct{ lineError }
+
+// slips are what a parser's message does not name, and an editor may not show.
+var slips = []struct {
+	pattern *regexp.Regexp
+	cause   string
+}{
+	{regexp.MustCompile("^\\s*```"), "is a Markdown fence: delete it"},
+	{regexp.MustCompile(`^\s*(//|/\*)`), "is a comment of a kind that neither YAML nor JSON has"},
+	{regexp.MustCompile(`^[^#"']*\x{a0}`), "has a no-break space: type a plain one"},
+	{regexp.MustCompile(`^ *\t\s*[^\s"{}\[\]]`), "is indented with a tab: use spaces"},
+}
+
+// likelyCause looks for a slip in the line of a fault, and in the two before it.
+func likelyCause(data []byte, faulty int) (cause string) {
+	n := 0
+	for line := range bytes.Lines(data) {
+		if n++; n > faulty {
+			break
+		}
+		for _, slip := range slips {
+			if n >= faulty-2 && slip.pattern.Match(line[:min(len(line), 1000)]) {
+				cause = fmt.Sprintf(" (line %d %s)", n, slip.cause)
+			}
+		}
+	}
+	return cause
+}
 
 // lineAt returns the line on which data's byte at offset stands.
 func lineAt(data []byte, offset int) int {
