@@ -2,11 +2,15 @@ package ctl
 
 import (
 	"context"
+	"fmt"
+	"iter"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/latch-policy/latch/daemon/internal/cluster"
 )
 
 // complete has the shell offer what names finds as values of a flag.
@@ -42,13 +46,20 @@ func (a *app) nodeNames(ctx context.Context) []string {
 }
 
 func (m *modelSource) podNames(ctx context.Context) []string {
+	return namesOf(ctx, m, (*cluster.State).Pods)
+}
+
+func (m *modelSource) policyKeys(ctx context.Context) []string {
+	return namesOf(ctx, m, (*cluster.State).Policies)
+}
+
+func namesOf[T fmt.Stringer](ctx context.Context, m *modelSource, objects func(*cluster.State) iter.Seq[T]) (names []string) {
 	state, err := m.load(ctx)
 	if err != nil {
 		return nil
 	}
-	var names []string
-	for pod := range state.Pods() {
-		names = append(names, pod.String())
+	for object := range objects(state) {
+		names = append(names, object.String())
 	}
 	return names
 }

@@ -53,18 +53,6 @@ With --after-audit, the end of audit mode is part of the change.`,
 	return cmd
 }
 
-func (m *modelSource) policyKeys(ctx context.Context) []string {
-	state, err := m.load(ctx)
-	if err != nil {
-		return nil
-	}
-	var names []string
-	for p := range state.Policies() {
-		names = append(names, p.String())
-	}
-	return names
-}
-
 func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live bool) error {
 	before, after, err := n.states(ctx, proposed)
 	if err != nil {
