@@ -13,64 +13,77 @@ import (
 	"strings"
 )
 
+// A source is one suite of an archive of Debian's.
+type source struct {
+	archive string // its Label
+	suite   string
+}
+
+var (
+	bullseye = source{"Debian", "bullseye"}
+	bookworm = source{"Debian", "bookworm"}
+	security = source{"Debian-Security", "bookworm-security"}
+)
+
 // A kernel is one of Debian's cloud kernels.
 type kernel struct {
-	version     string
-	archive     string // the Label of the archive that holds it
-	suite       string
+	name        string
+	machine     machine
+	source      source
 	metaPackage string // depends on the newest build of this version
 }
 
 var knownKernels = []kernel{
-	{"5.10", "Debian", "bullseye", "linux-image-cloud-amd64"},
-	{"6.1", "Debian", "bookworm", "linux-image-cloud-amd64"},
-	{"6.12", "Debian-Security", "bookworm-security", "linux-image-6.12-cloud-amd64"},
+	{"5.10", amd64, bullseye, "linux-image-cloud-amd64"},
+	{"6.1", amd64, bookworm, "linux-image-cloud-amd64"},
+	{"6.12", amd64, security, "linux-image-6.12-cloud-amd64"},
+	{"6.12-arm64", arm64, security, "linux-image-6.12-cloud-arm64"},
 }
 
 // The files of a fetched kernel.
 const (
-	imageFile   = "vmlinuz"
-	modulesFile = "modules.cpio"
+	imageFile  = "vmlinuz"
+	systemFile = "system.cpio" // modules and busybox
 )
 
 // wantedModule matches the networking modules and what they depend on.
 var wantedModule = regexp.MustCompile(`/kernel/(net|lib|crypto)/|/kernel/drivers/net/(veth|vxlan|dummy|ifb|macvlan|tun)\b`)
 
-func knownVersions() (versions []string) {
+func knownNames() (names []string) {
 	for _, k := range knownKernels {
-		versions = append(versions, k.version)
+		names = append(names, k.name)
 	}
-	return versions
+	return names
 }
 
 func pickKernels(list string) ([]kernel, error) {
 	var picked []kernel
-	for _, version := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
-		i := slices.Index(knownVersions(), version)
+	for _, name := range strings.Fields(strings.ReplaceAll(list, ",", " ")) {
+		i := slices.Index(knownNames(), name)
 		if i < 0 {
-			return nil, fmt.Errorf("no kernel %q: choose from %v", version, knownVersions())
+			return nil, fmt.Errorf("no kernel %q: choose from %v", name, knownNames())
 		}
 		picked = append(picked, knownKernels[i])
 	}
 	if len(picked) == 0 {
-		return nil, fmt.Errorf("no kernel chosen: choose from %v", knownVersions())
+		return nil, fmt.Errorf("no kernel chosen: choose from %v", knownNames())
 	}
 	return picked, nil
 }
 
-// fetch returns the folder that holds the kernel's image and modules, and
+// fetch returns the folder that holds the kernel's image and system, and
 // fills it first if the cache lacks it.
 func (k kernel) fetch(ctx context.Context, cacheDir string) (string, error) {
 	cacheDir, err := filepath.Abs(cacheDir)
 	if err != nil {
 		return "", err
 	}
-	dir := filepath.Join(cacheDir, k.version)
-	if _, err := os.Stat(dir); err == nil {
+	dir := filepath.Join(cacheDir, k.name)
+	if _, err := os.Stat(filepath.Join(dir, systemFile)); err == nil {
 		return dir, nil
 	}
-	fmt.Printf("fetching Linux %s from Debian %s\n", k.version, k.suite)
-	if err := os.MkdirAll(cacheDir, 0o755); err != nil {
+	fmt.Printf("fetching Linux %s from Debian %s\n", k.name, k.source.suite)
+	if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(cacheDir, 0o755)); err != nil {
 		return "", err
 	}
 	work, err := os.MkdirTemp(cacheDir, "fetch-")
@@ -79,36 +92,38 @@ func (k kernel) fetch(ctx context.Context, cacheDir string) (string, error) {
 	}
 	defer os.RemoveAll(work)
 
-	deb, err := k.download(ctx, work)
-	if err != nil {
+	tree, done := filepath.Join(work, "unpacked"), filepath.Join(work, "done")
+	if err := k.source.extract(ctx, k.machine.arch, k.metaPackage, filepath.Join(work, "kernel"), tree); err != nil {
 		return "", err
 	}
-	done := filepath.Join(work, "done")
-	if err := unpack(ctx, deb, filepath.Join(work, "unpacked"), done); err != nil {
+	if err := bookworm.extract(ctx, k.machine.arch, "busybox-static", filepath.Join(work, "busybox"), tree); err != nil {
+		return "", err
+	}
+	if err := pack(ctx, tree, done); err != nil {
 		return "", err
 	}
 	return dir, os.Rename(done, dir)
 }
 
-// download fetches the kernel's package into work. apt gets a sources list and
-// state of its own there, so the machine's stay as they are.
-func (k kernel) download(ctx context.Context, work string) (string, error) {
-	mirror, err := findMirror(ctx, k.archive)
+// extract puts a package's files in tree, or those of the kernel that it stands
+// for. apt gets a sources list and state of its own in work, so the machine's stay as they are.
+func (s source) extract(ctx context.Context, arch, name, work, tree string) error {
+	mirror, err := findMirror(ctx, s.archive)
 	if err != nil {
-		return "", err
+		return err
 	}
-	source := fmt.Sprintf("deb [arch=amd64 target=Packages signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n", mirror, k.suite)
+	line := fmt.Sprintf("deb [arch=%s target=Packages signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main\n", arch, mirror, s.suite)
 	err = errors.Join(
-		os.WriteFile(filepath.Join(work, "sources.list"), []byte(source), 0o644),
-		os.WriteFile(filepath.Join(work, "status"), nil, 0o644),
 		os.MkdirAll(filepath.Join(work, "lists", "partial"), 0o755),
+		os.WriteFile(filepath.Join(work, "sources.list"), []byte(line), 0o644),
+		os.WriteFile(filepath.Join(work, "status"), nil, 0o644),
 	)
 	if err != nil {
-		return "", err
+		return err
 	}
 	apt := func(program string, args ...string) ([]byte, error) {
 		cmd := exec.CommandContext(ctx, program, append([]string{
-			"-o", "APT::Architecture=amd64",
+			"-o", "APT::Architecture=" + arch,
 			"-o", "Dir::Etc::SourceList=" + filepath.Join(work, "sources.list"),
 			"-o", "Dir::Etc::SourceParts=-",
 			"-o", "Dir::State::Lists=" + filepath.Join(work, "lists"),
@@ -120,20 +135,24 @@ func (k kernel) download(ctx context.Context, work string) (string, error) {
 	}
 
 	if _, err := apt("apt-get", "update", "--error-on=any"); err != nil {
-		return "", err
+		return err
 	}
-	depends, err := apt("apt-cache", "depends", k.metaPackage)
+	depends, err := apt("apt-cache", "depends", name)
 	if err != nil {
-		return "", err
+		return err
 	}
-	name := regexp.MustCompile(`linux-image-` + regexp.QuoteMeta(k.version) + `\.\S+`).Find(depends)
-	if name == nil {
-		return "", fmt.Errorf("%s does not lead to Linux %s:\n%s", k.metaPackage, k.version, depends)
+	if build := regexp.MustCompile(`Depends: (linux-image-\S+)`).FindSubmatch(depends); build != nil {
+		name = string(build[1])
 	}
-	if _, err := apt("apt-get", "download", string(name)); err != nil {
-		return "", err
+	if _, err := apt("apt-get", "download", name); err != nil {
+		return err
 	}
-	return only(filepath.Join(work, "*.deb"))
+	deb, err := only(filepath.Join(work, "*.deb"))
+	if err != nil {
+		return err
+	}
+	_, err = output(exec.CommandContext(ctx, "dpkg-deb", "--extract", deb, tree))
+	return err
 }
 
 // findMirror returns the address from which this machine takes an archive.
@@ -149,11 +168,8 @@ func findMirror(ctx context.Context, archive string) (string, error) {
 	return mirrors[0], nil
 }
 
-// unpack leaves the package's image, and an archive of its networking modules, in dest.
-func unpack(ctx context.Context, deb, tree, dest string) error {
-	if _, err := output(exec.CommandContext(ctx, "dpkg-deb", "--extract", deb, tree)); err != nil {
-		return err
-	}
+// pack leaves the tree's image, and an archive of busybox and the networking modules, in dest.
+func pack(ctx context.Context, tree, dest string) error {
 	image, err := only(filepath.Join(tree, "boot", "vmlinuz-*"))
 	if err != nil {
 		return err
@@ -165,7 +181,7 @@ func unpack(ctx context.Context, deb, tree, dest string) error {
 		switch {
 		case err != nil || entry.IsDir():
 			return err
-		case strings.HasPrefix(entry.Name(), "modules."):
+		case strings.HasPrefix(entry.Name(), "modules."), path == filepath.Join(tree, "bin", "busybox"):
 			return nil
 		case !wantedModule.MatchString(strings.TrimPrefix(path, tree)):
 			return os.Remove(path)
@@ -181,11 +197,11 @@ func unpack(ctx context.Context, deb, tree, dest string) error {
 	if _, err := output(exec.CommandContext(ctx, "busybox", "depmod", "-b", tree, release)); err != nil {
 		return err
 	}
-	modules, err := archive(ctx, tree)
+	system, err := archive(ctx, tree)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(dest, modulesFile), modules, 0o644)
+	return os.WriteFile(filepath.Join(dest, systemFile), system, 0o644)
 }
 
 // only returns the one path that matches a pattern.

@@ -18,8 +18,7 @@ import (
 )
 
 const (
-	qemu          = "qemu-system-x86_64"
-	kernelOptions = "console=ttyS0 loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check"
+	kernelOptions = "loglevel=3 panic=-1 oops=panic mitigations=off no_timer_check"
 	// slowdown stretches the tests' waits, on top of this machine's LATCH_SLOW.
 	// The kernel hands the setting to init as part of its environment.
 	slowdown = 3
@@ -28,18 +27,30 @@ const (
 	guests = 2
 )
 
+// A machine is what qemu emulates.
+type machine struct {
+	arch, console      string
+	emulator, provider string // a program, and Debian's package of it
+	options            []string
+}
+
+var (
+	amd64 = machine{"amd64", "ttyS0", "qemu-system-x86_64", "qemu-system-x86", nil}
+	arm64 = machine{"arm64", "ttyAMA0", "qemu-system-aarch64", "qemu-system-arm", []string{"-machine", "virt", "-cpu", "neoverse-n1"}}
+)
+
 var errNoTest = errors.New("no test ran")
 
 // boot starts the kernel in kernelDir with the tests as its initramfs, and
 // returns nil only if the guest says that they passed.
-func boot(ctx context.Context, kernelDir string, tests []byte, work string, timeout time.Duration) error {
-	modules, err := os.ReadFile(filepath.Join(kernelDir, modulesFile))
+func (m machine) boot(ctx context.Context, kernelDir string, tests []byte, work string, timeout time.Duration) error {
+	system, err := os.ReadFile(filepath.Join(kernelDir, systemFile))
 	if err != nil {
 		return err
 	}
 	// The kernel unpacks one archive after another.
 	initramfs := filepath.Join(work, "initramfs")
-	if err := os.WriteFile(initramfs, append(modules, tests...), 0o644); err != nil {
+	if err := os.WriteFile(initramfs, append(system, tests...), 0o644); err != nil {
 		return err
 	}
 
@@ -49,7 +60,7 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 	verdicts := make([]error, guests)
 	var running sync.WaitGroup
 	for n := range guests {
-		running.Go(func() { verdicts[n] = runGuest(ctx, filepath.Join(kernelDir, imageFile), initramfs, n) })
+		running.Go(func() { verdicts[n] = m.runGuest(ctx, filepath.Join(kernelDir, imageFile), initramfs, n) })
 	}
 	running.Wait()
 	// A pattern may leave some guests with nothing to do.
@@ -61,11 +72,12 @@ func boot(ctx context.Context, kernelDir string, tests []byte, work string, time
 }
 
 // runGuest runs the nth share of the tests.
-func runGuest(ctx context.Context, image, initramfs string, n int) error {
-	cmd := exec.CommandContext(ctx, qemu, "-accel", "tcg", "-smp", "1", "-m", "3G",
+func (m machine) runGuest(ctx context.Context, image, initramfs string, n int) error {
+	cmd := exec.CommandContext(ctx, m.emulator, "-accel", "tcg", "-smp", "1", "-m", "3G",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", image, "-initrd", initramfs,
-		"-append", fmt.Sprint(kernelOptions, " GUEST=", n, " GUESTS=", guests, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
+		"-append", fmt.Sprint(kernelOptions, " console=", m.console, " GUEST=", n, " GUESTS=", guests, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
+	cmd.Args = append(cmd.Args, m.options...)
 	cmd.Stderr = os.Stderr
 	console, err := cmd.StdoutPipe()
 	if err != nil {

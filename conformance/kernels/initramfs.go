@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"debug/elf"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -31,15 +30,10 @@ type suite struct {
 }
 
 // build lays out the guest's files under root and returns them as an archive.
-func (s suite) build(ctx context.Context, root string) ([]byte, error) {
-	busybox, err := staticBusybox()
-	if err != nil {
-		return nil, err
-	}
+func (s suite) build(ctx context.Context, arch, root string) ([]byte, error) {
 	arguments := []string{"-test.run=" + s.pattern, "-test.v=" + strconv.FormatBool(s.verbose)}
-	err = errors.Join(
-		os.MkdirAll(filepath.Join(root, "bin"), 0o755),
-		os.WriteFile(filepath.Join(root, "bin", "busybox"), busybox, 0o755),
+	err := errors.Join(
+		os.MkdirAll(root, 0o755),
 		os.WriteFile(filepath.Join(root, "init"), initScript, 0o755),
 		os.WriteFile(filepath.Join(root, "arguments"), []byte(strings.Join(arguments, "\x00")), 0o644),
 	)
@@ -48,12 +42,12 @@ func (s suite) build(ctx context.Context, root string) ([]byte, error) {
 	}
 	for _, pkg := range s.packages {
 		name := strings.ReplaceAll(filepath.Clean(pkg), "/", "-")
-		if err := buildTest(ctx, pkg, filepath.Join(root, "tests", name)); err != nil {
+		if err := buildTest(ctx, arch, pkg, filepath.Join(root, "tests", name)); err != nil {
 			return nil, err
 		}
 	}
 	if slices.ContainsFunc(s.packages, usesLab) {
-		if err := buildPrograms(ctx, filepath.Join(root, "programs")); err != nil {
+		if err := buildPrograms(ctx, arch, filepath.Join(root, "programs")); err != nil {
 			return nil, err
 		}
 	}
@@ -66,9 +60,9 @@ func usesLab(pkg string) bool {
 }
 
 // buildTest leaves a package's test binary and its testdata in dir.
-func buildTest(ctx context.Context, pkg, dir string) error {
+func buildTest(ctx context.Context, arch, pkg, dir string) error {
 	binary := filepath.Join(dir, "test")
-	if err := goTool(ctx, "test", "-c", "-vet=off", "-tags", guestTag, "-ldflags=-s -w", "-o", binary, pkg); err != nil {
+	if err := goTool(ctx, arch, "test", "-c", "-vet=off", "-tags", guestTag, "-ldflags=-s -w", "-o", binary, pkg); err != nil {
 		return err
 	}
 	if _, err := os.Stat(binary); err != nil {
@@ -82,32 +76,16 @@ func buildTest(ctx context.Context, pkg, dir string) error {
 }
 
 // buildPrograms builds what a lab would otherwise build for itself: a guest has no Go.
-func buildPrograms(ctx context.Context, dir string) error {
+func buildPrograms(ctx context.Context, arch, dir string) error {
 	build := []string{"build", "-tags=grpcnotrace", "-buildvcs=false", "-ldflags=-s -w", "-o", dir + "/", lab.Latch, lab.Latchd, lab.Latchctl}
-	return goTool(ctx, append(build, lab.ReferencePlugins...)...)
+	return goTool(ctx, arch, append(build, lab.ReferencePlugins...)...)
 }
 
-func goTool(ctx context.Context, args ...string) error {
+func goTool(ctx context.Context, arch string, args ...string) error {
 	cmd := exec.CommandContext(ctx, "go", args...)
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOARCH=amd64")
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOARCH="+arch)
 	_, err := output(cmd)
 	return err
-}
-
-func staticBusybox() ([]byte, error) {
-	path, err := exec.LookPath("busybox")
-	if err != nil {
-		return nil, err
-	}
-	program, err := elf.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer program.Close()
-	if program.Machine != elf.EM_X86_64 || program.Section(".interp") != nil {
-		return nil, fmt.Errorf("%s is not a static amd64 program: install Debian's busybox-static", path)
-	}
-	return os.ReadFile(path)
 }
 
 // archive returns a folder's contents in the format of an initramfs.

@@ -30,7 +30,7 @@ type options struct {
 
 func main() {
 	var opts options
-	flag.StringVar(&opts.kernels, "kernels", strings.Join(knownVersions(), ","), "kernel versions to boot, separated by commas or spaces")
+	flag.StringVar(&opts.kernels, "kernels", strings.Join(knownNames(), ","), "kernels to boot, separated by commas or spaces")
 	flag.StringVar(&opts.cacheDir, "cache", filepath.Join(".cache", "kernels"), "folder for the fetched kernels")
 	flag.DurationVar(&opts.timeout, "timeout", 30*time.Minute, "longest time that one guest may run")
 	flag.StringVar(&opts.suite.pattern, "run", "", "run only the tests that match this pattern")
@@ -54,7 +54,11 @@ func run(ctx context.Context, opts options) error {
 	if err != nil {
 		return err
 	}
-	for program, pkg := range map[string]string{qemu: "qemu-system-x86", "busybox": "busybox-static"} {
+	needs := map[string]string{"busybox": "busybox-static"}
+	for _, k := range kernels {
+		needs[k.machine.emulator] = k.machine.provider
+	}
+	for program, pkg := range needs {
 		if _, err := exec.LookPath(program); err != nil {
 			return fmt.Errorf("install Debian's %s: %w", pkg, err)
 		}
@@ -65,22 +69,25 @@ func run(ctx context.Context, opts options) error {
 	}
 	defer os.RemoveAll(work)
 
-	tests, err := opts.suite.build(ctx, filepath.Join(work, "root"))
-	if err != nil {
-		return fmt.Errorf("build the guest's files: %w", err)
-	}
+	tests := map[string][]byte{}
 	var failures []error
 	for _, k := range kernels {
+		arch := k.machine.arch
+		if tests[arch] == nil {
+			if tests[arch], err = opts.suite.build(ctx, arch, filepath.Join(work, arch)); err != nil {
+				return fmt.Errorf("build the guest's files: %w", err)
+			}
+		}
 		fetched, err := k.fetch(ctx, opts.cacheDir)
 		if err != nil {
-			return fmt.Errorf("fetch Linux %s: %w", k.version, err)
+			return fmt.Errorf("fetch Linux %s: %w", k.name, err)
 		}
 		start := time.Now()
-		if err := boot(ctx, fetched, tests, work, opts.timeout); err != nil {
-			failures = append(failures, fmt.Errorf("on Linux %s: %w", k.version, err))
+		if err := k.machine.boot(ctx, fetched, tests[arch], work, opts.timeout); err != nil {
+			failures = append(failures, fmt.Errorf("on Linux %s: %w", k.name, err))
 			continue
 		}
-		fmt.Printf("ok\tLinux %s\t%s\n", k.version, time.Since(start).Round(time.Second))
+		fmt.Printf("ok\tLinux %s\t%s\n", k.name, time.Since(start).Round(time.Second))
 	}
 	return errors.Join(failures...)
 }
