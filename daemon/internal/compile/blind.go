@@ -71,8 +71,8 @@ func (c *Compiler) blind(state *cluster.State, home string, stale map[netip.Addr
 	enough, fewest, evicted := before*3/4, distinct(own), map[*identity]bool{}
 	for _, s := range splitters {
 		s.leave(answers)
-		left := distinct(answers)
-		if audited := s.askers == auditedAsker; audited && left == before || !audited && fewest > enough {
+		left, audited := distinct(answers), s.askers == auditedAsker
+		if audited && left == before || !audited && fewest > enough {
 			continue
 		}
 		if c.blinded[home].askers == nil {
@@ -85,7 +85,7 @@ func (c *Compiler) blind(state *cluster.State, home string, stale map[netip.Addr
 		for i := range s.answers {
 			evicted[i] = true
 		}
-		if left <= enough {
+		if audited || left <= enough { // what audit saves may be all that is needed
 			break
 		}
 	}

@@ -36,7 +36,7 @@ const (
 
 func shareOf(budget int) cost { return cost{rows: budget / 2, steps: max(32*budget, minSteps)} }
 
-// Refused returns the policies that did not fit. Each stays so until it is changed.
+// Refused returns the policies that did not fit. Each stays so until it changes, or its namespace's labels do.
 func (c *Compiler) Refused() []cluster.Key {
 	return slices.SortedFunc(maps.Keys(c.refused), compareKeys)
 }
@@ -116,15 +116,19 @@ func (c *Compiler) fillWithinBudget(state *cluster.State, stale map[netip.Addr]b
 // ease takes one step against what is past a limit, and what is audited always goes first.
 // It returns the namespaces that have lost policies, or whether identities will be fewer.
 func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds map[round]int) (payers []string, thinned bool) {
-	for namespace := range c.crowding {
-		thinned = c.waiting[namespace] != nil && c.blind(state, namespace, stale) || thinned
-	}
-	if clear(c.crowding); thinned {
-		return nil, true
+	if len(stale) == 0 { // or it is too early to say who is unknown
+		// A namespace stays in crowding while blindness helps, since its unknown pods may be split in further ways.
+		maps.DeleteFunc(c.crowding, func(namespace string, _ bool) bool {
+			return c.waiting[namespace] == nil || !c.blind(state, namespace, stale)
+		})
+		if len(c.crowding) > 0 {
+			return nil, true
+		}
 	}
 	for _, tenant := range slices.Collect(maps.Keys(c.over)) {
 		if rows := c.spent[tenant].rows; !c.shedAudit(state, tenant, rounds) {
-			if rows > c.share.rows && c.thin(state, func(set *ruleSet, home string) bool { return set.tenant == tenant && home != tenant }, rows/2, stale) {
+			others := func(set *ruleSet, home string) bool { return set.tenant == tenant && home != tenant }
+			if rows > c.share.rows && (c.thin(state, others, rows/2, stale) || c.spare(state, tenant, stale)) {
 				return payers, true
 			}
 			c.refuse(tenant, rounds)
@@ -159,6 +163,9 @@ func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds 
 	// Where cluster policies alone take nearly all, a tenant pays only to keep a table from filling.
 	if payer == "" || c.rows-all > c.budget-c.budget/8 && !c.overflows(func(*ruleSet) bool { return true }) {
 		return nil, false
+	}
+	if c.spare(state, payer, stale) {
+		return nil, true
 	}
 	c.refuse(payer, rounds)
 	return []string{payer}, false

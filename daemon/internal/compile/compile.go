@@ -104,6 +104,11 @@ func (c *Compiler) Update(state *cluster.State) tables.Tables {
 		c.limitsChanged = c.limitsChanged || c.refused[key]
 		delete(c.refused, key)
 	}
+	if refused := len(c.refused); len(changes.Namespaces) > 0 {
+		// A label may end the audit for which they went first.
+		maps.DeleteFunc(c.refused, func(key cluster.Key, _ bool) bool { return changes.Namespaces[key.Namespace] })
+		c.limitsChanged = c.limitsChanged || len(c.refused) < refused
+	}
 	c.unstrip(state, changes)
 	c.unblindShrunk(state)
 	if changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0 {

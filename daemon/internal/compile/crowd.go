@@ -43,9 +43,8 @@ func (c *Compiler) stopWaiting(addr netip.Addr) {
 	}
 }
 
-// thin halves the identities of the namespace whose pods take most of the rows
-// that count, if that is more than least. Where others split them, those become blind instead.
-func (c *Compiler) thin(state *cluster.State, counts func(set *ruleSet, home string) bool, least int, stale map[netip.Addr]bool) bool {
+// bulkiest returns the namespace whose pods take most of the rows that count, and how many.
+func (c *Compiler) bulkiest(counts func(set *ruleSet, home string) bool) (string, int) {
 	rows := map[string]int{}
 	for _, set := range c.ruleSets {
 		for id := range set.peers {
@@ -55,7 +54,20 @@ func (c *Compiler) thin(state *cluster.State, counts func(set *ruleSet, home str
 		}
 	}
 	worst := most(rows)
-	if rows[worst] <= least {
+	return worst, rows[worst]
+}
+
+// spare makes others' selectors blind to a tenant, if most of its rows are for its own pods.
+func (c *Compiler) spare(state *cluster.State, tenant string, stale map[netip.Addr]bool) bool {
+	_, rows := c.bulkiest(func(set *ruleSet, home string) bool { return set.tenant == tenant && home == tenant })
+	return rows > c.spent[tenant].rows/2 && c.blind(state, tenant, stale)
+}
+
+// thin halves the identities of the bulkiest namespace, if it takes more rows
+// than least. Where others split them, those become blind instead.
+func (c *Compiler) thin(state *cluster.State, counts func(set *ruleSet, home string) bool, least int, stale map[netip.Addr]bool) bool {
+	worst, rows := c.bulkiest(counts)
+	if rows <= least {
 		return false
 	}
 	if c.blind(state, worst, stale) {

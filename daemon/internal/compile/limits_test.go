@@ -486,3 +486,112 @@ func TestARuleSetThatWasCutShortIsCompleted(t *testing.T) {
 		}
 	}
 }
+
+// byBits are rules that tell pods apart by the bits from first up to end.
+func byBits(key string, first, end int) []cluster.Rule {
+	return rules(end-first, func(n int) cluster.Rule { return fromPods(labels.Set{fmt.Sprint(key, first+n): "1"}) })
+}
+
+// addNumbered adds a pod to "churn" that spells a number in labels, for byBits.
+func addNumbered(s *cluster.State, n int, numbers map[string]int) *cluster.Pod {
+	set := labels.Set{"app": "web"}
+	for key, number := range numbers {
+		for bit := 0; number>>bit > 0; bit++ {
+			set[fmt.Sprint(key, bit)] = fmt.Sprint(number >> bit & 1)
+		}
+	}
+	p := pod("churn", 1000+n, set)
+	addPods(s, p)
+	return p
+}
+
+func TestAuditedSelectorsTakeNoEnforcedOnesWithThem(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+	nosy := start(s, pod("nosy", 1, nil))
+	admit(s, "nosy", "split", byBits("bit-", 0, 12)...)
+	var peer *cluster.Pod
+	for n := range 4200 {
+		peer = addNumbered(s, n, map[string]int{"bit-": 1 + n%4000, "extra-": n / 4000})
+	}
+	c.Update(s)
+	guardAll(s, byBits("extra-", 0, 1)...)
+	audit(s, cluster.Key{Name: "guard"})
+	if c.Update(s); unknownPods(c) != 0 || !admits(c, nosy, peer) {
+		t.Errorf("%d pods are unknown; blinded %v", unknownPods(c), c.Blinded())
+	}
+}
+
+func TestBlindingGoesOnWhilePodsAreUnknown(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+	for n, namespace := range []string{"first", "second"} {
+		start(s, pod(namespace, n, nil))
+		admit(s, namespace, "split", byBits(namespace, 0, 13)...)
+	}
+	// The pods that get an identity show only how the first splits them.
+	for n := range maxIdentities {
+		addNumbered(s, n, map[string]int{"first": 1 + n})
+	}
+	c.Update(s)
+	for n := range maxIdentities + 3 {
+		addNumbered(s, maxIdentities+n, map[string]int{"second": 1 + n})
+	}
+	if c.Update(s); unknownPods(c) != 0 {
+		t.Errorf("%d pods are unknown; blinded %v", unknownPods(c), c.Blinded())
+	}
+}
+
+func TestNoTenantIsRefusedForHowOthersSplitItsPods(t *testing.T) {
+	for name, size := range map[string]struct{ ruleSets, fillers int }{"past its share": {12, 0}, "past the budget": {9, 3}} {
+		s, c := cluster.NewState(), New(Salt{}, 4000, defaultRoom)
+		nosy, _ := splitOthers(s, 200)
+		if size.fillers == 0 { // past the budget, it would be refused first
+			audit(s, cluster.Key{Namespace: nosy.Namespace, Name: "split"})
+		}
+		for n := range size.fillers {
+			start(s, pod(fmt.Sprint("filler-", n), 10+n, nil))
+			admit(s, fmt.Sprint("filler-", n), "hosts", rules(300, fromHost)...)
+		}
+		apart(s, "churn", size.ruleSets, fromPods(labels.Set{"app": "web"}))
+		if c.Update(s); len(c.Refused())+len(c.Crowded()) != 0 || c.Blinded()["churn"] == nil {
+			t.Errorf("%s: refused %v, crowded %v, blinded %v", name, c.Refused(), c.Crowded(), c.Blinded())
+		}
+	}
+}
+
+func label(s *cluster.State, namespace string, set labels.Set) {
+	s.Apply(cluster.Update{Namespaces: map[string]*cluster.Namespace{namespace: {Name: namespace, Labels: set}}})
+}
+
+func TestAPolicyRefusedForBeingAuditedIsTriedOnceEnforced(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 1000, defaultRoom)
+	label(s, "trial", labels.Set{cluster.ModeLabel: cluster.ModeAudit})
+	start(s, pod("trial", 9, nil))
+	small := admit(s, "trial", "small", fromHost(0))
+	for n := range 3 {
+		start(s, pod(fmt.Sprint("large-", n), n, nil))
+		admit(s, fmt.Sprint("large-", n), "hosts", rules(130, fromHost)...)
+	}
+	if c.Update(s); !slices.Contains(c.Refused(), small) {
+		t.Fatalf("refused %v", c.Refused())
+	}
+	label(s, "trial", nil)
+	if c.Update(s); slices.Contains(c.Refused(), small) || !c.LimitsChanged() {
+		t.Errorf("once enforced, refused %v", c.Refused())
+	}
+}
+
+func TestANamespaceThatLeavesAnOversizedClusterPolicyOpens(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 100, defaultRoom)
+	guarded := labels.Set{"guarded": "yes"}
+	label(s, "db", guarded)
+	start(s, pod("db", 0, nil))
+	guardAll(s, rules(200, fromHost)...)
+	s.Policy(cluster.Key{Name: "guard"}).Subject.Namespaces = guarded.AsSelector()
+	if c.Update(s); c.Stripped()["db"] != Closed {
+		t.Fatalf("stripped %v", c.Stripped())
+	}
+	label(s, "db", nil)
+	if c.Update(s); len(c.Stripped()) != 0 {
+		t.Errorf("outside the policy, stripped %v", c.Stripped())
+	}
+}

@@ -23,7 +23,7 @@ func (c *Compiler) Stripped() map[string]Strip { return maps.Clone(c.stripped) }
 // unstrip has namespaces try again if what they lacked room for may have changed.
 func (c *Compiler) unstrip(state *cluster.State, changes cluster.Changes) {
 	for namespace, strip := range c.stripped {
-		again := changes.Sandboxes && podsHere(state, namespace) < c.strippedAt[namespace]
+		again := changes.Namespaces[namespace] || changes.Sandboxes && podsHere(state, namespace) < c.strippedAt[namespace]
 		for key := range changes.Policies {
 			again = again || key.Namespace == "" || key.Namespace == namespace && strip == Unaudited
 		}
