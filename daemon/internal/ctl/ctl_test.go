@@ -23,7 +23,7 @@ func TestEveryCommandHasExamplesUnderBothNames(t *testing.T) {
 }
 
 func TestAnEmptyManifestIsNamed(t *testing.T) {
-	for stdin, want := range map[string]bool{"\n": true, "# Nothing yet.\n": false} {
+	for stdin, want := range map[string]bool{"\n": true, "\xff\xfe\r\x00\n\x00": true, "# Nothing yet.\n": false} {
 		_, errOut, code := runLine(t, stdin, "latchctl matrix -f - -f "+explainFile)
 		if code != 0 || strings.Contains(errOut, "warning: standard input is empty") != want {
 			t.Errorf("%q: exit %d, %s", stdin, code, errOut)

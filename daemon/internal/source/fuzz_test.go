@@ -33,8 +33,13 @@ func FuzzManifest(f *testing.F) {
 	}
 	f.Add(clusterPolicyText + "  egress: [{action: Accept, to: [domainNames: [a.example]], protocols: [tcp: {destinationPort: {number: 1}}]}]")
 	f.Add(strings.Replace(cleanPolicy, "    ports", "   ports", 1))
+	indented := "  " + strings.ReplaceAll(asItem(cleanPod), "\n", "\n  ") + "\n"
+	f.Add("apiVersion: v1\nkind: List\nitems:\n" + indented + asItem(cleanPolicy))
+	f.Add("--- # All.\n" + asItem(cleanPod) + asItem(cleanPolicy))
+	f.Add(`{"apiVersion": "v1", "items": [` + podJSON + "," + policyJSON + `], "kind": "List"}`)
 	f.Fuzz(func(t *testing.T, text string) {
 		objects, err := parseText(text)
+		checkItemByItem(t, text, objects, err)
 		if err != nil {
 			place := placed.FindStringSubmatch(err.Error())
 			if place == nil || objects != nil || Printable(err.Error()) != err.Error() {
@@ -48,8 +53,6 @@ func FuzzManifest(f *testing.F) {
 		for id, def := range objects {
 			checkSound(t, id, def.model)
 		}
-
-		checkItemByItem(t, text, objects)
 
 		var asJSON []byte
 		must(t, eachDocument([]byte(text), func(v *value) error {
@@ -75,9 +78,11 @@ func FuzzManifest(f *testing.F) {
 }
 
 // checkItemByItem reads each document as if it were a long list. That may fail, but never differ.
-func checkItemByItem(t *testing.T, text string, want manifest) {
+func checkItemByItem(t *testing.T, text string, want manifest, refusal error) {
 	data, err := toUTF8([]byte(text))
-	must(t, err)
+	if err != nil || refusal != nil && strings.Contains(refusal.Error(), "nested more") {
+		return
+	}
 	p := parser{opts: LoadOptions{Workloads: true}, objects: manifest{}}
 	docs, list := documents(data), new(yamlReader).list
 	if startsAsJSON.Match(data) && checkJSON(data) == nil {
@@ -87,6 +92,9 @@ func checkItemByItem(t *testing.T, text string, want manifest) {
 		if list(doc, func(v *value) error { return p.document(v, "", "") }) != nil {
 			return
 		}
+	}
+	if refusal != nil || len(p.objects) != len(want) {
+		t.Fatalf("item by item it gives %d objects; whole, %d and the error %v", len(p.objects), len(want), refusal)
 	}
 	for id, def := range p.objects {
 		if !def.equal(want[id].model) {

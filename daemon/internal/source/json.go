@@ -1,6 +1,7 @@
 package source
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"iter"
@@ -97,7 +98,8 @@ func listJSON(doc piece, visit func(*value) error) (err error) {
 			return err
 		}
 	}
-	if items.text[0] != '[' {
+	// Without an item, nothing would look at the head.
+	if items.text[0] != '[' || len(bytes.TrimSpace(items.text[1:])) == 1 {
 		return doc.excess()
 	}
 	for item := range inside(items) {

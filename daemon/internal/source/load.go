@@ -1,7 +1,6 @@
 package source
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -115,7 +114,7 @@ func loadFile(path string, opts LoadOptions) (manifest, error) {
 	if err != nil {
 		return nil, fileError(path, err)
 	}
-	if opts.Empty != nil && len(bytes.TrimSpace(data)) == 0 {
+	if opts.Empty != nil && blank(data) {
 		opts.Empty(Printable(path))
 	}
 	return parseManifest(path, data, opts)

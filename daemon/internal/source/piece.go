@@ -46,7 +46,7 @@ func (p piece) excess() error {
 	if len(p.text) > maxObjectSize {
 		return errorAt(p.line, "more than %d MiB in one object", maxObjectSize>>20)
 	}
-	return errorAt(p.line, "more than %d values in one object", maxObjectValues)
+	return errorAt(p.line, "more than %d values in one object, where commas and brackets in text count too", maxObjectValues)
 }
 
 // asLists returns a visitor for the items of a long list, which hands each to

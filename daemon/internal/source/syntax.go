@@ -174,3 +174,12 @@ func likelyCause(data []byte, faulty int) (cause string) {
 func lineAt(data []byte, offset int) int {
 	return 1 + bytes.Count(data[:min(max(offset, 0), len(data))], []byte("\n"))
 }
+
+// blank reports whether data is only white space, in whichever encoding.
+func blank(data []byte) bool {
+	for text := bufio.NewReader(UTF8(bytes.NewReader(data))); ; {
+		if c, err := text.ReadByte(); err != nil || c > ' ' {
+			return err != nil
+		}
+	}
+}

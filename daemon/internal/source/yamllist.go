@@ -10,11 +10,12 @@ import (
 func documents(data []byte) iter.Seq[piece] {
 	inDirectives := false
 	return piece{data, 1}.split(func(line []byte) bool {
-		if line[0] != '%' && !hasMark(line, "---") {
+		directive := hasMark(line, "%YAML") || hasMark(line, "%TAG")
+		if !directive && !hasMark(line, "---") {
 			return false
 		}
 		starts := !inDirectives
-		inDirectives = line[0] == '%'
+		inDirectives = directive
 		return starts
 	})
 }
@@ -25,7 +26,12 @@ func hasMark(line []byte, mark string) bool {
 	return ok && (len(rest) == 0 || rest[0] <= ' ')
 }
 
-var itemsKey = regexp.MustCompile(`^items:(\s+#.*)?\s*$`)
+var (
+	itemsKey      = regexp.MustCompile(`^items:(\s+#.*)?\s*$`)
+	documentStart = regexp.MustCompile(`^---(\s+#.*)?\s*$`)
+)
+
+const longLayout = "a list this long must be laid out as kubectl prints it"
 
 // findItems finds the block sequence that is a document or its field "items".
 // The dash starts each item, with its indentation, and is "" if there is none.
@@ -42,7 +48,7 @@ func findItems(doc []byte) (start, end int, dash string, keyed bool) {
 		case (bare || keyed) && hasMark(content, "-"):
 			start, dash = end, string(line[:len(line)-len(content)+1])
 		default:
-			bare, keyed = bare && string(bytes.TrimSpace(line)) == "---", itemsKey.Match(line)
+			bare, keyed = bare && documentStart.Match(line), itemsKey.Match(line)
 		}
 		end += len(line)
 	}
@@ -61,12 +67,12 @@ func (r *yamlReader) list(doc piece, visit func(*value) error) error {
 	if !after.fits() {
 		return after.excess()
 	}
-	// The key makes a mapping of what follows, even if nothing does.
-	tail, err := r.only(piece{append([]byte("items:\n"), after.text...), after.line - 1}, mapping)
+	fields, err := r.fieldsAfter(after)
 	if err != nil {
 		return err
 	}
-	if keyed {
+	switch {
+	case keyed:
 		head, err := r.only(before, mapping)
 		if err != nil {
 			return err
@@ -74,12 +80,19 @@ func (r *yamlReader) list(doc piece, visit func(*value) error) error {
 		if field := head.get("items"); field == nil || !field.isNull() {
 			return doc.excess()
 		}
-		head.members = append(head.members, tail.members[1:]...)
+		head.members = append(head.members, fields...)
 		if visit, err = asLists(head, visit); err != nil {
 			return err
 		}
-	} else if len(tail.members) > 1 {
+	case len(fields) > 0:
 		return errorAt(after.line, "expected an item of the list")
+	case !before.fits():
+		return before.excess()
+	default:
+		// The parser knows more line breaks, and may find an item in what looked like a comment.
+		if err := r.whole(before, refuseAllButNull); err != nil {
+			return err
+		}
 	}
 	for part := range items.split(func(line []byte) bool { return hasMark(line, dash) }) {
 		list, err := r.only(part, sequence)
@@ -89,6 +102,26 @@ func (r *yamlReader) list(doc piece, visit func(*value) error) error {
 		if err := visitAll(list.members, visit); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// fieldsAfter parses the fields that follow a list's items.
+func (r *yamlReader) fieldsAfter(after piece) ([]*value, error) {
+	// The key makes a mapping of what follows, even if nothing does.
+	tail, err := r.only(piece{append([]byte("'':\n"), after.text...), after.line - 1}, mapping)
+	if err != nil {
+		return nil, err
+	}
+	if !tail.members[0].isNull() {
+		return nil, errorAt(after.line, "an item is indented unlike those before it")
+	}
+	return tail.members[1:], nil
+}
+
+func refuseAllButNull(v *value) error {
+	if !v.isNull() {
+		return errorAt(v.line, longLayout)
 	}
 	return nil
 }
@@ -103,7 +136,7 @@ func (r *yamlReader) only(part piece, want shape) (*value, error) {
 		return nil, err
 	}
 	if len(values) != 1 || values[0].shape != want {
-		return nil, errorAt(part.line, "a list this long must be laid out as kubectl prints it")
+		return nil, errorAt(part.line, longLayout)
 	}
 	return values[0], nil
 }
