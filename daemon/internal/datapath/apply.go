@@ -148,14 +148,17 @@ func (w *writer) stageAddresses(change tables.Tables) {
 	for _, former := range change.Former {
 		stage(former.Addr, former.Binding, former.Binding != tables.Binding{})
 	}
-	for addr := range change.Addresses {
-		if change.Former != nil || w.err != nil {
-			break
-		}
+	if change.Former == nil { // so the kernel must say
 		var old bpfAddress
-		err := w.maps[bpfMapAddresses].Lookup(new(encodeAddr(addr)), &old)
-		w.check(bpfMapAddresses, err)
-		stage(addr, old.at(w.epoch), err == nil)
+		for addr := range change.Addresses {
+			if w.err != nil {
+				return
+			}
+			old = bpfAddress{}
+			err := w.maps[bpfMapAddresses].Lookup(new(encodeAddr(addr)), &old)
+			w.check(bpfMapAddresses, err)
+			stage(addr, old.at(w.epoch), err == nil)
+		}
 	}
 	b.flush()
 }

@@ -101,9 +101,6 @@ func (d *Datapath) replace(want tables.Tables) error {
 	for _, ifindex := range staged.endpoints {
 		change.Endpoints[ifindex] = want.Endpoints[ifindex]
 	}
-	for addr := range change.Addresses {
-		change.Former = append(change.Former, tables.Former{Addr: addr, Binding: have.Addresses[addr]})
-	}
 	if err := d.dropUnused(have, want); err != nil {
 		return err
 	}
