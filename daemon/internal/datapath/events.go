@@ -95,10 +95,10 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 }
 
 // rationEvents returns the pods' next cap, given how many events a second came
-// under the present one. It holds the node to about five times a pod's limit,
+// under the present one. It holds the node to about three times a pod's limit,
 // at the cost of the busiest pods alone.
 func rationEvents(present, limit uint32, perSecond float64) uint32 {
-	next := float64(present) * min(5*float64(limit)/max(perSecond, 1), 2)
+	next := float64(present) * min(3*float64(limit)/max(perSecond, 1), 2)
 	return uint32(min(max(next, 1), float64(limit)))
 }
 

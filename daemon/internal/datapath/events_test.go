@@ -11,12 +11,12 @@ func TestOnlyTheBusiestPodsPayForACrowdedEventLog(t *testing.T) {
 		}
 		return rate
 	}
-	if rate := settle(limit, 4); rate != limit {
-		t.Errorf("four floods lowered the cap to %d", rate)
+	if rate := settle(limit, 2); rate != limit {
+		t.Errorf("two floods lowered the cap to %d", rate)
 	}
 	crowded := settle(limit, 100)
-	if crowded < 8 || crowded > 9 {
-		t.Errorf("a hundred floods should share what the quiet pods leave of 1,000, but each gets %d", crowded)
+	if crowded < 4 || crowded > 5 {
+		t.Errorf("a hundred floods should share what the quiet pods leave of 600, but each gets %d", crowded)
 	}
 	if rate := settle(crowded, 0); rate != limit {
 		t.Errorf("after the floods the cap is %d", rate)
