@@ -20,6 +20,7 @@ type cost struct{ rows, steps int }
 
 func (a cost) plus(b cost) cost { return cost{a.rows + b.rows, a.steps + b.steps} }
 func (a cost) back() cost       { return cost{-a.rows, -a.steps} }
+func (a cost) effort() int      { return max(a.steps, 0) + stepsPerWrite*max(a.rows, -a.rows) }
 
 const (
 	stepsPerRule  = 4 // and for each of its peers
@@ -58,14 +59,16 @@ func compareKeys(a, b cluster.Key) int {
 func (c *Compiler) spend(set *ruleSet, amount cost) {
 	set.cost = set.cost.plus(amount)
 	c.rows += amount.rows
-	c.charge(set.tenant, amount)
+	if c.charge(set.tenant, amount); set.tenant == "" {
+		c.effort[set.maker] += amount.effort()
+	}
 }
 
 func (c *Compiler) charge(tenant string, amount cost) {
 	if tenant == "" {
 		return
 	}
-	c.effort[tenant] += max(amount.steps, 0) + stepsPerWrite*max(amount.rows, -amount.rows)
+	c.effort[tenant] += amount.effort()
 	sum := c.spent[tenant].plus(amount)
 	if c.spent[tenant] = sum; sum == (cost{}) {
 		delete(c.spent, tenant)
@@ -138,7 +141,12 @@ func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds 
 	if payers != nil || c.rows <= c.budget {
 		return payers, false
 	}
-	if payer := c.heaviest(func(_ string, _ *ruleSet, p part) bool { return p.audited }); c.shedAudit(state, payer, rounds) {
+	return c.easeNode(state, stale, rounds)
+}
+
+// easeNode is ease for the rows of all namespaces together. Whoever has most of them pays.
+func (c *Compiler) easeNode(state *cluster.State, stale map[netip.Addr]bool, rounds map[round]int) (payers []string, thinned bool) {
+	if payer, _ := c.heaviest(func(_ string, _ *ruleSet, p part) bool { return p.audited }); c.shedAudit(state, payer, rounds) {
 		return []string{payer}, false
 	}
 	rows, all := map[string]int{}, 0
@@ -147,21 +155,26 @@ func (c *Compiler) ease(state *cluster.State, stale map[netip.Addr]bool, rounds 
 			rows[tenant] = spent.rows
 		}
 	}
-	// Rows in the payer's own rule sets are not held against another.
 	payer := most(rows)
-	if c.thin(state, func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }, rows[payer], stale) {
+	// Pods that number a named port differently each have a copy of the cluster policies, which has no tenant.
+	copier, copied := c.heaviest(func(namespace string, set *ruleSet, _ part) bool {
+		return set.tenant == "" && c.stripped[namespace] != Closed
+	})
+	peersFull, othersFull := c.overflows(func(set *ruleSet) bool { return set.tenant == "" })
+	// Rows in the payer's own rule sets are not held against another.
+	notPayers := func(set *ruleSet, _ string) bool { return payer == "" || set.tenant != payer }
+	if !othersFull && c.thin(state, notPayers, max(rows[payer], copied/2), stale) {
 		return nil, true
 	}
-	if c.overflows(func(set *ruleSet) bool { return set.tenant == "" }) {
-		if namespace := c.heaviest(func(namespace string, set *ruleSet, _ part) bool {
-			return set.tenant == "" && c.stripped[namespace] != Closed
-		}); namespace != "" {
-			c.strip(state, namespace, Closed)
-			return []string{namespace}, false
-		}
+	// Where cluster policies alone take nearly all, anyone pays only to keep a table from filling.
+	if peers, others := c.overflows(func(*ruleSet) bool { return true }); c.rows-all > c.budget-c.budget/8 && !peers && !others {
+		return nil, false
 	}
-	// Where cluster policies alone take nearly all, a tenant pays only to keep a table from filling.
-	if payer == "" || c.rows-all > c.budget-c.budget/8 && !c.overflows(func(*ruleSet) bool { return true }) {
+	if copier != "" && (peersFull || othersFull || copied > rows[payer]) {
+		c.strip(state, copier, Closed)
+		return []string{copier}, false
+	}
+	if payer == "" {
 		return nil, false
 	}
 	if c.spare(state, payer, stale) {

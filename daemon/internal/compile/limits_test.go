@@ -422,20 +422,13 @@ func TestAnAuditedClusterPolicyAltersNoEnforcement(t *testing.T) {
 func TestAClusterPolicyThatCannotFitClosesOnlyItsPods(t *testing.T) {
 	const budget = 1000
 	s, c := cluster.NewState(), New(Salt{}, budget, defaultRoom)
-	named := cluster.Rule{Action: cluster.Deny, AnyPeer: true, Ports: []cluster.Port{{Name: "http"}}}
-	guardAll(s, append(rules(100, fromHost), named)...)
+	guardAll(s, append(rules(100, fromHost), denyHTTP)...)
 	modest := start(s, pod("modest", 0, nil))
 	c.Update(s)
 	before := c.RuleSets(modest)
-	var copier *cluster.Pod
-	for n := range 20 {
-		// Each pod resolves the name differently, and so has a copy of its own.
-		copier = pod("copier", 1+n, nil)
-		copier.Ports = []cluster.NamedPort{{Name: "http", Protocol: cluster.TCP, Port: uint16(8000 + n)}}
-		start(s, copier)
-	}
+	copies(s, 20)
 	c.Update(s)
-	all, set := c.Tables(), c.RuleSets(copier.ID())[cluster.Ingress]
+	all, set := c.Tables(), c.RuleSets(pod("copier", 20, nil).ID())[cluster.Ingress]
 	strangers := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
 	if !maps.Equal(c.Stripped(), map[string]Strip{"copier": Closed}) || c.rows > budget || c.RuleSets(modest) != before || strangers.Enforced.Admin != tables.Decide(1, tables.Deny) {
 		t.Errorf("stripped %v, with %d rows; strangers get %+v", c.Stripped(), c.rows, strangers)
@@ -593,5 +586,73 @@ func TestANamespaceThatLeavesAnOversizedClusterPolicyOpens(t *testing.T) {
 	label(s, "db", nil)
 	if c.Update(s); len(c.Stripped()) != 0 {
 		t.Errorf("outside the policy, stripped %v", c.Stripped())
+	}
+}
+
+// copies starts pods that each resolve the port "http" differently.
+func copies(s *cluster.State, count int) {
+	for n := range count {
+		copier := pod("copier", 1+n, nil)
+		copier.Ports = []cluster.NamedPort{{Name: "http", Protocol: cluster.TCP, Port: uint16(8000 + n)}}
+		start(s, copier)
+	}
+}
+
+var denyHTTP = cluster.Rule{Action: cluster.Deny, AnyPeer: true, Ports: []cluster.Port{{Name: "http"}}}
+
+func TestCopiesThatNearlyFillTheNodeCostOthersNoPolicy(t *testing.T) {
+	for count := 20; count < 45; count++ {
+		s, c := cluster.NewState(), New(Salt{}, 4000, defaultRoom)
+		guardAll(s, append(rules(100, fromHost), denyHTTP)...)
+		copies(s, count)
+		for n := range 4 {
+			start(s, pod(fmt.Sprint("modest-", n), 500+n, nil))
+			admit(s, fmt.Sprint("modest-", n), "small", fromHost(0))
+		}
+		if c.Update(s); len(c.Refused()) != 0 || len(c.Tables().Nets) > c.budget {
+			t.Errorf("beside %d copies, refused %v, with %d rows", count, c.Refused(), c.rows)
+		}
+	}
+}
+
+func TestCopiesCostTheirPeersNoIdentity(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 4000, defaultRoom)
+	guardAll(s, slices.Concat(rules(100, fromHost), byBits("bit-", 0, 7), []cluster.Rule{denyHTTP})...)
+	for n := range 100 {
+		addNumbered(s, n, map[string]int{"bit-": 1 + n})
+	}
+	copies(s, 50)
+	if c.Update(s); unknownPods(c) != 0 || c.Stripped()["copier"] != Closed {
+		t.Errorf("%d pods are unknown; stripped %v", unknownPods(c), c.Stripped())
+	}
+}
+
+func TestCopiesEarnARestAndAreNotRemadeForEachPodThatGoes(t *testing.T) {
+	s, c := cluster.NewState(), New(Salt{}, 20_000, defaultRoom)
+	guardAll(s, append(rules(500, fromHost), denyHTTP)...)
+	copies(s, 50)
+	if c.Update(s); c.Stripped()["copier"] != Closed || !slices.Equal(c.Costly(), []string{"copier"}) {
+		t.Fatalf("stripped %v; costly were %v", c.Stripped(), c.Costly())
+	}
+	s.SetSandbox(pod("copier", 1, nil).String(), nil)
+	if c.Update(s); c.LimitsChanged() || len(c.effort) != 0 {
+		t.Errorf("one pod fewer took %v", c.effort)
+	}
+}
+
+func TestUnknownPodsAreKnownOnceTheirSelectorGoes(t *testing.T) {
+	for _, selector := range []string{"late=yes", "late"} {
+		s, c := cluster.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+		split(s, maxIdentities)
+		late := admit(s, "churn", "late", fromMatching(t, selector))
+		c.Update(s)
+		addPods(s, pod("churn", 1, labels.Set{"late": "yes"}))
+		if c.Update(s); unknownPods(c) != 1 {
+			t.Fatalf("%s: %d pods are unknown", selector, unknownPods(c))
+		}
+		s.Apply(cluster.Update{Policies: map[cluster.Key]*cluster.Policy{late: nil}})
+		if c.Update(s); unknownPods(c) != 0 {
+			t.Errorf("%s: the pod stayed unknown", selector)
+		}
 	}
 }

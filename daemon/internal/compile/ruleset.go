@@ -14,6 +14,7 @@ type ruleSet struct {
 	id       tables.RuleSet
 	parts    []part
 	tenant   string // the namespace that pays for it: that of its NetworkPolicies
+	maker    string // that of its first pod, whose effort it is if it has no tenant
 	subjects int    // how many use it
 	// subjectPorts resolve named ports on ingress. On egress the peer's do.
 	subjectPorts []cluster.NamedPort
@@ -49,7 +50,7 @@ var everything = &cluster.Rule{AnyPeer: true, AnyPort: true}
 
 // ruleSetFor returns the rule set for one direction of a pod. A new one has no rules yet.
 func (c *Compiler) ruleSetFor(state *cluster.State, pod *cluster.Pod, policies []*cluster.Policy, direction cluster.Direction) *ruleSet {
-	set := &ruleSet{direction: direction, parts: make([]part, 0, len(policies))}
+	set := &ruleSet{maker: pod.Namespace, direction: direction, parts: make([]part, 0, len(policies))}
 	h := c.salt.hasher("rules")
 	h.flag(direction == cluster.Egress)
 	var merged [2]bool // enforced, audited

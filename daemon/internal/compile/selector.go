@@ -132,13 +132,12 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 	if len(c.unsettled) == 0 {
 		return nil, len(c.over) == 0
 	}
-	var flipped []*selector
-	obsolete := map[*identity]bool{}
+	var flipped, gone []*selector
 	for s := range c.unsettled {
 		used := len(s.users) > 0
 		// To search again for one that goes is needless if it selects none, and may be slow if it has prepaid.
-		if !used && (s.prepaid || len(s.identities) == 0) {
-			maps.Copy(obsolete, s.identities)
+		if !used && s.bound && s.peer.Nodes == nil && (s.prepaid || len(s.identities) == 0) {
+			gone = append(gone, s)
 		} else if used != s.bound {
 			flipped = append(flipped, s)
 		}
@@ -152,7 +151,7 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 	if found = c.search(state, flipped); len(c.over) > 0 {
 		return nil, false
 	}
-	found = append(found, c.boundTo(obsolete)...)
+	found = append(found, c.leftBy(state, gone)...)
 	for s := range c.unsettled {
 		if s.bound = len(s.users) > 0; !s.bound {
 			delete(c.selectors, s.id)
@@ -172,6 +171,38 @@ func (c *Compiler) settle(state *cluster.State) (found []netip.Addr, ok bool) {
 		}
 	}
 	return found, true
+}
+
+// leftBy returns the addresses that selectors which go may have selected, without testing any pod.
+func (c *Compiler) leftBy(state *cluster.State, gone []*selector) (found []netip.Addr) {
+	for namespace, unknown := range c.waiting {
+		ns := state.Namespace(namespace)
+		if slices.ContainsFunc(gone, func(s *selector) bool { return s.peer.Pods == nil || s.peer.Pods.Covers(ns) }) {
+			found = slices.AppendSeq(found, maps.Keys(unknown))
+		}
+	}
+	obsolete, homes, anywhere := map[*identity]bool{}, map[string]bool{}, false
+	for _, s := range gone {
+		if len(s.identities) == 0 {
+			continue
+		}
+		maps.Copy(obsolete, s.identities)
+		anywhere = anywhere || s.namespaces == nil
+		for _, name := range s.namespaces {
+			homes[name] = true
+		}
+	}
+	if anywhere {
+		return append(found, c.boundTo(obsolete)...)
+	}
+	for name := range homes {
+		for _, addr := range state.Residents(name).Claims() {
+			if obsolete[c.identities[c.bindings[cluster.Pack(addr)].Identity]] {
+				found = append(found, addr)
+			}
+		}
+	}
+	return found
 }
 
 // search returns the addresses that any of the selectors may select. It looks

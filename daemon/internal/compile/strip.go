@@ -23,7 +23,7 @@ func (c *Compiler) Stripped() map[string]Strip { return maps.Clone(c.stripped) }
 // unstrip has namespaces try again if what they lacked room for may have changed.
 func (c *Compiler) unstrip(state *cluster.State, changes cluster.Changes) {
 	for namespace, strip := range c.stripped {
-		again := changes.Namespaces[namespace] || changes.Sandboxes && podsHere(state, namespace) < c.strippedAt[namespace]
+		again := changes.Namespaces[namespace] || changes.Sandboxes && podsHere(state, namespace) <= c.strippedAt[namespace]/2
 		for key := range changes.Policies {
 			again = again || key.Namespace == "" || key.Namespace == namespace && strip == Unaudited
 		}
@@ -58,8 +58,8 @@ func (c *Compiler) closed(p *cluster.Policy, direction cluster.Direction) part {
 	return part{Policy: left, digest: new(c.digest(left, direction))}
 }
 
-// heaviest returns the namespace with most rows in the rule sets that have a part which counts.
-func (c *Compiler) heaviest(counts func(namespace string, set *ruleSet, p part) bool) string {
+// heaviest returns the namespace with most rows in the rule sets that have a part which counts, and how many.
+func (c *Compiler) heaviest(counts func(namespace string, set *ruleSet, p part) bool) (string, int) {
 	rows := map[string]int{}
 	for id, s := range c.subjects {
 		for _, set := range s.sets {
@@ -68,7 +68,8 @@ func (c *Compiler) heaviest(counts func(namespace string, set *ruleSet, p part) 
 			}
 		}
 	}
-	return most(rows)
+	namespace := most(rows)
+	return namespace, rows[namespace]
 }
 
 // shedAudit takes some audited policies from a namespace's pods: its own or the
@@ -92,13 +93,14 @@ func (c *Compiler) shedAudit(state *cluster.State, namespace string, rounds map[
 	return steps[""]+steps[namespace] > 0
 }
 
-// overflows reports whether some rule sets have more rows in one table than the budget, so that the next change may not fit.
-func (c *Compiler) overflows(counts func(*ruleSet) bool) bool {
+// overflows reports whether some rule sets have more rows than the budget in the table
+// of peers, and in any other, so that the next change may not fit.
+func (c *Compiler) overflows(counts func(*ruleSet) bool) (inPeers, inOthers bool) {
 	var rows, peers, nets int
 	for _, set := range c.ruleSets {
 		if counts(set) {
 			rows, peers, nets = rows+set.cost.rows, peers+len(set.peers), nets+len(set.nets)
 		}
 	}
-	return max(peers, nets, rows-peers-nets) > c.budget
+	return peers > c.budget, max(nets, rows-peers-nets) > c.budget
 }
