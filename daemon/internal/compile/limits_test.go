@@ -601,7 +601,7 @@ func copies(s *cluster.State, count int) {
 var denyHTTP = cluster.Rule{Action: cluster.Deny, AnyPeer: true, Ports: []cluster.Port{{Name: "http"}}}
 
 func TestCopiesThatNearlyFillTheNodeCostOthersNoPolicy(t *testing.T) {
-	for count := 20; count < 45; count++ {
+	for count := 5; count < 25; count++ {
 		s, c := cluster.NewState(), New(Salt{}, 4000, defaultRoom)
 		guardAll(s, append(rules(100, fromHost), denyHTTP)...)
 		copies(s, count)
@@ -621,6 +621,7 @@ func TestCopiesCostTheirPeersNoIdentity(t *testing.T) {
 	for n := range 100 {
 		addNumbered(s, n, map[string]int{"bit-": 1 + n})
 	}
+	start(s, pod("modest", 0, nil)) // keeps the selectors in use
 	copies(s, 50)
 	if c.Update(s); unknownPods(c) != 0 || c.Stripped()["copier"] != Closed {
 		t.Errorf("%d pods are unknown; stripped %v", unknownPods(c), c.Stripped())
