@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -13,7 +14,9 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
@@ -109,13 +112,35 @@ func (p *realPlane) requests() (all, pages int) {
 	return bytes.Count(log, []byte("\n")), bytes.Count(log, []byte("pods?limit=500"))
 }
 
+// watchPods follows pods as a daemon does, on a connection of its own, until t ends.
+// It decodes nothing, so that a small machine can run enough to stand out from the server's own work.
+func (p *realPlane) watchPods(t lab.T) {
+	config, err := p.Config("admin")
+	must(t, err)
+	config.ContentType = runtime.ContentTypeProtobuf
+	client, err := corev1.NewForConfig(config)
+	must(t, err)
+	ctx, cancel := context.WithCancel(context.Background())
+	t.Cleanup(cancel)
+	now, err := client.Pods("").List(ctx, metav1.ListOptions{Limit: 1})
+	must(t, err)
+	stream, err := client.RESTClient().Get().Resource("pods").Param("watch", "true").Param("resourceVersion", now.ResourceVersion).Stream(ctx)
+	must(t, err)
+	go func() {
+		defer stream.Close()
+		if _, err := io.Copy(io.Discard, stream); ctx.Err() == nil {
+			t.Errorf("a watch ended early: %v", err)
+		}
+	}()
+}
+
 func receivedBytes(t lab.T, node *lab.Node) (count float64) {
 	must(t, node.Link("api", func(link netlink.Link) error { count = float64(link.Attrs().Statistics.RxBytes); return nil }))
 	return count
 }
 
-// apiServerRows feed a tenth of full size through a real API server. What one
-// daemon costs it is the difference that several more make, divided by their number.
+// apiServerRows feed a tenth of full size through a real API server. What a change costs it
+// for one daemon is the difference that many more watches make, divided by their number.
 func apiServerRows(t lab.T) []row {
 	l := lab.New(t)
 	r, plane := newRig(t, l, tenthSize()), startPlane(t, l)
@@ -136,33 +161,33 @@ func apiServerRows(t lab.T) []row {
 	var policies sample
 	r.churn(func() { policies = r.editPolicies(size(100, 2)) })
 
-	others := make([]*lab.Node, size(6, 1))
-	for i := range others {
-		others[i] = l.AddNode(lab.NodeConfig{NoDaemon: true})
-		plane.connect(others[i])
-	}
-	var startCPU, changeCPU, changeBytes, requestRate sample
+	var changeCPU, changeBytes, startCPU sample
 	perChange := func() float64 {
-		cpu, received, began := serverCPU(), receivedBytes(t, r.node), time.Now()
-		requests, _ := plane.requests()
+		cpu, received := serverCPU(), receivedBytes(t, r.node)
 		changes, _ := r.churn(func() { time.Sleep(period / 2) })
 		changeBytes = append(changeBytes, (receivedBytes(t, r.node)-received)/float64(changes))
-		if now, _ := plane.requests(); others[0].Running() {
-			requestRate = append(requestRate, float64(now-requests)/time.Since(began).Seconds()/float64(1+len(others)))
-		}
 		return 1e6 * (serverCPU() - cpu) / float64(changes)
 	}
-	for range size(3, 1) {
+	since := time.Now()
+	requestsBefore, _ := plane.requests()
+	for watches := size(32, 2); len(changeCPU) < size(7, 1); {
 		alone := perChange()
-		for _, node := range others {
-			before := serverCPU()
-			launch(t, node)
-			startCPU = append(startCPU, serverCPU()-before)
-		}
-		changeCPU = append(changeCPU, (perChange()-alone)/float64(len(others)))
-		for _, node := range others {
-			node.Stop()
-		}
+		lab.Scope(t, func(t lab.T) {
+			for range watches {
+				plane.watchPods(t)
+			}
+			changeCPU = append(changeCPU, (perChange()-alone)/float64(watches))
+		})
+	}
+	requests, _ := plane.requests()
+	requestRate := float64(requests-requestsBefore) / time.Since(since).Seconds()
+	other := l.AddNode(lab.NodeConfig{NoDaemon: true})
+	plane.connect(other)
+	for range size(9, 1) {
+		before := serverCPU()
+		launch(t, other)
+		startCPU = append(startCPU, serverCPU()-before)
+		other.Stop()
 	}
 	r.check()
 
@@ -172,7 +197,7 @@ func apiServerRows(t lab.T) []row {
 		{measure: "The same, a policy", latch: latency(policies)},
 		{measure: "The same, cold start and memory", latch: fmt.Sprintf("%.1f s, %s; %s", ready.Sub(began).Seconds(), listed, f.memory())},
 		{measure: "One daemon's start costs the API server", latch: fmt.Sprintf("%s s of CPU, %.0f MB, %d requests", startCPU.spread(2), startBytes/1e6, startRequests)},
-		{measure: "One daemon costs it, for each pod change", latch: fmt.Sprintf("%s µs of CPU, %.1f kB; and %.2f requests a second", changeCPU.spread(0), changeBytes.median()/1e3, requestRate.median())},
+		{measure: "One daemon costs it, for each pod change", latch: fmt.Sprintf("%s µs of CPU, %.1f kB; and %.2f requests a second", changeCPU.spread(0), changeBytes.median()/1e3, requestRate)},
 		{measure: "So 5,000 nodes at 500 changes a second cost it", latch: fmt.Sprintf("%.0f cores, %.0f Gbit/s",
 			nodes*changesPerSecond*changeCPU.median()/1e6, nodes*changesPerSecond*changeBytes.median()*8/1e9)},
 	}
