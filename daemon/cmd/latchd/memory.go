@@ -13,7 +13,7 @@ import (
 type thrifty struct{ source.Source }
 
 func (t thrifty) Run(ctx context.Context, apply func(cluster.Update)) error {
-	collectAt(25)
+	collectAt(40) // while listing, which keeps less than the first update does
 	first := true
 	return t.Source.Run(ctx, func(update cluster.Update) {
 		if first {
