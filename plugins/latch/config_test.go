@@ -32,6 +32,7 @@ func FuzzConfig(f *testing.F) {
 		`{"cniVersion": "0.3.1", "ips": [{"version": "6", "address": "fd00::2/64"}], "routes": [{"dst": "::/0"}]}`,
 		`{"cniVersion": "0.2.0", "ip4": {"ip": "10.0.0.2/24"}}`,
 		`{"cniVersion": "0.4.0", "interfaces": [null], "ips": [null], "routes": [null]}`,
+		`{"cniVersion": "0.2.0", "ip4": {}}`, `{"cniVersion": "0.4.0", "ips": [{}]}`, `{"cniVersion": "0.4.0", "routes": [{}]}`,
 	} {
 		f.Add([]byte(`{"cniVersion": "1.0.0", "name": "pods", "type": "latch", "timeout": "5s", "prevResult": ` + previous + `}`))
 	}

@@ -158,5 +158,12 @@ func (c *config) result() ([]byte, error) {
 	if result, err = result.GetAsVersion(c.CNIVersion); err != nil {
 		return nil, undecodable(err)
 	}
-	return json.Marshal(result)
+	// The library prints a missing address or destination as "<nil>", which no runtime can read.
+	if text, err = json.Marshal(result); err == nil {
+		_, err = create.Create(c.CNIVersion, text)
+	}
+	if err != nil {
+		return nil, undecodable(fmt.Errorf("as version %s: %w", c.CNIVersion, err))
+	}
+	return text, nil
 }
