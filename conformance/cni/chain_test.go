@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // eachPlace runs a test behind each primary, with latch before and after another plugin.
@@ -80,7 +81,7 @@ func besideBandwidth(t *testing.T, flags ...string) {
 func (r *rig) shapedPackets() (packets uint64) {
 	r.t.Helper()
 	must(r.t, r.Do(func() error {
-		links, err := netlink.LinkList()
+		links, err := nldump.Whole(netlink.LinkList)
 		for _, link := range links {
 			if link.Type() == "ifb" {
 				packets += link.Attrs().Statistics.RxPackets

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
+
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // A Node is one of a lab's two nodes.
@@ -130,7 +132,7 @@ func (n *Node) InPod(address netip.Addr, f func() error) error {
 		var addresses []netlink.Addr
 		// An error here means that some other pod is coming or going.
 		_ = inNetns(sandbox, func() (err error) {
-			addresses, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
+			addresses, err = nldump.Addresses(&netlink.Handle{})
 			return err
 		})
 		if slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.Equal(address.AsSlice()) }) {

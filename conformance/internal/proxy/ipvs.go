@@ -12,6 +12,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // Commands and attributes of linux/ip_vs.h.
@@ -66,7 +68,7 @@ func syncVirtualServers(services []Service) error {
 
 // makeLocal gives the node a cluster IP, since IPVS sees only packets for the node itself.
 func makeLocal(addr netip.Addr) error {
-	held, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	held, err := nldump.Addresses(&netlink.Handle{})
 	if err != nil || slices.ContainsFunc(held, func(a netlink.Addr) bool { return a.IP.Equal(addr.AsSlice()) }) {
 		return err
 	}

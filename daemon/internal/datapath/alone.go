@@ -10,6 +10,8 @@ import (
 	mdnetlink "github.com/mdlayher/netlink"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // claimedGroup is an NFLOG group that nothing logs to. One socket in a network
@@ -27,7 +29,7 @@ func ClaimNode() (release func(), _ error) {
 		return func() { claim.Close() }, nil
 	}
 	// In a kernel without NFLOG, a daemon's tap gives it away.
-	links, _ := netlink.LinkList() // the folders' locks are the first defence
+	links, _ := nldump.Whole(netlink.LinkList) // the folders' locks are the first defence
 	for _, l := range links {
 		if name := l.Attrs().Name; l.Type() == "tuntap" && strings.HasPrefix(name, tapPrefix) {
 			return nil, fmt.Errorf("%w with other folders: it has the device %s", ErrLocked, name)

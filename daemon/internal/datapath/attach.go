@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/internal/dirlock"
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // ErrNoDevice means that an interface has gone.
@@ -128,7 +129,7 @@ func Teardown(dir string) error {
 	if err := SetDisabled(dir, true); err != nil && !errors.Is(err, ErrNoPins) {
 		return err
 	}
-	links, err := netlink.LinkList()
+	links, err := nldump.Whole(netlink.LinkList)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		return fmt.Errorf("list interfaces: %w", err)
 	}

@@ -11,6 +11,8 @@ import (
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // Connection is an open connection of a pod.
@@ -51,7 +53,7 @@ func NewTracker() (*Tracker, error) {
 		t.nodeAddrs = append(t.nodeAddrs, addrs...)
 	}
 	for _, family := range []netlink.InetFamily{unix.AF_INET, unix.AF_INET6} {
-		flows, err := dump(func() ([]*netlink.ConntrackFlow, error) {
+		flows, err := nldump.Whole(func() ([]*netlink.ConntrackFlow, error) {
 			return netlink.ConntrackTableList(netlink.ConntrackTable, family)
 		})
 		// A node without conntrack translates nothing, so sockets tell enough.

@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/nldump"
 )
 
 // The ways in which a namespace can be of no use.
@@ -50,7 +52,7 @@ type Network struct {
 
 // Veths returns the node's veths that lead to other namespaces, by index.
 func Veths() (map[int]Veth, error) {
-	links, err := dump(netlink.LinkList)
+	links, err := nldump.Whole(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list the node's interfaces: %w", err)
 	}
@@ -102,7 +104,7 @@ func Inspect(path string) (*Network, error) {
 		return nil, fmt.Errorf("enter %s: %w", path, err)
 	}
 	defer inside.Close()
-	links, err := dump(inside.LinkList)
+	links, err := nldump.Whole(inside.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list the interfaces in %s: %w", path, err)
 	}
@@ -179,7 +181,7 @@ func nodeEnd(l netlink.Link, pod netns.NsHandle) (Veth, error) {
 
 // addresses returns a namespace's addresses by interface, less IPv6's link-local ones.
 func addresses(h *netlink.Handle) (map[int][]netip.Addr, error) {
-	list, err := dump(func() ([]netlink.Addr, error) { return h.AddrList(nil, netlink.FAMILY_ALL) })
+	list, err := nldump.Addresses(h)
 	byIndex := map[int][]netip.Addr{}
 	for _, a := range list {
 		if addr := addrOf(a.IP); addr.Is4() || !addr.IsLinkLocalUnicast() {
@@ -192,14 +194,4 @@ func addresses(h *netlink.Handle) (map[int][]netip.Addr, error) {
 func addrOf(ip []byte) netip.Addr {
 	addr, _ := netip.AddrFromSlice(ip)
 	return addr.Unmap()
-}
-
-// dump repeats a netlink dump that a change has interrupted.
-func dump[T any](list func() ([]T, error)) ([]T, error) {
-	for try := 1; ; try++ {
-		items, err := list()
-		if !errors.Is(err, netlink.ErrDumpInterrupted) || try == 10 {
-			return items, err
-		}
-	}
 }
