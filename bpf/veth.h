@@ -41,14 +41,42 @@ static __noinline enum standing error_standing(struct __sk_buff *skb, struct vis
 	return found.flow && !is_cut(v, found.flow) ? VOUCHED : UNKNOWN;
 }
 
-static __noinline enum standing flow_standing(struct visit *v)
+// Fragmenting a forwarded packet can lose its incoming interface. Such a packet
+// has no socket, unless it is a local pod's, which its tag or source gives away.
+static __always_inline bool made_by_node(struct __sk_buff *skb, const struct visit *v)
+{
+	if (skb->ingress_ifindex)
+		return false;
+	return !v->packet.fragment || (skb->sk && !skb->tc_index && !bpf_map_lookup_elem(&locals, &v->packet.src));
+}
+
+// The node's flows and a pod's to itself were let in for their sender, not for its address.
+// Once conntrack forgets one, masquerade can give that address and port to anyone.
+static __always_inline bool needs_its_sender(const struct flow *flow, enum direction way)
+{
+	return way == INGRESS && flow->question.relation != RELATION_PEER && flow->question.direction == INGRESS;
+}
+
+static __noinline bool from_another_sender(struct __sk_buff *skb, const struct visit *v, const struct flow *flow)
+{
+	if (!needs_its_sender(flow, v->way))
+		return false;
+	if (flow->question.relation == RELATION_NODE)
+		return !made_by_node(skb, v);
+	// With these flags only a hairpin's first packet can be told from others.
+	if (v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES))
+		return false;
+	return skb->ingress_ifindex && skb->ingress_ifindex != v->ifindex;
+}
+
+static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visit *v)
 {
 	if (v->packet.flags == SYN)
 		return UNKNOWN;
 	struct found found;
 	find_for_packet(v, &found);
 	review(v, &found);
-	if (!found.flow)
+	if (!found.flow || from_another_sender(skb, v, found.flow))
 		return UNKNOWN;
 	// The pod's own datagrams can meet another backend next time.
 	bool may_move = v->way == EGRESS && v->packet.opens && found.flow->question.direction == EGRESS;
@@ -72,7 +100,7 @@ static __always_inline enum standing standing(struct __sk_buff *skb, struct visi
 	case KIND_ICMP_ERROR:
 		return error_standing(skb, v);
 	default:
-		return flow_standing(v);
+		return flow_standing(skb, v);
 	}
 }
 
@@ -142,15 +170,6 @@ static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
 	return true;
 }
 
-// Fragmenting a forwarded packet can lose its incoming interface. Such a packet
-// has no socket, unless it is a local pod's, which its tag or source gives away.
-static __always_inline bool made_by_node(struct __sk_buff *skb, const struct visit *v)
-{
-	if (skb->ingress_ifindex)
-		return false;
-	return !v->packet.fragment || (skb->sk && !skb->tc_index && !bpf_map_lookup_elem(&locals, &v->packet.src));
-}
-
 static __always_inline enum relation sender(struct __sk_buff *skb, const struct visit *v)
 {
 	if (made_by_node(skb, v))
@@ -185,9 +204,11 @@ static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
 	return admit_packet(v, &q);
 }
 
-static __always_inline bool is_current(const struct visit *v, const struct flow *flow)
+// suffices reports whether a flow vouches for a whole packet, with no further question.
+static __always_inline bool suffices(const struct __sk_buff *skb, const struct visit *v, const struct flow *flow, enum direction way)
 {
-	return flow && READ_ONCE(flow->epoch) == READ_ONCE(v->state->epoch) && !flow->cut && !expired(v, flow);
+	return flow && READ_ONCE(flow->epoch) == READ_ONCE(v->state->epoch) && !flow->cut && !expired(v, flow) &&
+	       !(needs_its_sender(flow, way) && skb->ingress_ifindex);
 }
 
 // A SYN is always judged, and a DNS answer may have to go to the daemon. Other packets need no more
@@ -209,7 +230,7 @@ static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direc
 	key_for(&key, skb->ifindex, &v.packet, way);
 	barrier(); // or the addresses would be kept twice
 	struct flow *flow = seated(&key) ?: lookup(&answered, CURRENT, &key);
-	if (!begin(&v) || !is_current(&v, flow) || !is_live(flow))
+	if (!begin(&v) || !suffices(skb, &v, flow, way) || !is_live(flow))
 		return false;
 	touch(&v, flow, way);
 	if (way == EGRESS)
@@ -218,7 +239,7 @@ static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direc
 }
 
 // established passes the other packets that need no more than their flow.
-static __always_inline bool established(const struct visit *v, enum direction way)
+static __always_inline bool established(const struct __sk_buff *skb, const struct visit *v, enum direction way)
 {
 	__u8 flags = v->packet.flags;
 	if (needs_examining(v, way))
@@ -228,7 +249,7 @@ static __always_inline bool established(const struct visit *v, enum direction wa
 	if (!found.flow && ordinary)
 		found = (struct found){lookup(&answered, CURRENT, &v->key), ANSWERED};
 	struct flow *flow = found.flow;
-	if (!is_current(v, flow))
+	if (!suffices(skb, v, flow, way))
 		return false;
 	if (ordinary && is_live(flow)) {
 		touch(v, flow, way);
@@ -290,7 +311,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	if (ip && !parse_usual(skb, ipv4, &v->packet))
 		parse_tc(skb, NULL, ipv4, &v->packet);
 	key_for(&v->key, skb->ifindex, &v->packet, way);
-	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(v, way)) {
+	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(skb, v, way)) {
 		if (way == EGRESS)
 			tag_known(skb, v);
 		return true;

@@ -89,6 +89,7 @@ type conversation struct {
 	protocol      uint8
 	local, remote netip.AddrPort
 	hairpin       bool
+	fromNode      bool
 	seq           uint32 // of the peer's next packet
 }
 
@@ -104,6 +105,8 @@ func (c conversation) send(fromPod bool, flags byte) bool {
 	incoming := elsewhere
 	if c.hairpin {
 		incoming = c.ifindex
+	} else if c.fromNode {
+		incoming = 0
 	}
 	return passes(c.t, c.d, bpfProgLatchToPod, c.ifindex, incoming, c.frame(c.remote, c.local, flags))
 }

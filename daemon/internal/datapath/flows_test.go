@@ -151,6 +151,35 @@ func TestANewOwnerKeepsTheConnectionThatItOpenedBeforeItWasKnown(t *testing.T) {
 	}
 }
 
+func TestAFlowThatWasLetInForItsSenderCarriesNoOthersSegments(t *testing.T) {
+	ifindex := mustVeths(t, 1)[0]
+	routed := admitting(ifindex, 0)
+	endpoint := routed.Endpoints[ifindex]
+	endpoint.Bridge = [6]byte{}
+	routed.Endpoints[ifindex] = endpoint
+	for _, config := range []Config{testConfig(t), withSeats(t)} {
+		d := mustOpen(t, config)
+		must(t, d.Apply(routed))
+		for i, sender := range []string{"the node", "the pod itself"} {
+			stranger := friendly(t, d, ifindex, uint16(80+i))
+			c := stranger
+			c.fromNode, c.hairpin = i == 0, i == 1
+			if !c.send(in, syn) || !c.send(out, syn|ack) || !c.send(in, ack) {
+				t.Fatalf("the handshake of %s failed", sender)
+			}
+			for _, flags := range []byte{ack, fin | ack, rst} {
+				if stranger.send(in, flags) {
+					t.Errorf("%d seats: a stranger's flags %#x passed on a flow of %s", config.Seats, flags, sender)
+				}
+			}
+			if !c.send(in, ack) || !c.send(out, ack) {
+				t.Errorf("%d seats: the connection of %s died", config.Seats, sender)
+			}
+			c.want(Established, true)
+		}
+	}
+}
+
 func TestACutConnectionDoesNotHoldItsQuotaForDays(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	good := admitting(ifindex, 0)

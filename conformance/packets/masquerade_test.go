@@ -1,0 +1,68 @@
+package packets
+
+import (
+	"crypto/rand"
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/conformance/internal/wire"
+)
+
+// Once conntrack has forgotten a flow, masquerade may give its address and port to a stranger.
+func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
+	// Masquerade picks at random among 64,512 ports, so about nine strangers meet each sender's flows.
+	const flows, strangers = 400, 1500
+	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+		node, outsider := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.outside(1)
+		s.enforce(ingress("guarded"), egress("guarded"))
+		guarded := s.pod(node, "guarded").Host
+		k := kubeProxy{node: node, mode: proxy.NFTables}
+		svc := k.add(service{addrs: node.Addrs, backends: []*lab.Host{guarded}, masquerade: true})
+		k.sync(t)
+		senders := []*lab.Host{node.Host}
+		if n.name == routed.name { // a bridge does not tell a pod's own packets from its neighbours'
+			senders = append(senders, guarded)
+		}
+
+		for _, sender := range senders {
+			lab.Expect(t, svc.expect(sender, lab.Allowed))
+			lab.Expect(t, svc.expect(outsider, lab.Dropped))
+			for _, f := range families {
+				arrivals := tap(t, guarded, "eth0")
+				// The last datagram is the sender's, so all before it have been judged when it arrives.
+				send := func(from *lab.Host, count int, text string) {
+					last := rand.Text()
+					scatter(t, from, svc.frontend(f), count, text)
+					scatter(t, sender, svc.frontend(f), 1, last)
+					lab.Eventually(t, func() error {
+						if arrivals.Count(wire.Containing(last)) == 0 {
+							return fmt.Errorf("over %s, a datagram from %s did not arrive", f, sender.Name)
+						}
+						return nil
+					})
+				}
+				send(sender, flows, "allowed")
+				flushConntrack(t, node)
+				send(outsider, strangers, "forbidden")
+				if n := arrivals.Count(wire.Containing("forbidden")); n > 0 {
+					t.Errorf("over %s, %d of the outsider's datagrams rode on flows of %s", f, n, sender.Name)
+				}
+			}
+		}
+	})
+}
+
+// scatter sends datagrams, each from a socket of its own.
+func scatter(t *testing.T, from *lab.Host, to netip.AddrPort, count int, text string) {
+	t.Helper()
+	for range count {
+		socket, err := dial(from, "udp", nil, to)
+		must(t, err)
+		_, err = socket.Write([]byte(text))
+		socket.Close()
+		must(t, err)
+	}
+}
