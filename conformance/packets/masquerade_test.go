@@ -7,7 +7,6 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
-	"github.com/latch-policy/latch/conformance/internal/proxy"
 	"github.com/latch-policy/latch/conformance/internal/wire"
 )
 
@@ -19,9 +18,7 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 		node, outsider := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.outside(1)
 		s.enforce(ingress("guarded"), egress("guarded"))
 		guarded := s.pod(node, "guarded").Host
-		k := kubeProxy{node: node, mode: proxy.NFTables}
-		svc := k.add(service{addrs: node.Addrs, backends: []*lab.Host{guarded}, masquerade: true})
-		k.sync(t)
+		svc := serve(t, node, service{addrs: node.Addrs, backends: []*lab.Host{guarded}, masquerade: true})
 		senders := []*lab.Host{node.Host}
 		if n.name == routed.name { // a bridge does not tell a pod's own packets from its neighbours'
 			senders = append(senders, guarded)
