@@ -277,6 +277,8 @@ func TestAConfigMapSwapIsOneUpdate(t *testing.T) {
 
 // startPods has 20 callers write 200 manifests and fetch each at once.
 func startPods(t testing.TB, f *Folder) {
+	// A file that is being written holds up the first read, and until then Fetch fails.
+	must(t, f.Flush(t.Context()))
 	var callers sync.WaitGroup
 	for caller := range 20 {
 		callers.Go(func() {
