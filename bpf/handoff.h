@@ -143,32 +143,3 @@ static __always_inline struct origin *recall_by_source(const struct packet *p)
 	source_key(&key, p);
 	return bpf_map_lookup_elem(&origins, &key);
 }
-
-// A pod's packet to itself is masqueraded, and on a bridge it also loses its
-// incoming interface. So the verdict tells to_pod, by what masquerade leaves alone.
-static __always_inline void hairpin_key(struct flow_key *key, const struct visit *v)
-{
-	*key = (struct flow_key){
-		.pod = v->key.pod,
-		.local = v->packet.dst,
-		.remote = {{fingerprint(&v->packet)}},
-		.local_port = policy_port(&v->packet),
-		.protocol = v->packet.protocol,
-	};
-}
-
-static __noinline int leave_hairpin(const struct visit *v)
-{
-	struct flow_key key;
-	hairpin_key(&key, v);
-	bpf_map_update_elem(&hairpins, &key, &v->now, BPF_ANY);
-	return 0;
-}
-
-static __noinline bool recall_hairpin(const struct visit *v)
-{
-	struct flow_key key;
-	hairpin_key(&key, v);
-	__u64 *seen = bpf_map_lookup_elem(&hairpins, &key);
-	return seen && !older_than(v, *seen, HANDOFF_SECONDS * v->state->hz) && !bpf_map_delete_elem(&hairpins, &key);
-}

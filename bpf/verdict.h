@@ -4,7 +4,7 @@
 #pragma once
 
 #include "admit.h"
-#include "handoff.h"
+#include "sender.h"
 
 // needs_verdict is false for the node's own packets, and for those whose flow
 // still goes where it went when it was judged. Only a packet that conntrack
@@ -112,7 +112,7 @@ static __always_inline bool verdict(enum reader reader, void *from, bool ipv4, _
 	ask_egress(&v, &q);
 	bool passed = admit_packet(&v, &q);
 	if (passed && q.relation == RELATION_SELF)
-		leave_hairpin(&v);
+		leave_hairpin(&v, &q);
 	if (!passed && v.packet.fragment && v.packet.kind != KIND_LATER_FRAGMENT)
 		note_first_fragment(&v, false);
 	return passed;

@@ -7,12 +7,13 @@
 
 #include "admit.h"
 #include "dns.h"
-#include "handoff.h"
+#include "sender.h"
 
 // What the flow tables say of a packet.
 enum standing {
 	UNKNOWN,
 	VOUCHED,
+	HAIRPIN, // vouched, and on its way back to the pod that sends it
 	FORBIDDEN,
 };
 
@@ -41,34 +42,6 @@ static __noinline enum standing error_standing(struct __sk_buff *skb, struct vis
 	return found.flow && !is_cut(v, found.flow) ? VOUCHED : UNKNOWN;
 }
 
-// Fragmenting a forwarded packet can lose its incoming interface. Such a packet
-// has no socket, unless it is a local pod's, which its tag or source gives away.
-static __always_inline bool made_by_node(struct __sk_buff *skb, const struct visit *v)
-{
-	if (skb->ingress_ifindex)
-		return false;
-	return !v->packet.fragment || (skb->sk && !skb->tc_index && !bpf_map_lookup_elem(&locals, &v->packet.src));
-}
-
-// The node's flows and a pod's to itself were let in for their sender, not for its address.
-// Once conntrack forgets one, masquerade can give that address and port to anyone.
-static __always_inline bool needs_its_sender(const struct flow *flow, enum direction way)
-{
-	return way == INGRESS && flow->question.relation != RELATION_PEER && flow->question.direction == INGRESS;
-}
-
-static __noinline bool from_another_sender(struct __sk_buff *skb, const struct visit *v, const struct flow *flow)
-{
-	if (!needs_its_sender(flow, v->way))
-		return false;
-	if (flow->question.relation == RELATION_NODE)
-		return !made_by_node(skb, v);
-	// With these flags only a hairpin's first packet can be told from others.
-	if (v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES))
-		return false;
-	return skb->ingress_ifindex && skb->ingress_ifindex != v->ifindex;
-}
-
 static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visit *v)
 {
 	if (v->packet.flags == SYN)
@@ -76,7 +49,9 @@ static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visi
 	struct found found;
 	find_for_packet(v, &found);
 	review(v, &found);
-	if (!found.flow || from_another_sender(skb, v, found.flow))
+	if (!found.flow)
+		return UNKNOWN;
+	if (v->way == INGRESS && needs_its_sender(found.flow, INGRESS) && from_another_sender(skb, v, found.flow))
 		return UNKNOWN;
 	// The pod's own datagrams can meet another backend next time.
 	bool may_move = v->way == EGRESS && v->packet.opens && found.flow->question.direction == EGRESS;
@@ -88,8 +63,11 @@ static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visi
 	}
 	if (may_move)
 		leave_by_source(v, 0);
+	bool hairpin = v->way == EGRESS && needs_its_sender(found.flow, EGRESS);
+	if (hairpin)
+		leave_hairpin(v, &found.flow->question);
 	track(v, &found);
-	return VOUCHED;
+	return hairpin ? HAIRPIN : VOUCHED;
 }
 
 static __always_inline enum standing standing(struct __sk_buff *skb, struct visit *v)
@@ -125,10 +103,10 @@ static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct 
 	       mac[1] == v->bridge_mac[1] && mac[2] == v->bridge_mac[2];
 }
 
-// A connection keeps its backend for life, so only datagrams need a slot.
-static __always_inline void tag_known(struct __sk_buff *skb, const struct visit *v)
+// A connection keeps its backend for life, so only datagrams and hairpins need a slot.
+static __always_inline void tag_known(struct __sk_buff *skb, const struct visit *v, enum standing known)
 {
-	skb->tc_index = TAG_KNOWN | (v->packet.opens ? leave_slot(v) : 0);
+	skb->tc_index = TAG_KNOWN | (v->packet.opens || known == HAIRPIN ? leave_slot(v) : 0);
 }
 
 static __noinline int defer(struct __sk_buff *skb, const struct visit *v)
@@ -166,19 +144,8 @@ static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
 		if (!admit_packet(v, &q))
 			return false;
 	}
-	tag_known(skb, v);
+	tag_known(skb, v, known);
 	return true;
-}
-
-static __always_inline enum relation sender(struct __sk_buff *skb, const struct visit *v)
-{
-	if (made_by_node(skb, v))
-		return RELATION_NODE;
-	// The note comes first, so that it is used up and serves no other packet.
-	if (v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES) && recall_hairpin(v))
-		return RELATION_SELF;
-	bool turned_back = skb->ingress_ifindex == v->ifindex && !(v->flags & ENDPOINT_ROUTES);
-	return turned_back ? RELATION_SELF : RELATION_PEER;
 }
 
 static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
@@ -234,7 +201,7 @@ static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direc
 		return false;
 	touch(&v, flow, way);
 	if (way == EGRESS)
-		tag_known(skb, &v);
+		tag_known(skb, &v, VOUCHED);
 	return true;
 }
 
@@ -313,7 +280,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum 
 	key_for(&v->key, skb->ifindex, &v->packet, way);
 	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(skb, v, way)) {
 		if (way == EGRESS)
-			tag_known(skb, v);
+			tag_known(skb, v, VOUCHED);
 		return true;
 	}
 	return way == EGRESS ? examine_leaving(skb, v) : examine_arriving(skb, v);

@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
@@ -14,19 +15,15 @@ import (
 func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 	// Masquerade picks at random among 64,512 ports, so about nine strangers meet each sender's flows.
 	const flows, strangers = 400, 1500
-	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
+	onEach(t, []network{routed, bridged, unfilteredBridge}, func(t *testing.T, s *site, n network) {
 		node, outsider := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.outside(1)
 		s.enforce(ingress("guarded"), egress("guarded"))
-		guarded := s.pod(node, "guarded").Host
+		guarded, neighbour := s.pod(node, "guarded").Host, s.pod(node, "neighbour").Host
 		svc := serve(t, node, service{addrs: node.Addrs, backends: []*lab.Host{guarded}, masquerade: true})
-		senders := []*lab.Host{node.Host}
-		if n.name == routed.name { // a bridge does not tell a pod's own packets from its neighbours'
-			senders = append(senders, guarded)
-		}
+		lab.Expect(t, svc.expect(node.Host, lab.Allowed), svc.expect(guarded, lab.Allowed))
+		lab.Expect(t, svc.expect(outsider, lab.Dropped), svc.expect(neighbour, lab.Dropped))
 
-		for _, sender := range senders {
-			lab.Expect(t, svc.expect(sender, lab.Allowed))
-			lab.Expect(t, svc.expect(outsider, lab.Dropped))
+		for _, sender := range []*lab.Host{node.Host, guarded} {
 			for _, f := range families {
 				arrivals := tap(t, guarded, "eth0")
 				// The last datagram is the sender's, so all before it have been judged when it arrives.
@@ -42,10 +39,16 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 					})
 				}
 				send(sender, flows, "allowed")
-				flushConntrack(t, node)
-				send(outsider, strangers, "forbidden")
-				if n := arrivals.Count(wire.Containing("forbidden")); n > 0 {
-					t.Errorf("over %s, %d of the outsider's datagrams rode on flows of %s", f, n, sender.Name)
+				for _, stranger := range []struct {
+					from *lab.Host
+					size int
+				}{{outsider, 0}, {outsider, fragmented}, {neighbour, 0}} {
+					mark := rand.Text()
+					flushConntrack(t, node)
+					send(stranger.from, strangers, mark+strings.Repeat(" ", stranger.size))
+					if n := arrivals.Count(wire.Containing(mark)); n > 0 {
+						t.Errorf("over %s, %d datagrams of %s, padded by %d, rode on flows of %s", f, n, stranger.from.Name, stranger.size, sender.Name)
+					}
 				}
 			}
 		}

@@ -108,8 +108,7 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 		{"allowed port, forbidden target port", client, service{backends: only(s.farGood.Host), port: openPort, targetPort: closedPort}, lab.Dropped},
 		{"backend that admits the client", client, s.local(guarded), bySelector},
 		{"backend that does not admit the client", s.free.Host, s.local(guarded), lab.Dropped},
-		// On a port of its own: on a bridge, a later masqueraded row could meet its flow.
-		{"hairpin", guarded, service{backends: only(guarded), targetPort: heldPort + 1}, lab.Allowed},
+		{"hairpin", guarded, backedBy(guarded), lab.Allowed},
 		{"masqueraded to an allowed backend", client, service{backends: only(s.farGood.Host), masquerade: true}, lab.Allowed},
 		{"masqueraded to a forbidden backend", client, service{backends: only(s.farBad.Host), masquerade: true}, lab.Dropped},
 		{"masqueraded does not count as the node", s.free.Host, service{backends: only(guarded), masquerade: true}, lab.Dropped},

@@ -38,7 +38,6 @@ type side struct {
 }
 
 func (d *Datapath) chooseVethHook() error {
-	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
 	for i, name := range []string{bpfProgLatchToPod, bpfProgLatchFromPod} {
 		id, err := programID(d.programs[name])
 		if err != nil {
@@ -63,8 +62,14 @@ func (d *Datapath) chooseVethHook() error {
 // Attach runs this binary's programs on a veth, which needs an entry in
 // Endpoints. If one side fails, the other is still guarded.
 func (d *Datapath) Attach(ifindex int) error {
+	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
+	// Once it is there it goes last, since it may need word that an older from_pod does not leave.
+	sides := d.sides
+	if d.veth.present(ifindex, sides[0]) || d.otherVeth.present(ifindex, sides[0]) {
+		slices.Reverse(sides[:])
+	}
 	var errs []error
-	for _, s := range d.sides {
+	for _, s := range sides {
 		err := d.veth.attach(ifindex, s)
 		if errors.Is(err, unix.ENODEV) {
 			err = ErrNoDevice

@@ -1,0 +1,111 @@
+package packets
+
+import (
+	"crypto/rand"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
+)
+
+// fragmented is the size of a datagram that no link here carries whole.
+const fragmented = 3000
+
+// A hairpin is an isolated pod, and two Services that lead back to it.
+type hairpin struct {
+	*site
+	node       *lab.Node
+	pod        *lab.Pod
+	held, open *service
+}
+
+func newHairpin(s *site, n network) hairpin {
+	h := hairpin{site: s, node: s.node(lab.NodeConfig{Primary: n.primary(s.t)})}
+	s.enforce(ingress("guarded"), egress("guarded"))
+	h.pod = s.pod(h.node, "guarded")
+	k := kubeProxy{node: h.node, mode: proxyModes[len(proxyModes)-1]}
+	h.held, h.open = k.add(service{backends: []*lab.Host{h.pod.Host}, targetPort: heldPort}), k.add(backedBy(h.pod.Host))
+	k.sync(s.t)
+	lab.Serve(s.t, h.pod, lab.UDP(openPort))
+	return h
+}
+
+// sender returns a function that sends equal datagrams from one socket, and waits for each one's echo.
+func (h hairpin) sender(t *testing.T, f lab.Family, padding int) func(what string, count int) {
+	socket, err := dial(h.pod.Host, "udp", nil, h.open.frontend(f))
+	must(t, err)
+	t.Cleanup(func() { socket.Close() })
+	return func(what string, count int) {
+		t.Helper()
+		mark, echo := rand.Text(), make([]byte, 100)
+		for range count {
+			_, err := socket.Write([]byte(mark + strings.Repeat(" ", padding)))
+			must(t, err)
+		}
+		must(t, socket.SetReadDeadline(time.Now().Add(lab.Patience())))
+		for range count {
+			if n, err := socket.Read(echo); err != nil || !strings.HasPrefix(string(echo[:n]), mark) {
+				t.Fatalf("%s over %s, padded by %d: got %q, %v", what, f, padding, echo[:n], err)
+			}
+		}
+	}
+}
+
+func TestAnIsolatedPodKeepsReachingItself(t *testing.T) {
+	onEach(t, []network{routed, bridged, unfilteredBridge}, func(t *testing.T, s *site, n network) {
+		h := newHairpin(s, n)
+		check := func(t *testing.T) {
+			s.holdVia(h.pod.Host, h.held).expectAlive(t)
+			for _, f := range families {
+				for _, padding := range []int{0, fragmented} {
+					send := h.sender(t, f, padding)
+					send("the first datagram", 1)
+					send("the second", 1)
+					flushConntrack(t, h.node)
+					send("one after a conntrack flush", 1)
+				}
+			}
+		}
+		t.Run("tagged", check)
+		addLaterClassifier(t, h.pod)
+		t.Run("with tc_index erased", check)
+	})
+}
+
+func TestAPodReachesItselfThroughAQueue(t *testing.T) {
+	onEach(t, []network{unfilteredBridge}, func(t *testing.T, s *site, n network) {
+		h := newHairpin(s, n)
+		// A bucket of two frames holds bursts back, and cuts TCP's large packets into segments.
+		const bytesPerSecond, bucket = 1 << 20, 3200
+		must(t, h.node.Do(func() error {
+			bridge, err := netlink.LinkByName("cni0")
+			if err != nil {
+				return err
+			}
+			return netlink.QdiscAdd(&netlink.Tbf{
+				QdiscAttrs: netlink.QdiscAttrs{LinkIndex: bridge.Attrs().Index, Parent: netlink.HANDLE_ROOT},
+				Rate:       bytesPerSecond, Limit: 1 << 20, Buffer: netlink.Xmittime(bytesPerSecond, bucket),
+			})
+		}))
+		denied := watchCounter(t, h.node, "denied")
+		for _, f := range families {
+			send := h.sender(t, f, 1000)
+			send("the first datagram", 1)
+			send("a burst", 20)
+
+			c, data := s.connect("tcp", h.pod.Host, h.pod.Host, h.held.frontend(f)), make([]byte, 10_000)
+			_, err := c.client.Write(data)
+			must(t, errors.Join(err, c.server.SetReadDeadline(time.Now().Add(lab.Patience()))))
+			_, err = io.ReadFull(c.server, data)
+			must(t, err)
+		}
+		if n := denied(); n > 0 {
+			t.Errorf("%d of the pod's packets to itself were denied", n)
+		}
+	})
+}
