@@ -15,7 +15,7 @@
 // A packet can wait this long between the hooks, for a neighbour to answer.
 #define HANDOFF_SECONDS 5
 
-// fingerprint tells packets apart by what neither NAT nor reassembly changes, and a stranger cannot know.
+// fingerprint tells packets apart by what neither NAT nor reassembly changes. A stranger can seldom guess it.
 static __always_inline __u32 fingerprint(const struct packet *p)
 {
 	return p->seq ^ p->serial << 12;

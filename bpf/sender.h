@@ -6,29 +6,36 @@
 
 // A pod's packet to itself is masqueraded, and on a bridge or in fragments it can also lose
 // its incoming interface. So to_pod is told of each one, by what masquerade leaves alone.
-static __always_inline void hairpin_key(struct flow_key *key, const struct visit *v, const struct addr *backend, __u16 port)
+enum hairpin {
+	HAIRPIN_SEEN,     // by the verdict, on its way back
+	HAIRPIN_EXPECTED, // by from_pod. It may never come, so this opens no flow.
+};
+
+static __always_inline void hairpin_key(struct flow_key *key, const struct visit *v, const struct addr *backend, __u16 port,
+					enum hairpin word)
 {
 	*key = (struct flow_key){
 		.pod = v->key.pod,
 		.local = *backend,
 		.remote = {{fingerprint(&v->packet)}},
 		.local_port = port,
+		.remote_port = word,
 		.protocol = v->packet.protocol,
 	};
 }
 
-static __noinline int leave_hairpin(const struct visit *v, const struct question *q)
+static __noinline int leave_hairpin(const struct visit *v, const struct question *q, enum hairpin word)
 {
 	struct flow_key key;
-	hairpin_key(&key, v, &q->peer, q->port);
+	hairpin_key(&key, v, &q->peer, q->port, word);
 	bpf_map_update_elem(&hairpins, &key, &v->now, BPF_ANY);
 	return 0;
 }
 
-static __noinline bool recall_hairpin(const struct visit *v)
+static __noinline bool recall_hairpin(const struct visit *v, enum hairpin word)
 {
 	struct flow_key key;
-	hairpin_key(&key, v, &v->packet.dst, policy_port(&v->packet));
+	hairpin_key(&key, v, &v->packet.dst, policy_port(&v->packet), word);
 	__u64 *seen = bpf_map_lookup_elem(&hairpins, &key);
 	return seen && !older_than(v, *seen, HANDOFF_SECONDS * v->state->hz) && !bpf_map_delete_elem(&hairpins, &key);
 }
@@ -49,7 +56,7 @@ static __always_inline enum relation sender(struct __sk_buff *skb, const struct 
 	bool turned_back = skb->ingress_ifindex == v->ifindex;
 	bool may_be_own = turned_back || !skb->ingress_ifindex || v->flags & (ENDPOINT_BRIDGED | ENDPOINT_ROUTES);
 	// The entry comes first, so that it is used up and serves no other packet.
-	if (may_be_own && recall_hairpin(v))
+	if (may_be_own && recall_hairpin(v, HAIRPIN_SEEN))
 		return RELATION_SELF;
 	return turned_back && !(v->flags & ENDPOINT_ROUTES) ? RELATION_SELF : RELATION_PEER;
 }
@@ -76,5 +83,6 @@ static __noinline bool from_another_sender(struct __sk_buff *skb, const struct v
 {
 	if (flow->question.relation == RELATION_NODE)
 		return !made_by_node(skb, v);
-	return sender(skb, v) == RELATION_PEER && !tagged_by_pod(skb, v);
+	bool expected = recall_hairpin(v, HAIRPIN_EXPECTED);
+	return sender(skb, v) == RELATION_PEER && !expected && !tagged_by_pod(skb, v);
 }

@@ -44,9 +44,14 @@ static __noinline bool on_course(const struct visit *v)
 	if (!found.flow || is_cut(v, found.flow))
 		return false;
 	const struct question *q = &found.flow->question;
-	if (q->direction == EGRESS)
-		return q->port == policy_port(&v->packet) && same_addr(&q->peer, &v->packet.dst);
-	return v->key.remote_port == v->packet.dport && same_addr(&v->key.remote, &v->packet.dst);
+	if (q->direction == INGRESS)
+		return v->key.remote_port == v->packet.dport && same_addr(&v->key.remote, &v->packet.dst);
+	if (q->port != policy_port(&v->packet) || !same_addr(&q->peer, &v->packet.dst))
+		return false;
+	// If conntrack had forgotten it, it comes back from a new port, and needs a new flow.
+	if (q->relation == RELATION_SELF)
+		leave_hairpin(v, q, HAIRPIN_SEEN);
+	return true;
 }
 
 // One source can have many flows, so a key found by source may be another's.
@@ -112,7 +117,7 @@ static __always_inline bool verdict(enum reader reader, void *from, bool ipv4, _
 	ask_egress(&v, &q);
 	bool passed = admit_packet(&v, &q);
 	if (passed && q.relation == RELATION_SELF)
-		leave_hairpin(&v, &q);
+		leave_hairpin(&v, &q, HAIRPIN_SEEN);
 	if (!passed && v.packet.fragment && v.packet.kind != KIND_LATER_FRAGMENT)
 		note_first_fragment(&v, false);
 	return passed;

@@ -51,8 +51,12 @@ static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visi
 	review(v, &found);
 	if (!found.flow)
 		return UNKNOWN;
-	if (v->way == INGRESS && needs_its_sender(found.flow, INGRESS) && from_another_sender(skb, v, found.flow))
+	if (v->way == INGRESS && needs_its_sender(found.flow, INGRESS) && from_another_sender(skb, v, found.flow)) {
+		// The pod's answers would now go to the newcomer. A connection stays: nothing could reopen it.
+		if (!has_handshake(v->packet.protocol))
+			forget(v, &found);
 		return UNKNOWN;
+	}
 	// The pod's own datagrams can meet another backend next time.
 	bool may_move = v->way == EGRESS && v->packet.opens && found.flow->question.direction == EGRESS;
 	if (is_cut(v, found.flow)) {
@@ -65,7 +69,7 @@ static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visi
 		leave_by_source(v, 0);
 	bool hairpin = v->way == EGRESS && needs_its_sender(found.flow, EGRESS);
 	if (hairpin)
-		leave_hairpin(v, &found.flow->question);
+		leave_hairpin(v, &found.flow->question, HAIRPIN_EXPECTED);
 	track(v, &found);
 	return hairpin ? HAIRPIN : VOUCHED;
 }

@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/conformance/internal/wire"
 )
 
 // fragmented is the size of a datagram that no link here carries whole.
@@ -18,19 +20,18 @@ const fragmented = 3000
 
 // A hairpin is an isolated pod, and two Services that lead back to it.
 type hairpin struct {
-	*site
-	node       *lab.Node
+	kubeProxy
 	pod        *lab.Pod
 	held, open *service
 }
 
 func newHairpin(s *site, n network) hairpin {
-	h := hairpin{site: s, node: s.node(lab.NodeConfig{Primary: n.primary(s.t)})}
+	var h hairpin
+	h.node, h.mode = s.node(lab.NodeConfig{Primary: n.primary(s.t)}), proxyModes[len(proxyModes)-1]
 	s.enforce(ingress("guarded"), egress("guarded"))
 	h.pod = s.pod(h.node, "guarded")
-	k := kubeProxy{node: h.node, mode: proxyModes[len(proxyModes)-1]}
-	h.held, h.open = k.add(service{backends: []*lab.Host{h.pod.Host}, targetPort: heldPort}), k.add(backedBy(h.pod.Host))
-	k.sync(s.t)
+	h.held, h.open = h.add(service{backends: []*lab.Host{h.pod.Host}, targetPort: heldPort}), h.add(backedBy(h.pod.Host))
+	h.sync(s.t)
 	lab.Serve(s.t, h.pod, lab.UDP(openPort))
 	return h
 }
@@ -63,6 +64,9 @@ func TestAnIsolatedPodKeepsReachingItself(t *testing.T) {
 			s.holdVia(h.pod.Host, h.held).expectAlive(t)
 			for _, f := range families {
 				for _, padding := range []int{0, fragmented} {
+					if padding > 0 && f == lab.IPv6 && n == bridged && h.mode == proxy.IPVS {
+						continue // Linux 5.10 calls these too big, with or without Latch
+					}
 					send := h.sender(t, f, padding)
 					send("the first datagram", 1)
 					send("the second", 1)
@@ -72,8 +76,11 @@ func TestAnIsolatedPodKeepsReachingItself(t *testing.T) {
 			}
 		}
 		t.Run("tagged", check)
-		addLaterClassifier(t, h.pod)
+		classified := addLaterClassifier(t, h.pod)
 		t.Run("with tc_index erased", check)
+		if classified() == 0 {
+			t.Error("no tag was erased")
+		}
 	})
 }
 
@@ -106,6 +113,33 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 		}
 		if n := denied(); n > 0 {
 			t.Errorf("%d of the pod's packets to itself were denied", n)
+		}
+	})
+}
+
+// Without flow labels, nothing but its length tells one IPv6 datagram from another.
+func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
+	onEach(t, []network{bridged}, func(t *testing.T, s *site, n network) {
+		h := newHairpin(s, n)
+		neighbour := s.pod(h.node, "neighbour")
+		must(t, errors.Join(h.pod.Sysctl("net/ipv6/auto_flowlabels=0"), neighbour.Sysctl("net/ipv6/auto_flowlabels=0")))
+		own, err := dial(h.pod.Host, "udp", nil, h.open.frontend(lab.IPv6))
+		must(t, err)
+		defer own.Close()
+		must(t, lab.Say(own, own, lab.Patience()))
+
+		h.open.backends = nil
+		h.sync(t)
+		flushConntrack(t, h.node)
+		arrivals, denied, mark := tap(t, h.pod.Host, "eth0"), watchCounter(t, h.node, "denied"), rand.Text()
+		if lab.Say(own, own, lab.Silence()) == nil {
+			t.Fatal("the Service still leads to the pod")
+		}
+		before := denied()
+		scatter(t, neighbour.Host, at(h.pod.Host, lab.IPv6, openPort), 1, mark)
+		eventually(t, "the datagram was judged", func() bool { return denied() > before || arrivals.Count(wire.Containing(mark)) > 0 })
+		if arrivals.Count(wire.Containing(mark)) > 0 {
+			t.Error("the neighbour's datagram passed for the pod's own")
 		}
 	})
 }

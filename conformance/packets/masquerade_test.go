@@ -3,6 +3,7 @@ package packets
 import (
 	"crypto/rand"
 	"fmt"
+	"net"
 	"net/netip"
 	"strings"
 	"testing"
@@ -13,12 +14,14 @@ import (
 
 // Once conntrack has forgotten a flow, masquerade may give its address and port to a stranger.
 func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
-	// Masquerade picks at random among 64,512 ports, so about nine strangers meet each sender's flows.
-	const flows, strangers = 400, 1500
+	// Masquerade picks at random among 64,512 ports, so in each round about four strangers meet a flow.
+	const flows, strangers = 500, 500
 	onEach(t, []network{routed, bridged, unfilteredBridge}, func(t *testing.T, s *site, n network) {
 		node, outsider := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.outside(1)
 		s.enforce(ingress("guarded"), egress("guarded"))
 		guarded, neighbour := s.pod(node, "guarded").Host, s.pod(node, "neighbour").Host
+		untagged := s.pod(node, "untagged")
+		addLaterClassifier(t, untagged)
 		svc := serve(t, node, service{addrs: node.Addrs, backends: []*lab.Host{guarded}, masquerade: true})
 		lab.Expect(t, svc.expect(node.Host, lab.Allowed), svc.expect(guarded, lab.Allowed))
 		lab.Expect(t, svc.expect(outsider, lab.Dropped), svc.expect(neighbour, lab.Dropped))
@@ -38,12 +41,12 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 						return nil
 					})
 				}
-				send(sender, flows, "allowed")
 				for _, stranger := range []struct {
 					from *lab.Host
 					size int
-				}{{outsider, 0}, {outsider, fragmented}, {neighbour, 0}} {
+				}{{outsider, 0}, {outsider, fragmented}, {neighbour, 0}, {untagged.Host, fragmented}} {
 					mark := rand.Text()
+					send(sender, flows, "allowed")
 					flushConntrack(t, node)
 					send(stranger.from, strangers, mark+strings.Repeat(" ", stranger.size))
 					if n := arrivals.Count(wire.Containing(mark)); n > 0 {
@@ -58,11 +61,18 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 // scatter sends datagrams, each from a socket of its own.
 func scatter(t *testing.T, from *lab.Host, to netip.AddrPort, count int, text string) {
 	t.Helper()
-	for range count {
-		socket, err := dial(from, "udp", nil, to)
-		must(t, err)
-		_, err = socket.Write([]byte(text))
-		socket.Close()
-		must(t, err)
-	}
+	must(t, from.Do(func() error {
+		for range count {
+			socket, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to))
+			if err != nil {
+				return err
+			}
+			_, err = socket.Write([]byte(text))
+			socket.Close()
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}))
 }

@@ -65,7 +65,8 @@ func (d *Datapath) Attach(ifindex int) error {
 	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
 	// Once it is there it goes last, since it may need word that an older from_pod does not leave.
 	sides := d.sides
-	if d.veth.present(ifindex, sides[0]) || d.otherVeth.present(ifindex, sides[0]) {
+	replacing := d.veth.present(ifindex, sides[0]) || d.otherVeth.present(ifindex, sides[0])
+	if replacing {
 		slices.Reverse(sides[:])
 	}
 	var errs []error
@@ -76,6 +77,9 @@ func (d *Datapath) Attach(ifindex int) error {
 		}
 		if err != nil {
 			errs = append(errs, fmt.Errorf("attach to interface %d by %s: %w", ifindex, d.veth.kind(), err))
+			if replacing {
+				break
+			}
 		}
 	}
 	if errs != nil {

@@ -180,6 +180,27 @@ func TestAFlowThatWasLetInForItsSenderCarriesNoOthersSegments(t *testing.T) {
 	}
 }
 
+func TestAStrangerOnTheNodesDatagramFlowGetsNoneOfItsAnswers(t *testing.T) {
+	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
+	isolated := admitting(ifindex, 0)
+	endpoint := isolated.Endpoints[ifindex]
+	endpoint.RuleSets[1] = endpoint.RuleSets[0]
+	isolated.Endpoints[ifindex] = endpoint
+	must(t, d.Apply(isolated))
+	stranger := friendly(t, d, ifindex, 80)
+	stranger.protocol = unix.IPPROTO_UDP
+	node := stranger
+	node.fromNode = true
+	for range 2 {
+		if !node.send(in, 0) || !node.send(out, 0) {
+			t.Fatal("the node's datagram or its answer died")
+		}
+		if stranger.send(in, 0) || stranger.send(out, 0) {
+			t.Fatal("the stranger's datagram or an answer to it passed")
+		}
+	}
+}
+
 func TestACutConnectionDoesNotHoldItsQuotaForDays(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	good := admitting(ifindex, 0)
