@@ -63,9 +63,9 @@ func (d *Datapath) chooseVethHook() error {
 // Endpoints. If one side fails, the other is still guarded.
 func (d *Datapath) Attach(ifindex int) error {
 	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
-	// Once it is there it goes last, since it may need word that an older from_pod does not leave.
+	// In place of an older pair it goes last, since it may need word that the older from_pod does not leave.
 	sides := d.sides
-	replacing := d.veth.present(ifindex, sides[0]) || d.otherVeth.present(ifindex, sides[0])
+	replacing := d.hookedSides(ifindex) == len(sides)
 	if replacing {
 		slices.Reverse(sides[:])
 	}
