@@ -89,11 +89,7 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 		h := newHairpin(s, n)
 		// A bucket of two frames holds bursts back, and cuts TCP's large packets into segments.
 		const bytesPerSecond, bucket = 1 << 20, 3200
-		must(t, h.node.Do(func() error {
-			bridge, err := netlink.LinkByName("cni0")
-			if err != nil {
-				return err
-			}
+		must(t, h.node.Link("cni0", func(bridge netlink.Link) error {
 			return netlink.QdiscAdd(&netlink.Tbf{
 				QdiscAttrs: netlink.QdiscAttrs{LinkIndex: bridge.Attrs().Index, Parent: netlink.HANDLE_ROOT},
 				Rate:       bytesPerSecond, Limit: 1 << 20, Buffer: netlink.Xmittime(bytesPerSecond, bucket),

@@ -61,11 +61,12 @@ func (d *Datapath) chooseVethHook() error {
 
 // Attach runs this binary's programs on a veth, which needs an entry in
 // Endpoints. If one side fails, the other is still guarded.
-func (d *Datapath) Attach(ifindex int) error {
-	// to_pod goes first: it must be there to see the answers to what from_pod lets out.
-	// In place of an older pair it goes last, since it may need word that the older from_pod does not leave.
+func (d *Datapath) Attach(ifindex int) error { return d.attach(ifindex, false) }
+
+// attach puts to_pod first, to see the answers to what from_pod lets out. When replacing
+// an older pair it goes last, since it may need word that the older from_pod does not leave.
+func (d *Datapath) attach(ifindex int, replacing bool) error {
 	sides := d.sides
-	replacing := d.hookedSides(ifindex) == len(sides)
 	if replacing {
 		slices.Reverse(sides[:])
 	}

@@ -23,19 +23,22 @@ func (h *watchedHook) attach(ifindex int, s side) error {
 
 func TestToPodIsAttachedFirstAndReplacedLast(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
+	must(t, d.Apply(admitting(ifindex, 0)))
 	kernel, fault := d.veth, errors.New("injected")
+	attach := func() error { return d.Attach(ifindex) }
 	for i, step := range []struct {
+		run   func() error
 		fault error
 		want  []string
 	}{
-		{fault, []string{"to_pod", "from_pod"}},
-		{nil, []string{"to_pod", "from_pod"}},
-		{fault, []string{"from_pod"}},
-		{nil, []string{"from_pod", "to_pod"}},
+		{attach, fault, []string{"to_pod", "from_pod"}},
+		{attach, nil, []string{"to_pod", "from_pod"}},
+		{func() error { return d.attach(ifindex, true) }, fault, []string{"from_pod"}},
+		{d.upgrade, nil, []string{"from_pod", "to_pod"}},
 	} {
 		hook := &watchedHook{vethHook: kernel, fault: step.fault}
 		d.veth = hook
-		if err := d.Attach(ifindex); !errors.Is(err, step.fault) || !slices.Equal(hook.order, step.want) {
+		if err := step.run(); !errors.Is(err, step.fault) || !slices.Equal(hook.order, step.want) {
 			t.Errorf("step %d: tried %v with error %v, want %v with %v", i, hook.order, err, step.want, step.fault)
 		}
 	}

@@ -129,9 +129,10 @@ func (d *Datapath) upgrade() error {
 		if sides == 0 {
 			continue // the index may be another device's by now
 		}
-		lost = lost || sides < len(d.sides)
+		whole := sides == len(d.sides)
+		lost = lost || !whole
 		// A hook that is lost and cannot be put back is no reason to leave the other pods without a daemon.
-		if err := d.Attach(ifindex); err != nil && d.outdated(ifindex) {
+		if err := d.attach(ifindex, whole); err != nil && d.outdated(ifindex) {
 			return err
 		}
 	}
