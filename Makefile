@@ -30,7 +30,7 @@ generate:
 vet:
 	go build ./...
 	go vet -tags e2e ./...
-	go vet -tags guest ./conformance/packets ./daemon/internal/datapath
+	go vet -tags guest ./conformance/packets ./daemon/internal/node/datapath
 	go vet -C conformance/upstream ./...
 
 # Under -trimpath a shared cache answers with another checkout's files, and misses their exclusions if they are gone.
@@ -38,14 +38,14 @@ lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 lint:
 	buf lint
 	golangci-lint run --build-tags e2e
-	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/datapath/...
+	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/node/datapath/...
 	cd conformance/upstream && golangci-lint run
 
 .PHONY: race-build test-race
 
 RACE := $(CURDIR)/.cache/race
 # The pure packages start no goroutine, nor do the datapath's property tests.
-RACE_UNITS = $$(go list ./daemon/... ./install/... ./plugins/... | grep -vE '/(analyze|cluster|compile|policy)$$')
+RACE_UNITS = $$(go list ./daemon/... ./install/... ./plugins/... | grep -vE '/(analyze|model|compile|policy)$$')
 # What keeps most of the daemon busy at once. The test that is left out caps its memory.
 RACE_SUITES ?= -skip PastTheLimits ./conformance/admin ./conformance/faults
 RACE_NAMES ?= -run 'FirstSYNAfter|OutlivesTheTTL|OutlastTheDaemon' ./conformance/clusterpolicy
@@ -168,7 +168,7 @@ e2e-hostport:
 
 # Needs chromium. SCREENSHOTS=/some/folder keeps pictures of the page; docs/matrix.png is its pair.png.
 e2e-page:
-	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
+	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/cli/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
 
 # Builds the last commit. ARCHES=amd64 leaves out the cross build.
 e2e-release: tools

@@ -1,50 +1,66 @@
 package daemon_test
 
 import (
+	"errors"
 	"go/build"
+	"io/fs"
 	"os"
-	"path/filepath"
+	"path"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // order is how data flows. A package may import only those before it.
 var order = []string{
-	"sandboxed", "cluster", "source", "policy", "wire", "explain", "analyze", "tables", "compile",
-	"datapath", "podnet", "endpoint", "dnsnames", "flowlog", "server", "ctl",
+	"sandboxed", "cow", "model", "model/modeltest", "kube", "manifest", "policy", "wire", "explain",
+	"node/health", "node/tables", "node/compile", "node/datapath", "node/podnet", "node/reconcile",
+	"node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/server",
+	"cli/analyze", "cli",
 }
 
 // barred lists what a package must not import even so.
 var barred = map[string][]string{
-	"policy":   {"source"},
-	"analyze":  {"source"},
-	"tables":   {"cluster"},
-	"compile":  {"source", "policy"}, // or it could not be tested against the evaluator
-	"datapath": {"cluster", "source", "compile"},
-	"podnet":   {"cluster", "source"},
-	"ctl":      {"datapath", "endpoint"},
+	"node/tables":   {"model"},
+	"node/compile":  {"policy"}, // or it could not be tested against the evaluator
+	"node/datapath": {"model", "node/compile"},
+	"node/podnet":   {"model"},
+}
+
+// sources are chosen by the commands. Other packages see a model.Source at most.
+var sources = []string{"kube", "manifest"}
+
+func program(name string) string {
+	first, _, _ := strings.Cut(name, "/")
+	if first == "node" || first == "cli" {
+		return first
+	}
+	return ""
 }
 
 func TestImportsPointOneWay(t *testing.T) {
-	entries, err := os.ReadDir("internal")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, e := range entries {
-		place := slices.Index(order, e.Name())
+	must.NoError(t, fs.WalkDir(os.DirFS("internal"), ".", func(name string, e fs.DirEntry, err error) error {
+		if err != nil || !e.IsDir() {
+			return err
+		}
+		pkg, err := build.ImportDir(path.Join("internal", name), 0)
+		if _, empty := errors.AsType[*build.NoGoError](err); empty {
+			return nil
+		}
+		place := slices.Index(order, name)
 		if place < 0 {
-			t.Errorf("package %s has no place in the order", e.Name())
+			t.Errorf("package %s has no place in the order", name)
 		}
-		pkg, err := build.ImportDir(filepath.Join("internal", e.Name()), 0)
-		if err != nil {
-			t.Fatal(err)
-		}
-		for _, path := range pkg.Imports {
-			_, name, ours := strings.Cut(path, "/daemon/internal/")
-			if ours && (slices.Index(order, name) > place || slices.Contains(barred[e.Name()], name)) {
-				t.Errorf("%s imports %s", e.Name(), name)
+		for _, full := range pkg.Imports {
+			_, other, ours := strings.Cut(full, "/daemon/internal/")
+			foreign := program(other) != "" && program(other) != program(name)
+			source := slices.Contains(sources, other) && name != "cli"
+			if ours && (slices.Index(order, other) > place || foreign || source || slices.Contains(barred[name], other)) {
+				t.Errorf("%s imports %s", name, other)
 			}
 		}
-	}
+		return err
+	}))
 }

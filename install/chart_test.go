@@ -21,14 +21,8 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/install/internal/kube"
+	"github.com/latch-policy/latch/internal/must"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func run(t *testing.T, program string, args ...string) string {
 	t.Helper()
@@ -70,7 +64,7 @@ func podOf(t *testing.T, file, values string) corev1.PodSpec {
 	for _, document := range render(t, "chart", file, values) {
 		if strings.Contains(document, "\nkind: DaemonSet\n") {
 			var set appsv1.DaemonSet
-			must(t, yaml.UnmarshalStrict([]byte(document), &set))
+			must.NoError(t, yaml.UnmarshalStrict([]byte(document), &set))
 			return set.Spec.Template.Spec
 		}
 	}
@@ -161,7 +155,7 @@ func TestPresetsReachInstallAndRemoval(t *testing.T) {
 func TestWithoutTheTaintNodesCannotBePatched(t *testing.T) {
 	for values, want := range map[string]bool{"": true, "startupTaint: {enabled: false}": false} {
 		var role rbacv1.ClusterRole
-		must(t, yaml.UnmarshalStrict([]byte(render(t, "chart", "rbac.yaml", values)[1]), &role))
+		must.NoError(t, yaml.UnmarshalStrict([]byte(render(t, "chart", "rbac.yaml", values)[1]), &role))
 		granted := slices.ContainsFunc(role.Rules, func(r rbacv1.PolicyRule) bool {
 			return slices.Contains(r.Resources, "nodes") && slices.Contains(r.Verbs, "patch")
 		})
@@ -175,7 +169,7 @@ func TestWithoutTheTaintNodesCannotBePatched(t *testing.T) {
 func TestRemovalJobAvoidsDeadNodes(t *testing.T) {
 	documents := render(t, "chart", "remove.yaml", "tolerations: [{operator: Exists}, {key: gpu}, {key: node.kubernetes.io/unreachable}]")
 	var job batchv1.Job
-	must(t, yaml.UnmarshalStrict([]byte(documents[len(documents)-1]), &job))
+	must.NoError(t, yaml.UnmarshalStrict([]byte(documents[len(documents)-1]), &job))
 	for key, want := range map[string]bool{"gpu": true, kube.TaintKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
 		got := slices.ContainsFunc(job.Spec.Template.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == "" || t.Key == key })
 		if got != want {
@@ -219,8 +213,8 @@ func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
 func TestCRDOutlivesTheRelease(t *testing.T) {
 	const values = "clusterNetworkPolicy: {installCRD: true}"
 	bare := filepath.Join(t.TempDir(), "chart")
-	must(t, os.CopyFS(bare, os.DirFS("chart")))
-	must(t, os.RemoveAll(bare+"/files"))
+	must.NoError(t, os.CopyFS(bare, os.DirFS("chart")))
+	must.NoError(t, os.RemoveAll(bare+"/files"))
 	if out, err := template(t, bare, values).CombinedOutput(); err == nil || !strings.Contains(string(out), "make chart") {
 		t.Errorf("without the file: error %v, %.200s", err, out)
 	}
@@ -228,7 +222,7 @@ func TestCRDOutlivesTheRelease(t *testing.T) {
 	run(t, "make", "-C", "..", "chart")
 	text := render(t, "chart", "crd.yaml", values)[0]
 	var crd metav1.PartialObjectMetadata
-	must(t, yaml.Unmarshal([]byte(text), &crd))
+	must.NoError(t, yaml.Unmarshal([]byte(text), &crd))
 	if crd.Name != "clusternetworkpolicies.policy.networking.k8s.io" || crd.Annotations["helm.sh/resource-policy"] != "keep" {
 		t.Errorf("metadata = %+v", crd.ObjectMeta)
 	}

@@ -10,6 +10,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMonitoringObjects(t *testing.T) {
@@ -25,7 +27,7 @@ monitoring: {podMonitor: true, alerts: true, dashboard: true, labels: {release: 
 				Groups []struct{ Rules []struct{ Expr string } }
 			}
 		}
-		must(t, yaml.Unmarshal([]byte(document), &object))
+		must.NoError(t, yaml.Unmarshal([]byte(document), &object))
 		kinds = append(kinds, object.Kind)
 		switch {
 		case object.Metadata.Labels["release"] != "watcher":

@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // rights says, for each container of both DaemonSets, what it has beyond nothing.
@@ -66,7 +68,7 @@ func TestContainersHaveNamedCapabilities(t *testing.T) {
 
 func TestSecurityPageExplainsEachCapability(t *testing.T) {
 	page, err := os.ReadFile("../SECURITY.md")
-	must(t, err)
+	must.NoError(t, err)
 	for container, capabilities := range rights(t, "preset: eks") {
 		for capability := range strings.FieldsSeq(capabilities) {
 			if !strings.Contains(string(page), "`"+capability+"`") {
@@ -79,7 +81,7 @@ func TestSecurityPageExplainsEachCapability(t *testing.T) {
 // An API server before 1.30 knows AppArmor only by annotations.
 func TestOldClustersGetAppArmorAnnotations(t *testing.T) {
 	out, err := template(t, "chart", "admissionPolicy: {enabled: false}", "--kube-version=1.29.5-eks").CombinedOutput()
-	must(t, err)
+	must.NoError(t, err)
 	if strings.Contains(string(out), "appArmorProfile") {
 		t.Error("the field is set")
 	}

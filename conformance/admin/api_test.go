@@ -24,13 +24,14 @@ import (
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const serviceName = "latch.admin.v1.AdminService"
 
 func dial(t *testing.T, n *lab.Node) *grpc.ClientConn {
 	conn, err := grpc.NewClient("unix://"+api.AdminSocket(n.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -41,11 +42,11 @@ func TestTheAPICanBeUsedThroughReflection(t *testing.T) {
 	s := newShop(t)
 	conn := dial(t, s.node)
 	stream, err := reflectionv1.NewServerReflectionClient(conn).ServerReflectionInfo(t.Context())
-	must(t, err)
+	must.NoError(t, err)
 	ask := func(req *reflectionv1.ServerReflectionRequest) *reflectionv1.ServerReflectionResponse {
-		must(t, stream.Send(req))
+		must.NoError(t, stream.Send(req))
 		resp, err := stream.Recv()
-		must(t, err)
+		must.NoError(t, err)
 		return resp
 	}
 
@@ -57,17 +58,17 @@ func TestTheAPICanBeUsedThroughReflection(t *testing.T) {
 	set := &descriptorpb.FileDescriptorSet{}
 	for _, raw := range described.GetFileDescriptorResponse().GetFileDescriptorProto() {
 		file := &descriptorpb.FileDescriptorProto{}
-		must(t, proto.Unmarshal(raw, file))
+		must.NoError(t, proto.Unmarshal(raw, file))
 		set.File = append(set.File, file)
 	}
 	files, err := protodesc.NewFiles(set)
-	must(t, err)
+	must.NoError(t, err)
 	service, err := files.FindDescriptorByName(serviceName)
-	must(t, err)
+	must.NoError(t, err)
 	method := service.(protoreflect.ServiceDescriptor).Methods().ByName("Explain")
 	req, resp := dynamicpb.NewMessage(method.Input()), dynamicpb.NewMessage(method.Output())
-	must(t, protojson.Unmarshal([]byte(`{"from": "shop/web", "to": "data/backend", "port": "4000"}`), req))
-	must(t, conn.Invoke(t.Context(), "/"+serviceName+"/Explain", req, resp))
+	must.NoError(t, protojson.Unmarshal([]byte(`{"from": "shop/web", "to": "data/backend", "port": "4000"}`), req))
+	must.NoError(t, conn.Invoke(t.Context(), "/"+serviceName+"/Explain", req, resp))
 	if verdict := resp.Get(method.Output().Fields().ByName("verdict")).String(); verdict != "allow" {
 		t.Errorf("the answer is %v", resp)
 	}
@@ -94,7 +95,7 @@ func TestAFloodIsCountedAndAStuckReaderDelaysNothing(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, "--flow-history", "64")
 	_, err := adminv1.NewAdminServiceClient(dial(t, s.node)).StreamFlows(t.Context(), &adminv1.StreamFlowsRequest{Follow: true})
-	must(t, err)
+	must.NoError(t, err)
 
 	const packets = 20000
 	flood(t, s.stranger, s.backend, packets)
@@ -116,7 +117,7 @@ func TestAFloodIsCountedAndAStuckReaderDelaysNothing(t *testing.T) {
 }
 
 func flood(t *testing.T, from, to *lab.Pod, packets int) {
-	must(t, from.Do(func() error {
+	must.NoError(t, from.Do(func() error {
 		conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(socket(to, 9)))
 		if err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestAuditShowsThatAPolicyWillBlockDNS(t *testing.T) {
@@ -15,7 +16,7 @@ func TestAuditShowsThatAPolicyWillBlockDNS(t *testing.T) {
 
 	l.Namespace("shop", lab.Labels{"latch-mode": "audit"})
 	l.Apply("egress.yaml", networkPolicy("shop", "https", "", `{podSelector: {}, policyTypes: [Egress], egress: [{ports: [{port: 443}]}]}`))
-	must(t, held.Alive())
+	must.NoError(t, held.Alive())
 	lab.Expect(t, lab.Allow(client, dns, lab.UDP(53), lab.TCP(443)))
 	expectFlows(t, node, "--verdict audit", "allow egress client>dns 53/UDP not-isolated, would deny isolated https")
 	ctl(t, node, "flows --verdict audit", 0, "audit: would deny, isolated by NetworkPolicy shop/https")
@@ -55,7 +56,7 @@ spec:
 	ctl(t, s.node, "flows --verdict deny", 0, `by ClusterNetworkPolicy guard ingress[0] "no-ssh" (Admin tier)`)
 
 	s.node.Restart("--audit")
-	must(t, held.Alive())
+	must.NoError(t, held.Alive())
 	lab.Expect(t, lab.Allow(s.stranger, s.backend, lab.TCP(22), lab.TCP(4000)))
 	expectFlows(t, s.node, "--verdict audit",
 		"allow ingress stranger>backend 22/TCP not-isolated, would deny rule guard[0]",

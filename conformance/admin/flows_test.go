@@ -17,6 +17,7 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestEveryVerdictIsRecordedWithItsCause(t *testing.T) {
@@ -61,7 +62,7 @@ func TestEveryVerdictIsRecordedWithItsCause(t *testing.T) {
 
 	// A shipper that rotates the file gets the later records in a new one.
 	awaitText(t, func() string { return contents(file) }, `"verdict":"deny"`)
-	must(t, os.Rename(file, file+".1"))
+	must.NoError(t, os.Rename(file, file+".1"))
 	s.web.Relabel(lab.Labels{"app": "retired"})
 	if held.Echo(lab.Silence()) == nil {
 		t.Error("the connection outlived its allowance")
@@ -73,7 +74,7 @@ func TestEveryVerdictIsRecordedWithItsCause(t *testing.T) {
 		}
 	}
 	ctl(t, s.node, "conntrack --verdict cut", 0, "cut", held.LocalAddr().String())
-	must(t, follower.End(syscall.SIGINT))
+	must.NoError(t, follower.End(syscall.SIGINT))
 }
 
 func contents(file string) string {
@@ -83,7 +84,7 @@ func contents(file string) string {
 
 func awaitText(t *testing.T, read func() string, want string) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if text := read(); !strings.Contains(text, want) || !strings.HasSuffix(text, "\n") {
 			return fmt.Errorf("no %s in %q", want, text)
 		}
@@ -105,14 +106,14 @@ func TestRecordsAndConnectionsNameTheServiceAndItsBackend(t *testing.T) {
 	setService(t, s.node, proxy.Service{Protocol: unix.IPPROTO_TCP, Frontend: front, Backends: []netip.AddrPort{socket(s.backend, 4000)}})
 	lab.Serve(t, s.backend, lab.TCP(4000))
 	_, err := lab.Probe{From: s.web, To: front.Addr(), Port: lab.TCP(front.Port())}.Hold()
-	must(t, err)
+	must.NoError(t, err)
 
 	expectFlows(t, s.node, "--to 10.96.0.9 --port 90",
 		"deny egress web>stranger 7000/TCP isolated web", "allow egress web>backend 4000/TCP rule web[0]")
 	var got []string
 	for _, c := range ctlJSON(t, s.node, "conntrack --to data/backend", 0, &adminv1.ListConnectionsResponse{}).Connections {
 		got = append(got, fmt.Sprintf("%s %s>%s:%d %s %v %s", c.Direction, c.Source.Pod, c.Destination.Pod, c.Destination.Port, c.State, c.Evictable, c.Service))
-		if age, idle := c.Age.AsDuration(), c.Idle.AsDuration(); idle < 0 || age < idle || age > lab.Patience() {
+		if age, idle := c.Age.AsDuration(), c.Idle.AsDuration(); idle < 0 || age < idle || age > must.Patience() {
 			t.Errorf("age %s, idle %s", age, idle)
 		}
 	}
@@ -137,7 +138,7 @@ func TestADenialSaysWhenItsSourceIsANode(t *testing.T) {
 	)
 	// A tunnel's address, as flannel assigns it, is in no Node object.
 	tunnel := far.PodCIDRs[0].Addr()
-	must(t, far.AddAddr("eth0", netip.PrefixFrom(tunnel, 32)))
+	must.NoError(t, far.AddAddr("eth0", netip.PrefixFrom(tunnel, 32)))
 	lab.Probe{From: far, Source: tunnel, To: s.backend.Addr(lab.IPv4), Port: lab.UDP(4001), Wait: time.Millisecond}.Run()
 	ctl(t, s.node, "explain --from "+tunnel.String()+" --to data/backend --port 4000", 1, "the tunnel or bridge of node node2")
 
@@ -153,7 +154,7 @@ func TestASpoofedPacketIsRecordedUnderThePodThatSentIt(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
 	forged := netip.MustParseAddr("192.0.2.9")
-	must(t, s.stranger.AddAddr("lo", netip.PrefixFrom(forged, 32)))
+	must.NoError(t, s.stranger.AddAddr("lo", netip.PrefixFrom(forged, 32)))
 	lab.Probe{From: s.stranger, Source: forged, To: s.backend.Addr(lab.IPv4), Port: lab.UDP(4000), Wait: time.Millisecond}.Run()
 	expectFlows(t, s.node, "--from 192.0.2.9", "deny egress stranger>backend 4000/UDP spoofed")
 }

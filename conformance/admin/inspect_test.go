@@ -15,6 +15,7 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestExplainAgreesWithPacketsAndWithFiles(t *testing.T) {
@@ -68,9 +69,9 @@ func TestAKernelThatDiffersIsExposed(t *testing.T) {
 	ctl(t, s.node, "verify", 0, "holds what it should")
 
 	addresses, err := ebpf.LoadPinnedMap(filepath.Join(s.node.BPFDir, "v1/maps/addresses"), nil)
-	must(t, err)
+	must.NoError(t, err)
 	defer addresses.Close()
-	must(t, addresses.Delete(s.web.Addr(lab.IPv4).As16()))
+	must.NoError(t, addresses.Delete(s.web.Addr(lab.IPv4).As16()))
 
 	lab.Expect(t, lab.Deny(s.web, s.backend, lab.TCP(4000)).Over(lab.IPv4))
 	ctl(t, s.node, "explain --from shop/web --to data/backend --port 4000", 0, "MISMATCH: the kernel of node node1 says deny")
@@ -110,19 +111,19 @@ func TestABugReportHoldsWhatTheDaemonKnows(t *testing.T) {
 	ctl(t, s.node, "bugreport "+name, 2, "file exists")
 
 	file, err := os.Open(name)
-	must(t, err)
+	must.NoError(t, err)
 	defer file.Close()
 	unzipped, err := gzip.NewReader(file)
-	must(t, err)
+	must.NoError(t, err)
 	files := map[string]string{}
 	for archive := tar.NewReader(unzipped); ; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
 			break
 		}
-		must(t, err)
+		must.NoError(t, err)
 		text, err := io.ReadAll(archive)
-		must(t, err)
+		must.NoError(t, err)
 		files[header.Name] = string(text)
 	}
 	for name, want := range map[string]string{

@@ -14,16 +14,10 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // shop is a node on which web may reach backend, in another namespace, on TCP
 // 4000, and neither admits anything else.
@@ -75,7 +69,7 @@ func networkPolicy(namespace, name, labels, spec string) string {
 // setService makes one Service the node's only one.
 func setService(t *testing.T, n *lab.Node, s proxy.Service) {
 	t.Helper()
-	must(t, n.Do(func() error { return proxy.Sync(proxy.NFTables, []proxy.Service{s}) }))
+	must.NoError(t, n.Do(func() error { return proxy.Sync(proxy.NFTables, []proxy.Service{s}) }))
 }
 
 func socket(p *lab.Pod, port uint16) netip.AddrPort {
@@ -99,7 +93,7 @@ func ctl(t *testing.T, n *lab.Node, line string, code int, want ...string) strin
 
 func ctlJSON[M proto.Message](t *testing.T, n *lab.Node, line string, code int, m M) M {
 	t.Helper()
-	must(t, protojson.Unmarshal([]byte(ctl(t, n, line+" -o json", code)), m))
+	must.NoError(t, protojson.Unmarshal([]byte(ctl(t, n, line+" -o json", code)), m))
 	return m
 }
 
@@ -108,7 +102,7 @@ func parseFlows(t *testing.T, lines string) []*adminv1.Flow {
 	var all []*adminv1.Flow
 	for line := range strings.Lines(lines) {
 		flow := &adminv1.Flow{}
-		must(t, protojson.Unmarshal([]byte(line), flow))
+		must.NoError(t, protojson.Unmarshal([]byte(line), flow))
 		all = append(all, flow)
 	}
 	return all
@@ -144,7 +138,7 @@ func brief(f *adminv1.Flow) string {
 func expectFlows(t *testing.T, n *lab.Node, filter string, want ...string) {
 	t.Helper()
 	slices.Sort(want)
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		var got []string
 		for _, flow := range flows(t, n, filter) {
 			got = append(got, brief(flow))

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // metricsAddress is free, since every node has a loopback of its own.
@@ -37,7 +38,7 @@ func get(n *lab.Node, path string) (code int, body string) {
 
 func awaitPage(t *testing.T, n *lab.Node, path string, wantCode int, want ...string) (body string) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		var code int
 		code, body = get(n, path)
 		for _, text := range append(want, "") {
@@ -81,10 +82,10 @@ func TestMetricsCoverTheAlertsTheDashboardAndTheDocs(t *testing.T) {
 		`latch_map_capacity{map="answered"} 262144`)
 
 	root, err := lab.ModuleRoot()
-	must(t, err)
+	must.NoError(t, err)
 	read := func(name string) string {
 		text, err := os.ReadFile(filepath.Join(root, name))
-		must(t, err)
+		must.NoError(t, err)
 		return string(text)
 	}
 	// A name, and the first label that it is selected by.

@@ -17,11 +17,12 @@ import (
 	"github.com/latch-policy/latch/api"
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func awaitIsolated(t *testing.T, p pod) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		isolated := func(e lab.Endpoint) bool { return e.ContainerID == p.Runtime.ContainerID && e.IngressIsolated }
 		if !slices.ContainsFunc(p.Node.Endpoints(), isolated) {
 			return fmt.Errorf("%s is not isolated", p.Name)
@@ -44,13 +45,13 @@ func TestAddThatComesBeforeTheWatchHasThePodOrItsNamespace(t *testing.T) {
 	db := newPod(t, node, shop, "late-db")
 	db.Object.Labels["app"] = "db"
 	db.create()
-	must(t, db.Add())
+	must.NoError(t, db.Add())
 	friend, stranger := startPod(t, node, friends, "friend"), startPod(t, node, shop, "stranger")
 	lab.Expect(t, lab.Allow(friend, db, http80), lab.Deny(stranger, db, http80))
 
 	release()
 	labelNamespace(t, shop, `trusted: "true"`)
-	eventually(t, lab.Allow(stranger, db, http80), lab.Allow(friend, db, http80), lab.Deny(friend, db, http81))
+	expectSoon(t, lab.Allow(stranger, db, http80), lab.Allow(friend, db, http80), lab.Deny(friend, db, http81))
 }
 
 func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
@@ -63,7 +64,7 @@ func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
 	awaitIsolated(t, db)
 	// Once this shows, the watch has delivered the old pod too.
 	db.patch(`metadata: {labels: {app: none}}`)
-	eventually(t, lab.Allow(old, db, http81))
+	expectSoon(t, lab.Allow(old, db, http81))
 	db.patch(`metadata: {labels: {app: db}}`)
 	awaitIsolated(t, db)
 
@@ -73,12 +74,12 @@ func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
 	namesake := newPod(t, node, shop, "web")
 	namesake.Object.Labels["app"] = "impostor"
 	namesake.create()
-	must(t, namesake.Add())
+	must.NoError(t, namesake.Add())
 	lab.Expect(t, lab.Deny(namesake, db, http80), lab.Allow(old, db, http80))
 
 	release()
 	namesake.patch(`metadata: {labels: {app: web}}`)
-	eventually(t, lab.Allow(namesake, db, http80), lab.Allow(old, db, http80))
+	expectSoon(t, lab.Allow(namesake, db, http80), lab.Allow(old, db, http80))
 }
 
 func TestAddWithAStaleUIDFails(t *testing.T) {
@@ -109,16 +110,16 @@ func TestAStaticPodGoesByItsMirror(t *testing.T) {
 	db.Object.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: "0123abcd"}
 	db.create()
 	db.passUID("0123abcd")
-	must(t, db.Add())
+	must.NoError(t, db.Add())
 	web := startPod(t, node, shop, "web")
-	eventually(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
 	awaitPublished(t, db)
 
 	// The kubelet makes a deleted mirror anew, with another UID of its own.
 	db.deleteObject()
 	db.Object.Labels["app"] = "none"
 	db.create()
-	eventually(t, lab.Allow(web, db, http81))
+	expectSoon(t, lab.Allow(web, db, http81))
 }
 
 func conditionOf(pod *corev1.Pod, kind corev1.PodConditionType) *corev1.PodCondition {
@@ -132,7 +133,7 @@ func conditionOf(pod *corev1.Pod, kind corev1.PodConditionType) *corev1.PodCondi
 func awaitPublished(t *testing.T, p pod) {
 	t.Helper()
 	want := fmt.Sprintf("%s,%s", p.Addr(lab.IPv4), p.Addr(lab.IPv6))
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if c := conditionOf(p.stored(), api.PodCondition); c == nil || c.Status != corev1.ConditionTrue || c.Message != want {
 			return fmt.Errorf("the condition of %s is %+v, want true with %s", p.Name, c, want)
 		}
@@ -148,10 +149,10 @@ func TestAnotherNodeLearnsAddressesFromTheConditionAlone(t *testing.T) {
 	web := newPod(t, here, shop, "web")
 	web.create()
 	web.patch(`status: {conditions: [{type: PodScheduled, status: "True"}]}`, "status")
-	must(t, web.Add())
+	must.NoError(t, web.Add())
 
 	awaitPublished(t, web)
-	eventually(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
 	if stored := web.stored(); conditionOf(stored, corev1.PodScheduled) == nil || len(stored.Status.PodIPs) > 0 {
 		t.Errorf("more than the condition changed: %+v", stored.Status)
 	}
@@ -168,7 +169,7 @@ func TestALatePublicationFailsNoAddAndMissesANamesake(t *testing.T) {
 	namesake := newPod(t, node, shop, "web")
 	namesake.create()
 	release()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if len(proxy.seen("status")) == 0 {
 			return errors.New("latchd has published nothing")
 		}
@@ -186,10 +187,10 @@ func TestARepeatedAddPublishesNothing(t *testing.T) {
 	web := startPod(t, node, newNamespace(t), "web")
 	// ptp refuses a second ADD, so this is the plugin's call alone.
 	conn, err := grpc.NewClient("unix:"+api.CNISocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	must(t, err)
+	must.NoError(t, err)
 	defer conn.Close()
 	// On a slow machine the first ADD may have given up on its write, and left it to the next.
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		before := len(proxy.seen("status"))
 		_, err := cniv1.NewCNIServiceClient(conn).Add(t.Context(), &cniv1.AddRequest{
 			Network: lab.NetworkName, Attachment: &cniv1.Attachment{ContainerId: web.Runtime.ContainerID, Ifname: "eth0"},

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // installCRD installs the experimental ClusterNetworkPolicy CRD with one of its
@@ -25,10 +26,10 @@ import (
 func installCRD(t *testing.T, version string, edit func(map[string]any)) (uninstall func()) {
 	t.Helper()
 	dir, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}", "sigs.k8s.io/network-policy-api").Output()
-	must(t, err)
+	must.NoError(t, err)
 	text, err := os.ReadFile(filepath.Join(strings.TrimSpace(string(dir)),
 		"config/crd/experimental/policy.networking.k8s.io_clusternetworkpolicies.yaml"))
-	must(t, err)
+	must.NoError(t, err)
 	crd := parse(t, "", string(text))
 	spec := crd.Object["spec"].(map[string]any)
 	versions := slices.DeleteFunc(spec["versions"].([]any), func(v any) bool { return v.(map[string]any)["name"] != version })
@@ -39,7 +40,7 @@ func installCRD(t *testing.T, version string, edit func(map[string]any)) (uninst
 	put(t, crd)
 
 	uninstall = func() {
-		lab.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			// The test's own context has ended by the time of its cleanup.
 			if err := resourceOf(crd).Delete(context.Background(), crd.GetName(), metav1.DeleteOptions{}); !apierrors.IsNotFound(err) {
 				return errors.Join(errors.New("the CRD is still there"), err)
@@ -68,20 +69,20 @@ func TestTheCRDComesAndGoesInEitherVersion(t *testing.T) {
 	for _, version := range []string{"v1alpha2", "v1beta1"} {
 		uninstall := installCRD(t, version, nil)
 		denyIngress(t, version, shop, allPods)
-		eventually(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
+		expectSoon(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81))
 		out := node.Ctl("explain", "--kubeconfig", kubeconfig, "--from", web.Name, "--to", db.Name, "--port", "81")
 		if out.Code != 1 || !strings.Contains(out.Stdout, "ClusterNetworkPolicy") {
 			t.Errorf("latchctl, reading %s itself, should blame the cluster's policy: %s", version, out)
 		}
 		uninstall()
-		eventually(t, lab.Allow(web, db, http81))
+		expectSoon(t, lab.Allow(web, db, http81))
 		awaitHealthy(t, node)
 	}
 }
 
 func TestAPeerOfANewerCRDDeniesAllAndGetsOneEvent(t *testing.T) {
 	installCRD(t, "v1beta1", func(version map[string]any) {
-		must(t, unstructured.SetNestedField(version, "string", strings.Fields(
+		must.NoError(t, unstructured.SetNestedField(version, "string", strings.Fields(
 			"schema openAPIV3Schema properties spec properties ingress items properties from items properties account type")...))
 	})
 	shop := newNamespace(t)
@@ -97,7 +98,7 @@ func TestAPeerOfANewerCRDDeniesAllAndGetsOneEvent(t *testing.T) {
 		t.Errorf("problems = %q, want one about %s", problems, field)
 	}
 	events := resourceOf(parse(t, "default", `{apiVersion: v1, kind: Event}`))
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		found, err := events.List(t.Context(), metav1.ListOptions{FieldSelector: "involvedObject.uid=" + string(policy.GetUID())})
 		if err == nil && (len(found.Items) != 1 || !strings.Contains(fmt.Sprint(found.Items[0].Object["message"]), field)) {
 			err = fmt.Errorf("events = %v, want one about %s", found.Items, field)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // The tests take turns at one control plane, which is slow to start.
@@ -49,7 +50,7 @@ func TestMain(m *testing.M) {
 	lab.Run(func(t lab.T) {
 		l := lab.New(t)
 		planeHost = l.NewHost("control-plane")
-		must(t, planeHost.AddAddr("lo", planeAddr))
+		must.NoError(t, planeHost.AddAddr("lo", planeAddr))
 		var err error
 		plane, err = controlplane.Start(controlplane.Options{
 			Dir: filepath.Join(l.Dir, "control-plane"), Address: planeAddr.Addr(), Enter: planeHost.Do,
@@ -60,26 +61,19 @@ func TestMain(m *testing.M) {
 				"--watch-cache=false",
 			},
 		})
-		must(t, err)
+		must.NoError(t, err)
 		t.Cleanup(plane.Stop)
 		kubeconfig, err = plane.Kubeconfig(daemonUser)
-		must(t, err)
+		must.NoError(t, err)
 		cfg, err := plane.Config("admin", controlplane.Masters)
-		must(t, err)
+		must.NoError(t, err)
 		admin, err = dynamic.NewForConfig(cfg)
-		must(t, err)
+		must.NoError(t, err)
 		apply(t, "", daemonRights)
 		if m.Run() != 0 {
 			t.Errorf("some tests failed")
 		}
 	})
-}
-
-func must(t lab.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
 }
 
 // newNode makes a node with a link to the control plane, and leaves latchd to
@@ -95,10 +89,10 @@ func newNode(t *testing.T, l *lab.Lab) *lab.Node {
 	})
 	node.Kubeconfig = kubeconfig
 	gateway := prefix("172.30.%d.1/24")
-	must(t, lab.Veth(node, "api", planeHost, node.Name))
-	must(t, planeHost.AddAddr(node.Name, gateway))
-	must(t, node.AddAddr("api", prefix("172.30.%d.2/24")))
-	must(t, node.AddRoute(planeAddr, gateway.Addr()))
+	must.NoError(t, lab.Veth(node, "api", planeHost, node.Name))
+	must.NoError(t, planeHost.AddAddr(node.Name, gateway))
+	must.NoError(t, node.AddAddr("api", prefix("172.30.%d.2/24")))
+	must.NoError(t, node.AddRoute(planeAddr, gateway.Addr()))
 	return node
 }
 
@@ -109,12 +103,12 @@ func startNode(t *testing.T, l *lab.Lab) *lab.Node {
 	return node
 }
 
-// eventually waits for a change to reach the kernel. It polls over UDP, which
+// expectSoon waits for a change to reach the kernel. It polls over UDP, which
 // the tests' policies treat as they do TCP: a connection would hang if the
 // change came between its handshake and its echo.
-func eventually(t *testing.T, expectations ...lab.Expectation) {
+func expectSoon(t *testing.T, expectations ...lab.Expectation) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		var probes []lab.Probe
 		for _, e := range expectations {
 			port := lab.UDP(e.Ports[0].Number)
@@ -132,7 +126,7 @@ func eventually(t *testing.T, expectations ...lab.Expectation) {
 
 func awaitHealthy(t *testing.T, node *lab.Node) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if source := node.Status().Source; !source.Synced || source.StaleSince != "" || len(source.Problems) > 0 {
 			return fmt.Errorf("the source is %+v", source)
 		}

@@ -18,6 +18,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func resourceOf(object *unstructured.Unstructured) dynamic.ResourceInterface {
@@ -28,7 +29,7 @@ func resourceOf(object *unstructured.Unstructured) dynamic.ResourceInterface {
 func parse(t lab.T, namespace, text string) *unstructured.Unstructured {
 	t.Helper()
 	object := &unstructured.Unstructured{}
-	must(t, yaml.Unmarshal([]byte(text), object))
+	must.NoError(t, yaml.Unmarshal([]byte(text), object))
 	object.SetNamespace(namespace)
 	return object
 }
@@ -36,7 +37,7 @@ func parse(t lab.T, namespace, text string) *unstructured.Unstructured {
 // put creates or replaces an object. It tries again, since a new CRD's kind is not served at once.
 func put(t lab.T, object *unstructured.Unstructured) (stored *unstructured.Unstructured) {
 	t.Helper()
-	lab.Eventually(t, func() (err error) {
+	must.Eventually(t, func() (err error) {
 		stored, err = resourceOf(object).Apply(context.Background(), object.GetName(), object, metav1.ApplyOptions{FieldManager: "test", Force: true})
 		return err
 	})
@@ -54,7 +55,7 @@ func apply(t lab.T, namespace, text string) (last *unstructured.Unstructured) {
 
 func remove(t lab.T, object *unstructured.Unstructured) {
 	t.Helper()
-	must(t, resourceOf(object).Delete(context.Background(), object.GetName(), *metav1.NewDeleteOptions(0)))
+	must.NoError(t, resourceOf(object).Delete(context.Background(), object.GetName(), *metav1.NewDeleteOptions(0)))
 }
 
 // newNamespace returns a namespace that no other test has.
@@ -62,7 +63,7 @@ func newNamespace(t *testing.T) string {
 	t.Helper()
 	object := parse(t, "", `{apiVersion: v1, kind: Namespace, metadata: {generateName: test-}}`)
 	stored, err := resourceOf(object).Create(t.Context(), object, metav1.CreateOptions{})
-	must(t, err)
+	must.NoError(t, err)
 	return stored.GetName()
 }
 
@@ -90,7 +91,7 @@ type pod struct {
 func newPod(t *testing.T, node *lab.Node, namespace, name string) pod {
 	t.Helper()
 	sandbox, err := node.NewSandbox(lab.PodSpec{Namespace: namespace, Name: name, Labels: lab.Labels{"app": name}})
-	must(t, err)
+	must.NoError(t, err)
 	sandbox.Object.UID = ""
 	return pod{sandbox, t}
 }
@@ -100,13 +101,13 @@ func startPod(t *testing.T, node *lab.Node, namespace, name string) pod {
 	t.Helper()
 	p := newPod(t, node, namespace, name)
 	p.create()
-	must(t, p.Add())
+	must.NoError(t, p.Add())
 	return p
 }
 
 func (p pod) unstructured() *unstructured.Unstructured {
 	fields, err := runtime.DefaultUnstructuredConverter.ToUnstructured(p.Object)
-	must(p.t, err)
+	must.NoError(p.t, err)
 	return &unstructured.Unstructured{Object: fields}
 }
 
@@ -129,16 +130,16 @@ func (p pod) deleteObject() { remove(p.t, p.unstructured()) }
 func (p pod) patch(text string, subresource ...string) {
 	p.t.Helper()
 	body, err := yaml.YAMLToJSON([]byte(text))
-	must(p.t, err)
+	must.NoError(p.t, err)
 	_, err = resourceOf(p.unstructured()).Patch(p.t.Context(), p.Object.Name, types.StrategicMergePatchType, body, metav1.PatchOptions{}, subresource...)
-	must(p.t, err)
+	must.NoError(p.t, err)
 }
 
 func (p pod) stored() *corev1.Pod {
 	p.t.Helper()
 	object, err := resourceOf(p.unstructured()).Get(p.t.Context(), p.Object.Name, metav1.GetOptions{})
-	must(p.t, err)
+	must.NoError(p.t, err)
 	var typed corev1.Pod
-	must(p.t, runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &typed))
+	must.NoError(p.t, runtime.DefaultUnstructuredConverter.FromUnstructured(object.Object, &typed))
 	return &typed
 }

@@ -15,12 +15,13 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // awaitStale returns the time since which the node's daemon says that it is stale.
 func awaitStale(t *testing.T, node *lab.Node) (since time.Time) {
 	t.Helper()
-	lab.Eventually(t, func() (err error) {
+	must.Eventually(t, func() (err error) {
 		// A daemon that has only just been launched does not answer yet.
 		var status lab.Status
 		out := node.Ctl("status", "-o", "json")
@@ -45,16 +46,16 @@ func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
 		lab.Allow(web, db, http80), lab.Deny(stranger, db, http80), // by the NetworkPolicy
 		lab.Allow(db, web, http80), lab.Deny(db, web, http81), lab.Deny(stranger, web, http81), // by the cluster's
 	}
-	eventually(t, enforced...)
+	expectSoon(t, enforced...)
 	held := lab.Hold(t, web, db, lab.IPv4, http80)
 
 	plane.StopAPIServer()
 	stopped := time.Now()
 	t.Cleanup(func() {
 		plane.StopAPIServer()
-		must(t, plane.StartAPIServer())
+		must.NoError(t, plane.StartAPIServer())
 	})
-	if since := awaitStale(t, steady); since.Sub(stopped).Abs() > lab.Patience() {
+	if since := awaitStale(t, steady); since.Sub(stopped).Abs() > must.Patience() {
 		t.Errorf("stale since %s, but the API server stopped at %s", since, stopped)
 	}
 	if out := steady.Ctl("status"); !strings.Contains(strings.ToLower(out.Stdout), "stale") {
@@ -69,16 +70,16 @@ func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
 		t.Errorf("without ever reaching the API server, status = %+v", status)
 	}
 	lab.Expect(t, enforced...)
-	must(t, held.Alive())
+	must.NoError(t, held.Alive())
 
 	// It comes back as an older one would be, without streaming lists.
-	must(t, plane.StartAPIServer("--watch-cache=true", "--feature-gates=WatchList=false"))
+	must.NoError(t, plane.StartAPIServer("--watch-cache=true", "--feature-gates=WatchList=false"))
 	awaitHealthy(t, steady)
 	awaitHealthy(t, restarted)
 	lab.Expect(t, enforced...)
-	must(t, held.Alive())
+	must.NoError(t, held.Alive())
 	remove(t, policy)
-	eventually(t, lab.Allow(stranger, db, http80), lab.Deny(stranger, db, http81))
+	expectSoon(t, lab.Allow(stranger, db, http80), lab.Deny(stranger, db, http81))
 }
 
 func TestAHungAPIServerIsNoticed(t *testing.T) {
@@ -86,13 +87,13 @@ func TestAHungAPIServerIsNoticed(t *testing.T) {
 	db, web := startPod(t, node, shop, "db"), startPod(t, node, shop, "web")
 	awaitHealthy(t, node)
 
-	must(t, plane.SignalAPIServer(syscall.SIGSTOP))
+	must.NoError(t, plane.SignalAPIServer(syscall.SIGSTOP))
 	t.Cleanup(func() { _ = plane.SignalAPIServer(syscall.SIGCONT) })
 	awaitStale(t, node)
-	must(t, plane.SignalAPIServer(syscall.SIGCONT))
+	must.NoError(t, plane.SignalAPIServer(syscall.SIGCONT))
 	awaitHealthy(t, node)
 	admitToDB(t, shop, fromWeb)
-	eventually(t, lab.Deny(web, db, http81))
+	expectSoon(t, lab.Deny(web, db, http81))
 }
 
 // compact has etcd forget its history, so that no watch can go on from where it was.
@@ -103,7 +104,7 @@ func compact(t *testing.T, revision string) {
 		return conn, err
 	}}}
 	response, err := client.Post(controlplane.EtcdURL+"/v3/kv/compaction", "application/json", strings.NewReader(`{"revision": "`+revision+`"}`))
-	must(t, err)
+	must.NoError(t, err)
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
 		t.Fatalf("compact etcd: %s", response.Status)
@@ -118,7 +119,7 @@ func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
 	admitToDB(t, shop, fromWeb)
 	db, web, stranger := startPod(t, here, shop, "db"), startPod(t, there, shop, "web"), startPod(t, there, shop, "stranger")
 	guest := startPod(t, there, shop, "guest")
-	eventually(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
 	traffic := lab.NewTraffic(t)
 	traffic.KeepBusy(lab.Hold(t, web, db, lab.IPv4, http80))
 	traffic.Allow(t, web, db, lab.UDP(80))
@@ -132,7 +133,7 @@ func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
 	}
 
 	during(func() { guest.patch(`metadata: {labels: {app: web}}`) })
-	eventually(t, lab.Allow(guest, db, http80))
+	expectSoon(t, lab.Allow(guest, db, http80))
 	awaitHealthy(t, here)
 
 	// With the history gone, only a new list can show that the pod was deleted.
@@ -141,7 +142,7 @@ func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
 		stranger.patch(`metadata: {labels: {edited: "yes"}}`)
 		compact(t, stranger.stored().ResourceVersion)
 	})
-	eventually(t, lab.Deny(guest, db, http80))
+	expectSoon(t, lab.Deny(guest, db, http80))
 	awaitHealthy(t, here)
 	traffic.Stop(t)
 }

@@ -22,6 +22,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // proxy stands between a node's latchd and the API server, and can hold back
@@ -44,12 +45,12 @@ type exchange struct {
 func interpose(t *testing.T, node *lab.Node) *proxy {
 	t.Helper()
 	cfg, err := plane.Config(daemonUser)
-	must(t, err)
+	must.NoError(t, err)
 	target, err := url.Parse(plane.URL)
-	must(t, err)
+	must.NoError(t, err)
 	p, forward := &proxy{}, httputil.NewSingleHostReverseProxy(target)
 	forward.Transport, err = rest.TransportFor(cfg)
-	must(t, err)
+	must.NoError(t, err)
 	forward.FlushInterval, forward.ModifyResponse, forward.ErrorLog = -1, p.observe, log.New(io.Discard, "", 0)
 
 	server := &httptest.Server{Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -67,7 +68,7 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 		}
 		forward.ServeHTTP(w, r)
 	})}}
-	must(t, node.Do(func() (err error) {
+	must.NoError(t, node.Do(func() (err error) {
 		server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
@@ -76,7 +77,7 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	t.Cleanup(func() { _ = server.Config.Close() })
 
 	node.Kubeconfig = filepath.Join(node.Dir, "proxy.kubeconfig")
-	must(t, os.WriteFile(node.Kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
+	must.NoError(t, os.WriteFile(node.Kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
   contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: "`+server.URL+`"}}]}`), 0o600))
 	return p
 }

@@ -19,19 +19,19 @@ func TestPoliciesAndLabelsApplyLive(t *testing.T) {
 	lab.Expect(t, lab.Allow(web, db, http80, http81), lab.Allow(guest, db, http80))
 
 	admitToDB(t, shop, fromWeb)
-	eventually(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81), lab.Deny(guest, db, http80))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(web, db, http81), lab.Deny(guest, db, http80))
 
 	web.patch(`metadata: {labels: {app: retired}}`)
-	eventually(t, lab.Deny(web, db, http80))
+	expectSoon(t, lab.Deny(web, db, http80))
 
 	policy := admitToDB(t, shop, `namespaceSelector: {matchLabels: {trusted: "true"}}`)
 	labelNamespace(t, other, `trusted: "true"`)
-	eventually(t, lab.Allow(guest, db, http80), lab.Deny(web, db, http80))
+	expectSoon(t, lab.Allow(guest, db, http80), lab.Deny(web, db, http80))
 	labelNamespace(t, other, ``)
-	eventually(t, lab.Deny(guest, db, http80))
+	expectSoon(t, lab.Deny(guest, db, http80))
 
 	remove(t, policy)
-	eventually(t, lab.Allow(guest, db, http80), lab.Allow(web, db, http81))
+	expectSoon(t, lab.Allow(guest, db, http80), lab.Allow(web, db, http81))
 	awaitHealthy(t, node)
 }
 
@@ -47,17 +47,17 @@ func TestARemotePodsAddressFollowsItsStatus(t *testing.T) {
 		p.patch(fmt.Sprintf(`status: {phase: Running, startTime: "%s-01-01T00:00:00Z", podIPs: [{ip: 198.51.100.7}]}`, since), "status")
 		return p
 	}
-	eventually(t, lab.Deny(remote, db, http80))
+	expectSoon(t, lab.Deny(remote, db, http80))
 	web := run("web", "2020")
-	eventually(t, lab.Allow(remote, db, http80))
+	expectSoon(t, lab.Allow(remote, db, http80))
 
 	successor := run("batch", "2021")
-	eventually(t, lab.Deny(remote, db, http80))
+	expectSoon(t, lab.Deny(remote, db, http80))
 	successor.deleteObject()
-	eventually(t, lab.Allow(remote, db, http80))
+	expectSoon(t, lab.Allow(remote, db, http80))
 
 	web.patch(`status: {phase: Succeeded}`, "status")
-	eventually(t, lab.Deny(remote, db, http80))
+	expectSoon(t, lab.Deny(remote, db, http80))
 }
 
 func TestBuiltInKindsAreStreamedAsProtobuf(t *testing.T) {

@@ -19,6 +19,7 @@ import (
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // measureAdd times each plugin of the chain ptp, latch, from its start to its
@@ -48,7 +49,7 @@ func measureAdd(t lab.T) []row {
 			kind := &kinds[(i+round)%len(kinds)]
 			pod := node.NewPod(lab.PodSpec{Name: fmt.Sprint("pod-", round, "-", i), Labels: kind.labels})
 			pod.Object.Status.Phase = kind.phase
-			must(t, pod.WriteObject())
+			must.NoError(t, pod.WriteObject())
 			settleForAdd(l)
 			stop := func() {}
 			if kind.busy {
@@ -56,9 +57,9 @@ func measureAdd(t lab.T) []row {
 			}
 			took, err := timedAdd(pod)
 			stop()
-			must(t, err)
+			must.NoError(t, err)
 			kind.ptp, kind.latch = append(kind.ptp, took["ptp"]), append(kind.latch, took["latch"])
-			must(t, pod.Delete())
+			must.NoError(t, pod.Delete())
 		}
 	}
 	var rows []row
@@ -84,7 +85,7 @@ func settleForAdd(l *lab.Lab) {
 // saturateAdmin keeps many calls to Verify under way, which reads every map.
 func saturateAdmin(t lab.T, node *lab.Node) (stop func()) {
 	conn, err := grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	must(t, err)
+	must.NoError(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	verify := func() {
 		if _, err := adminv1.NewAdminServiceClient(conn).Verify(ctx, &adminv1.VerifyRequest{}); err != nil && ctx.Err() == nil {

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const denyIngress = `{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: deny}, spec: {podSelector: {}}}`
@@ -38,7 +39,7 @@ func deniedFlood(t lab.T) (rows []row) {
 			packets = append(packets, float64(sent)/took.Seconds())
 			records = append(records, float64(linesIn(t, flowLog(node))-logged)/took.Seconds())
 		}
-		lab.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			if linesIn(t, flowLog(node)) == 0 {
 				return errors.New("the flood left no record")
 			}
@@ -55,7 +56,7 @@ func deniedFlood(t lab.T) (rows []row) {
 }
 
 func sendFor(t lab.T, from *lab.Host, to []unix.Sockaddr, span time.Duration) (sent int) {
-	must(t, from.Do(func() error {
+	must.NoError(t, from.Do(func() error {
 		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
 			return err
@@ -71,6 +72,6 @@ func sendFor(t lab.T, from *lab.Host, to []unix.Sockaddr, span time.Duration) (s
 
 func linesIn(t lab.T, file string) int {
 	text, err := os.ReadFile(file)
-	must(t, err)
+	must.NoError(t, err)
 	return bytes.Count(text, []byte("\n"))
 }

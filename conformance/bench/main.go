@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A part measures some rows of the table.
@@ -49,7 +50,7 @@ func main() {
 			t.Logf("measuring %s", p.name)
 			lab.Scope(t, func(t lab.T) { rows = append(rows, p.run(t)...) })
 		}
-		must(t, printTable(os.Stdout, rows))
+		must.NoError(t, printTable(os.Stdout, rows))
 	})
 }
 
@@ -66,10 +67,4 @@ func chosen(t lab.T) []part {
 		picked = append(picked, parts[i])
 	}
 	return picked
-}
-
-func must(t lab.T, err error) {
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // What a program returns to let a packet go on.
@@ -26,7 +27,7 @@ func emptyProgram(t lab.T, kind ebpf.ProgramType, attach ebpf.AttachType, result
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{
 		Type: kind, AttachType: attach, Instructions: asm.Instructions{asm.Mov.Imm(asm.R0, result), asm.Return()},
 	})
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { program.Close() })
 	return program
 }
@@ -37,7 +38,7 @@ var vethHooks = []ebpf.AttachType{ebpf.AttachTCXIngress, ebpf.AttachTCXEgress}
 func idleSite(t lab.T, l layout) *site {
 	s := openSite(t, l)
 	attach := func(f func() (link.Link, error)) {
-		must(t, s.node.Do(func() error {
+		must.NoError(t, s.node.Do(func() error {
 			l, err := f()
 			if err == nil {
 				t.Cleanup(func() { l.Close() })
@@ -112,7 +113,7 @@ func testRun(program *ebpf.Program, ifindex int, p wire.Packet) error {
 }
 
 func (s *site) attached(t lab.T, ifindex int, hook ebpf.AttachType) (program *ebpf.Program) {
-	must(t, s.node.Do(func() error {
+	must.NoError(t, s.node.Do(func() error {
 		found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: hook})
 		if err != nil || len(found.Programs) != 1 {
 			return errors.Join(err, fmt.Errorf("the veth should have one program on %s", hook))
@@ -126,7 +127,7 @@ func (s *site) attached(t lab.T, ifindex int, hook ebpf.AttachType) (program *eb
 
 func localPort(t lab.T, fd int) uint16 {
 	addr, err := unix.Getsockname(fd)
-	must(t, err)
+	must.NoError(t, err)
 	if v4, ok := addr.(*unix.SockaddrInet4); ok {
 		return uint16(v4.Port)
 	}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A field is one layout under no policy, Latch, iptables and empty programs.
@@ -108,7 +109,7 @@ func newConnections(t lab.T) (rows []row) {
 		})
 	}
 	if *chartFile != "" && !t.Failed() {
-		must(t, writeChart(*chartFile, points))
+		must.NoError(t, writeChart(*chartFile, points))
 	}
 	return rows
 }

@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A contender does a fixed amount of work inside a host.
@@ -20,7 +21,7 @@ func race(t lab.T, contenders ...contender) []sample {
 	const warmUp = 2
 	for round := range warmUp + size(61, 1) {
 		for _, i := range order.Perm(len(contenders)) {
-			must(t, contenders[i].in.Do(func() error {
+			must.NoError(t, contenders[i].in.Do(func() error {
 				took, err := cpuTime(contenders[i].work)
 				if round >= warmUp {
 					samples[i] = append(samples[i], float64(took))

@@ -17,6 +17,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var tinyCluster = bigcluster.Size{Pods: 300, Namespaces: 10, Nodes: 10, Policies: 20, Local: 3}
@@ -40,12 +41,12 @@ func standIn(t lab.T, s bigcluster.Size) (*rig, *bigcluster.Server) {
 	}
 
 	https := &httptest.Server{Config: &http.Server{Handler: server}, EnableHTTP2: true}
-	must(t, r.node.Do(func() (err error) { https.Listener, err = net.Listen("tcp", "127.0.0.1:0"); return err }))
+	must.NoError(t, r.node.Do(func() (err error) { https.Listener, err = net.Listen("tcp", "127.0.0.1:0"); return err }))
 	https.StartTLS()
 	t.Cleanup(https.Close)
 	r.node.Kubeconfig = filepath.Join(r.node.Dir, "kubeconfig")
 	authority := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: https.Certificate().Raw})
-	must(t, clientcmd.WriteToFile(clientcmdapi.Config{
+	must.NoError(t, clientcmd.WriteToFile(clientcmdapi.Config{
 		Clusters: map[string]*clientcmdapi.Cluster{"lab": {Server: https.URL, CertificateAuthorityData: authority}},
 		Contexts: map[string]*clientcmdapi.Context{"lab": {Cluster: "lab"}}, CurrentContext: "lab",
 	}, r.node.Kubeconfig))
@@ -170,7 +171,7 @@ func (r *rig) addBesideEnormous() (refusals, adds sample) {
 	defer wg.Wait()
 	defer close(stop)
 	for range size(40, 2) {
-		must(r.t, other.Del())
+		must.NoError(r.t, other.Del())
 		adds = append(adds, timeAdd(r.t, other))
 	}
 	return refusals, adds

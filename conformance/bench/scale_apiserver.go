@@ -21,6 +21,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // realPlane is a kube-apiserver with its watch cache. Objects go straight into
@@ -41,19 +42,19 @@ const auditPolicy = `{"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitSt
 
 func startPlane(t lab.T, l *lab.Lab) *realPlane {
 	p := &realPlane{t: t, host: l.NewHost("control-plane"), audit: filepath.Join(l.Dir, "audit.log")}
-	must(t, p.host.AddAddr("lo", planeAddr))
-	must(t, os.WriteFile(p.audit+".json", []byte(auditPolicy), 0o600))
+	must.NoError(t, p.host.AddAddr("lo", planeAddr))
+	must.NoError(t, os.WriteFile(p.audit+".json", []byte(auditPolicy), 0o600))
 	var err error
 	p.ControlPlane, err = controlplane.Start(controlplane.Options{
 		Dir: filepath.Join(l.Dir, "control-plane"), Address: planeAddr.Addr(), Enter: p.host.Do, Authorization: "AlwaysAllow",
 		Flags: []string{"--audit-policy-file=" + p.audit + ".json", "--audit-log-path=" + p.audit},
 	})
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(p.Stop)
 	p.kubeconfig, err = p.Kubeconfig("latchd")
-	must(t, err)
+	must.NoError(t, err)
 	config, err := p.Config("admin")
-	must(t, err)
+	must.NoError(t, err)
 	p.etcd = &http.Client{Transport: &http.Transport{DialContext: config.Dial}}
 	return p
 }
@@ -63,10 +64,10 @@ func (p *realPlane) connect(node *lab.Node) {
 	addr := func(host int) netip.Prefix {
 		return netip.MustParsePrefix(fmt.Sprintf("172.30.%d.%d/24", p.links, host))
 	}
-	must(p.t, lab.Veth(node, "api", p.host, node.Name))
-	must(p.t, p.host.AddAddr(node.Name, addr(1)))
-	must(p.t, node.AddAddr("api", addr(2)))
-	must(p.t, node.AddRoute(planeAddr, addr(1).Addr()))
+	must.NoError(p.t, lab.Veth(node, "api", p.host, node.Name))
+	must.NoError(p.t, p.host.AddAddr(node.Name, addr(1)))
+	must.NoError(p.t, node.AddAddr("api", addr(2)))
+	must.NoError(p.t, node.AddRoute(planeAddr, addr(1).Addr()))
 	node.Kubeconfig = p.kubeconfig
 }
 
@@ -86,7 +87,7 @@ func (p *realPlane) store(operations ...etcdOperation) time.Time {
 	body, _ := json.Marshal(map[string][]etcdOperation{"success": operations})
 	sent := time.Now()
 	response, err := p.etcd.Post(controlplane.EtcdURL+"/v3/kv/txn", "application/json", bytes.NewReader(body))
-	must(p.t, err)
+	must.NoError(p.t, err)
 	defer response.Body.Close()
 	if text, _ := io.ReadAll(response.Body); response.StatusCode != http.StatusOK {
 		p.t.Fatalf("write to etcd: %s", text)
@@ -108,7 +109,7 @@ func (p *realPlane) load(cluster *bigcluster.Cluster) {
 // requests returns how many the daemons have made, and how many of those were for a page of pods.
 func (p *realPlane) requests() (all, pages int) {
 	log, err := os.ReadFile(p.audit)
-	must(p.t, err)
+	must.NoError(p.t, err)
 	return bytes.Count(log, []byte("\n")), bytes.Count(log, []byte("pods?limit=500"))
 }
 
@@ -116,16 +117,16 @@ func (p *realPlane) requests() (all, pages int) {
 // It decodes nothing, so that a small machine can run enough to stand out from the server's own work.
 func (p *realPlane) watchPods(t lab.T) {
 	config, err := p.Config("admin")
-	must(t, err)
+	must.NoError(t, err)
 	config.ContentType = runtime.ContentTypeProtobuf
 	client, err := corev1.NewForConfig(config)
-	must(t, err)
+	must.NoError(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	t.Cleanup(cancel)
 	now, err := client.Pods("").List(ctx, metav1.ListOptions{Limit: 1})
-	must(t, err)
+	must.NoError(t, err)
 	stream, err := client.RESTClient().Get().Resource("pods").Param("watch", "true").Param("resourceVersion", now.ResourceVersion).Stream(ctx)
-	must(t, err)
+	must.NoError(t, err)
 	go func() {
 		defer stream.Close()
 		if _, err := io.Copy(io.Discard, stream); ctx.Err() == nil {
@@ -135,7 +136,7 @@ func (p *realPlane) watchPods(t lab.T) {
 }
 
 func receivedBytes(t lab.T, node *lab.Node) (count float64) {
-	must(t, node.Link("api", func(link netlink.Link) error { count = float64(link.Attrs().Statistics.RxBytes); return nil }))
+	must.NoError(t, node.Link("api", func(link netlink.Link) error { count = float64(link.Attrs().Statistics.RxBytes); return nil }))
 	return count
 }
 

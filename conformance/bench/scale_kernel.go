@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // policyMaps reads a node's pins, to see for itself when a change is in force.
@@ -32,7 +33,7 @@ func openPolicyMaps(t lab.T, node *lab.Node) *policyMaps {
 	k := &policyMaps{t: t, dir: filepath.Join(node.BPFDir, "v1", "maps")}
 	k.addresses, k.endpoints = k.open("addresses"), k.open("endpoints")
 	state, err := unix.Mmap(k.open("state").FD(), 0, os.Getpagesize(), unix.PROT_READ, unix.MAP_SHARED)
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { _ = unix.Munmap(state) })
 	k.epoch = (*uint64)(unsafe.Pointer(&state[0]))
 	return k
@@ -40,7 +41,7 @@ func openPolicyMaps(t lab.T, node *lab.Node) *policyMaps {
 
 func (k *policyMaps) open(name string) *ebpf.Map {
 	m, err := ebpf.LoadPinnedMap(filepath.Join(k.dir, name), nil)
-	must(k.t, err)
+	must.NoError(k.t, err)
 	k.t.Cleanup(func() { m.Close() })
 	return m
 }
@@ -99,7 +100,7 @@ func (k *policyMaps) watchArrivals() (expect chan<- arrival, finish func() error
 				}
 				if epoch := atomic.LoadUint64(k.epoch); epoch != seen {
 					seen, pending = epoch, slices.DeleteFunc(pending, arrival.check)
-				} else if time.Since(pending[0].sent) > lab.Patience() {
+				} else if time.Since(pending[0].sent) > must.Patience() {
 					lost = errors.Join(lost, fmt.Errorf("%d changes never reached the kernel", len(pending)))
 					pending[0].done(0)
 					pending = pending[1:]

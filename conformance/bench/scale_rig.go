@@ -15,6 +15,7 @@ import (
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A rig is one real node in a made-up cluster.
@@ -47,13 +48,13 @@ func launch(t lab.T, node *lab.Node) (began, ready time.Time) {
 	node.Launch()
 	for {
 		conn, err := grpc.NewClient("unix:"+api.CNISocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
-		must(t, err)
+		must.NoError(t, err)
 		_, err = cniv1.NewCNIServiceClient(conn).Status(context.Background(), &cniv1.StatusRequest{})
 		conn.Close()
 		if err == nil {
 			return began, time.Now()
 		}
-		if node.Daemon.Exited() || time.Since(began) > 10*lab.Patience() {
+		if node.Daemon.Exited() || time.Since(began) > 10*must.Patience() {
 			t.Fatalf("latchd is not ready: %v", err)
 		}
 		time.Sleep(25 * time.Millisecond)
@@ -66,7 +67,7 @@ func (r *rig) addPods() (took sample) {
 	for _, local := range r.cluster.Locals {
 		object := local.Object()
 		pod, err := r.node.NewSandbox(lab.PodSpec{Namespace: object.Namespace, Name: object.Name})
-		must(r.t, err)
+		must.NoError(r.t, err)
 		pod.Runtime.Args = [][2]string{
 			{"IgnoreUnknown", "1"}, {"K8S_POD_NAMESPACE", object.Namespace}, {"K8S_POD_NAME", object.Name}, {"K8S_POD_UID", string(object.UID)},
 		}
@@ -78,7 +79,7 @@ func (r *rig) addPods() (took sample) {
 
 func timeAdd(t lab.T, pod *lab.Pod) float64 {
 	began := time.Now()
-	must(t, pod.Add())
+	must.NoError(t, pod.Add())
 	return time.Since(began).Seconds() * 1000
 }
 
@@ -123,7 +124,7 @@ func (r *rig) churn(during func()) (changes int, took sample) {
 		defer close(stop)
 		during()
 	}()
-	must(r.t, finish())
+	must.NoError(r.t, finish())
 	return changes, took
 }
 
@@ -142,7 +143,7 @@ func (r *rig) edit(count int, spread bool, policy func(pod *bigcluster.Pod, vers
 		expect, finish := r.maps.watchArrivals()
 		changed := r.maps.reruled(r.veths[n])
 		expect <- arrival{r.write(object, false), changed, func(ms float64) { took = append(took, ms) }}
-		must(r.t, finish())
+		must.NoError(r.t, finish())
 		time.Sleep(size(50*time.Millisecond, 0))
 	}
 	return took

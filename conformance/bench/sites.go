@@ -12,6 +12,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A site is a node with a Service and two pods. Policy i lets one team talk to
@@ -58,18 +59,18 @@ func newSite(t lab.T, l layout, latch bool) *site {
 	primary := s.node.Chain
 	start := func(end ends) *lab.Pod {
 		pod, err := s.node.NewSandbox(lab.PodSpec{Name: string(end), Labels: lab.Labels{"team": fmt.Sprint("t", teamOf(l.policies/2))}})
-		must(t, err)
+		must.NoError(t, err)
 		if s.node.Chain = primary; latch && l.guarded.has(end) {
 			s.node.Chain = append(primary, s.node.LatchPlugin())
 		} else {
 			pod.Object.Spec.NodeName = "other"
 		}
-		must(t, errors.Join(pod.WriteObject(), pod.Add(), pod.Publish()))
+		must.NoError(t, errors.Join(pod.WriteObject(), pod.Add(), pod.Publish()))
 		return pod
 	}
 	s.client, s.server = start(clientEnd), start(serverEnd)
 	service := proxy.Service{Protocol: unix.IPPROTO_TCP, Frontend: clusterIP, Backends: []netip.AddrPort{s.direct(lab.IPv4)}}
-	must(t, s.node.Do(func() error { return proxy.Sync(proxy.IPTables, []proxy.Service{service}) }))
+	must.NoError(t, s.node.Do(func() error { return proxy.Sync(proxy.IPTables, []proxy.Service{service}) }))
 	return s
 }
 

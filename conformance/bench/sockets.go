@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // One thread plays both ends, on blocking sockets. A veth delivers inside the
@@ -40,7 +41,7 @@ func sockaddrOf(to netip.AddrPort) (domain int, _ unix.Sockaddr) {
 type listener int
 
 func listen(t lab.T, pod *lab.Pod, at netip.AddrPort) (l listener) {
-	must(t, pod.Do(func() error {
+	must.NoError(t, pod.Do(func() error {
 		domain, addr := sockaddrOf(at)
 		fd, err := unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
@@ -49,7 +50,7 @@ func listen(t lab.T, pod *lab.Pod, at netip.AddrPort) (l listener) {
 		l = listener(fd)
 		t.Cleanup(func() { unix.Close(fd) })
 		// Accepted sockets inherit the timeout, so a lost packet fails the run and does not hang it.
-		patience := unix.NsecToTimeval(lab.Patience().Nanoseconds())
+		patience := unix.NsecToTimeval(must.Patience().Nanoseconds())
 		return errors.Join(unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience), unix.Bind(fd, addr), unix.Listen(fd, 16))
 	}))
 	return l
@@ -79,12 +80,12 @@ func (l listener) connect(to netip.AddrPort) (c connection, err error) {
 
 // hold returns a connection that lasts as long as t.
 func (l listener) hold(t lab.T, from *lab.Pod, to netip.AddrPort) (c connection) {
-	must(t, from.Do(func() (err error) {
+	must.NoError(t, from.Do(func() (err error) {
 		c, err = l.connect(to)
 		return err
 	}))
 	t.Cleanup(c.close)
-	must(t, unix.SetsockoptInt(c.client, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1))
+	must.NoError(t, unix.SetsockoptInt(c.client, unix.IPPROTO_TCP, unix.TCP_NODELAY, 1))
 	return c
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const (
@@ -69,7 +70,7 @@ policyTypes: [Ingress]`)
 func awaitResolver(t *testing.T, client *clusterlab.Pod, lookup standin.Lookup) {
 	t.Helper()
 	lookup.Timeout = silence
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		result, err := client.Agent().Lookup(lookup)
 		if result.Lost {
 			return fmt.Errorf("no answer from %s", lookup.Resolver)
@@ -83,10 +84,10 @@ func countLookups(t *testing.T, c *clusterlab.Cluster, client *clusterlab.Pod, r
 	for i := range lookups {
 		if c.IsLab() && i%coldEvery == 0 {
 			node := c.Node(t, client.Node)
-			clusterlab.Must(t, node.FlushNeighbours(client.Addresses[0], resolvers[0].Addresses[0], resolvers[1].Addresses[0]))
+			must.NoError(t, node.FlushNeighbours(client.Addresses[0], resolvers[0].Addresses[0], resolvers[1].Addresses[0]))
 		}
 		result, err := client.Agent().Lookup(lookup)
-		clusterlab.Must(t, err)
+		must.NoError(t, err)
 		if result.Lost {
 			lost++
 		} else if result.Took >= lateAfter {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { clusterlab.Main(m) }
@@ -25,9 +26,9 @@ func await(t *testing.T, want standin.Outcome, from *clusterlab.Pod, protocol st
 	for _, address := range to {
 		probes = append(probes, standin.Probe{Protocol: protocol, To: address, Timeout: silence})
 	}
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		results, err := from.Agent().Probe(probes)
-		clusterlab.Must(t, err)
+		must.NoError(t, err)
 		for i, result := range results {
 			if result.Outcome != want {
 				return fmt.Errorf("%s to %s %s: got %s, want %s", from.Name, protocol, to[i], result, want)
@@ -47,12 +48,12 @@ func inEachProxyMode(t *testing.T, c *clusterlab.Cluster, test func(t *testing.T
 	nodes := c.Lab(t).Nodes()
 	t.Cleanup(func() {
 		for _, node := range nodes {
-			clusterlab.Must(t, node.ResetProxyMode())
+			must.NoError(t, node.ResetProxyMode())
 		}
 	})
 	for _, mode := range []clusterlab.ProxyMode{clusterlab.IPTables, clusterlab.NFTables} {
 		for _, node := range nodes {
-			clusterlab.Must(t, node.SetProxyMode(mode))
+			must.NoError(t, node.SetProxyMode(mode))
 		}
 		t.Run(string(mode), test)
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const namePolicy = `
@@ -32,22 +33,22 @@ func TestADomainNameOpensItsAddress(t *testing.T) {
 	// The node stands in for the far host, and refuses what reaches it.
 	far := netip.AddrPortFrom(standin.ResolvedIPv4, 443)
 	_, err := node.Run("ip", "address", "add", far.Addr().String(), "dev", "lo")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	system := *ns
 	system.Name = "kube-system"
 	t.Cleanup(func() {
 		_, err := node.Run("ip", "address", "delete", far.Addr().String()+"/32", "dev", "lo")
-		clusterlab.Must(t, err)
+		must.NoError(t, err)
 		_, err = c.Kubectl("", "delete", "--wait=false", "-n", system.Name, "deployment/coredns", "clusternetworkpolicy/"+ns.Name)
-		clusterlab.Must(t, err)
+		must.NoError(t, err)
 	})
 	resolvers := deploy(t, c, &system, 1, clusterlab.PodSpec{Name: "coredns", Node: c.Nodes[1], Args: []string{"dns"}})
 	_, err = c.Kubectl(fmt.Sprintf(namePolicy, ns.Name, far.Addr()), "create", "-f", "-")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	client := ns.Pods(clusterlab.PodSpec{Name: "client", Node: node.Name})[0]
 	resolver := resolvers()[0].Port(53)[0]
 	lookup := func(name string) {
-		clusterlab.Eventually(t, func() error {
+		must.Within(t, clusterlab.Patience, func() error {
 			found, err := client.Agent().Lookup(standin.Lookup{Resolver: resolver, Name: name, Timeout: 5 * time.Second})
 			if err == nil && found.Lost {
 				return fmt.Errorf("no answer for %s", name)
@@ -58,7 +59,7 @@ func TestADomainNameOpensItsAddress(t *testing.T) {
 
 	lookup("other.example.")
 	await(t, standin.TimedOut, client, "tcp", far)
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		lookup("allowed.example.")
 		if got := client.Probe(standin.Probe{Protocol: "tcp", To: far, Timeout: silence}); got.Outcome != standin.Refused {
 			return fmt.Errorf("after the lookup, %s: got %s, want the node's refusal", far, got)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // pluginCommand builds kubectl-latch, and returns a way to run it against the cluster.
@@ -45,7 +46,7 @@ func suiteKubeconfig(t *testing.T) string {
 // awaitOutput repeats a command until it ends with the code and prints each of want.
 func awaitOutput(t *testing.T, command func(string) *exec.Cmd, line string, code int, want ...string) {
 	t.Helper()
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		cmd := command(line)
 		out, _ := cmd.CombinedOutput()
 		for _, text := range append(want, "") {
@@ -82,8 +83,8 @@ func TestThePluginReachesEveryNodesDaemon(t *testing.T) {
 
 	follower := plugin("flows --follow --port 7001 -n " + ns.Name)
 	stdout, err := follower.StdoutPipe()
-	clusterlab.Must(t, err)
-	clusterlab.Must(t, follower.Start())
+	must.NoError(t, err)
+	must.NoError(t, follower.Start())
 	await(t, standin.TimedOut, client, "udp", server.Port(7001)[0])
 	stop := time.AfterFunc(clusterlab.Patience, func() { _ = follower.Process.Kill() })
 	defer stop.Stop()
@@ -98,16 +99,16 @@ func TestThePluginReachesEveryNodesDaemon(t *testing.T) {
 
 	// The plugin has its caller's rights, and no more.
 	config, err := clientcmd.LoadFromFile(suiteKubeconfig(t))
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	for _, user := range config.AuthInfos {
 		user.Impersonate = ns.Name
 	}
-	clusterlab.Must(t, clientcmdapi.FlattenConfig(config))
+	must.NoError(t, clientcmdapi.FlattenConfig(config))
 	limited := filepath.Join(t.TempDir(), "kubeconfig")
-	clusterlab.Must(t, clientcmd.WriteToFile(*config, limited))
+	must.NoError(t, clientcmd.WriteToFile(*config, limited))
 	awaitOutput(t, plugin, "status --kubeconfig "+limited, 2, `cannot list resource "pods"`)
 	_, err = c.Kubectl("", "create", "clusterrolebinding", ns.Name, "--clusterrole=view", "--user="+ns.Name)
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { _, _ = c.Kubectl("", "delete", "clusterrolebinding", ns.Name) })
 	awaitOutput(t, plugin, "status --kubeconfig "+limited, 2, `"pods/exec"`)
 }

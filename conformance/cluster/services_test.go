@@ -10,6 +10,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestServiceWithoutEndpoints(t *testing.T) {
@@ -62,7 +63,7 @@ const keptPort = 20000
 // sends to every address in every round, so that no stale flow can time out.
 func awaitServer(t *testing.T, clients []*clusterlab.Pod, service []netip.AddrPort, server *clusterlab.Pod) {
 	t.Helper()
-	clusterlab.Eventually(t, func() (err error) {
+	must.Within(t, clusterlab.Patience, func() (err error) {
 		for _, client := range clients {
 			for _, to := range service {
 				result := client.Probe(standin.Probe{Protocol: "udp", To: to, Timeout: silence, SourcePort: keptPort})

@@ -20,6 +20,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // shop is the walk-through's application. Each round makes all its requests once, without retry.
@@ -43,11 +44,11 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 	t.Cleanup(func() {
 		_, errNamespaces := c.Kubectl("", "delete", "--wait=false", "namespace", store.Name, edge.Name)
 		_, errResolver := c.Kubectl("", "delete", "--wait=false", "-n", "kube-system", "deployment/coredns", "service/coredns")
-		clusterlab.Must(t, errors.Join(errNamespaces, errResolver))
+		must.NoError(t, errors.Join(errNamespaces, errResolver))
 	})
 	for _, name := range []string{store.Name, edge.Name} {
 		_, err := c.Client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
-		clusterlab.Must(t, err)
+		must.NoError(t, err)
 	}
 	dns, web, api, db := system.Service("coredns", 53, 53), store.Service("web", 80, 8080), store.Service("api", 80, 9000), store.Service("db", 5432, 5432)
 	near, far := c.Nodes[0], c.Nodes[1]
@@ -78,7 +79,7 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 		}
 	}
 	for _, request := range app.requests {
-		clusterlab.Eventually(t, func() error { return request(silence) })
+		must.Within(t, clusterlab.Patience, func() error { return request(silence) })
 	}
 	pool := hold(t, apis()[0], app.db)
 	app.requests = append(app.requests, func(patience time.Duration) error { return exchange(pool, patience) })
@@ -92,7 +93,7 @@ func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, repli
 		pod.Labels["k8s-app"] = "kube-dns"
 	}
 	selector, template := &metav1.LabelSelector{MatchLabels: pod.Labels}, corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: pod.Labels}, Spec: pod.Spec}
-	clusterlab.Eventually(t, func() (err error) {
+	must.Within(t, clusterlab.Patience, func() (err error) {
 		switch spec.Name {
 		case "debug":
 			_, err = c.Client.CoreV1().Pods(ns.Name).Create(t.Context(), pod, metav1.CreateOptions{})
@@ -107,9 +108,9 @@ func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, repli
 	})
 	return func() (pods []*clusterlab.Pod) {
 		var found []corev1.Pod
-		clusterlab.Eventually(t, func() error {
+		must.Within(t, clusterlab.Patience, func() error {
 			list, err := c.Client.CoreV1().Pods(ns.Name).List(t.Context(), metav1.ListOptions{LabelSelector: "app=" + spec.Name})
-			clusterlab.Must(t, err)
+			must.NoError(t, err)
 			if found = slices.DeleteFunc(list.Items, func(p corev1.Pod) bool { return p.DeletionTimestamp != nil }); len(found) != int(replicas) {
 				return fmt.Errorf("%s has %d pods", spec.Name, len(found))
 			}
@@ -125,9 +126,9 @@ func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, repli
 // hold opens a connection to the database that lasts as long as the test.
 func hold(t *testing.T, from, db *clusterlab.Pod) net.Conn {
 	conn, err := from.Dial(net.Dialer{Timeout: clusterlab.Patience}, "tcp", db.Port(5432)[0])
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	clusterlab.Must(t, exchange(conn, clusterlab.Patience))
+	must.NoError(t, exchange(conn, clusterlab.Patience))
 	return conn
 }
 
@@ -162,7 +163,7 @@ func (s *shop) start(t *testing.T) {
 // awaitRounds waits until a round has begun and ended.
 func (s *shop) awaitRounds(t *testing.T) {
 	want := s.rounds.Load() + 2
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		if s.rounds.Load() < want {
 			return errors.New("the application has stalled")
 		}

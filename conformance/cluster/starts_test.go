@@ -17,6 +17,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var starts = flag.Int("starts", 20, "how many new pods TestNewPodsAreJudgedFromTheirFirstPacket starts")
@@ -67,7 +68,7 @@ ingress:
 	var leaks, lateHere, lateAcross int
 	for _, pod := range runFirstActs(t, c, ns, attempts) {
 		var results []standin.Result
-		clusterlab.Must(t, json.Unmarshal([]byte(pod.Status.ContainerStatuses[0].State.Terminated.Message), &results))
+		must.NoError(t, json.Unmarshal([]byte(pod.Status.ContainerStatuses[0].State.Terminated.Message), &results))
 		late := map[bool]int{} // by whether the server is on the pod's node
 		for i, attempt := range attempts {
 			result := results[i]
@@ -134,14 +135,14 @@ func runFirstActs(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace,
 		probes = append(probes, attempt.Probe)
 	}
 	script, err := json.Marshal(probes)
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 
 	api := c.Client.CoreV1().Pods(ns.Name)
 	name := func(i int) string { return fmt.Sprintf("new-%d", i) }
 	var ended []*corev1.Pod
 	for i := range *starts + startsAtOnce {
 		if i >= startsAtOnce {
-			clusterlab.Eventually(t, func() error {
+			must.Within(t, clusterlab.Patience, func() error {
 				pod, err := api.Get(t.Context(), name(i-startsAtOnce), metav1.GetOptions{})
 				if err != nil {
 					return err
@@ -158,7 +159,7 @@ func runFirstActs(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace,
 			pod := ns.Object(clusterlab.PodSpec{Name: name(i), App: "new", Node: c.Nodes[i%2], Args: []string{"first-act", string(script)}})
 			pod.Spec.RestartPolicy = corev1.RestartPolicyNever
 			_, err := api.Create(t.Context(), pod, metav1.CreateOptions{})
-			clusterlab.Must(t, err)
+			must.NoError(t, err)
 		}
 	}
 	return ended
@@ -170,7 +171,7 @@ func strangersSeenBy(t *testing.T, server, control *clusterlab.Pod) (strangers i
 	const lastPort = 7001
 	control.Probe(standin.Probe{Protocol: "udp", To: server.Port(echoPort)[0], SourcePort: lastPort, Timeout: time.Minute})
 	var log string
-	clusterlab.Eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		if log = server.Log(); !strings.Contains(log, fmt.Sprintf("udp %s\n", control.Port(lastPort)[0])) {
 			return fmt.Errorf("%s has not logged the control datagram", server.Name)
 		}

@@ -18,6 +18,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestTheWalkthroughLocksAnApplicationDownWithoutAFailedRequest(t *testing.T) {
@@ -44,9 +45,9 @@ func TestTheWalkthroughLocksAnApplicationDownWithoutAFailedRequest(t *testing.T)
 
 	// The database answers the application after the intruder has spoken, but not the intruder.
 	_, err := fmt.Fprintln(intruder, "late")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	app.awaitRounds(t)
-	clusterlab.Must(t, intruder.SetReadDeadline(time.Now().Add(silence)))
+	must.NoError(t, intruder.SetReadDeadline(time.Now().Add(silence)))
 	if n, err := intruder.Read(make([]byte, 1)); !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("the intruder's connection lives: read %d bytes, %v", n, err)
 	}
@@ -72,7 +73,7 @@ type step struct {
 
 func stepsOf(t *testing.T, path string) []*step {
 	page, err := os.ReadFile(path)
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	var steps []*step
 	for _, block := range regexp.MustCompile("(?s)```console\n(.*?)\n```").FindAllSubmatch(page, -1) {
 		for line := range strings.SplitSeq(string(block[1]), "\n") {
@@ -106,9 +107,9 @@ func (s *step) run(t *testing.T, shell func(string) (string, int)) {
 		return nil
 	}
 	if strings.Contains(s.command, "latch flows") {
-		clusterlab.Eventually(t, attempt)
+		must.Within(t, clusterlab.Patience, attempt)
 	} else {
-		clusterlab.Must(t, attempt())
+		must.NoError(t, attempt())
 	}
 }
 
@@ -134,7 +135,7 @@ func firstMissing(shown []string, output string) string {
 // PATH. It adds the namespaces' suffix to commands, and takes it out of their output.
 func userShell(t *testing.T, suffix string) func(string) (output string, code int) {
 	kubectl, err := controlplane.Tool("kubectl")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	plugin, dir := pluginCommand(t)(""), t.TempDir()
 	path := strings.Join([]string{filepath.Dir(plugin.Path), filepath.Dir(kubectl), os.Getenv("PATH")}, ":")
 	// The daemons go on telling of records that they lost under an earlier test's load.

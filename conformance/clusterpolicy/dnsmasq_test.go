@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestAnswersFromDnsmasq(t *testing.T) {
@@ -23,14 +24,14 @@ func TestAnswersFromDnsmasq(t *testing.T) {
 		config += fmt.Sprintf("host-record=edge%d.cdn.test,%s,%s\ncname=host%[1]d.allowed.example,edge%[1]d.cdn.test\n", i, addr4, addr6)
 	}
 	file := filepath.Join(n.Dir, "dnsmasq.conf")
-	must(t, os.WriteFile(file, []byte(config), 0o600))
+	must.NoError(t, os.WriteFile(file, []byte(config), 0o600))
 	server := n.pod("kube-system/dnsmasq", "k8s-app=kube-dns")
 	n.Spawn(server, exec.Command("dnsmasq", "--no-daemon", "--conf-file="+file))
 	n.serve(n.node, 53, server)
 
 	unlisted := lookup{client, "tcp", clusterIPs[0], lab.IPv4, "unlisted.example"}
-	lab.Eventually(t, func() error {
-		_, err := unlisted.run(lab.Patience())
+	must.Eventually(t, func() error {
+		_, err := unlisted.run(must.Patience())
 		return err
 	})
 	for i := range count {

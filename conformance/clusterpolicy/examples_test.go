@@ -7,13 +7,14 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // example puts in force the YAML under a heading of the manual's page.
 func (c *cluster) example(heading string) {
 	c.t.Helper()
 	page, err := os.ReadFile("../../docs/cluster-policy.md")
-	must(c.t, err)
+	must.NoError(c.t, err)
 	_, section, _ := strings.Cut(string(page), "\n### "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n##")
 	block := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(section)

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
@@ -24,9 +25,9 @@ func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
 	var conns []*lab.Conn
 	for _, server := range clusterIPs {
 		// On a busy machine the TTL can pass before the connection starts.
-		lab.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			addr := n.ask(lookup{client, "udp", server, lab.FamilyOf(server), "brief.allowed.example"})[0]
-			conn, err := lab.Probe{From: client, To: addr, Port: https, Wait: lab.Scale(5 * time.Second)}.Hold()
+			conn, err := lab.Probe{From: client, To: addr, Port: https, Wait: must.Scale(5 * time.Second)}.Hold()
 			if err == nil {
 				addrs, conns = append(addrs, addr), append(conns, conn)
 			}
@@ -43,7 +44,7 @@ func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
 		n.expect(n.shut(client, addrs...))
 	}
 
-	n.eventually(n.shut(client, addrs...))
+	n.expectSoon(n.shut(client, addrs...))
 	onlyOpenOnesPass("after the TTL")
 	n.explains("deny", client, addrs[0], https)
 	n.allowNames("*.allowed.example", "other.example")
@@ -66,7 +67,7 @@ func TestTheMinimumTTLCoversClientsThatCache(t *testing.T) {
 	n.node.Restart("--dns-min-ttl=0")
 	n.publish(0, 1, "later.allowed.example")
 	later := n.resolveAt(clusterIPs, client, "udp", "later.allowed.example")
-	n.eventually(n.shut(client, later...))
+	n.expectSoon(n.shut(client, later...))
 	n.expect(n.open(client, addrs...))
 }
 
@@ -87,7 +88,7 @@ func (n *internet) crowdOut(client *lab.Pod) (oldest netip.Addr) {
 			n.t.Fatalf("the kernel holds %d learned addresses", rows)
 		}
 	}
-	lab.Eventually(n.t, func() error {
+	must.Eventually(n.t, func() error {
 		if rows := n.learned(); rows < podLimit/2 || rows > podLimit*3/4+len(families) {
 			return fmt.Errorf("the kernel holds %d learned addresses", rows)
 		}
@@ -100,7 +101,7 @@ func (n *internet) crowdOut(client *lab.Pod) (oldest netip.Addr) {
 func (n *internet) learned() int {
 	n.t.Helper()
 	m, err := ebpf.LoadPinnedMap(filepath.Join(n.node.BPFDir, "v1/maps/names"), nil)
-	must(n.t, err)
+	must.NoError(n.t, err)
 	defer m.Close()
 	keys, values := make([][32]byte, 4*podLimit), make([][16]byte, 4*podLimit)
 	count, err := m.BatchLookup(new(ebpf.MapBatchCursor), keys, values, nil)
@@ -136,18 +137,18 @@ func TestDNSAndKnownAddressesOutlastTheDaemon(t *testing.T) {
 			n.expect(n.open(client, known...), n.open(client, n.fresh(client, "new.allowed.example")...))
 		}
 
-		must(t, n.node.Daemon.Signal(syscall.SIGSTOP))
+		must.NoError(t, n.node.Daemon.Signal(syscall.SIGSTOP))
 		// Answers wait until its lease has run out.
 		time.Sleep(2 * time.Second)
-		lab.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			_, err := lookup{client, "udp", clusterIPs[0], lab.IPv4, "known.allowed.example"}.run(lab.Silence())
 			return err
 		})
 		missed := meanwhile()
-		must(t, n.node.Daemon.Signal(syscall.SIGCONT))
-		n.eventually(n.open(client, missed[:len(families)]...))
+		must.NoError(t, n.node.Daemon.Signal(syscall.SIGCONT))
+		n.expectSoon(n.open(client, missed[:len(families)]...))
 		// Answers wait for it again once it has caught up.
-		lab.Eventually(t, func() error { return lab.Verify(n.open(client, n.fresh(client, "new.allowed.example")...)) })
+		must.Eventually(t, func() error { return lab.Verify(n.open(client, n.fresh(client, "new.allowed.example")...)) })
 	})
 }
 
@@ -157,21 +158,21 @@ func TestWithoutItsTapTheDaemonSaysSoAndDNSFlows(t *testing.T) {
 	known := n.fresh(client, "known.allowed.example")
 	reported := func(want bool) {
 		t.Helper()
-		lab.Eventually(t, func() error {
+		must.Eventually(t, func() error {
 			if problems := n.node.Status().Problems; strings.Contains(fmt.Sprint(problems), "/dev/net/tun") != want {
 				return fmt.Errorf("the problems are %q", problems)
 			}
 			return nil
 		})
 	}
-	must(t, unix.Mount("tmpfs", "/dev/net", "tmpfs", 0, ""))
+	must.NoError(t, unix.Mount("tmpfs", "/dev/net", "tmpfs", 0, ""))
 	reveal := sync.OnceValue(func() error { return unix.Unmount("/dev/net", 0) })
-	t.Cleanup(func() { must(t, reveal()) })
-	must(t, n.node.Link("latch-dns0", netlink.LinkDel))
+	t.Cleanup(func() { must.NoError(t, reveal()) })
+	must.NoError(t, n.node.Link("latch-dns0", netlink.LinkDel))
 	reported(true)
 	n.expect(n.open(client, known...), n.shut(client, n.fresh(client, "missed.allowed.example")...))
 
-	must(t, reveal())
+	must.NoError(t, reveal())
 	reported(false)
 	n.expect(n.open(client, n.fresh(client, "new.allowed.example")...))
 }
@@ -186,5 +187,5 @@ func TestNamesAreLearnedWhileEnforcementIsOff(t *testing.T) {
 	run("disable")
 	listed, unlisted := n.fresh(client, "api.allowed.example"), n.fresh(client, "unlisted.example")
 	run("enable")
-	n.eventually(n.open(client, listed...), n.shut(client, unlisted...))
+	n.expectSoon(n.open(client, listed...), n.shut(client, unlisted...))
 }

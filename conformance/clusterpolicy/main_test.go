@@ -12,6 +12,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -97,9 +98,9 @@ func (c *cluster) expect(expectations ...lab.Expectation) {
 	lab.Expect(c.t, expectations...)
 }
 
-func (c *cluster) eventually(expectations ...lab.Expectation) {
+func (c *cluster) expectSoon(expectations ...lab.Expectation) {
 	c.t.Helper()
-	lab.Eventually(c.t, func() error { return lab.Verify(expectations...) })
+	must.Eventually(c.t, func() error { return lab.Verify(expectations...) })
 }
 
 var clusterIPs = []netip.Addr{netip.MustParseAddr("10.96.0.10"), netip.MustParseAddr("fd00:96::10")}
@@ -117,7 +118,7 @@ func (c *cluster) serve(node *lab.Node, port uint16, backends ...*lab.Pod) {
 			services = append(services, s)
 		}
 	}
-	must(c.t, node.Do(func() error { return proxy.Sync(proxy.NFTables, services) }))
+	must.NoError(c.t, node.Do(func() error { return proxy.Sync(proxy.NFTables, services) }))
 }
 
 // explains wants the daemon to give a verdict, in which the evaluator and the kernel agree.
@@ -127,12 +128,5 @@ func (c *cluster) explains(verdict string, from *lab.Pod, to netip.Addr, port la
 	missing := slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(out.Stdout, word) })
 	if !strings.HasPrefix(out.Stdout, verdict+" ") || missing || strings.Contains(out.Stdout, "MISMATCH") {
 		c.t.Errorf("explain %s -> %s %s: want %s and %q, got %s", from.Name, to, port, verdict, words, out)
-	}
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // withClient adds a pod that may reach the names under allowed.example.
@@ -105,7 +106,7 @@ func TestAnAnswerOpensOnlyItsRulesPortsAndOnlyForItsPod(t *testing.T) {
 	n.expect(n.shut(client, addrs[0]), n.open(client, addrs[1]))
 	n.Remove("block.yaml")
 
-	must(t, client.Delete())
+	must.NoError(t, client.Delete())
 	again := lab.Spec("client", "app=client")
 	again.Addrs = client.Addrs
 	namesake := n.node.AddPod(again)
@@ -155,7 +156,7 @@ func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
 	n.networkPolicy("isolated", `podSelector: {matchLabels: {app: isolated}}, egress: [{ports: [{protocol: UDP, port: 53}, {port: 53}]}]`)
 	free, isolated := n.pod("free"), n.pod("isolated", "app=isolated")
 	frames := func() (count uint64) {
-		must(t, n.node.Link("latch-dns0", func(tap netlink.Link) error {
+		must.NoError(t, n.node.Link("latch-dns0", func(tap netlink.Link) error {
 			count = tap.Attrs().Statistics.TxPackets
 			return nil
 		}))
@@ -183,7 +184,7 @@ func TestAConnectionFromPort53IsJudgedLikeAnyOther(t *testing.T) {
 		lab.Serve(t, client, port)
 		for _, addr := range client.Addrs {
 			conn, err := lab.Probe{From: n.world, To: addr, Port: port, SourcePort: 53}.Hold()
-			must(t, err)
+			must.NoError(t, err)
 			conns = append(conns, conn)
 		}
 	}
@@ -220,19 +221,19 @@ func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) 
 		l := lookup{from: client, network: "udp", server: clusterIPs[i%2], name: fmt.Sprintf("host%d.allowed.example", i)}
 		n.publish(longTTL, 1, l.name)
 		conn, err := l.dial()
-		must(n.t, err)
+		must.NoError(n.t, err)
 		for _, l.family = range families {
-			must(n.t, l.send(conn))
+			must.NoError(n.t, l.send(conn))
 		}
 		// A resolver waits five seconds before it asks again.
-		deadline := time.Now().Add(lab.Scale(5 * time.Second))
+		deadline := time.Now().Add(must.Scale(5 * time.Second))
 		first, err1 := receive(conn, time.Until(deadline))
 		second, err2 := receive(conn, time.Until(deadline))
 		conn.Close()
 		if err := errors.Join(err1, err2); errors.Is(err, os.ErrDeadlineExceeded) {
 			lost++
-		} else if must(n.t, err); i%10 < len(families) {
-			must(n.t, lab.Verify(n.open(client, first[0], second[0])))
+		} else if must.NoError(n.t, err); i%10 < len(families) {
+			must.NoError(n.t, lab.Verify(n.open(client, first[0], second[0])))
 		}
 	}
 	return lost
@@ -240,7 +241,7 @@ func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) 
 
 func (c *cluster) forgetNeighbours(hosts ...*lab.Host) {
 	for _, host := range hosts {
-		must(c.t, host.Do(func() error {
+		must.NoError(c.t, host.Do(func() error {
 			neighbours, err := netlink.NeighList(0, netlink.FAMILY_ALL)
 			for _, neighbour := range neighbours {
 				if neighbour.State != netlink.NUD_NOARP {
@@ -270,7 +271,7 @@ func BenchmarkLookup(b *testing.B) {
 			l := lookup{c.from, "udp", clusterIPs[0], lab.IPv4, c.domain}
 			n.publish(longTTL, 1, l.name)
 			conn, err := l.dial()
-			must(b, err)
+			must.NoError(b, err)
 			defer conn.Close()
 			var times []time.Duration
 			for b.Loop() {
@@ -278,9 +279,9 @@ func BenchmarkLookup(b *testing.B) {
 					n.publish(longTTL, 1, l.name)
 				}
 				start := time.Now()
-				must(b, l.send(conn))
-				_, err := receive(conn, lab.Patience())
-				must(b, err)
+				must.NoError(b, l.send(conn))
+				_, err := receive(conn, must.Patience())
+				must.NoError(b, err)
 				times = append(times, time.Since(start))
 				// Past a pod's rate, answers would not be held at all.
 				time.Sleep(time.Millisecond)

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // internet is a cluster with a DNS Service, and an outside host that answers
@@ -34,19 +35,19 @@ func newInternet(c *cluster) *internet {
 		cluster: c, world: c.AddOutside("198.51.100.7", "2001:db8::7"),
 		unused: map[lab.Family]netip.Addr{}, answers: map[dns.Question][]dns.RR{},
 	}
-	must(c.t, n.world.Sysctl("net/ipv6/ip_nonlocal_bind=1"))
+	must.NoError(c.t, n.world.Sysctl("net/ipv6/ip_nonlocal_bind=1"))
 	for _, text := range []string{"198.18.0.0/15", "2001:db8:1::/64"} {
 		prefix := netip.MustParsePrefix(text)
 		f := lab.FamilyOf(prefix.Addr())
 		n.unused[f] = prefix.Addr()
-		must(c.t, c.Router.Do(func() error {
+		must.NoError(c.t, c.Router.Do(func() error {
 			routes, err := netlink.RouteGet(n.world.Addr(f).AsSlice())
 			if err != nil {
 				return err
 			}
 			return netlink.RouteAdd(&netlink.Route{Dst: lab.IPNet(prefix), Gw: routes[0].Gw})
 		}))
-		must(c.t, n.world.Link("lo", func(lo netlink.Link) error {
+		must.NoError(c.t, n.world.Link("lo", func(lo netlink.Link) error {
 			return netlink.RouteAdd(&netlink.Route{
 				Dst: lab.IPNet(prefix), LinkIndex: lo.Attrs().Index, Type: unix.RTN_LOCAL, Table: unix.RT_TABLE_LOCAL, Scope: netlink.SCOPE_HOST,
 			})
@@ -72,7 +73,7 @@ func (n *internet) clusterDNS(node *lab.Node) (replicas []*lab.Pod) {
 func (n *internet) runResolver(host *lab.Host) {
 	for _, addr := range host.Addrs {
 		overUDP, overTCP := &dns.Server{Handler: n}, &dns.Server{Handler: n}
-		must(n.t, host.Do(func() (err error) {
+		must.NoError(n.t, host.Do(func() (err error) {
 			at := netip.AddrPortFrom(addr, 53).String()
 			if overUDP.PacketConn, err = net.ListenPacket("udp", at); err == nil {
 				overTCP.Listener, err = net.Listen("tcp", at)
@@ -81,7 +82,7 @@ func (n *internet) runResolver(host *lab.Host) {
 		}))
 		for _, server := range []*dns.Server{overUDP, overTCP} {
 			started := make(chan struct{})
-			server.NotifyStartedFunc, server.ReadTimeout, server.IdleTimeout = func() { close(started) }, lab.Patience(), lab.Patience
+			server.NotifyStartedFunc, server.ReadTimeout, server.IdleTimeout = func() { close(started) }, must.Patience(), must.Patience
 			go func() { _ = server.ActivateAndServe() }()
 			<-started
 			n.t.Cleanup(func() { _ = server.Shutdown() })
@@ -151,7 +152,7 @@ type lookup struct {
 func (l lookup) dial() (conn *dns.Conn, err error) {
 	conn = &dns.Conn{UDPSize: dns.MaxMsgSize}
 	return conn, l.from.Do(func() error {
-		conn.Conn, err = net.DialTimeout(l.network, netip.AddrPortFrom(l.server, 53).String(), lab.Patience())
+		conn.Conn, err = net.DialTimeout(l.network, netip.AddrPortFrom(l.server, 53).String(), must.Patience())
 		return err
 	})
 }
@@ -196,8 +197,8 @@ func (l lookup) run(wait time.Duration) (addrs []netip.Addr, _ error) {
 
 func (n *internet) ask(l lookup) []netip.Addr {
 	n.t.Helper()
-	addrs, err := l.run(lab.Patience())
-	must(n.t, err)
+	addrs, err := l.run(must.Patience())
+	must.NoError(n.t, err)
 	return addrs
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 	"github.com/latch-policy/latch/internal/nldump"
 )
 
@@ -36,8 +37,8 @@ func TestBesidePortmap(t *testing.T) {
 	eachPlace(t, portmap, nil, func(t *testing.T, r *rig) {
 		pod := r.AddPod(lab.PodSpec{Name: "web"})
 		r.expectGuarded(pod)
-		must(t, pod.Check())
-		must(t, pod.Del())
+		must.NoError(t, pod.Check())
+		must.NoError(t, pod.Del())
 		r.expectEndpoints()
 	})
 }
@@ -55,32 +56,32 @@ func besideBandwidth(t *testing.T, flags ...string) {
 		if r.Chain[1]["type"] == "latch" && r.Status().TCHook == "clsact" {
 			// The shaper insists on adding a qdisc where clsact already is. No pod starts, so none is unguarded.
 			expectError(t, err, types.ErrInternal, "ingress qdisc")
-			must(t, pod.Del())
+			must.NoError(t, pod.Del())
 			r.expectEndpoints()
 			return
 		}
-		must(t, err)
+		must.NoError(t, err)
 		r.expectGuarded(pod)
-		must(t, pod.Check())
+		must.NoError(t, pod.Check())
 
 		// The shaper works by turning the pod's packets through an ifb device.
 		const echoes = 20
 		before := r.shapedPackets()
 		held := lab.Hold(t, pod, r.outside, lab.IPv4, open)
 		for range echoes {
-			must(t, held.Alive())
+			must.NoError(t, held.Alive())
 		}
 		if shaped := r.shapedPackets() - before; shaped < echoes {
 			t.Errorf("the shaper saw %d packets of %d echoes", shaped, echoes)
 		}
-		must(t, pod.Del())
+		must.NoError(t, pod.Del())
 		r.expectEndpoints()
 	})
 }
 
 func (r *rig) shapedPackets() (packets uint64) {
 	r.t.Helper()
-	must(r.t, r.Do(func() error {
+	must.NoError(r.t, r.Do(func() error {
 		links, err := nldump.Whole(netlink.LinkList)
 		for _, link := range links {
 			if link.Type() == "ifb" {
@@ -95,24 +96,24 @@ func (r *rig) shapedPackets() (packets uint64) {
 func TestAsADropIn(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	entry, err := json.Marshal(r.entry())
-	must(t, err)
+	must.NoError(t, err)
 	r.Chain = r.Chain[:1]
 	conflist, err := r.Conflist()
-	must(t, err)
-	must(t, os.Mkdir(filepath.Join(r.Dir, lab.NetworkName), 0o700))
-	must(t, os.WriteFile(filepath.Join(r.Dir, lab.NetworkName, "latch.conf"), entry, 0o600))
-	must(t, os.WriteFile(filepath.Join(r.Dir, "10-lab.conflist"), conflist, 0o600))
+	must.NoError(t, err)
+	must.NoError(t, os.Mkdir(filepath.Join(r.Dir, lab.NetworkName), 0o700))
+	must.NoError(t, os.WriteFile(filepath.Join(r.Dir, lab.NetworkName, "latch.conf"), entry, 0o600))
+	must.NoError(t, os.WriteFile(filepath.Join(r.Dir, "10-lab.conflist"), conflist, 0o600))
 	list, err := libcni.LoadNetworkConf(r.Dir, lab.NetworkName)
-	must(t, err)
+	must.NoError(t, err)
 
 	pod := r.NewPod(lab.PodSpec{Name: "web"})
-	must(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
+	must.NoError(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
 		_, err := cni.AddNetworkList(context.Background(), list, pod.Runtime)
 		return err
 	}))
 	r.expectEndpoints("web")
 
 	// Some runtimes leave drop-ins out of DEL.
-	must(t, pod.Del())
+	must.NoError(t, pod.Del())
 	r.awaitNoEndpoints()
 }

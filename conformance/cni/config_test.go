@@ -11,14 +11,15 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMalformedEntryIsNamed(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{NoDaemon: true})
 	pod := r.wired("web")
 	// These sort first, and are not the file at fault.
-	must(t, os.WriteFile(r.Dir+"/00-junk.conflist", []byte("{"), 0o600))
-	must(t, os.WriteFile(r.Dir+"/05-other.conflist", []byte(`{"name":"other","plugins":[{"type":"latch","timeout":1}]}`), 0o600))
+	must.NoError(t, os.WriteFile(r.Dir+"/00-junk.conflist", []byte("{"), 0o600))
+	must.NoError(t, os.WriteFile(r.Dir+"/05-other.conflist", []byte(`{"name":"other","plugins":[{"type":"latch","timeout":1}]}`), 0o600))
 	file := r.Dir + "/10-lab.conflist"
 
 	for _, bad := range []struct {
@@ -41,8 +42,8 @@ func TestMalformedEntryIsNamed(t *testing.T) {
 		r.Chain[1] = r.LatchPlugin()
 		r.entry()[bad.key] = bad.value
 		conflist, err := r.Conflist()
-		must(t, err)
-		must(t, os.WriteFile(file, conflist, 0o600))
+		must.NoError(t, err)
+		must.NoError(t, os.WriteFile(file, conflist, 0o600))
 		code := types.ErrUnsupportedField
 		if bad.key == "runDir" || bad.key == "timeout" {
 			code = types.ErrInvalidNetworkConfig
@@ -51,7 +52,7 @@ func TestMalformedEntryIsNamed(t *testing.T) {
 			expectError(t, r.alone(verb, pod), code,
 				file, `network "lab"`, `entry "latch"`, `field "`+bad.key+`"`, bad.hint)
 		}
-		must(t, r.alone("DEL", pod))
+		must.NoError(t, r.alone("DEL", pod))
 	}
 }
 
@@ -61,8 +62,8 @@ func TestMalformedDropInIsNamed(t *testing.T) {
 	expectError(t, r.alone("STATUS", nil), types.ErrUnsupportedField, `network "lab", entry "latch": field "verbose" is unknown`)
 
 	file := filepath.Join(r.Dir, lab.NetworkName, "latch.conf")
-	must(t, os.Mkdir(filepath.Dir(file), 0o700))
-	must(t, os.WriteFile(file, []byte(`{"type":"latch","verbose":true}`), 0o600))
+	must.NoError(t, os.Mkdir(filepath.Dir(file), 0o700))
+	must.NoError(t, os.WriteFile(file, []byte(`{"type":"latch","verbose":true}`), 0o600))
 	expectError(t, r.alone("STATUS", nil), types.ErrUnsupportedField, file+": ")
 }
 
@@ -73,8 +74,8 @@ func TestARepeatedKeyIsRefusedUnlessLibcniHidesIt(t *testing.T) {
 	expectError(t, err, types.ErrInvalidNetworkConfig, `field "runDir" is given twice`)
 
 	list, err := libcni.NetworkConfFromBytes([]byte(`{"cniVersion": "1.1.0", "name": "lab", "plugins": [{` + entry + `}]}`))
-	must(t, err)
-	must(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
+	must.NoError(t, err)
+	must.NoError(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
 		return cni.GetStatusNetworkList(t.Context(), list)
 	}))
 }
@@ -85,8 +86,8 @@ func TestPodsStopAfterTheEntryIsBroken(t *testing.T) {
 	r.entry()["timeout"] = "never"
 	r.expectGuarded(pod)
 	_, err := r.invoke("DEL", pod, []byte("not JSON"))
-	must(t, err)
-	must(t, pod.Del())
+	must.NoError(t, err)
+	must.NoError(t, pod.Del())
 	r.awaitNoEndpoints()
 }
 
@@ -101,6 +102,6 @@ func TestKeysThatRuntimesAddAreAccepted(t *testing.T) {
 		"dns":            lab.Plugin{},
 		"cni.dev/future": 1,
 	}))
-	must(t, err)
+	must.NoError(t, err)
 	r.expectEndpoints("web")
 }

@@ -19,6 +19,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestWithoutTheDaemonOnlyDelSucceeds(t *testing.T) {
@@ -41,8 +42,8 @@ func TestWithoutTheDaemonOnlyDelSucceeds(t *testing.T) {
 	start = time.Now()
 	expectError(t, r.status(), codeNotAvailable, "latchd")
 	expectError(t, r.alone("GC", nil), types.ErrTryAgainLater, "latchd")
-	must(t, pod.Del())
-	must(t, running.Del())
+	must.NoError(t, pod.Del())
+	must.NoError(t, running.Del())
 	if waited := time.Since(start); waited >= 2*time.Minute {
 		t.Errorf("STATUS, GC and DEL waited %s for a daemon that is away", waited)
 	}
@@ -51,27 +52,27 @@ func TestWithoutTheDaemonOnlyDelSucceeds(t *testing.T) {
 	}
 
 	r.Start()
-	must(t, r.status())
+	must.NoError(t, r.status())
 	r.awaitNoEndpoints()
 }
 
 func TestAHungDaemonHoldsNothingUpForEver(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
-	must(t, r.Daemon.Signal(syscall.SIGSTOP))
+	must.NoError(t, r.Daemon.Signal(syscall.SIGSTOP))
 	r.entry()["timeout"] = "1s"
 	expectError(t, r.alone("ADD", pod), types.ErrTryAgainLater, "latchctl status")
 	expectError(t, r.status(), codeNotAvailable)
-	must(t, pod.Del())
+	must.NoError(t, pod.Del())
 }
 
 func TestAddFailsForAPodTheDaemonDoesNotKnow(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
-	r.entry()["timeout"] = min(lab.Scale(3*time.Second), time.Minute).String()
+	r.entry()["timeout"] = min(must.Scale(3*time.Second), time.Minute).String()
 	stranger, err := r.NewSandbox(lab.PodSpec{Name: "stranger"})
-	must(t, err)
+	must.NoError(t, err)
 	expectError(t, stranger.Add(), types.ErrTryAgainLater, "default/stranger")
-	must(t, stranger.Del())
+	must.NoError(t, stranger.Del())
 
 	expectError(t, r.alone("ADD", r.wired("web"), "CNI_ARGS=K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID=stale"),
 		types.ErrTryAgainLater, "default/web", "stale")
@@ -83,7 +84,7 @@ func (r *rig) startAdd() (*lab.Pod, <-chan error) {
 	r.t.Helper()
 	r.entry()["timeout"] = "2m"
 	pod, err := r.NewSandbox(lab.PodSpec{Name: "web"})
-	must(r.t, err)
+	must.NoError(r.t, err)
 	done := make(chan error, 1)
 	go func() { done <- pod.Add() }()
 	return pod, done
@@ -92,7 +93,7 @@ func (r *rig) startAdd() (*lab.Pod, <-chan error) {
 // awaitCaller returns once the plugin has a connection to the daemon.
 func (r *rig) awaitCaller() {
 	r.t.Helper()
-	lab.Eventually(r.t, func() error {
+	must.Eventually(r.t, func() error {
 		return r.Do(func() error {
 			sockets, err := os.ReadFile("/proc/thread-self/net/unix")
 			for line := range strings.Lines(string(sockets)) {
@@ -110,10 +111,10 @@ func (r *rig) awaitCaller() {
 func TestAddWaitsForTheDaemon(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{NoDaemon: true})
 	pod, done := r.startAdd()
-	lab.Eventually(t, func() error { return pod.Link("eth0", func(netlink.Link) error { return nil }) })
-	must(t, pod.WriteObject())
+	must.Eventually(t, func() error { return pod.Link("eth0", func(netlink.Link) error { return nil }) })
+	must.NoError(t, pod.WriteObject())
 	r.Start()
-	must(t, <-done)
+	must.NoError(t, <-done)
 	r.expectGuarded(pod)
 }
 
@@ -129,8 +130,8 @@ func TestAddWaitsForThePod(t *testing.T) {
 			pod, done := r.startAdd()
 			r.awaitCaller()
 			meanwhile(r)
-			must(t, pod.WriteObject())
-			must(t, <-done)
+			must.NoError(t, pod.WriteObject())
+			must.NoError(t, <-done)
 			r.expectGuarded(pod)
 		})
 	}
@@ -140,16 +141,16 @@ func TestPodsStartWithoutTheDaemonWhileDisabled(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	r.Kill()
 	waiting, done := r.startAdd()
-	lab.Eventually(t, func() error { return waiting.Link("eth0", func(netlink.Link) error { return nil }) })
+	must.Eventually(t, func() error { return waiting.Link("eth0", func(netlink.Link) error { return nil }) })
 	if out := r.Subcommand("disable"); out.Code != 0 {
 		t.Fatalf("disable: %s", out)
 	}
-	must(t, <-done)
+	must.NoError(t, <-done)
 
 	pod := r.AddPod(lab.PodSpec{Name: "new"})
-	must(t, pod.Check())
-	must(t, r.status())
-	must(t, r.collect(pod, waiting))
+	must.NoError(t, pod.Check())
+	must.NoError(t, r.status())
+	must.NoError(t, r.collect(pod, waiting))
 	lab.Expect(t, lab.Allow(pod, r.outside, shut))
 
 	if out := r.Subcommand("enable"); out.Code != 0 {
@@ -157,7 +158,7 @@ func TestPodsStartWithoutTheDaemonWhileDisabled(t *testing.T) {
 	}
 	expectError(t, r.status(), codeNotAvailable)
 	r.Start()
-	lab.Eventually(t, func() error { return lab.Verify(lab.Deny(pod, r.outside, shut)) })
+	must.Eventually(t, func() error { return lab.Verify(lab.Deny(pod, r.outside, shut)) })
 }
 
 func TestPodAddedWhileDisabledIsGuardedOnceEnabled(t *testing.T) {
@@ -166,7 +167,7 @@ func TestPodAddedWhileDisabledIsGuardedOnceEnabled(t *testing.T) {
 		t.Fatalf("disable: %s", out)
 	}
 	pod := r.NewPod(lab.PodSpec{Name: "web"})
-	must(t, pod.Add())
+	must.NoError(t, pod.Add())
 	lab.Expect(t, lab.Allow(pod, r.outside, shut))
 	if out := r.Subcommand("enable"); out.Code != 0 {
 		t.Fatalf("enable: %s", out)
@@ -177,25 +178,25 @@ func TestPodAddedWhileDisabledIsGuardedOnceEnabled(t *testing.T) {
 func TestCheckFailsWhenAHookIsLost(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{Flags: []string{"--check-interval=1h", "--tc-hook=clsact"}})
 	pod := r.AddPod(lab.PodSpec{Name: "web"})
-	must(t, pod.Check())
+	must.NoError(t, pod.Check())
 	clsact := &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{
 		LinkIndex: pod.HostVeth().Attrs().Index, Parent: netlink.HANDLE_CLSACT, Handle: netlink.MakeHandle(0xffff, 0),
 	}}
-	must(t, r.Do(func() error { return netlink.QdiscDel(clsact) }))
+	must.NoError(t, r.Do(func() error { return netlink.QdiscDel(clsact) }))
 	// CHECK waits for a repair, and this daemon makes none.
 	timeout := r.entry()["timeout"]
-	r.entry()["timeout"] = min(lab.Scale(2*time.Second), time.Minute).String()
+	r.entry()["timeout"] = min(must.Scale(2*time.Second), time.Minute).String()
 	expectError(t, pod.Check(), types.ErrTryAgainLater, pod.HostVeth().Attrs().Name)
 	r.entry()["timeout"] = timeout
-	must(t, r.alone("ADD", pod))
-	must(t, pod.Check())
+	must.NoError(t, r.alone("ADD", pod))
+	must.NoError(t, pod.Check())
 	r.expectGuarded(pod)
 }
 
 // awaitNoEndpoints returns once the daemon has no endpoint, nor a pin or record of one.
 func (r *rig) awaitNoEndpoints() {
 	r.t.Helper()
-	lab.Eventually(r.t, func() error {
+	must.Eventually(r.t, func() error {
 		pins, _ := filepath.Glob(r.BPFDir + "/*/links/*-pod-*")
 		records, _ := filepath.Glob(r.RunDir + "/endpoints/*")
 		if left := slices.Concat(r.endpoints(), pins, records); len(left) > 0 {
@@ -209,23 +210,23 @@ func TestEndpointOfADeadVethIsClearedAway(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	unplugged, vanished := r.AddPod(lab.PodSpec{Name: "unplugged"}), r.AddPod(lab.PodSpec{Name: "vanished"})
 	r.expectEndpoints("unplugged", "vanished")
-	must(t, unplugged.Link("eth0", netlink.LinkDel))
+	must.NoError(t, unplugged.Link("eth0", netlink.LinkDel))
 	vanished.Destroy()
 	r.awaitNoEndpoints()
-	must(t, unplugged.Del())
-	must(t, vanished.Del())
+	must.NoError(t, unplugged.Del())
+	must.NoError(t, vanished.Del())
 }
 
 func TestOnlyRootCanOpenTheSockets(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	// The sockets must hold by themselves, in a run folder that all may enter.
 	control, err := net.Listen("unix", r.RunDir+"/control.sock")
-	must(t, err)
+	must.NoError(t, err)
 	defer control.Close()
 	for _, path := range []string{r.lab.Dir, r.RunDir, control.Addr().String()} {
-		must(t, os.Chmod(path, 0o777))
+		must.NoError(t, os.Chmod(path, 0o777))
 	}
-	must(t, dialAsNobody(control.Addr().String()))
+	must.NoError(t, dialAsNobody(control.Addr().String()))
 	for _, socket := range []string{api.CNISocket(r.RunDir), api.AdminSocket(r.RunDir)} {
 		if err := dialAsNobody(socket); !errors.Is(err, os.ErrPermission) {
 			t.Errorf("dial %s as nobody: %v, want permission denied", socket, err)

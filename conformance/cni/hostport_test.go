@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // To map a port, portmap needs iptables or nft on PATH.
@@ -17,7 +18,7 @@ func TestHostPortsAreJudgedOnThePodsPort(t *testing.T) {
 			{"hostPort": shut.Number, "containerPort": open.Number, "protocol": "tcp"},
 			{"hostPort": open.Number, "containerPort": shut.Number, "protocol": "tcp"},
 		}}
-		must(t, pod.Add())
+		must.NoError(t, pod.Add())
 		neighbour := r.AddPod(lab.PodSpec{Name: "neighbour"})
 		r.expectGuarded(pod)
 		for _, client := range []lab.Peer{r.outside, neighbour} {
@@ -25,8 +26,8 @@ func TestHostPortsAreJudgedOnThePodsPort(t *testing.T) {
 				lab.Allow(client, pod, open).Via(shut.Number, r.Addrs...),
 				lab.Deny(client, pod, shut).Via(open.Number, r.Addrs...))
 		}
-		must(t, r.alone("CHECK", pod))
-		must(t, pod.Del())
+		must.NoError(t, r.alone("CHECK", pod))
+		must.NoError(t, pod.Del())
 		r.expectEndpoints("neighbour")
 	})
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -72,7 +73,7 @@ func (r *rig) wired(name string) *lab.Pod {
 	defer func() { r.Chain = chain }()
 	r.Chain = chain[:1]
 	pod := r.NewPod(lab.PodSpec{Name: name})
-	must(r.t, pod.Add())
+	must.NoError(r.t, pod.Add())
 	return pod
 }
 
@@ -115,7 +116,7 @@ func (r *rig) config(pod *lab.Pod, replace lab.Plugin) []byte {
 	maps.Copy(conf, r.entry())
 	maps.Copy(conf, replace)
 	text, err := json.Marshal(conf)
-	must(r.t, err)
+	must.NoError(r.t, err)
 	return text
 }
 
@@ -154,13 +155,6 @@ func (r *rig) alone(verb string, pod *lab.Pod, env ...string) error {
 	r.t.Helper()
 	_, err := r.invoke(verb, pod, r.config(pod, nil), env...)
 	return err
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // expectError wants a CNI error with a code, whose text has all the words.

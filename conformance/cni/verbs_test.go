@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestEveryVerbInEveryVersion(t *testing.T) {
@@ -25,31 +26,31 @@ func TestEveryVerbInEveryVersion(t *testing.T) {
 			for _, version := range versions {
 				t.Log("CNI", version)
 				r.CNIVersion = version
-				must(t, r.CNI(func(cni *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
+				must.NoError(t, r.CNI(func(cni *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
 					_, err := cni.ValidateNetworkList(context.Background(), list)
 					return err
 				}))
-				must(t, r.status())
+				must.NoError(t, r.status())
 
 				pod := r.NewPod(lab.PodSpec{Name: "web"})
-				must(t, pod.Add())
+				must.NoError(t, pod.Add())
 				if pod.Result.Version() != version || len(pod.Addrs) != 2 {
 					t.Errorf("ADD returned version %s and addresses %v", pod.Result.Version(), pod.Addrs)
 				}
 				r.expectGuarded(pod)
 				if version >= "0.4.0" {
-					must(t, pod.Check())
+					must.NoError(t, pod.Check())
 				} else {
 					expectError(t, r.alone("CHECK", pod), types.ErrIncompatibleCNIVersion)
 				}
 				if version >= "1.1.0" {
-					must(t, r.collect(pod))
+					must.NoError(t, r.collect(pod))
 				} else {
 					expectError(t, r.alone("GC", nil), types.ErrIncompatibleCNIVersion)
 					expectError(t, r.alone("STATUS", nil), types.ErrIncompatibleCNIVersion)
 				}
 				r.expectEndpoints("web")
-				must(t, pod.Del())
+				must.NoError(t, pod.Del())
 				r.expectEndpoints()
 			}
 		})
@@ -58,7 +59,7 @@ func TestEveryVerbInEveryVersion(t *testing.T) {
 
 func TestVersionsAreReportedAndOthersRefused(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{NoDaemon: true})
-	must(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
+	must.NoError(t, r.CNI(func(cni *libcni.CNIConfig, _ *libcni.NetworkConfigList) error {
 		info, err := cni.GetVersionInfo(context.Background(), "latch")
 		if err == nil && !slices.Equal(info.SupportedVersions(), versions) {
 			t.Errorf("VERSION lists %v, want %v", info.SupportedVersions(), versions)
@@ -71,7 +72,7 @@ func TestVersionsAreReportedAndOthersRefused(t *testing.T) {
 	pod := r.wired("web")
 	for _, r.CNIVersion = range []string{"", "0.2.0", "1.2.0"} {
 		expectError(t, r.alone("ADD", pod), types.ErrIncompatibleCNIVersion)
-		must(t, r.alone("DEL", pod))
+		must.NoError(t, r.alone("DEL", pod))
 	}
 }
 
@@ -96,7 +97,7 @@ func TestPrevResultPassesOnUnchanged(t *testing.T) {
 	add := func(prevResult string) string {
 		t.Helper()
 		out, err := r.invoke("ADD", pod, r.config(pod, lab.Plugin{"prevResult": json.RawMessage(prevResult)}))
-		must(t, err)
+		must.NoError(t, err)
 		return out
 	}
 	for _, r.CNIVersion = range versions {
@@ -118,10 +119,10 @@ func TestPrevResultPassesOnUnchanged(t *testing.T) {
 func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
-	must(t, r.alone("DEL", pod))
+	must.NoError(t, r.alone("DEL", pod))
 	expectError(t, r.alone("CHECK", pod), codeDaemonFailed, "attachment not known")
 
-	must(t, r.alone("ADD", pod))
+	must.NoError(t, r.alone("ADD", pod))
 	held := lab.Hold(t, r.outside, pod, lab.IPv4, open)
 	var wg sync.WaitGroup
 	for range 4 {
@@ -132,20 +133,20 @@ func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	must(t, r.alone("CHECK", pod))
-	must(t, held.Alive())
+	must.NoError(t, r.alone("CHECK", pod))
+	must.NoError(t, held.Alive())
 	r.expectEndpoints("web")
 
-	must(t, r.alone("DEL", pod, "CNI_CONTAINERID=another"))
-	must(t, r.alone("DEL", pod, "CNI_IFNAME=net1"))
+	must.NoError(t, r.alone("DEL", pod, "CNI_CONTAINERID=another"))
+	must.NoError(t, r.alone("DEL", pod, "CNI_IFNAME=net1"))
 	r.expectGuarded(pod)
 
 	for range 2 {
-		must(t, r.alone("DEL", pod))
+		must.NoError(t, r.alone("DEL", pod))
 		r.expectEndpoints()
 	}
 	expectError(t, r.alone("CHECK", pod), codeDaemonFailed, "attachment not known")
-	must(t, r.alone("ADD", pod))
+	must.NoError(t, r.alone("ADD", pod))
 	r.expectGuarded(pod)
 }
 
@@ -153,11 +154,11 @@ func TestLateDelOfAnOldSandboxSparesTheNewOne(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	old := r.AddPod(lab.PodSpec{Name: "web"})
 	fresh, err := r.NewSandbox(lab.PodSpec{Name: "web"})
-	must(t, err)
+	must.NoError(t, err)
 	fresh.Runtime.Args = old.Runtime.Args
-	must(t, fresh.Add())
+	must.NoError(t, fresh.Add())
 	r.expectGuarded(old)
-	must(t, old.Del())
+	must.NoError(t, old.Del())
 	r.expectEndpoints("web")
 	r.expectGuarded(fresh)
 }
@@ -166,13 +167,13 @@ func TestDelNeedsNeitherNamespaceNorPrevResult(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{Flags: []string{"--check-interval=1h"}})
 	pod := r.AddPod(lab.PodSpec{Name: "unnamed"})
 	_, err := r.invoke("DEL", pod, r.config(nil, nil), "CNI_NETNS=", "CNI_ARGS=")
-	must(t, err)
+	must.NoError(t, err)
 	r.expectEndpoints()
-	must(t, pod.Delete())
+	must.NoError(t, pod.Delete())
 
 	pod = r.AddPod(lab.PodSpec{Name: "gone"})
 	pod.Destroy()
-	must(t, pod.Del())
+	must.NoError(t, pod.Del())
 	r.expectEndpoints()
 }
 
@@ -180,7 +181,7 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
 	notNamespace := r.Dir + "/plain"
-	must(t, os.WriteFile(notNamespace, nil, 0o600))
+	must.NoError(t, os.WriteFile(notNamespace, nil, 0o600))
 
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="), types.ErrInvalidEnvironmentVariables, "CNI_NETNS")
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.Dir+"/none"), types.ErrInvalidEnvironmentVariables, "CNI_NETNS", r.Dir+"/none")
@@ -196,7 +197,7 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 	r.expectEndpoints()
 
 	// Not every runtime gives a UID or IgnoreUnknown, and some give more.
-	must(t, r.alone("ADD", pod, "CNI_ARGS=K8S_POD_NAME=web;OTHER=a=b;K8S_POD_NAMESPACE=default"))
+	must.NoError(t, r.alone("ADD", pod, "CNI_ARGS=K8S_POD_NAME=web;OTHER=a=b;K8S_POD_NAMESPACE=default"))
 	r.expectGuarded(pod)
 }
 
@@ -211,9 +212,9 @@ func TestAddRefusesAnInterfaceItCannotGuard(t *testing.T) {
 	} {
 		pod := r.NewPod(lab.PodSpec{Name: name})
 		pod.Result = result
-		must(t, makeEth0(pod))
+		must.NoError(t, makeEth0(pod))
 		expectError(t, r.alone("ADD", pod), codeUnguarded, "eth0", "cannot be guarded")
-		must(t, r.alone("DEL", pod))
+		must.NoError(t, r.alone("DEL", pod))
 	}
 	r.expectEndpoints()
 }
@@ -237,20 +238,20 @@ func TestGCForgetsWhatIsNotListed(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{Flags: []string{"--check-interval=1h"}})
 	a, b, c := r.wired("a"), r.wired("b"), r.wired("c")
 	for _, pod := range []*lab.Pod{a, b, c} {
-		must(t, r.alone("ADD", pod))
+		must.NoError(t, r.alone("ADD", pod))
 	}
 	gc := func(keys lab.Plugin) {
 		t.Helper()
 		_, err := r.invoke("GC", nil, r.config(nil, keys))
-		must(t, err)
+		must.NoError(t, err)
 	}
 
 	gc(lab.Plugin{"name": "another-network"})
 	r.expectEndpoints("a", "b", "c")
 
 	// Without its cache, libcni sends no DEL of its own first.
-	must(t, os.RemoveAll(r.Dir+"/cni-cache"))
-	must(t, r.collect(a, b))
+	must.NoError(t, os.RemoveAll(r.Dir+"/cni-cache"))
+	must.NoError(t, r.collect(a, b))
 	r.expectEndpoints("a", "b")
 
 	wrongInterface := types.GCAttachment{ContainerID: b.Runtime.ContainerID, IfName: "net1"}
@@ -266,8 +267,8 @@ func TestGCForgetsWhatIsNotListed(t *testing.T) {
 func TestCheckFindsAnAdoptedPodByItsNamespace(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
-	must(t, pod.Publish())
-	lab.Eventually(t, func() error { return r.alone("CHECK", pod) })
+	must.NoError(t, pod.Publish())
+	must.Eventually(t, func() error { return r.alone("CHECK", pod) })
 	r.expectGuarded(pod)
 	expectError(t, r.alone("CHECK", pod, "CNI_IFNAME=net1"), codeDaemonFailed, "attachment not known")
 }

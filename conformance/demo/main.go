@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var (
@@ -65,7 +66,7 @@ func tour(t lab.T) {
 	replica := d.node.NewPod(lab.PodSpec{Namespace: "shop", Name: "api-2", Labels: lab.Labels{"app": "api"}})
 	attempts := []attempt{d.prepare(replica, db, sql), d.prepare(replica, stranger, https)}
 	start := time.Now()
-	d.must(replica.Add())
+	must.NoError(d.t, replica.Add())
 	took := time.Since(start)
 	d.send(attempts)
 	fmt.Printf("   The CNI chain returned after %d ms. The pod's very first packets:\n", took.Milliseconds())
@@ -94,17 +95,17 @@ func (d *demo) step(title string) {
 
 func (d *demo) apply(example string) {
 	root, err := lab.ModuleRoot()
-	d.must(err)
+	must.NoError(d.t, err)
 	text, err := os.ReadFile(filepath.Join(root, "examples", example))
-	d.must(err)
+	must.NoError(d.t, err)
 	d.lab.Apply(example, string(text))
 }
 
 // start makes the sandbox of a pod that the examples describe.
 func (d *demo) start(namespace, name string) *lab.Pod {
 	pod, err := d.node.NewSandbox(lab.PodSpec{Namespace: namespace, Name: name})
-	d.must(err)
-	d.must(pod.Add())
+	must.NoError(d.t, err)
+	must.NoError(d.t, pod.Add())
 	introduce(pod.Host, "pod")
 	return pod
 }
@@ -129,11 +130,5 @@ func (d *demo) show(args ...string) {
 	fmt.Println("   $ latchctl", strings.Join(args, " "))
 	for line := range strings.Lines(out.Stdout) {
 		fmt.Print("   ", line)
-	}
-}
-
-func (d *demo) must(err error) {
-	if err != nil {
-		d.t.Fatalf("%v", err)
 	}
 }

@@ -20,12 +20,13 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestOnlyRootReachesTheDaemon(t *testing.T) {
 	r := newRig(t)
 	for _, dir := range []string{r.RunDir, r.BPFDir} {
-		must(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		must.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 			if info, _ := entry.Info(); info != nil && info.Mode().Perm()&0o077 != 0 && !strings.HasSuffix(path, ".debug") {
 				t.Errorf("%s has the mode %s", path, info.Mode())
 			}
@@ -33,7 +34,7 @@ func TestOnlyRootReachesTheDaemon(t *testing.T) {
 		}))
 	}
 	// Without --metrics-address it listens on those two files alone: no port, and no abstract socket.
-	must(t, r.Do(func() error {
+	must.NoError(t, r.Do(func() error {
 		for table, listening := range map[string]string{"tcp": " 0A ", "tcp6": " 0A ", "udp": " 07 ", "udp6": " 07 ", "unix": " @"} {
 			if text, err := os.ReadFile("/proc/thread-self/net/" + table); err != nil || strings.Contains(string(text), listening) {
 				return fmt.Errorf("the node has these %s sockets (%w):\n%s", table, err, text)
@@ -49,11 +50,11 @@ func TestOnlyRootReachesTheDaemon(t *testing.T) {
 		return r.stranger.ExecCmd(cmd)
 	}
 	const nobody = 65534
-	must(t, errors.Join(os.Chmod(r.lab.Dir, 0o755), os.Chmod(r.RunDir, 0o777)))
+	must.NoError(t, errors.Join(os.Chmod(r.lab.Dir, 0o755), os.Chmod(r.RunDir, 0o777)))
 	if out := statusAs(nobody); out.Code <= 0 || !strings.Contains(out.Stderr, "permission denied") {
 		t.Errorf("status as nobody: %s", out)
 	}
-	must(t, os.Chmod(api.AdminSocket(r.RunDir), 0o666))
+	must.NoError(t, os.Chmod(api.AdminSocket(r.RunDir), 0o666))
 	if out := statusAs(nobody); out.Code <= 0 || strings.Contains(out.Stderr, "permission denied") || strings.Contains(out.Stdout, r.Name) {
 		t.Errorf("status as nobody, on an open socket: %s", out)
 	}
@@ -63,7 +64,7 @@ func TestOnlyRootReachesTheDaemon(t *testing.T) {
 
 	r.Stop()
 	r.expectRefusal(r.RunDir, r.BPFDir, "another user could replace the sockets")
-	must(t, os.Chmod(r.RunDir, 0o755))
+	must.NoError(t, os.Chmod(r.RunDir, 0o755))
 	r.Start()
 	r.expectRecovery()
 }
@@ -72,13 +73,13 @@ func TestOnlyRootReachesTheDaemon(t *testing.T) {
 func get(t *testing.T, from *lab.Host, to netip.Addr, page string) (body string, err error) {
 	var conn net.Conn
 	if err := from.Do(func() error {
-		conn, err = net.DialTimeout("tcp", netip.AddrPortFrom(to, 9847).String(), lab.Patience())
+		conn, err = net.DialTimeout("tcp", netip.AddrPortFrom(to, 9847).String(), must.Patience())
 		return err
 	}); err != nil {
 		return "", err
 	}
 	t.Cleanup(func() { conn.Close() })
-	_ = conn.SetDeadline(time.Now().Add(lab.Patience()))
+	_ = conn.SetDeadline(time.Now().Add(must.Patience()))
 	fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: node\r\n\r\n", page)
 	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
 	if err != nil {
@@ -95,7 +96,7 @@ func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
 	node, loopback := r.Addr(lab.IPv4), netip.MustParseAddr("127.0.0.1")
 	for range share {
 		page, err := get(t, r.stranger.Host, node, "/metrics")
-		must(t, err)
+		must.NoError(t, err)
 		if !strings.Contains(page, "latch_endpoints 3") || strings.Contains(page, "stranger") || strings.Contains(page, "10.244.") {
 			t.Fatalf("the metrics must count the pods, and name none:\n%s", page)
 		}
@@ -110,7 +111,7 @@ func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
 	greedy := r.AddPod(spec("greedy"))
 	var scrapers []net.Conn
 	for range share {
-		must(t, greedy.Do(func() error {
+		must.NoError(t, greedy.Do(func() error {
 			conn, err := net.Dial("tcp", netip.AddrPortFrom(node, 9847).String())
 			if err == nil {
 				scrapers = append(scrapers, conn)
@@ -128,10 +129,10 @@ func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
 	for _, conn := range scrapers {
 		conn.Close()
 	}
-	must(t, greedy.Delete())
+	must.NoError(t, greedy.Delete())
 	for range 2 * share {
 		_, err := get(t, r.Host, loopback, "/healthz")
-		must(t, err)
+		must.NoError(t, err)
 	}
 	r.expectRecovery()
 }
@@ -142,10 +143,10 @@ func TestAPodThatTakesAnothersAddressGetsNoneOfItsRights(t *testing.T) {
 	clients := r.client.Addr(lab.IPv4)
 	alone := netip.PrefixFrom(clients, clients.BitLen())
 	adopted := r.unchained("adopted")
-	must(t, errors.Join(adopted.AddAddr("eth0", alone), adopted.Publish()))
+	must.NoError(t, errors.Join(adopted.AddAddr("eth0", alone), adopted.Publish()))
 	r.awaitHealth("adopted")
 
-	must(t, errors.Join(lab.Veth(r, "second", r.stranger, "eth1"), r.stranger.AddAddr("eth1", alone)))
+	must.NoError(t, errors.Join(lab.Veth(r, "second", r.stranger, "eth1"), r.stranger.AddAddr("eth1", alone)))
 	r.awaitLog("a veth that was added after ADD")
 	r.awaitHealth("adopted")
 

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // expectRefusal runs latchd with these folders, and wants it to give up and say why.
@@ -38,7 +39,7 @@ func TestASecondDaemon(t *testing.T) {
 	}
 	// This claim needs no tap, which some runtimes deny the daemon.
 	r.expectRefusal(r.Dir+"/other", r.BPFDir+"/other", "NFLOG group", "teardown")
-	must(t, r.AddPod(spec("client-2")).Delete())
+	must.NoError(t, r.AddPod(spec("client-2")).Delete())
 	r.expectRecovery()
 }
 
@@ -46,16 +47,16 @@ func TestFormatsFromTheFuture(t *testing.T) {
 	r := newRig(t)
 	r.Stop()
 	present, future := filepath.Join(r.BPFDir, "v1"), filepath.Join(r.BPFDir, "v2")
-	must(t, os.Rename(present, future))
+	must.NoError(t, os.Rename(present, future))
 	r.expectRefusal(r.RunDir, r.BPFDir, "pins of format v2")
 	r.expectRefusal(r.RunDir, r.BPFDir, "pins of format v2", "teardown")
-	must(t, os.Rename(future, present))
+	must.NoError(t, os.Rename(future, present))
 
 	path, text := r.recordOf("server")
 	fields, _, _ := bytes.Cut(bytes.Replace(text, []byte(`"format":1`), []byte(`"format":2`), 1), []byte(`,"sum":`))
-	must(t, os.WriteFile(path, fmt.Appendf(nil, `%s,"sum":%d}`, fields, crc32.ChecksumIEEE(fields)), 0o600))
+	must.NoError(t, os.WriteFile(path, fmt.Appendf(nil, `%s,"sum":%d}`, fields, crc32.ChecksumIEEE(fields)), 0o600))
 	r.expectRefusal(r.RunDir, r.BPFDir, path+" has format 2")
-	must(t, os.WriteFile(path, text, 0o600))
+	must.NoError(t, os.WriteFile(path, text, 0o600))
 
 	r.Start()
 	r.expectRecovery()

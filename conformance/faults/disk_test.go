@@ -12,13 +12,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestAFullDisk(t *testing.T) {
 	const size = 256 << 10
 	r := newIdleRig(t)
-	must(t, os.Mkdir(r.RunDir, 0o700))
-	must(t, unix.Mount("tmpfs", r.RunDir, "tmpfs", 0, "mode=0700,size=256k"))
+	must.NoError(t, os.Mkdir(r.RunDir, 0o700))
+	must.NoError(t, unix.Mount("tmpfs", r.RunDir, "tmpfs", 0, "mode=0700,size=256k"))
 	t.Cleanup(func() { _ = unix.Unmount(r.RunDir, unix.MNT_DETACH) })
 	r.run()
 	filler := filepath.Join(r.RunDir, "filler")
@@ -29,8 +30,8 @@ func TestAFullDisk(t *testing.T) {
 	// Pods start, are adopted and change, though none of it can be recorded.
 	added, adopted := r.AddPod(spec("server-added")), r.unchained("server-adopted")
 	r.traffic.Forbid(t, r.stranger, added, lab.UDP(7002))
-	must(t, adopted.Publish())
-	lab.Eventually(t, func() error { return lab.Verify(lab.Deny(r.stranger, adopted, open...)) })
+	must.NoError(t, adopted.Publish())
+	must.Eventually(t, func() error { return lab.Verify(lab.Deny(r.stranger, adopted, open...)) })
 	r.traffic.Forbid(t, r.stranger, adopted, lab.UDP(7002))
 	r.client.Relabel(lab.Labels{"app": "client", "edited": "on-a-full-disk"})
 	r.awaitProblem("no space left")
@@ -40,7 +41,7 @@ func TestAFullDisk(t *testing.T) {
 	lab.Expect(t, lab.Allow(r.client, added, open...), lab.Allow(r.client, adopted, open...))
 	r.awaitProblem("no space left")
 
-	must(t, os.Remove(filler))
+	must.NoError(t, os.Remove(filler))
 	r.awaitHealth("server-added", "server-adopted")
 	if _, text := r.recordOf("client"); !bytes.Contains(text, []byte("on-a-full-disk")) {
 		t.Errorf("the record never caught up: %s", text)
@@ -82,7 +83,7 @@ func TestDamagedRecords(t *testing.T) {
 	}} {
 		r.Kill()
 		for pod, damage := range damages {
-			must(t, damage(r.recordOf(pod)))
+			must.NoError(t, damage(r.recordOf(pod)))
 		}
 		r.Start()
 		r.awaitHealth()

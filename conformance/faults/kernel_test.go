@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // remotePods returns clients on another node, with one address each.
@@ -52,7 +53,7 @@ func TestAFullMap(t *testing.T) {
 	lab.Expect(t, lab.Allow(extra, r.server, open...))
 	extra.Relabel(nil)
 	lab.Expect(t, lab.Deny(extra, r.server, open...))
-	must(t, extra.Delete())
+	must.NoError(t, extra.Delete())
 	r.traffic.Flow(t)
 
 	r.Restart("--max-addresses=10")
@@ -92,7 +93,7 @@ func (r *rig) pinnedMap(name string) (m *ebpf.Map, path string) {
 	r.t.Helper()
 	path = filepath.Join(r.BPFDir, "v1", "maps", name)
 	m, err := ebpf.LoadPinnedMap(path, nil)
-	must(r.t, err)
+	must.NoError(r.t, err)
 	r.t.Cleanup(func() { m.Close() })
 	return m, path
 }
@@ -104,14 +105,14 @@ func (r *rig) thaw(name string) {
 	thawed, err := ebpf.NewMap(&ebpf.MapSpec{
 		Type: frozen.Type(), KeySize: frozen.KeySize(), ValueSize: frozen.ValueSize(), MaxEntries: frozen.MaxEntries(), Flags: frozen.Flags(),
 	})
-	must(r.t, err)
+	must.NoError(r.t, err)
 	defer thawed.Close()
 	var key, value []byte
 	entries := frozen.Iterate()
 	for entries.Next(&key, &value) {
-		must(r.t, thawed.Put(key, value))
+		must.NoError(r.t, thawed.Put(key, value))
 	}
-	must(r.t, errors.Join(entries.Err(), os.Remove(path), thawed.Pin(path)))
+	must.NoError(r.t, errors.Join(entries.Err(), os.Remove(path), thawed.Pin(path)))
 }
 
 // The kernel refuses every write to a frozen map. Each of these stops a change at a later step.
@@ -121,7 +122,7 @@ func TestAMapWriteThatFailsHalfWay(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			m, _ := r.pinnedMap(name)
-			must(t, m.Freeze())
+			must.NoError(t, m.Freeze())
 
 			// The server gets a new rule set and the client a new identity, with the same verdicts.
 			r.lab.Apply("policies.yaml", strings.ReplaceAll(policies, "{podSelector: {matchLabels: {app: client}}}",
@@ -130,7 +131,7 @@ func TestAMapWriteThatFailsHalfWay(t *testing.T) {
 			r.awaitProblem("write map ")
 			late := r.NewPod(spec("server-late"))
 			expectError(t, late.Add(), "write map ")
-			must(t, late.Delete())
+			must.NoError(t, late.Delete())
 
 			r.Kill()
 			r.thaw(name)
@@ -149,7 +150,7 @@ func (r *rig) obstruct(pod *lab.Pod) (remove func()) {
 	clearPlace := func(kind string) error {
 		return netlink.FilterDel(&netlink.GenericFilter{FilterAttrs: first, FilterType: kind})
 	}
-	must(r.t, r.Do(func() error {
+	must.NoError(r.t, r.Do(func() error {
 		if err := netlink.QdiscAdd(qdisc); err != nil {
 			if err := clearPlace("bpf"); err != nil {
 				return err
@@ -159,7 +160,7 @@ func (r *rig) obstruct(pod *lab.Pod) (remove func()) {
 		foreign.Protocol = unix.ETH_P_ALL
 		return netlink.FilterAdd(foreign)
 	}))
-	return func() { must(r.t, r.Do(func() error { return clearPlace("u32") })) }
+	return func() { must.NoError(r.t, r.Do(func() error { return clearPlace("u32") })) }
 }
 
 // to_pod is attached first, so each attach here fails with half of it done.
@@ -171,7 +172,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 	expectError(t, r.add(t.Context(), pod), cause)
 	r.awaitHealth()
 	veth := pod.HostVeth()
-	must(t, r.Do(func() error {
+	must.NoError(t, r.Do(func() error {
 		if left, err := netlink.FilterList(veth, netlink.HANDLE_MIN_EGRESS); err != nil || len(left) > 0 {
 			return fmt.Errorf("the failed ADD left the filters %v: %w", left, err)
 		}
@@ -179,7 +180,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 	}))
 
 	remove()
-	must(t, r.add(t.Context(), pod))
+	must.NoError(t, r.add(t.Context(), pod))
 	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
 
 	// One such veth must not keep the next daemon from serving the rest.
@@ -187,7 +188,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 	remove = r.obstruct(pod)
 	r.Start()
 	r.awaitProblem(cause)
-	must(t, r.AddPod(spec("client-2")).Delete())
+	must.NoError(t, r.AddPod(spec("client-2")).Delete())
 	remove()
 	r.expectRecovery("server-2")
 }
@@ -195,7 +196,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 func TestAFailedAddLeavesAnAdoptedPodGuarded(t *testing.T) {
 	r := newRig(t, "--tc-hook=clsact")
 	pod := r.unchained("server-2")
-	must(t, pod.Publish())
+	must.NoError(t, pod.Publish())
 	r.awaitHealth("server-2")
 	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
 

@@ -14,7 +14,7 @@ import (
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
-	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func expectRefused(t *testing.T, err error, words string) {
@@ -28,10 +28,10 @@ func expectRefused(t *testing.T, err error, words string) {
 func (r *rig) peakMiB() (peak int) {
 	r.t.Helper()
 	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.Daemon.Pid))
-	must(r.t, err)
+	must.NoError(r.t, err)
 	_, rest, _ := strings.Cut(string(text), "VmHWM:")
 	_, err = fmt.Sscan(rest, &peak)
-	must(r.t, err)
+	must.NoError(r.t, err)
 	return peak >> 10
 }
 
@@ -48,11 +48,11 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	const maxRequest, maxCNICalls, maxStreams, past, roomMiB = 256 << 10, 512, 32, 200, 64
 	r := newRig(t, "--metrics-address=127.0.0.1:9847")
 	waiting := r.unchained("waiting")
-	must(t, waiting.RemoveObject())
+	must.NoError(t, waiting.RemoveObject())
 	cni, admin := r.cni(), adminv1.NewAdminServiceClient(dial(t, api.AdminSocket(r.RunDir)))
 	before := r.peakMiB()
 	// A call that is queued rather than refused runs into this.
-	ctx, cancel := context.WithTimeout(t.Context(), 2*lab.Patience())
+	ctx, cancel := context.WithTimeout(t.Context(), 2*must.Patience())
 	defer cancel()
 
 	_, err := admin.Explain(ctx, &adminv1.ExplainRequest{From: strings.Repeat("x", 2*roomMiB<<20)})
@@ -60,7 +60,7 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	_, err = cni.Del(ctx, &cniv1.DelRequest{Network: strings.Repeat("x", maxRequest)})
 	expectRefused(t, err, fmt.Sprint(maxRequest))
 	_, err = cni.Del(ctx, &cniv1.DelRequest{Network: strings.Repeat("x", maxRequest-8)})
-	must(t, err)
+	must.NoError(t, err)
 
 	// With every stream taken, other calls are still served.
 	streams := start(maxStreams+past, func() error {
@@ -73,7 +73,7 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	for range past {
 		expectRefused(t, <-streams, "32 streams")
 	}
-	must(t, r.AddPod(spec("client-2")).Delete())
+	must.NoError(t, r.AddPod(spec("client-2")).Delete())
 	r.awaitHealth()
 
 	// These wait for a pod that never comes, and admin calls for them.
@@ -105,7 +105,7 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 		t.Errorf("%d streams and %d calls within the limits have ended", len(streams), len(adds))
 	}
 	cancel()
-	must(t, <-added)
+	must.NoError(t, <-added)
 
 	if grown := r.peakMiB() - before; grown > roomMiB {
 		t.Errorf("the daemon's peak memory grew by %d MiB, want at most %d", grown, roomMiB)

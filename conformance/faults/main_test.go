@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
@@ -58,7 +59,7 @@ func newIdleRig(t *testing.T, flags ...string) *rig {
 	t.Parallel()
 	l := lab.New(t)
 	l.Write("policies.yaml", policies)
-	flags = append([]string{"--check-interval=" + lab.Scale(200*time.Millisecond).String()}, flags...)
+	flags = append([]string{"--check-interval=" + must.Scale(200*time.Millisecond).String()}, flags...)
 	return &rig{Node: l.AddNode(lab.NodeConfig{NoDaemon: true, Flags: flags}), t: t, lab: l}
 }
 
@@ -89,14 +90,14 @@ func (r *rig) unchained(name string) *lab.Pod {
 	defer func() { r.Chain = chain }()
 	r.Chain = chain[:1]
 	pod := r.NewPod(spec(name))
-	must(r.t, pod.Add())
+	must.NoError(r.t, pod.Add())
 	return pod
 }
 
 // awaitProblem waits until the status lists a problem with these words, and sees the traffic go on.
 func (r *rig) awaitProblem(words string) {
 	r.t.Helper()
-	lab.Eventually(r.t, func() error {
+	must.Eventually(r.t, func() error {
 		if problems := r.Status().Problems; !strings.Contains(strings.Join(problems, "\n"), words) {
 			return fmt.Errorf("the problems are %q, want one with %q", problems, words)
 		}
@@ -110,7 +111,7 @@ func (r *rig) awaitProblem(words string) {
 func (r *rig) awaitHealth(others ...string) {
 	r.t.Helper()
 	want := slices.Sorted(slices.Values(append(others, "client", "server", "stranger")))
-	lab.Eventually(r.t, func() error {
+	must.Eventually(r.t, func() error {
 		var names, veths []string
 		for _, e := range r.Endpoints() {
 			names, veths = append(names, e.Name), append(veths, e.Interfaces...)
@@ -148,16 +149,9 @@ func (r *rig) records() []string {
 func dial(t *testing.T, socket string) *grpc.ClientConn {
 	t.Helper()
 	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { conn.Close() })
 	return conn
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func expectError(t *testing.T, err error, words string) {
@@ -169,7 +163,7 @@ func expectError(t *testing.T, err error, words string) {
 
 func await(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if !holds() {
 			return fmt.Errorf("waited in vain until %s", what)
 		}

@@ -15,6 +15,7 @@ import (
 	"github.com/latch-policy/latch/api"
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func attachment(pod *lab.Pod) *cniv1.Attachment {
@@ -48,14 +49,14 @@ func TestAddRacingDel(t *testing.T) {
 		// Over the rounds, DEL and the veth's going meet each step of ADD.
 		time.Sleep(time.Duration(round) * 200 * time.Microsecond)
 		_, err := cni.Del(t.Context(), &cniv1.DelRequest{Network: lab.NetworkName, Attachment: attachment(pod)})
-		must(t, err)
+		must.NoError(t, err)
 		if round%2 == 1 {
-			must(t, pod.Link("eth0", netlink.LinkDel))
+			must.NoError(t, pod.Link("eth0", netlink.LinkDel))
 		}
 		racing.Wait()
 		if round%8 == 0 {
 			// Whichever won, the next ADD guards the pod.
-			must(t, r.add(t.Context(), pod))
+			must.NoError(t, r.add(t.Context(), pod))
 			lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.stranger, pod, open...))
 		}
 		pod.Destroy()
@@ -72,20 +73,20 @@ var reusedAddr = netip.MustParseAddr("10.244.1.200")
 func (r *rig) heir(name string) *lab.Pod {
 	r.t.Helper()
 	pod, err := r.NewSandbox(spec(name))
-	must(r.t, err)
+	must.NoError(r.t, err)
 	ns, err := os.Open(pod.NetNS)
-	must(r.t, err)
+	must.NoError(r.t, err)
 	defer ns.Close()
 	veth := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: "eth0", PeerNamespace: netlink.NsFd(ns.Fd())}
 	veth.Name, veth.Index = name, reusedIndex
-	lab.Eventually(r.t, func() error {
+	must.Eventually(r.t, func() error {
 		return r.Do(func() error { return netlink.SetNetNsIdByFd(int(ns.Fd()), reusedNetnsID) })
 	})
-	lab.Eventually(r.t, func() error { return r.Do(func() error { return netlink.LinkAdd(veth) }) })
+	must.Eventually(r.t, func() error { return r.Do(func() error { return netlink.LinkAdd(veth) }) })
 
 	gateway := reusedAddr.Next()
 	pod.Addrs = []netip.Addr{reusedAddr}
-	must(r.t, errors.Join(
+	must.NoError(r.t, errors.Join(
 		r.Link(name, netlink.LinkSetUp), pod.Link("eth0", netlink.LinkSetUp),
 		r.AddAddr(name, netip.PrefixFrom(gateway, 31)), pod.AddAddr("eth0", netip.PrefixFrom(reusedAddr, 31)),
 		pod.AddRoute(netip.MustParsePrefix("0.0.0.0/0"), gateway)))
@@ -96,11 +97,11 @@ func (r *rig) heir(name string) *lab.Pod {
 func (r *rig) privileged() (*lab.Pod, lab.Probe) {
 	r.t.Helper()
 	pod := r.heir("client-old")
-	must(r.t, pod.WriteObject())
-	must(r.t, r.add(r.t.Context(), pod))
+	must.NoError(r.t, pod.WriteObject())
+	must.NoError(r.t, r.add(r.t.Context(), pod))
 	probe := lab.Probe{From: pod, To: r.server.Addr(lab.IPv4), Port: lab.UDP(7000), SourcePort: 4000}
 	_, err := probe.Hold()
-	must(r.t, err)
+	must.NoError(r.t, err)
 	return pod, probe
 }
 
@@ -119,13 +120,13 @@ func TestAReusedIndexAndAddress(t *testing.T) {
 	old, flow := r.privileged()
 	old.Destroy()
 	heir := r.heir("heir")
-	must(t, heir.WriteObject())
-	must(t, r.add(t.Context(), heir))
+	must.NoError(t, heir.WriteObject())
+	must.NoError(t, r.add(t.Context(), heir))
 	r.expectNoInheritance(heir, flow)
 	r.traffic.Forbid(t, heir, r.server, lab.UDP(7003))
 
 	_, err := r.cni().Del(t.Context(), &cniv1.DelRequest{Network: lab.NetworkName, Attachment: attachment(old)})
-	must(t, err)
+	must.NoError(t, err)
 	r.expectRecovery("heir")
 }
 
@@ -135,7 +136,7 @@ func TestAnIndexThatIsReusedWithoutAddOrDaemon(t *testing.T) {
 	r.Kill()
 	old.Destroy()
 	heir := r.heir("heir")
-	must(t, errors.Join(old.RemoveObject(), heir.Publish()))
+	must.NoError(t, errors.Join(old.RemoveObject(), heir.Publish()))
 	r.Start()
 	r.expectNoInheritance(heir, flow)
 	r.expectRecovery("heir")
@@ -153,10 +154,10 @@ func TestAnAddThatOutlivesItsSandboxSparesTheHeir(t *testing.T) {
 
 	old.Destroy()
 	heir := r.heir("heir")
-	must(t, heir.WriteObject())
-	must(t, r.add(t.Context(), heir))
+	must.NoError(t, heir.WriteObject())
+	must.NoError(t, r.add(t.Context(), heir))
 	r.traffic.Forbid(t, heir, r.server, lab.UDP(7003))
-	must(t, old.WriteObject())
+	must.NoError(t, old.WriteObject())
 	expectError(t, <-stale, "has gone")
 	r.expectRecovery("heir")
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // The kernel ends a program that uses more. It counts CPU time, which a busy machine does not stretch.
@@ -58,10 +59,10 @@ func holding(text string) func(*testing.T, string) {
 
 func terabyte(t *testing.T, path string) {
 	write(t, path, "")
-	must(t, os.Truncate(path, 1<<40))
+	must.NoError(t, os.Truncate(path, 1<<40))
 }
 
-func pipe(t *testing.T, path string) { must(t, unix.Mkfifo(path, 0o644)) }
+func pipe(t *testing.T, path string) { must.NoError(t, unix.Mkfifo(path, 0o644)) }
 
 func nested(depth int) string { return strings.Repeat("[", depth) + strings.Repeat("]", depth) }
 
@@ -70,8 +71,8 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 	s.node.Write("p.yaml", policy(8001))
 	latchctl, file := lab.Build(t, lab.Latchctl), s.node.ManifestDir+"/big.yaml"
 	// The daemon's time counts from its start.
-	must(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_CPU, &unix.Rlimit{Cur: 3 * secondsCap, Max: 3 * secondsCap}, nil))
-	must(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
+	must.NoError(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_CPU, &unix.Rlimit{Cur: 3 * secondsCap, Max: 3 * secondsCap}, nil))
+	must.NoError(t, unix.Prlimit(s.node.Daemon.Pid, unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
 
 	aliases, merges := "a0: &a0 [x, x]\n", "a0: &a0 {x: 1}\n"
 	for i := range 40 {
@@ -96,7 +97,7 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 		{pipe, "not a regular file"},
 	} {
 		c.make(t, file+".new")
-		must(t, os.Rename(file+".new", file))
+		must.NoError(t, os.Rename(file+".new", file))
 		if problems := s.problems(); !strings.HasPrefix(problems, file+": ") || !strings.Contains(problems, c.want) || len(problems) > 4096 {
 			t.Errorf("the daemon says %.1000q, want %q", problems, c.want)
 		}
@@ -105,7 +106,7 @@ func TestAManifestPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 	capped(t, s.node.Host, endless('#'), 2, "standard input: larger than 128 MiB", latchctl, "lint", "-f", "-")
 
 	s.server = s.node.AddPod(lab.Spec("late", "app=server"))
-	must(t, s.enforces(8001))
+	must.NoError(t, s.enforces(8001))
 }
 
 func TestTheCostliestObjectsAreReadUnderTheCaps(t *testing.T) {
@@ -143,9 +144,9 @@ func TestADumpOfPodsIsReadUnderTheCaps(t *testing.T) {
 	t.Parallel()
 	host, latchctl := lab.New(t).NewHost("host"), lab.Build(t, lab.Latchctl)
 	asYAML, err := yaml.Marshal([]*corev1.Pod{dumpedPod()})
-	must(t, err)
+	must.NoError(t, err)
 	asJSON, err := json.MarshalIndent(dumpedPod(), "        ", "    ")
-	must(t, err)
+	must.NoError(t, err)
 	last := fmt.Sprint("default/pod-", *dumpPods-1)
 	for _, form := range []struct{ head, item, between, tail string }{
 		{"apiVersion: v1\nitems:\n", string(asYAML), "", "kind: List\n"},
@@ -190,7 +191,7 @@ func TestAConflistPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 		capped(t, host, nil, 1, file+": "+c.want, installer, "once", "--conf-dir", l.Dir, "--bin-dir", l.Dir+"/bin", "--run-dir", l.Dir, "--plugin", plugin)
 		// The plugin looks through the folder for the file to blame.
 		capped(t, host, strings.NewReader(entry+`"timeout": "`+strings.Repeat("x", 1<<20)+`"}`), 1, "must be a duration", run("STATUS")...)
-		must(t, os.Remove(file))
+		must.NoError(t, os.Remove(file))
 	}
 	capped(t, host, endless(' '), 1, "larger than 8 MiB", run("STATUS")...)
 	capped(t, host, strings.NewReader(entry+`"args": `+nested(1<<20)+`}`), 1, "exceeded max depth", run("STATUS")...)

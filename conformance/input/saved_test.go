@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func asJSON(text string) string {
@@ -57,12 +58,12 @@ func (s *site) agrees(name string, port int) {
 func TestManifestsAsPeopleSaveThemGiveTheSameVerdicts(t *testing.T) {
 	s := newSite(t)
 	objects, err := filepath.Glob(s.node.ManifestDir + "/*")
-	must(t, err)
+	must.NoError(t, err)
 	dir, port := s.node.ManifestDir+"/team/shop/", 8000
 	for _, temporary := range []string{".p.yaml.swp", "p.yaml~", "#p.yaml#", "p.yaml.orig", "._p.yaml", "4913"} {
 		write(t, dir+temporary, "not: [a manifest")
 	}
-	must(t, os.Symlink("user@host.1234", dir+".#p.yaml"))
+	must.NoError(t, os.Symlink("user@host.1234", dir+".#p.yaml"))
 	for name, save := range savedForms {
 		// Each has a port of its own, so the one before cannot pass for it.
 		port++
@@ -85,12 +86,12 @@ func TestAConfigMapVolumeIsFollowedThroughItsSwaps(t *testing.T) {
 	for port := 8001; port <= 8003; port++ {
 		version := fmt.Sprint("..", port)
 		write(t, dir+version+"/p.yaml", policy(port))
-		must(t, os.Symlink(version, dir+"..data_tmp"))
-		must(t, os.Rename(dir+"..data_tmp", dir+"..data"))
+		must.NoError(t, os.Symlink(version, dir+"..data_tmp"))
+		must.NoError(t, os.Rename(dir+"..data_tmp", dir+"..data"))
 		if port == 8001 {
-			must(t, os.Symlink("..data/p.yaml", dir+"p.yaml"))
+			must.NoError(t, os.Symlink("..data/p.yaml", dir+"p.yaml"))
 		}
-		must(t, os.RemoveAll(fmt.Sprint(dir, "..", port-1)))
+		must.NoError(t, os.RemoveAll(fmt.Sprint(dir, "..", port-1)))
 		s.agrees(version, port)
 	}
 }
@@ -117,12 +118,12 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 			t.Errorf("latchctl -f gives %s, want %s", out, want)
 		}
 	}
-	must(t, s.enforces(8001))
+	must.NoError(t, s.enforces(8001))
 
 	// A new daemon cannot know what the file would forbid a new pod.
 	s.node.Stop()
 	s.node.Launch()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if out := s.node.Ctl("status"); out.Code != 1 || !strings.Contains(out.Stdout, file) {
 			return fmt.Errorf("the status does not blame %s: %s", file, out)
 		}
@@ -132,5 +133,5 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 	if err := s.node.NewPod(lab.Spec("late", "app=server")).Add(); err == nil || !strings.Contains(err.Error(), file+": line 1: ") {
 		t.Errorf("ADD gives %v, want the file's fault", err)
 	}
-	must(t, s.enforces(8001))
+	must.NoError(t, s.enforces(8001))
 }

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const (
@@ -76,7 +76,7 @@ func (m machine) runGuest(ctx context.Context, image, initramfs string, n int) e
 	cmd := exec.CommandContext(ctx, m.emulator, "-accel", "tcg", "-smp", "1", "-m", "3G",
 		"-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", image, "-initrd", initramfs,
-		"-append", fmt.Sprint(kernelOptions, " console=", m.console, " GUEST=", n, " GUESTS=", guests, " LATCH_SLOW=", lab.Scale(slowdown*time.Second).Seconds()))
+		"-append", fmt.Sprint(kernelOptions, " console=", m.console, " GUEST=", n, " GUESTS=", guests, " LATCH_SLOW=", must.Scale(slowdown*time.Second).Seconds()))
 	cmd.Args = append(cmd.Args, m.options...)
 	cmd.Stderr = os.Stderr
 	console, err := cmd.StdoutPipe()

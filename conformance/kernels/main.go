@@ -19,7 +19,7 @@ import (
 	"time"
 )
 
-var defaultPackages = []string{"./daemon/internal/datapath", "./conformance/packets"}
+var defaultPackages = []string{"./daemon/internal/node/datapath", "./conformance/packets"}
 
 type options struct {
 	kernels  string

@@ -6,11 +6,12 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func awaitAdoption(t *testing.T, node *lab.Node, pods uint32) {
 	t.Helper()
-	eventually(t, "the pods were adopted", func() bool { return status(t, node).GetAdopted() == pods })
+	must.Become(t, "the pods were adopted", func() bool { return status(t, node).GetAdopted() == pods })
 }
 
 func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
@@ -66,7 +67,7 @@ func TestAdoptionWithoutConntrack(t *testing.T) {
 		node.Start()
 		awaitAdoption(t, node, 2)
 		allowed.expectAlive(t)
-		must(t, resolver.Alive())
+		must.NoError(t, resolver.Alive())
 		forbidden.expectCut(t, false)
 	})
 }
@@ -81,12 +82,12 @@ func TestAPodThatStartsWhileTheChainLacksLatchIsFound(t *testing.T) {
 		chain := node.Chain
 		node.Chain = chain[:len(chain)-1]
 		client := node.NewPod(spec("client"))
-		must(t, client.Add())
+		must.NoError(t, client.Add())
 		// Until the kubelet reports its address, nobody knows whose sandbox this is.
 		friend := s.outside(1)
 		s.enforce(ingress("client"), egress("client", pods("server"), hosts(friend)), ingress("server", pods("client")))
 		early, forbidden := s.hold(client.Host, friend), s.hold(stranger.Host, client.Host)
-		must(t, client.Publish())
+		must.NoError(t, client.Publish())
 
 		awaitAdoption(t, node, 1)
 		early.expectAlive(t)
@@ -96,7 +97,7 @@ func TestAPodThatStartsWhileTheChainLacksLatchIsFound(t *testing.T) {
 
 		// Its DEL comes through the mended chain, which never saw its ADD.
 		node.Chain = chain
-		must(t, client.Delete())
-		eventually(t, "the endpoint was gone", func() bool { return status(t, node).GetEndpoints() == 2 })
+		must.NoError(t, client.Delete())
+		must.Become(t, "the endpoint was gone", func() bool { return status(t, node).GetEndpoints() == 2 })
 	})
 }

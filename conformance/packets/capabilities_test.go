@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const confinedLatchd = "confined-latchd"
@@ -48,10 +49,10 @@ func TestTheChartsCapabilitiesAreEnough(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.node(lab.NodeConfig{NoDaemon: true})
 		self, err := os.Executable()
-		must(t, err)
+		must.NoError(t, err)
 		node.Latchd = filepath.Join(node.Dir, confinedLatchd)
-		must(t, os.Symlink(self, node.Latchd))
-		must(t, os.Symlink(lab.Build(t, lab.Latchd), filepath.Join(node.Dir, "latchd")))
+		must.NoError(t, os.Symlink(self, node.Latchd))
+		must.NoError(t, os.Symlink(lab.Build(t, lab.Latchd), filepath.Join(node.Dir, "latchd")))
 
 		node.Start()
 		s.enforce(mayCall("client", "server"))
@@ -62,6 +63,6 @@ func TestTheChartsCapabilitiesAreEnough(t *testing.T) {
 		if out := node.Subcommand("teardown"); out.Code != 0 || pins(t, node) != nil || hasLatchTable(t, node) {
 			t.Fatalf("teardown: %s, and left the pins %v", out, pins(t, node))
 		}
-		lab.Eventually(t, func() error { return lab.Verify(lab.Allow(stranger, server, lab.TCP(heldPort))) })
+		must.Eventually(t, func() error { return lab.Verify(lab.Allow(stranger, server, lab.TCP(heldPort))) })
 	})
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var protocols = []string{"tcp", "udp"}
@@ -62,7 +63,7 @@ func (s *site) connectTCP(from, to *lab.Host, via netip.AddrPort) (c conn, err e
 	if c.client, err = dial(from, "tcp", nil, via); err != nil {
 		return c, err
 	}
-	if err := listener.SetDeadline(time.Now().Add(lab.Patience())); err != nil {
+	if err := listener.SetDeadline(time.Now().Add(must.Patience())); err != nil {
 		return c, err
 	}
 	c.server, err = listener.Accept()
@@ -73,7 +74,7 @@ func (s *site) connectTCP(from, to *lab.Host, via netip.AddrPort) (c conn, err e
 func (s *site) listener(on *lab.Host) *net.TCPListener {
 	s.t.Helper()
 	if s.listeners[on] == nil {
-		must(s.t, on.Do(func() (err error) {
+		must.NoError(s.t, on.Do(func() (err error) {
 			s.listeners[on], err = listenOnHeldPort()
 			return err
 		}))
@@ -110,7 +111,7 @@ func (s *site) connectUDP(from, to *lab.Host, via netip.AddrPort) (c conn, err e
 	if _, err := c.client.Write([]byte("hello")); err != nil {
 		return c, err
 	}
-	if err := door.SetDeadline(time.Now().Add(lab.Patience())); err != nil {
+	if err := door.SetDeadline(time.Now().Add(must.Patience())); err != nil {
 		return c, err
 	}
 	_, caller, err := door.ReadFrom(make([]byte, 16))
@@ -123,7 +124,7 @@ func (s *site) connectUDP(from, to *lab.Host, via netip.AddrPort) (c conn, err e
 
 // dial opens a socket that sends nothing unasked. local may be nil.
 func dial(from *lab.Host, protocol string, local net.Addr, to netip.AddrPort) (c net.Conn, err error) {
-	dialer := net.Dialer{Timeout: lab.Patience(), KeepAlive: -1}
+	dialer := net.Dialer{Timeout: must.Patience(), KeepAlive: -1}
 	if local != nil {
 		dialer.LocalAddr, dialer.Control = local, reuseAddr
 	}
@@ -146,10 +147,10 @@ func (c conn) close() {
 
 // exchange lets the server speak first: a client's datagram would open a lost flow anew.
 func (c conn) exchange() error {
-	if err := lab.Say(c.server, c.client, lab.Patience()); err != nil {
+	if err := lab.Say(c.server, c.client, must.Patience()); err != nil {
 		return fmt.Errorf("%s: from the server: %w", c, err)
 	}
-	if err := lab.Say(c.client, c.server, lab.Patience()); err != nil {
+	if err := lab.Say(c.client, c.server, must.Patience()); err != nil {
 		return fmt.Errorf("%s: from the client: %w", c, err)
 	}
 	return nil

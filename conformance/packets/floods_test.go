@@ -11,6 +11,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Junk makes flows that are of no use to anyone, each on ports of its own.
@@ -71,7 +72,7 @@ func (j *junk) flood(from, to *puppet, n int, answered bool) error {
 func mutePuppet(t *testing.T, host *lab.Host) *puppet {
 	t.Helper()
 	p := deafPuppet(t, host)
-	must(t, p.KeepOnlyPort(closedPort))
+	must.NoError(t, p.KeepOnlyPort(closedPort))
 	return p
 }
 
@@ -103,7 +104,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 			for range 5 {
 				lab.Expect(t, lab.Allow(client, server, open...))
 			}
-			must(t, <-done)
+			must.NoError(t, <-done)
 			idle.expectAlive(t)
 		}
 		overQuota := watchCounter(t, node, "over_quota")
@@ -134,10 +135,10 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 		})
 		t.Run("pods that crowd the table leave a newcomer its reserve", func(t *testing.T) {
 			for _, pod := range noisy[1:3] {
-				must(t, junk.flood(pod, far, quota, true))
+				must.NoError(t, junk.flood(pod, far, quota, true))
 			}
 			idle = append(idle, s.hold(newcomer.Host, friend)...)
-			must(t, junk.flood(noisy[3], far, 2*quota, true))
+			must.NoError(t, junk.flood(noisy[3], far, 2*quota, true))
 			idle.expectAlive(t)
 		})
 	})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
@@ -50,7 +51,7 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 			for _, kind := range []uint8{advertisement, redirect} {
 				p := wire.ICMP(linkLocal, victim.Addr(lab.IPv6), wire.Message{Type6: kind}, 0, []byte(mark))
 				p.HopLimit = 255
-				must(t, forger.SendIP(victim.MAC(), p))
+				must.NoError(t, forger.SendIP(victim.MAC(), p))
 			}
 			lane{forger, victim, lab.IPv6}.flush(t)
 			if victim.saw(mark) || spoofed() != 2 {
@@ -63,11 +64,11 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 				send := func() string {
 					mark := rand.Text()
 					src, dst := netip.AddrPortFrom(linkLocal, freshPort()), netip.AddrPortFrom(linkLocal.Next(), openPort)
-					must(t, forger.SendIP(victim.MAC(), wire.UDP(src, dst, mark)))
+					must.NoError(t, forger.SendIP(victim.MAC(), wire.UDP(src, dst, mark)))
 					return mark
 				}
 				before := send()
-				eventually(t, "the datagram arrived", func() bool { return victim.saw(before) })
+				must.Become(t, "the datagram arrived", func() bool { return victim.saw(before) })
 				s.enforce(noPodsToVictim)
 				after := send()
 				if (lane{far, victim, lab.IPv6}).flush(t); victim.saw(after) {
@@ -154,8 +155,8 @@ func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 		// The far end is a port of the bridge that is no pod.
 		neighbour := s.NewHost("neighbour")
 		neighbour.Addrs = []netip.Addr{netip.MustParseAddr("10.244.1.250"), netip.MustParseAddr("fd00:244:1::250")}
-		must(t, lab.Veth(node, "port0", neighbour, "eth0"))
-		must(t, node.Link("cni0", func(bridge netlink.Link) error {
+		must.NoError(t, lab.Veth(node, "port0", neighbour, "eth0"))
+		must.NoError(t, node.Link("cni0", func(bridge netlink.Link) error {
 			return netlink.LinkSetMaster(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "port0"}}, bridge)
 		}))
 		far := &puppet{Host: neighbour, Tap: tap(t, neighbour, "eth0"), gateway: guarded.MAC()}
@@ -165,7 +166,7 @@ func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 			t.Run("a VLAN tag hides nothing "+name, func(t *testing.T) {
 				mark := rand.Text()
 				src, dst := l.ends(closedPort)
-				must(t, l.from.Send(l.from.gateway, unix.ETH_P_8021Q, slices.Concat(priorityTag, wire.UDP(src, dst, mark).Bytes())))
+				must.NoError(t, l.from.Send(l.from.gateway, unix.ETH_P_8021Q, slices.Concat(priorityTag, wire.UDP(src, dst, mark).Bytes())))
 				if l.flush(t); l.to.saw(mark) {
 					t.Error("it arrived")
 				}
@@ -178,7 +179,7 @@ func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 						return l.to.Count(func(frame []byte) bool { return bytes.HasSuffix(frame, f.payload[4:]) })
 					}
 					before := arrivals()
-					must(t, l.from.Send(l.from.gateway, f.etherType, f.payload))
+					must.NoError(t, l.from.Send(l.from.gateway, f.etherType, f.payload))
 					l.flush(t)
 					if arrivals() > before {
 						t.Error("it arrived")

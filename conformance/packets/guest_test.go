@@ -13,6 +13,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Under emulation the tests wait less for clocks than for the CPU.
@@ -36,20 +37,20 @@ func TestSCTPAssociations(t *testing.T) {
 		var held conns
 		for _, f := range families {
 			listener := sctpSocket(t, server.Host, at(server.Host, f, heldPort))
-			must(t, unix.Listen(listener, 1))
+			must.NoError(t, unix.Listen(listener, 1))
 			associate := func(from *lab.Pod, wait time.Duration) (int, error) {
 				fd := sctpSocket(t, from.Host, at(from.Host, f, 0))
 				limit := unix.NsecToTimeval(wait.Nanoseconds())
-				must(t, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit))
+				must.NoError(t, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit))
 				return fd, unix.Connect(fd, sockaddr(at(server.Host, f, heldPort)))
 			}
 			if _, err := associate(stranger, lab.Silence()); err == nil {
 				t.Errorf("over %s a stranger got an association", f)
 			}
-			calling, err := associate(client, lab.Patience())
-			must(t, err)
+			calling, err := associate(client, must.Patience())
+			must.NoError(t, err)
 			called, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
-			must(t, err)
+			must.NoError(t, err)
 			t.Cleanup(func() { unix.Close(called) })
 			held = append(held, conn{streamConn(t, calling), streamConn(t, called)})
 		}
@@ -67,12 +68,12 @@ func sctpSocket(t *testing.T, in *lab.Host, local netip.AddrPort) (fd int) {
 	if local.Addr().Is4() {
 		domain = unix.AF_INET
 	}
-	must(t, in.Do(func() (err error) {
+	must.NoError(t, in.Do(func() (err error) {
 		fd, err = unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, unix.IPPROTO_SCTP)
 		return err
 	}))
 	t.Cleanup(func() { unix.Close(fd) })
-	must(t, unix.Bind(fd, sockaddr(local)))
+	must.NoError(t, unix.Bind(fd, sockaddr(local)))
 	return fd
 }
 
@@ -87,11 +88,11 @@ func sockaddr(a netip.AddrPort) unix.Sockaddr {
 func streamConn(t *testing.T, fd int) net.Conn {
 	t.Helper()
 	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	must(t, err)
+	must.NoError(t, err)
 	file := os.NewFile(uintptr(fd), "sctp")
 	defer file.Close()
 	c, err := net.FileConn(file)
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { c.Close() })
 	return c
 }

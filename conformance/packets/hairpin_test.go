@@ -13,6 +13,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // fragmented is the size of a datagram that no link here carries whole.
@@ -39,16 +40,16 @@ func newHairpin(s *site, n network) hairpin {
 // sender returns a function that sends equal datagrams from one socket, and waits for each one's echo.
 func (h hairpin) sender(t *testing.T, f lab.Family, padding int) func(what string, count int) {
 	socket, err := dial(h.pod.Host, "udp", nil, h.open.frontend(f))
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { socket.Close() })
 	return func(what string, count int) {
 		t.Helper()
 		mark, echo := rand.Text(), make([]byte, 100)
 		for range count {
 			_, err := socket.Write([]byte(mark + strings.Repeat(" ", padding)))
-			must(t, err)
+			must.NoError(t, err)
 		}
-		must(t, socket.SetReadDeadline(time.Now().Add(lab.Patience())))
+		must.NoError(t, socket.SetReadDeadline(time.Now().Add(must.Patience())))
 		for range count {
 			if n, err := socket.Read(echo); err != nil || !strings.HasPrefix(string(echo[:n]), mark) {
 				t.Fatalf("%s over %s, padded by %d: got %q, %v", what, f, padding, echo[:n], err)
@@ -89,7 +90,7 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 		h := newHairpin(s, n)
 		// A bucket of two frames holds bursts back, and cuts TCP's large packets into segments.
 		const bytesPerSecond, bucket = 1 << 20, 3200
-		must(t, h.node.Link("cni0", func(bridge netlink.Link) error {
+		must.NoError(t, h.node.Link("cni0", func(bridge netlink.Link) error {
 			return netlink.QdiscAdd(&netlink.Tbf{
 				QdiscAttrs: netlink.QdiscAttrs{LinkIndex: bridge.Attrs().Index, Parent: netlink.HANDLE_ROOT},
 				Rate:       bytesPerSecond, Limit: 1 << 20, Buffer: netlink.Xmittime(bytesPerSecond, bucket),
@@ -103,9 +104,9 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 
 			c, data := s.connect("tcp", h.pod.Host, h.pod.Host, h.held.frontend(f)), make([]byte, 10_000)
 			_, err := c.client.Write(data)
-			must(t, errors.Join(err, c.server.SetReadDeadline(time.Now().Add(lab.Patience()))))
+			must.NoError(t, errors.Join(err, c.server.SetReadDeadline(time.Now().Add(must.Patience()))))
 			_, err = io.ReadFull(c.server, data)
-			must(t, err)
+			must.NoError(t, err)
 		}
 		if n := denied(); n > 0 {
 			t.Errorf("%d of the pod's packets to itself were denied", n)
@@ -118,11 +119,11 @@ func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
 	onEach(t, []network{bridged}, func(t *testing.T, s *site, n network) {
 		h := newHairpin(s, n)
 		neighbour := s.pod(h.node, "neighbour")
-		must(t, errors.Join(h.pod.Sysctl("net/ipv6/auto_flowlabels=0"), neighbour.Sysctl("net/ipv6/auto_flowlabels=0")))
+		must.NoError(t, errors.Join(h.pod.Sysctl("net/ipv6/auto_flowlabels=0"), neighbour.Sysctl("net/ipv6/auto_flowlabels=0")))
 		own, err := dial(h.pod.Host, "udp", nil, h.open.frontend(lab.IPv6))
-		must(t, err)
+		must.NoError(t, err)
 		defer own.Close()
-		must(t, lab.Say(own, own, lab.Patience()))
+		must.NoError(t, lab.Say(own, own, must.Patience()))
 
 		h.open.backends = nil
 		h.sync(t)
@@ -133,7 +134,7 @@ func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
 		}
 		before := denied()
 		scatter(t, neighbour.Host, at(h.pod.Host, lab.IPv6, openPort), 1, mark)
-		eventually(t, "the datagram was judged", func() bool { return denied() > before || arrivals.Count(wire.Containing(mark)) > 0 })
+		must.Become(t, "the datagram was judged", func() bool { return denied() > before || arrivals.Count(wire.Containing(mark)) > 0 })
 		if arrivals.Count(wire.Containing(mark)) > 0 {
 			t.Error("the neighbour's datagram passed for the pod's own")
 		}

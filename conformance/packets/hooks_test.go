@@ -15,13 +15,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // programsOn returns the tags of the programs on both directions of a veth's host end, under tcx or clsact.
 func programsOn(t *testing.T, node *lab.Node, veth netlink.Link) (tags []string) {
 	t.Helper()
 	var ids []ebpf.ProgramID
-	must(t, node.Do(func() error {
+	must.NoError(t, node.Do(func() error {
 		for _, attach := range []ebpf.AttachType{ebpf.AttachTCXIngress, ebpf.AttachTCXEgress} {
 			found, err := link.QueryPrograms(link.QueryOptions{Target: veth.Attrs().Index, Attach: attach})
 			if errors.Is(err, unix.EINVAL) {
@@ -41,10 +42,10 @@ func programsOn(t *testing.T, node *lab.Node, veth netlink.Link) (tags []string)
 	}))
 	for _, id := range ids {
 		program, err := ebpf.NewProgramFromID(id)
-		must(t, err)
+		must.NoError(t, err)
 		info, err := program.Info()
 		program.Close()
-		must(t, err)
+		must.NoError(t, err)
 		tags = append(tags, info.Tag)
 	}
 	return tags
@@ -68,7 +69,7 @@ func filtersOn(veth netlink.Link) (found []*netlink.BpfFilter, err error) {
 // pins lists what is pinned on the node, apart from the files that a bpffs comes with.
 func pins(t *testing.T, node *lab.Node) (paths []string) {
 	t.Helper()
-	must(t, filepath.WalkDir(node.BPFDir, func(path string, entry fs.DirEntry, err error) error {
+	must.NoError(t, filepath.WalkDir(node.BPFDir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() && !strings.HasSuffix(path, ".debug") {
 			paths = append(paths, strings.TrimPrefix(path, node.BPFDir))
 		}
@@ -80,7 +81,7 @@ func pins(t *testing.T, node *lab.Node) (paths []string) {
 func hasLatchTable(t *testing.T, node *lab.Node) bool {
 	t.Helper()
 	var tables []*nftables.Table
-	must(t, node.Do(func() (err error) {
+	must.NoError(t, node.Do(func() (err error) {
 		tables, err = new(nftables.Conn).ListTables()
 		return err
 	}))
@@ -90,7 +91,7 @@ func hasLatchTable(t *testing.T, node *lab.Node) bool {
 // markRules returns the node's routing rules that match on a mark. Only Latch adds any.
 func markRules(t *testing.T, node *lab.Node) (found []netlink.Rule) {
 	t.Helper()
-	must(t, node.Do(func() error {
+	must.NoError(t, node.Do(func() error {
 		for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
 			rules, err := netlink.RuleList(family)
 			if err != nil {

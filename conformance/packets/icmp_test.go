@@ -12,6 +12,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestICMP(t *testing.T) {
@@ -108,7 +109,7 @@ func TestUploadAcrossANarrowerLink(t *testing.T) {
 		s.enforce(ingress("client"), egress("client", hosts(direct, backend)))
 		client := s.pod(node, "client")
 		for _, addr := range append(direct.Addrs, backend.Addrs...) {
-			must(t, s.Router.Do(func() error {
+			must.NoError(t, s.Router.Do(func() error {
 				routes, err := netlink.RouteGet(addr.AsSlice())
 				if err != nil {
 					return err
@@ -137,7 +138,7 @@ func TestUploadAcrossANarrowerLink(t *testing.T) {
 func upload(t *testing.T, c conn, size int) {
 	t.Helper()
 	go func() { _, _ = c.client.Write(make([]byte, size)) }()
-	must(t, c.server.SetReadDeadline(time.Now().Add(lab.Patience())))
+	must.NoError(t, c.server.SetReadDeadline(time.Now().Add(must.Patience())))
 	if n, err := io.CopyN(io.Discard, c.server, int64(size)); err != nil {
 		t.Errorf("%s: only %d of %d bytes arrived: %v", c, n, size, err)
 	}
@@ -146,9 +147,9 @@ func upload(t *testing.T, c conn, size int) {
 func pathMTU(t *testing.T, c conn) uint32 {
 	t.Helper()
 	raw, err := c.client.(syscall.Conn).SyscallConn()
-	must(t, err)
+	must.NoError(t, err)
 	var info *unix.TCPInfo
-	must(t, raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
-	must(t, err)
+	must.NoError(t, raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))
+	must.NoError(t, err)
 	return info.Pmtu
 }

@@ -10,20 +10,21 @@ import (
 	"github.com/vishvananda/netns"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // addSecondVeth gives a sandbox a veth whose addresses no CNI result lists, and routes a host through it.
 func addSecondVeth(t *testing.T, l *lab.Lab, pod *lab.Pod, reaching *lab.Host) []netip.Addr {
 	t.Helper()
-	must(t, lab.Veth(pod.Node, "second0", pod, "v4if0"))
+	must.NoError(t, lab.Veth(pod.Node, "second0", pod, "v4if0"))
 	var addrs []netip.Addr
 	for _, cidr := range []string{"100.64.0.1/24", "fd00:64::1/64"} {
 		gateway := netip.MustParsePrefix(cidr)
 		addr, f := gateway.Addr().Next(), lab.FamilyOf(gateway.Addr())
-		must(t, pod.Node.AddAddr("second0", gateway))
-		must(t, pod.AddAddr("v4if0", netip.PrefixFrom(addr, gateway.Bits())))
-		must(t, pod.AddRoute(alone(reaching.Addr(f)), gateway.Addr()))
-		must(t, l.Router.AddRoute(gateway.Masked(), pod.Node.Addr(f)))
+		must.NoError(t, pod.Node.AddAddr("second0", gateway))
+		must.NoError(t, pod.AddAddr("v4if0", netip.PrefixFrom(addr, gateway.Bits())))
+		must.NoError(t, pod.AddRoute(alone(reaching.Addr(f)), gateway.Addr()))
+		must.NoError(t, l.Router.AddRoute(gateway.Masked(), pod.Node.Addr(f)))
 		addrs = append(addrs, addr)
 	}
 	return addrs
@@ -80,13 +81,13 @@ func TestAnInterfaceThatCannotBeGuardedFailsADD(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			pod := node.NewPod(spec(name))
-			must(t, attach(pod))
-			must(t, pod.Link("net1", netlink.LinkSetUp))
-			must(t, pod.AddAddr("net1", netip.MustParsePrefix("192.0.2.5/24")))
+			must.NoError(t, attach(pod))
+			must.NoError(t, pod.Link("net1", netlink.LinkSetUp))
+			must.NoError(t, pod.AddAddr("net1", netip.MustParsePrefix("192.0.2.5/24")))
 			if err := pod.Add(); err == nil || !strings.Contains(err.Error(), "net1") {
 				t.Errorf("ADD returned %v, want an error that names net1", err)
 			}
-			must(t, pod.Delete())
+			must.NoError(t, pod.Delete())
 		})
 	}
 	if n := status(t, node).GetEndpoints(); n != 0 {

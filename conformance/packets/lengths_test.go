@@ -8,6 +8,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // The veth leaves a new flow to the verdict. It must not slip through because the two read it differently.
@@ -33,21 +34,21 @@ func TestPacketsThatLookDifferentAtTheVerdict(t *testing.T) {
 				last := len(p.Body) - 1
 				padding := p.Body[last]
 				p.Body = p.Body[:last]
-				must(t, pod.Send(pod.gateway, p.EtherType(), append(p.Bytes(), padding)))
+				must.NoError(t, pod.Send(pod.gateway, p.EtherType(), append(p.Bytes(), padding)))
 				denied(t, mark)
 			})
 			t.Run(f.String()+", headers in a page of their own", func(t *testing.T) {
 				send := func(port uint16) (mark string) {
 					mark = rand.Text()
 					src, dst := l.ends(port)
-					must(t, pod.Do(func() error {
+					must.NoError(t, pod.Do(func() error {
 						return pod.SendPaged(pod.gateway, wire.SCTP(src, dst, 0, layers.SCTPChunkTypeInit, mark))
 					}))
 					return mark
 				}
 				denied(t, send(closedPort))
 				mark := send(openPort)
-				eventually(t, "the allowed packet arrived", func() bool { return far.saw(mark) })
+				must.Become(t, "the allowed packet arrived", func() bool { return far.saw(mark) })
 			})
 		}
 		t.Run("IPv6, a length of zero", func(t *testing.T) {
@@ -56,7 +57,7 @@ func TestPacketsThatLookDifferentAtTheVerdict(t *testing.T) {
 			p := wire.UDP(src, dst, "")
 			frame := p.Bytes()
 			copy(frame[1:], "\x0a\xbc\xde\x00\x00") // a flow label, which is all that is left to carry news
-			must(t, pod.Send(pod.gateway, p.EtherType(), frame))
+			must.NoError(t, pod.Send(pod.gateway, p.EtherType(), frame))
 			if l.flush(t); far.saw(string(frame[:7])) {
 				t.Error("a forbidden packet arrived")
 			}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A resolver sends its A and AAAA queries back to back from one socket, so both
@@ -36,13 +37,13 @@ func lostLookups(t *testing.T, s *site, node *lab.Node) (lost int) {
 			forgetNeighbours(t, node.Host, client.Host, replicas[0], replicas[1])
 		}
 		socket, err := dial(client.Host, "udp", nil, dns.frontend(families[i%2]))
-		must(t, err)
+		must.NoError(t, err)
 		for _, query := range []string{"A", "AAAA"} {
 			_, err := socket.Write([]byte(query))
-			must(t, err)
+			must.NoError(t, err)
 		}
 		// A resolver waits five seconds before it asks again.
-		must(t, socket.SetReadDeadline(time.Now().Add(lab.Scale(5*time.Second))))
+		must.NoError(t, socket.SetReadDeadline(time.Now().Add(must.Scale(5*time.Second))))
 		if _, err = socket.Read(make([]byte, 16)); err == nil {
 			_, err = socket.Read(make([]byte, 16))
 		}
@@ -50,7 +51,7 @@ func lostLookups(t *testing.T, s *site, node *lab.Node) (lost int) {
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			lost++
 		} else {
-			must(t, err)
+			must.NoError(t, err)
 		}
 	}
 	if lost == tooMany && !node.Running() {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Once conntrack has forgotten a flow, masquerade may give its address and port to a stranger.
@@ -34,7 +35,7 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 					last := rand.Text()
 					scatter(t, from, svc.frontend(f), count, text)
 					scatter(t, sender, svc.frontend(f), 1, last)
-					lab.Eventually(t, func() error {
+					must.Eventually(t, func() error {
 						if arrivals.Count(wire.Containing(last)) == 0 {
 							return fmt.Errorf("over %s, a datagram from %s did not arrive", f, sender.Name)
 						}
@@ -61,7 +62,7 @@ func TestAMasqueradedStrangerInheritsNoFlow(t *testing.T) {
 // scatter sends datagrams, each from a socket of its own.
 func scatter(t *testing.T, from *lab.Host, to netip.AddrPort, count int, text string) {
 	t.Helper()
-	must(t, from.Do(func() error {
+	must.NoError(t, from.Do(func() error {
 		for range count {
 			socket, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to))
 			if err != nil {

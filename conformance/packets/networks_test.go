@@ -13,6 +13,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A network is a way in which a primary CNI wires pods and nodes.
@@ -50,7 +51,7 @@ func (n network) primary(t *testing.T) lab.Primary {
 		if n.unfiltered {
 			filter = 0
 		}
-		must(t, node.Sysctl(
+		must.NoError(t, node.Sysctl(
 			fmt.Sprint("net/bridge/bridge-nf-call-iptables=", filter),
 			fmt.Sprint("net/bridge/bridge-nf-call-ip6tables=", filter)))
 		return lab.Bridge(node)
@@ -76,11 +77,11 @@ func (n network) join(t *testing.T, nodes ...*lab.Node) {
 			SrcAddr: node.Addr(lab.IPv4).AsSlice(), Group: other.Addr(lab.IPv4).AsSlice(),
 		}
 		tunnel.Name, tunnel.MTU = "vxlan1", 1450
-		must(t, node.Do(func() error { return errors.Join(netlink.LinkAdd(tunnel), netlink.LinkSetUp(tunnel)) }))
+		must.NoError(t, node.Do(func() error { return errors.Join(netlink.LinkAdd(tunnel), netlink.LinkSetUp(tunnel)) }))
 		for _, cidr := range other.PodCIDRs {
 			f := lab.FamilyOf(cidr.Addr())
-			must(t, node.AddAddr(tunnel.Name, inner(f, i)))
-			must(t, node.AddRoute(cidr, inner(f, 1-i).Addr()))
+			must.NoError(t, node.AddAddr(tunnel.Name, inner(f, i)))
+			must.NoError(t, node.AddRoute(cidr, inner(f, 1-i).Addr()))
 		}
 	}
 }
@@ -139,7 +140,7 @@ func (k *kubeProxy) sync(t *testing.T) {
 			}
 		}
 	}
-	must(t, k.node.Do(func() error { return proxy.Sync(k.mode, all) }))
+	must.NoError(t, k.node.Do(func() error { return proxy.Sync(k.mode, all) }))
 }
 
 // serve gives a node a kube-proxy with one Service. That also starts conntrack there.
@@ -175,14 +176,14 @@ func (s *site) holdVia(from *lab.Host, svc *service) (held conns) {
 
 func flushConntrack(t *testing.T, node *lab.Node) {
 	t.Helper()
-	must(t, node.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
+	must.NoError(t, node.Do(func() error { return netlink.ConntrackTableFlush(netlink.ConntrackTable) }))
 }
 
 // forgetNeighbours empties the hosts' ARP and neighbour discovery caches.
 func forgetNeighbours(t *testing.T, hosts ...*lab.Host) {
 	t.Helper()
 	for _, host := range hosts {
-		must(t, host.Do(func() error {
+		must.NoError(t, host.Do(func() error {
 			neighbours, err := netlink.NeighList(0, netlink.FAMILY_ALL)
 			for _, n := range neighbours {
 				if n.State != netlink.NUD_NOARP {
@@ -200,7 +201,7 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 	t.Helper()
 	const tcIndex = 44 // in struct __sk_buff
 	packets, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { packets.Close() })
 	program, err := ebpf.NewProgram(&ebpf.ProgramSpec{Name: "bystander", Type: ebpf.SchedCLS, Instructions: asm.Instructions{
 		asm.Mov.Imm(asm.R0, int32(netlink.TC_ACT_OK)),
@@ -210,12 +211,12 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 		asm.StoreXAdd(asm.R1, asm.R2, asm.DWord),
 		asm.Return(),
 	}})
-	must(t, err)
+	must.NoError(t, err)
 	defer program.Close()
 
 	for _, pod := range pods {
 		index := addClsact(t, pod)
-		must(t, pod.Node.Do(func() error {
+		must.NoError(t, pod.Node.Do(func() error {
 			return netlink.FilterAdd(&netlink.BpfFilter{
 				FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: 60000, Protocol: unix.ETH_P_ALL},
 				Fd:          program.FD(), Name: "bystander", DirectAction: true,
@@ -223,7 +224,7 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 		}))
 	}
 	return func() (n uint64) {
-		must(t, packets.Lookup(uint32(0), &n))
+		must.NoError(t, packets.Lookup(uint32(0), &n))
 		return n
 	}
 }
@@ -233,7 +234,7 @@ func addClsact(t *testing.T, pod *lab.Pod) int {
 	t.Helper()
 	index := pod.HostVeth().Attrs().Index
 	if err := pod.Node.Do(func() error { return netlink.QdiscAdd(clsact(index)) }); !errors.Is(err, unix.EEXIST) {
-		must(t, err)
+		must.NoError(t, err)
 	}
 	return index
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A puppet is a host that sends whatever packets a test makes up.
@@ -28,20 +29,20 @@ type puppet struct {
 func newPuppet(t *testing.T, host *lab.Host) *puppet {
 	t.Helper()
 	p := &puppet{Host: host, Tap: tap(t, host, "eth0")}
-	lab.Eventually(t, func() error { return host.Link("eth0", p.findGateway) })
+	must.Eventually(t, func() error { return host.Link("eth0", p.findGateway) })
 	return p
 }
 
 // deafPuppet is a puppet whose kernel answers nothing, so that it resets no made-up connection.
 func deafPuppet(t *testing.T, host *lab.Host) *puppet {
 	t.Helper()
-	must(t, host.Do(dropAllButDiscovery))
+	must.NoError(t, host.Do(dropAllButDiscovery))
 	return newPuppet(t, host)
 }
 
 func tap(t *testing.T, host *lab.Host, iface string) (tap *wire.Tap) {
 	t.Helper()
-	must(t, host.Do(func() (err error) {
+	must.NoError(t, host.Do(func() (err error) {
 		tap, err = wire.OpenTap(iface)
 		return err
 	}))
@@ -134,9 +135,9 @@ func (l lane) expect(t *testing.T, passes bool, build func(mark string) wire.Pac
 func (l lane) expectAll(t *testing.T, passes bool, build func(mark string) []wire.Packet) {
 	t.Helper()
 	mark := rand.Text()
-	must(t, l.from.send(build(mark)...))
+	must.NoError(t, l.from.send(build(mark)...))
 	if passes {
-		eventually(t, "the packet from "+l.src().String()+" arrived", func() bool { return l.to.saw(mark) })
+		must.Become(t, "the packet from "+l.src().String()+" arrived", func() bool { return l.to.saw(mark) })
 		return
 	}
 	if l.flush(t); l.to.saw(mark) {

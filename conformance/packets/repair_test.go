@@ -14,9 +14,10 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
-var quickChecks = []string{"--check-interval=" + lab.Scale(200*time.Millisecond).String()}
+var quickChecks = []string{"--check-interval=" + must.Scale(200*time.Millisecond).String()}
 
 // A mishap is something that another program, or a person, can do to one kind of hook.
 type mishap struct {
@@ -26,18 +27,18 @@ type mishap struct {
 
 var mishaps = []mishap{
 	{"a link's pin is removed", "tcx", func(t *testing.T, w *workload) {
-		must(t, os.Remove(linkPin(t, w.node, fmt.Sprint("to-pod-", w.server.HostVeth().Attrs().Index))))
+		must.NoError(t, os.Remove(linkPin(t, w.node, fmt.Sprint("to-pod-", w.server.HostVeth().Attrs().Index))))
 	}},
 	{"a link is detached", "tcx", func(t *testing.T, w *workload) {
 		detach(t, linkPin(t, w.node, fmt.Sprint("from-pod-", w.client.HostVeth().Attrs().Index)))
 	}},
 	{"a verdict link's pin is removed", "netfilter", func(t *testing.T, w *workload) {
-		must(t, os.Remove(linkPin(t, w.node, "verdict-*")))
+		must.NoError(t, os.Remove(linkPin(t, w.node, "verdict-*")))
 	}},
 	{"a verdict link is detached", "netfilter", func(t *testing.T, w *workload) { detach(t, linkPin(t, w.node, "verdict-*")) }},
 	{"a filter is deleted", "clsact", func(t *testing.T, w *workload) {
 		veth := w.client.HostVeth()
-		must(t, w.node.Do(func() error {
+		must.NoError(t, w.node.Do(func() error {
 			filters, err := filtersOn(veth)
 			if err != nil {
 				return err
@@ -47,7 +48,7 @@ var mishaps = []mishap{
 	}},
 	{"the qdisc is deleted", "clsact", func(t *testing.T, w *workload) {
 		index := w.server.HostVeth().Attrs().Index
-		must(t, w.node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
+		must.NoError(t, w.node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
 	}},
 	{"the table is emptied", "xt_bpf", func(t *testing.T, w *workload) {
 		editRuleset(t, w.node, func(nft *nftables.Conn) { nft.FlushTable(latchTable) })
@@ -57,8 +58,8 @@ var mishaps = []mishap{
 	}},
 	{"the routing rule is deleted", "xt_bpf", func(t *testing.T, w *workload) {
 		rules := markRules(t, w.node)
-		must(t, w.node.Do(func() error { return netlink.RuleDel(&rules[0]) }))
-		eventually(t, "the rule was back", func() bool { return len(markRules(t, w.node)) == len(rules) })
+		must.NoError(t, w.node.Do(func() error { return netlink.RuleDel(&rules[0]) }))
+		must.Become(t, "the rule was back", func() bool { return len(markRules(t, w.node)) == len(rules) })
 	}},
 }
 
@@ -76,15 +77,15 @@ func linkPin(t *testing.T, node *lab.Node, pattern string) string {
 func detach(t *testing.T, pin string) {
 	t.Helper()
 	l, err := link.LoadPinnedLink(pin, nil)
-	must(t, err)
-	must(t, errors.Join(l.Detach(), l.Close()))
+	must.NoError(t, err)
+	must.NoError(t, errors.Join(l.Detach(), l.Close()))
 }
 
 func editRuleset(t *testing.T, node *lab.Node, edit func(*nftables.Conn)) {
 	t.Helper()
 	var nft nftables.Conn
 	edit(&nft)
-	must(t, node.Do(nft.Flush))
+	must.NoError(t, node.Do(nft.Flush))
 }
 
 func TestLostHooksAreRepairedAndReported(t *testing.T) {
@@ -99,7 +100,7 @@ func TestLostHooksAreRepairedAndReported(t *testing.T) {
 			t.Run(m.name, func(t *testing.T) {
 				logged := len(node.Daemon.Log())
 				m.happen(t, w)
-				eventually(t, "a repair was reported", func() bool { return status(t, node).GetRepairs() > before.GetRepairs() })
+				must.Become(t, "a repair was reported", func() bool { return status(t, node).GetRepairs() > before.GetRepairs() })
 				if len(node.Daemon.Log()) == logged {
 					t.Error("the repair was not logged")
 				}
@@ -140,7 +141,7 @@ func TestRepairsDoNotWaitForTheNextCheck(t *testing.T) {
 				detach(t, linkPin(t, node, fmt.Sprint("from-pod-", index)))
 				detach(t, linkPin(t, node, fmt.Sprint("to-pod-", index)))
 			} else {
-				must(t, node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
+				must.NoError(t, node.Do(func() error { return netlink.QdiscDel(clsact(index)) }))
 			}
 			missed := s.hold(early.Host, outside)
 			node.Start()
@@ -216,24 +217,24 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 			t.Error("teardown left the file that would disable the next installation")
 		}
 		traffic.stop(t)
-		eventually(t, "no program was left", func() bool { return len(programsOn(t, node, w.client.HostVeth())) == 0 })
+		must.Become(t, "no program was left", func() bool { return len(programsOn(t, node, w.client.HostVeth())) == 0 })
 		expectAllOpen()
 		w.idle.expectAlive(t)
 		records, _ := filepath.Glob(filepath.Join(node.RunDir, "endpoints", "*"))
 		if left, rules := pins(t, node), markRules(t, node); len(left)+len(rules)+len(records) > 0 || hasLatchTable(t, node) {
 			t.Errorf("teardown left the pins %q, the rules %v, the records %q, or the nftables table", left, rules, records)
 		}
-		must(t, w.stranger.Delete())
+		must.NoError(t, w.stranger.Delete())
 	})
 }
 
 // This one runs alone, before the others, so on a fresh kernel it is latchd that has the modules loaded.
 func TestEachKernelGetsItsHooks(t *testing.T) {
 	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
-	must(t, err)
+	must.NoError(t, err)
 	var major, minor int
 	_, err = fmt.Sscanf(string(release), "%d.%d", &major, &minor)
-	must(t, err)
+	must.NoError(t, err)
 
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{})

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestReplies(t *testing.T) {
@@ -30,7 +31,7 @@ func TestReplies(t *testing.T) {
 			for i, app := range []string{"shop/web", "store/backend"} {
 				sibling := s.pod(node, fmt.Sprintf("%s-%d", app, i))
 				traffic.Flow(t)
-				must(t, sibling.Delete())
+				must.NoError(t, sibling.Delete())
 				s.settle()
 			}
 			traffic.stop(t)
@@ -43,11 +44,11 @@ func TestReplies(t *testing.T) {
 			newborn := node.NewPod(lab.PodSpec{Name: "newborn", Labels: lab.Labels{"app": "newborn"}, Addrs: addrs})
 			s.listener(free.Host)
 			early := callUntilAnswered(t, free.Host, netip.AddrPortFrom(addrs[0], heldPort))
-			must(t, newborn.Add())
+			must.NoError(t, newborn.Add())
 			listener := s.listener(newborn.Host)
 			opened := s.hold(newborn.Host, free.Host)
 			accepted := conns{early(listener)}
-			must(t, newborn.Publish())
+			must.NoError(t, newborn.Publish())
 
 			s.enforce(policies, ingress("newborn", pods("free")), egress("newborn", pods("free")))
 			opened.expectAlive(t)
@@ -68,10 +69,10 @@ func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*ne
 		err error
 	)
 	wg.Go(func() {
-		deadline := time.Now().Add(lab.Patience())
+		deadline := time.Now().Add(must.Patience())
 		for c.client == nil && time.Now().Before(deadline) {
 			err = from.Do(func() (err error) {
-				c.client, err = net.DialTimeout("tcp", to.String(), lab.Scale(5*time.Millisecond))
+				c.client, err = net.DialTimeout("tcp", to.String(), must.Scale(5*time.Millisecond))
 				return err
 			})
 			time.Sleep(time.Millisecond)
@@ -80,12 +81,12 @@ func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*ne
 	return func(listener *net.TCPListener) conn {
 		t.Helper()
 		wg.Wait()
-		must(t, err)
-		must(t, listener.SetDeadline(time.Now().Add(lab.Patience())))
+		must.NoError(t, err)
+		must.NoError(t, listener.SetDeadline(time.Now().Add(must.Patience())))
 		// Attempts that timed out just as they succeeded may be waiting too.
 		for c.server == nil || c.server.RemoteAddr().String() != c.client.LocalAddr().String() {
 			server, err := listener.Accept()
-			must(t, err)
+			must.NoError(t, err)
 			t.Cleanup(func() { server.Close() })
 			c.server = server
 		}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A workload is a client and a server under policy on one node, with idle
@@ -45,7 +46,7 @@ func (s *site) patientNode(cfg lab.NodeConfig) *lab.Node {
 	s.t.Helper()
 	cfg.Flags = append(cfg.Flags, longUDP...)
 	node := s.node(cfg)
-	must(s.t, node.Sysctl("net/netfilter/nf_conntrack_udp_timeout=3600", "net/netfilter/nf_conntrack_udp_timeout_stream=3600"))
+	must.NoError(s.t, node.Sysctl("net/netfilter/nf_conntrack_udp_timeout=3600", "net/netfilter/nf_conntrack_udp_timeout_stream=3600"))
 	return node
 }
 
@@ -120,7 +121,7 @@ func TestRestartsAndUpgradesChangeNoVerdict(t *testing.T) {
 		step("killed", func() {
 			node.Kill()
 			traffic.Flow(t)
-			must(t, w.enforced())
+			must.NoError(t, w.enforced())
 			node.Start()
 		})
 		if now := pins(t, node); !slices.Equal(now, pinned) {
@@ -165,11 +166,11 @@ func TestLargerMapsHoldMoreFlows(t *testing.T) {
 	junk := newJunk(1)
 
 	overQuota := watchCounter(t, node, "over_quota")
-	must(t, junk.flood(pod, far, flows, true))
-	eventually(t, "the small table overflowed", func() bool { return overQuota() > 0 })
+	must.NoError(t, junk.flood(pod, far, flows, true))
+	must.Become(t, "the small table overflowed", func() bool { return overQuota() > 0 })
 	node.Restart(fmt.Sprint("--max-flows=", 16*small))
 	overQuota = watchCounter(t, node, "over_quota")
-	must(t, junk.flood(pod, far, flows, true))
+	must.NoError(t, junk.flood(pod, far, flows, true))
 	if n := overQuota(); n > 0 {
 		t.Errorf("%d flows found no room in the larger table", n)
 	}
@@ -186,11 +187,11 @@ func TestExpiredFlowsGiveBackTheirQuota(t *testing.T) {
 	junk := newJunk(1)
 	fits := func(flows int) bool {
 		overQuota := watchCounter(t, node, "over_quota")
-		must(t, junk.flood(pod, far, flows, true))
+		must.NoError(t, junk.flood(pod, far, flows, true))
 		return overQuota() == 0
 	}
-	eventually(t, "the quota was used up", func() bool { return !fits(2 * quota) })
-	eventually(t, "new flows found room again", func() bool { return fits(2) })
+	must.Become(t, "the quota was used up", func() bool { return !fits(2 * quota) })
+	must.Become(t, "new flows found room again", func() bool { return fits(2) })
 }
 
 func TestALostRunFolderLosesNoPod(t *testing.T) {
@@ -199,17 +200,17 @@ func TestALostRunFolderLosesNoPod(t *testing.T) {
 		w := s.workload(node)
 		traffic := w.busy()
 		node.Kill()
-		must(t, os.RemoveAll(node.RunDir))
+		must.NoError(t, os.RemoveAll(node.RunDir))
 		node.Start()
-		eventually(t, "every pod was found again", func() bool { return status(t, node).GetEndpoints() == 3 })
+		must.Become(t, "every pod was found again", func() bool { return status(t, node).GetEndpoints() == 3 })
 		traffic.stop(t)
 		w.expectWell(t)
 		w.expectChangesApply(t)
 
-		must(t, w.stranger.Delete())
+		must.NoError(t, w.stranger.Delete())
 		lab.Expect(t, lab.Allow(s.pod(node, "client-2"), w.server, open...))
 		// The container's ID went with the folder, so it is the veth's going that ends the endpoint.
-		eventually(t, "one pod had gone and one had come", func() bool { return status(t, node).GetEndpoints() == 3 })
+		must.Become(t, "one pod had gone and one had come", func() bool { return status(t, node).GetEndpoints() == 3 })
 	})
 }
 
@@ -262,13 +263,13 @@ func TestANodeWithoutBPFFS(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{NoDaemon: true})
-	must(t, unix.Unmount(node.BPFDir, 0))
+	must.NoError(t, unix.Unmount(node.BPFDir, 0))
 
 	t.Run("is told why none can be mounted", func(t *testing.T) {
 		cmd := exec.Command(lab.Build(t, lab.Latchd), "--node-name", node.Name, "--manifests", node.ManifestDir, "--run-dir", node.RunDir, "--bpf-dir", node.BPFDir)
 		// This thread's children may not mount. It ends with the subtest, since it stays locked.
 		runtime.LockOSThread()
-		must(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_ADMIN, 0, 0, 0))
+		must.NoError(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_ADMIN, 0, 0, 0))
 		if out := node.ExecCmd(cmd); out.Code <= 0 || !strings.Contains(out.Stderr, node.BPFDir) || !strings.Contains(out.Stderr, "bpffs") {
 			t.Errorf("got %s, want a failure that names the folder and bpffs", out)
 		}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Only the subject is isolated here, so its side alone must do the cutting.
@@ -83,12 +84,12 @@ func TestAnAddressThatChangesOwnerEndsItsFlows(t *testing.T) {
 					replies[f] = lane{client, first, f}.converse(t, openPort)
 				}
 				first.Close()
-				must(t, pod.Delete())
+				must.NoError(t, pod.Delete())
 				_, second := start(on, "owner-2"+on.Name, pod.Addrs)
 				for _, f := range families {
 					// A flow of its own shows that the new owner's packets do get there.
 					own := lane{client, second, f}.converse(t, openPort)
-					must(t, second.send(replies[f]("inherited"+on.Name)))
+					must.NoError(t, second.send(replies[f]("inherited"+on.Name)))
 					lane{second, client, f}.expect(t, true, own)
 					if client.saw("inherited" + on.Name) {
 						t.Errorf("over %s the new owner could answer on the old one's flow", f)
@@ -104,7 +105,7 @@ func TestAnAddressThatChangesOwnerEndsItsFlows(t *testing.T) {
 				replies[f] = lane{first, control, f}.converse(t, openPort)
 			}
 			first.Close()
-			must(t, pod.Delete())
+			must.NoError(t, pod.Delete())
 			s.enforce(ingress("heir", pods("control")))
 			_, heir := start(node, "heir", pod.Addrs)
 			for _, f := range families {

@@ -13,6 +13,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A serviceSite has Latch and kube-proxy on one node, and more backends on another.
@@ -198,7 +199,7 @@ func (s *serviceSite) checkMixedBackends(t *testing.T, k *kubeProxy) {
 	}
 
 	defer expectNothingAt(t, openPort, s.bad.Host, s.farBad.Host)()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		return each(targets, func(c target) error {
 			c.From, c.Wait = s.client, lab.Silence()
 			results := lab.RunAll(c.Probe, c.Probe, c.Probe, c.Probe)
@@ -224,7 +225,7 @@ func (s *serviceSite) checkFollowing(t *testing.T, k *kubeProxy) {
 	var sockets []*lab.Conn
 	for _, f := range families {
 		socket, err := dial(s.client.Host, "udp", nil, svc.frontend(f))
-		must(t, err)
+		must.NoError(t, err)
 		defer socket.Close()
 		sockets = append(sockets, &lab.Conn{Conn: socket})
 		if err := sockets[len(sockets)-1].Alive(); !errors.Is(err, unix.ECONNREFUSED) {
@@ -253,10 +254,10 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	k.sync(t)
 	held := s.holdVia(s.client.Host, svc)
 	// Only a packet from the client makes conntrack translate the connection again.
-	resume := func(c conn) error { return errors.Join(lab.Say(c.client, c.server, lab.Patience()), c.exchange()) }
+	resume := func(c conn) error { return errors.Join(lab.Say(c.client, c.server, must.Patience()), c.exchange()) }
 
 	flushConntrack(t, s.node)
-	must(t, each(held, resume))
+	must.NoError(t, each(held, resume))
 
 	defer expectNothingAt(t, heldPort, s.farBad.Host)()
 	svc.backends = []*lab.Host{s.farBad.Host}
@@ -269,7 +270,7 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	for _, c := range held {
 		// The Service ends with this test, and nothing must go on calling it.
 		if tcp, ok := c.client.(*net.TCPConn); ok {
-			must(t, tcp.SetLinger(0))
+			must.NoError(t, tcp.SetLinger(0))
 		}
 		c.close()
 	}
@@ -282,7 +283,7 @@ func (s *serviceSite) checkFrameToNeighbour(t *testing.T, k *kubeProxy) {
 	client, good, bad := newPuppet(t, s.client.Host), newPuppet(t, s.good.Host), newPuppet(t, s.bad.Host)
 	for _, f := range families {
 		mark := rand.Text()
-		must(t, client.SendIP(good.MAC(), wire.UDP(at(client.Host, f, freshPort()), forbidden.frontend(f), mark)))
+		must.NoError(t, client.SendIP(good.MAC(), wire.UDP(at(client.Host, f, freshPort()), forbidden.frontend(f), mark)))
 		if (lane{client, good, f}).flush(t); bad.saw(mark) {
 			t.Errorf("over %s the datagram reached the forbidden backend", f)
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A shape is one way to put a packet on the wire.
@@ -116,8 +117,8 @@ func checkShape(t *testing.T, l lane, s shape) {
 	for _, transport := range transports {
 		mark := rand.Text()
 		src, dst := l.ends(openPort)
-		must(t, l.from.send(s.bend(transport(src, dst, s.filling(mark)))...))
-		eventually(t, "the packet's end arrived", func() bool { return l.to.saw(mark + "-end") })
+		must.NoError(t, l.from.send(s.bend(transport(src, dst, s.filling(mark)))...))
+		must.Become(t, "the packet's end arrived", func() bool { return l.to.saw(mark + "-end") })
 
 		src, dst = l.ends(closedPort)
 		l.expectAll(t, false, func(mark string) []wire.Packet { return s.bend(transport(src, dst, s.filling(mark))) })
@@ -126,8 +127,8 @@ func checkShape(t *testing.T, l lane, s shape) {
 	src, dst := l.ends(openPort)
 	l.expectAll(t, true, func(mark string) []wire.Packet { return s.bend(wire.UDP(src, dst, s.filling(mark))) })
 	mark := rand.Text()
-	must(t, l.to.send(s.bend(wire.UDP(dst, src, s.filling(mark)))...))
-	eventually(t, "the reply's end arrived", func() bool { return l.from.saw(mark + "-end") })
+	must.NoError(t, l.to.send(s.bend(wire.UDP(dst, src, s.filling(mark)))...))
+	must.Become(t, "the reply's end arrived", func() bool { return l.from.saw(mark + "-end") })
 }
 
 func checkReversedFragments(t *testing.T, node *lab.Node, l lane) {
@@ -140,8 +141,8 @@ func checkReversedFragments(t *testing.T, node *lab.Node, l lane) {
 	l.expectAll(t, false, func(mark string) []wire.Packet { return reversed(closedPort, mark) })
 
 	mark, orphans := rand.Text(), watchCounter(t, node, "orphan_fragment")
-	must(t, l.from.send(reversed(openPort, mark)...))
-	eventually(t, "they arrived or were counted", func() bool { return l.to.saw(mark+"-end") || orphans() > 0 })
+	must.NoError(t, l.from.send(reversed(openPort, mark)...))
+	must.Become(t, "they arrived or were counted", func() bool { return l.to.saw(mark+"-end") || orphans() > 0 })
 }
 
 // The kernel forgets which interface some fragments came in by, which makes them look home-made.
@@ -183,7 +184,7 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 				err := each(families, func(f lab.Family) error {
 					mark := rand.Text()
 					if c.passes {
-						return echoLarge(c.from, c.to.frontend(f), mark, lab.Patience())
+						return echoLarge(c.from, c.to.frontend(f), mark, must.Patience())
 					}
 					if _ = echoLarge(c.from, c.to.frontend(f), mark, lab.Silence()); witness.Count(wire.Containing(mark)) > 0 {
 						return errors.New(f.String() + ": forbidden fragments arrived")

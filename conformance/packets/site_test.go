@@ -15,6 +15,7 @@ import (
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) {
@@ -70,7 +71,7 @@ func (s *site) node(cfg lab.NodeConfig) *lab.Node {
 	cfg.Flags = slices.Concat(s.hooks.flags, cfg.Flags)
 	node := s.AddNode(cfg)
 	// On older kernels all namespaces share one budget for ICMPv6 errors.
-	must(s.t, node.Sysctl("net/ipv6/icmp/ratemask=\n"))
+	must.NoError(s.t, node.Sysctl("net/ipv6/icmp/ratemask=\n"))
 	return node
 }
 
@@ -108,8 +109,8 @@ func (s *site) pod(node *lab.Node, name string) *lab.Pod {
 // start runs ADD, and returns once every daemon knows the pod's addresses.
 func (s *site) start(pod *lab.Pod) *lab.Pod {
 	s.t.Helper()
-	must(s.t, pod.Add())
-	must(s.t, pod.Publish())
+	must.NoError(s.t, pod.Add())
+	must.NoError(s.t, pod.Publish())
 	s.settle()
 	return pod
 }
@@ -124,7 +125,7 @@ func (s *site) enforce(policies ...string) {
 func (s *site) relabel(pod *lab.Pod, app string) {
 	s.t.Helper()
 	pod.Object.Labels = lab.Labels{"app": app}
-	must(s.t, pod.WriteObject())
+	must.NoError(s.t, pod.WriteObject())
 	s.settle()
 }
 
@@ -144,7 +145,7 @@ func (s *site) settle() {
 func status(t *testing.T, node *lab.Node) *adminv1.StatusResponse {
 	t.Helper()
 	status, err := askStatus(node)
-	must(t, err)
+	must.NoError(t, err)
 	return status
 }
 
@@ -155,7 +156,7 @@ func askStatus(node *lab.Node) (*adminv1.StatusResponse, error) {
 		return nil, err
 	}
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), lab.Patience())
+	ctx, cancel := context.WithTimeout(context.Background(), must.Patience())
 	defer cancel()
 	return adminv1.NewAdminServiceClient(conn).Status(ctx, &adminv1.StatusRequest{})
 }
@@ -166,22 +167,4 @@ func watchCounter(t *testing.T, node *lab.Node, name string) func() uint64 {
 	read := func() uint64 { return status(t, node).GetCounters()[name] }
 	before := read()
 	return func() uint64 { return read() - before }
-}
-
-// eventually waits until a condition holds.
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	lab.Eventually(t, func() error {
-		if !holds() {
-			return fmt.Errorf("waited in vain until %s", what)
-		}
-		return nil
-	})
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

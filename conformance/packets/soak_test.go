@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var (
@@ -81,7 +82,7 @@ func (s *soak) run(t *testing.T, flags []string) {
 
 	junk, far := newJunk(*soakSeed), mutePuppet(t, s.outside)
 	client, server, noise := newPuppet(t, s.client.Host), newPuppet(t, s.server.Host), mutePuppet(t, noisy.Host)
-	must(t, errors.Join(client.KeepOnlyPort(closedPort), server.KeepOnlyPort(closedPort)))
+	must.NoError(t, errors.Join(client.KeepOnlyPort(closedPort), server.KeepOnlyPort(closedPort)))
 	share := s.size.junk / s.size.kills / 4
 	for kill := range s.size.kills {
 		var flooding sync.WaitGroup
@@ -93,11 +94,11 @@ func (s *soak) run(t *testing.T, flags []string) {
 		})
 		s.liveAndDie(startup, s.size.edits*(kill+1)/s.size.kills)
 		flooding.Wait()
-		must(t, err)
+		must.NoError(t, err)
 	}
 	s.node.Start()
 	for s.edits < s.size.edits {
-		must(t, s.edit())
+		must.NoError(t, s.edit())
 	}
 	traffic.stop(t)
 
@@ -131,7 +132,7 @@ func (s *soak) liveAndDie(startup time.Duration, goal int) {
 	took := time.Millisecond
 	for s.edits < goal {
 		began := time.Now()
-		must(s.t, s.edit())
+		must.NoError(s.t, s.edit())
 		took = time.Since(began)
 	}
 	s.Write("policies.yaml", s.randomPolicies())
@@ -191,17 +192,17 @@ func (s *soak) randomPolicies() string {
 // The server is a process of its own, since one may not have 20,000 open files.
 func (s *soak) openIdleConnections(t *testing.T) (idle []*lab.Conn) {
 	self, err := os.Executable()
-	must(t, err)
+	must.NoError(t, err)
 	cmd := exec.Command(self)
 	cmd.Env = append(os.Environ(), echoServerVar+"=1")
 	server := s.Spawn(s.server, cmd)
-	eventually(t, "the server listened", func() bool { return strings.Contains(server.Log(), "listening") })
+	must.Become(t, "the server listened", func() bool { return strings.Contains(server.Log(), "listening") })
 
 	for i := range s.size.connections {
 		socket, err := dial(s.client.Host, "tcp", nil, at(s.server.Host, families[i%2], heldPort))
-		must(t, err)
+		must.NoError(t, err)
 		idle = append(idle, &lab.Conn{Conn: socket})
-		must(t, idle[i].Alive())
+		must.NoError(t, idle[i].Alive())
 	}
 	return idle
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // puppets adds a pod and an outside host that may reach each other's open ports and no others.
@@ -133,7 +134,7 @@ func TestEachStageHasItsOwnTimeout(t *testing.T) {
 		"handshake": "x...", "established": ".x..", "half-closed": "..x.", "closed": "xx..",
 		"reset": "x.x.", "datagram": "...x", "stream": ".xx.", "other": "x..x",
 	}
-	short := max(3*time.Second, lab.Scale(time.Second))
+	short := max(3*time.Second, must.Scale(time.Second))
 
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{Flags: []string{"--sweep-interval=500ms"}})
@@ -173,7 +174,7 @@ func TestAStrangersResetDoesNotEndAConnection(t *testing.T) {
 		d := lane{pod, far, lab.IPv4}.dialogue(openPort)
 		d.play(t, handshake+"<A >A")
 		// It knows the ports, and can only guess the sequence number.
-		must(t, far.send(wire.TCP(d.server, d.client, flags, sequence+1<<30, 0, "")))
+		must.NoError(t, far.send(wire.TCP(d.server, d.client, flags, sequence+1<<30, 0, "")))
 		all = append(all, d)
 	}
 	time.Sleep(1500 * time.Millisecond)

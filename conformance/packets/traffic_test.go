@@ -7,6 +7,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/wire"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // traffic is the lab's, and forbidden packets that a tap would see.
@@ -35,7 +36,7 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 	}
 	var sent atomic.Uint32
 	witness := tap(t, to, "eth0")
-	must(t, witness.KeepOnlyPort(closedPort))
+	must.NoError(t, witness.KeepOnlyPort(closedPort))
 	lab.Repeat(tr.Traffic, via, lab.Pause(), func(dst netip.AddrPort) error {
 		src := at(from, lab.FamilyOf(dst.Addr()), freshPort())
 		sent.Add(2)

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // nextRelease returns a latchd whose eBPF programs do the same with other instructions.
@@ -20,7 +21,7 @@ func nextRelease(t *testing.T) string {
 	t.Helper()
 	lab.Build(t, lab.Latchd)
 	path, err := writeNextRelease()
-	must(t, err)
+	must.NoError(t, err)
 	return path
 }
 

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const serverAdmitsClients = `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]`
@@ -40,8 +41,8 @@ func TestFolderIsWatchedWithoutPrompting(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	server, other := c.pod("server", "app=server"), c.pod("other")
 	c.Write("p.yml", lab.NetworkPolicy("p", serverAdmitsClients))
-	lab.Eventually(t, func() error { return lab.Verify(deny(other, server, web)) })
-	must(t, os.Remove(filepath.Join(c.node.ManifestDir, "p.yml")))
+	must.Eventually(t, func() error { return lab.Verify(deny(other, server, web)) })
+	must.NoError(t, os.Remove(filepath.Join(c.node.ManifestDir, "p.yml")))
 	// TCP keeps trying until the policy has gone.
 	c.expect(allow(other, server, web))
 }
@@ -102,7 +103,7 @@ func TestTerminatingPodKeepsRightsAndLimits(t *testing.T) {
 		c.expectAlive(heldFar)
 
 		// After a forced deletion only the pod's own node still knows it.
-		must(t, client.RemoveObject())
+		must.NoError(t, client.RemoveObject())
 		c.Sync()
 		c.expect(allow(client, near, web), deny(client, other, web), deny(other, client, web))
 		c.expectAlive(heldNear)
@@ -128,12 +129,12 @@ func TestSuccessorInheritsNothing(t *testing.T) {
 				}
 				return probes
 			}
-			for _, probe := range flows(old, lab.Patience()) {
-				must(t, probe.Run().Err)
+			for _, probe := range flows(old, must.Patience()) {
+				must.NoError(t, probe.Run().Err)
 			}
 
 			// The old pod's object lingers, unless the new one takes its name.
-			must(t, old.Del())
+			must.NoError(t, old.Del())
 			old.Update(func(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: time.Now()} })
 			successor := c.node.AddPod(lab.PodSpec{Name: name, Addrs: old.Addrs})
 
@@ -199,7 +200,7 @@ func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
 	// A new daemon has never seen the good version, and must leave the kernel as it is.
 	c.node.Stop()
 	c.node.Launch()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if out := c.node.Ctl("status"); !strings.Contains(out.Stdout, file) {
 			return fmt.Errorf("the status does not name %s: %s", file, out)
 		}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
@@ -53,7 +54,7 @@ func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
 				return pod.Delete()
 			})
 		}
-		must(t, group.Wait())
+		must.NoError(t, group.Wait())
 
 		if got := len(lab.Serve(t, server, udp(80)).Visits()); got != 2*pods {
 			t.Errorf("the server got %d datagrams, want one from each pod over each family", got)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func repeat(count int, format string) string {
@@ -57,15 +58,15 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
 	c.pod("modest/latest")
 	awaited, err := c.node.NewSandbox(lab.Spec("greedy/awaited", "app=web"))
-	must(t, err)
+	must.NoError(t, err)
 	added := make(chan error)
 	go func() { added <- awaited.Add() }()
 	time.Sleep(time.Second)
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 85}", 1)))
 	c.pod("modest/very-latest")
 	c.Write("closed.yaml", lab.NetworkPolicy("greedy/closed", `podSelector: {matchLabels: {app: web}}, policyTypes: [Egress]`))
-	must(t, awaited.WriteObject())
-	must(t, <-added)
+	must.NoError(t, awaited.WriteObject())
+	must.NoError(t, <-added)
 	c.expect(deny(awaited, modest, web))
 	c.Apply("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 
@@ -74,7 +75,7 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 	c.pod("modest/last")
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 	lab.Serve(t, greedy, udp(80))
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		probe := lab.Probe{From: client.Host, To: greedy.Addrs[0], Port: udp(80), Wait: lab.Silence()}
 		if result := lab.RunAll(probe)[0]; result.Outcome != lab.Allowed {
 			return fmt.Errorf("%s: %s", probe, result.Outcome)

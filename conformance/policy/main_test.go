@@ -93,10 +93,3 @@ func blocks(addrs []netip.Addr) string {
 	}
 	return strings.Join(peers, ", ")
 }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}

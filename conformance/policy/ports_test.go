@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func named(s lab.PodSpec, name string, port lab.Port) lab.PodSpec {
@@ -110,7 +111,7 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 		far := replica(c.secondNode(), "store-2", 8081)
 		expectOwnPortOnly(map[uint16][]*lab.Pod{8080: {first, second}, 8081: {far}})
 
-		must(t, first.Delete())
+		must.NoError(t, first.Delete())
 		first = replica(c.node, "store-0", 8082)
 		expectOwnPortOnly(map[uint16][]*lab.Pod{8080: {second}, 8081: {far}, 8082: {first}})
 

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestEveryFormOfPeerSelector(t *testing.T) {
@@ -113,7 +114,7 @@ func TestHostNetworkPodCountsAsItsNode(t *testing.T) {
 			agent := node.NewPod(lab.Spec("agent-"+node.Name, "app=agent"))
 			agent.Addrs = node.Addrs
 			agent.Object.Spec.HostNetwork = true
-			must(t, agent.Publish())
+			must.NoError(t, agent.Publish())
 		}
 		pod, agent, free := c.pod("pod", "app=pod"), far.AddPod(lab.Spec("agent", "app=agent")), c.pod("free")
 		outside := c.outside("198.51.100.7")

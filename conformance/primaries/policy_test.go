@@ -15,6 +15,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Servers admit clients on 7000 and 7001. Clients admit nothing, and may reach
@@ -77,14 +78,14 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 			lab.Expect(t, append(want, services(t, client, near, far, stranger)...)...)
 
 			// The same name brings back the same veth name, and none of the rights.
-			must(t, client.Delete())
+			must.NoError(t, client.Delete())
 			again := s.addPod(t, here, "client", "none")
 			l.Sync()
 			lab.Expect(t, lab.Deny(again, near, both(7000)...), lab.Deny(again, far, both(7000)...), lab.Allow(again, foe, both(7000)...))
 
-			must(t, errors.Join(again.Delete(), near.Delete(), stranger.Delete(), far.Delete()))
+			must.NoError(t, errors.Join(again.Delete(), near.Delete(), stranger.Delete(), far.Delete()))
 			for _, n := range nodes {
-				lab.Eventually(t, func() error {
+				must.Eventually(t, func() error {
 					if len(n.Endpoints()) != 0 {
 						return errors.New(n.Name + " keeps the endpoint of a deleted pod")
 					}
@@ -97,7 +98,7 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 
 func awaitAdoption(t *testing.T, n *lab.Node, veths int) {
 	t.Helper()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if e := n.Endpoints(); len(e) != 1 || !e[0].Adopted || len(e[0].Interfaces) != veths {
 			return fmt.Errorf("endpoints = %+v, want one adopted, with %d veths", e, veths)
 		}
@@ -128,7 +129,7 @@ func services(t *testing.T, client *lab.Pod, pods ...*lab.Pod) (want []lab.Expec
 		}
 		want = append(want, expect(client, pod, both(7000)...).Via(90, frontends...))
 	}
-	must(t, client.Node.Do(func() error { return proxy.Sync(proxy.NFTables, all) }))
+	must.NoError(t, client.Node.Do(func() error { return proxy.Sync(proxy.NFTables, all) }))
 	return want
 }
 
@@ -165,7 +166,7 @@ func TestResultOfEachPrimaryPassesUnchanged(t *testing.T) {
 			install(t, node)
 
 			var got types.Result
-			must(t, node.CNI(func(cni *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
+			must.NoError(t, node.CNI(func(cni *libcni.CNIConfig, list *libcni.NetworkConfigList) error {
 				latch, err := libcni.InjectConf(list.Plugins[len(list.Plugins)-1], map[string]any{"prevResult": pod.Result})
 				if err != nil {
 					return err

@@ -18,6 +18,7 @@ import (
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // runtime starts pods from a node's folders as CRI-O does: with the first
@@ -31,9 +32,9 @@ type runtime struct {
 func newRuntime(t *testing.T, l *lab.Lab, name string) (r runtime, file string, text []byte) {
 	t.Helper()
 	n := l.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true})
-	must(t, errors.Join(os.Mkdir(n.Dir+"/net.d", 0o755), os.Mkdir(n.Dir+"/bin", 0o755)))
+	must.NoError(t, errors.Join(os.Mkdir(n.Dir+"/net.d", 0o755), os.Mkdir(n.Dir+"/bin", 0o755)))
 	for _, plugin := range []string{"ptp", "host-local"} {
-		must(t, os.Symlink(filepath.Join(lab.BinDir(), plugin), filepath.Join(n.Dir, "bin", plugin)))
+		must.NoError(t, os.Symlink(filepath.Join(lab.BinDir(), plugin), filepath.Join(n.Dir, "bin", plugin)))
 	}
 	text, err := n.Conflist()
 	if filepath.Ext(name) == ".conf" {
@@ -42,21 +43,21 @@ func newRuntime(t *testing.T, l *lab.Lab, name string) (r runtime, file string, 
 		text, err = json.Marshal(conf)
 	}
 	file = filepath.Join(n.Dir, "net.d", name)
-	must(t, errors.Join(err, os.WriteFile(file, text, 0o644)))
+	must.NoError(t, errors.Join(err, os.WriteFile(file, text, 0o644)))
 	return runtime{n, libcni.NewCNIConfigWithCacheDir([]string{n.Dir + "/bin"}, n.Dir+"/cache", nil)}, file, text
 }
 
 func (r runtime) start(t *testing.T, name, role string) *lab.Pod {
 	t.Helper()
 	list, err := libcni.LoadNetworkConf(r.Dir+"/net.d", lab.NetworkName)
-	must(t, err)
+	must.NoError(t, err)
 	pod := r.NewPod(lab.PodSpec{Name: name, Labels: lab.Labels{"role": role}})
-	must(t, r.Do(func() (err error) {
+	must.NoError(t, r.Do(func() (err error) {
 		pod.Result, err = r.cni.AddNetworkList(context.Background(), list, pod.Runtime)
 		return err
 	}))
 	result, err := types100.GetResult(pod.Result)
-	must(t, err)
+	must.NoError(t, err)
 	for _, ip := range result.IPs {
 		pod.Addrs = append(pod.Addrs, netip.MustParseAddr(ip.Address.IP.String()))
 	}
@@ -84,7 +85,7 @@ func (r runtime) remove(t *testing.T) {
 func names(t *testing.T, dir string) string {
 	t.Helper()
 	entries, err := os.ReadDir(dir)
-	must(t, err)
+	must.NoError(t, err)
 	var all []string
 	for _, e := range entries {
 		all = append(all, e.Name())
@@ -107,7 +108,7 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 			// The plugin runs twice for these, from the list and from the drop-in.
 			client, server := r.start(t, "client", "client"), r.start(t, "server", "server")
 			// This one meets a clean conflist, with no installer to repair it.
-			must(t, os.WriteFile(file, text, 0o644))
+			must.NoError(t, os.WriteFile(file, text, 0o644))
 			stranger := r.start(t, "stranger", "server")
 			lab.Expect(t, lab.Allow(client, server, both(7000)...), lab.Deny(server, stranger, both(7000)...))
 			if e := r.Endpoints(); len(e) != 3 || e[0].Adopted || e[1].Adopted || e[2].Adopted {
@@ -118,9 +119,9 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 			held := lab.Hold(t, client, server, lab.IPv4, lab.TCP(7000))
 			r.Kill()
 			r.remove(t)
-			must(t, held.Alive())
+			must.NoError(t, held.Alive())
 			lab.Expect(t, lab.Allow(server, stranger, both(7000)...))
-			must(t, errors.Join(r.stop(client), r.stop(server), r.stop(stranger), r.stop(r.start(t, "late", "none"))))
+			must.NoError(t, errors.Join(r.stop(client), r.stop(server), r.stop(stranger), r.stop(r.start(t, "late", "none"))))
 
 			if now, err := os.ReadFile(file); err != nil || string(now) != string(text) {
 				t.Errorf("the configuration is %s (error %v), want %s", now, err, text)
@@ -153,21 +154,21 @@ func TestFirstInstallWaitsForTheDaemonAndLaterOnesDoNot(t *testing.T) {
 	}
 
 	keeper := keep()
-	lab.Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if !strings.Contains(keeper.Log(), "waiting for latchd") {
 			return fmt.Errorf("log: %s", keeper.Log())
 		}
 		return nil
 	})
-	must(t, r.stop(r.start(t, "early", "none")))
+	must.NoError(t, r.stop(r.start(t, "early", "none")))
 	r.Start()
-	lab.Eventually(t, chained)
+	must.Eventually(t, chained)
 
 	// Neither stopping unchains, and after a reboot pods wait for the daemon.
-	must(t, keeper.End(syscall.SIGTERM))
+	must.NoError(t, keeper.End(syscall.SIGTERM))
 	r.Stop()
-	must(t, chained())
-	must(t, os.WriteFile(file, text, 0o644))
+	must.NoError(t, chained())
+	must.NoError(t, os.WriteFile(file, text, 0o644))
 	keep()
-	lab.Eventually(t, chained)
+	must.Eventually(t, chained)
 }

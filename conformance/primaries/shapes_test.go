@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const (
@@ -24,13 +25,6 @@ const (
 )
 
 func TestMain(m *testing.M) { lab.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // shape is how a primary sets up nodes.
 type shape struct {
@@ -111,8 +105,8 @@ func (s shape) addPod(t *testing.T, n *lab.Node, name, role string) *lab.Pod {
 			"ingressRate": 1e9, "ingressBurst": 1e8, "egressRate": 1e9, "egressBurst": 1e8,
 		}}
 	}
-	must(t, pod.Add())
-	must(t, pod.Publish())
+	must.NoError(t, pod.Add())
+	must.NoError(t, pod.Publish())
 	return pod
 }
 
@@ -125,9 +119,9 @@ func overlay(t *testing.T, l *lab.Lab, n, peer *lab.Node) {
 		f, far := lab.FamilyOf(cidr.Addr()), peer.PodCIDRs[i]
 		device := &netlink.Vxlan{LinkAttrs: netlink.NewLinkAttrs(), VxlanId: 1 + i, Port: 8472, SrcAddr: n.Addr(f).AsSlice()}
 		device.Name, device.HardwareAddr, device.MTU = fmt.Sprintf("flannel.%d", 1+i), mac(n), 1430
-		must(t, n.Do(func() error { return errors.Join(netlink.LinkAdd(device), netlink.LinkSetUp(device)) }))
-		must(t, n.AddAddr(device.Name, netip.PrefixFrom(cidr.Addr(), cidr.Addr().BitLen())))
-		must(t, n.Do(func() error {
+		must.NoError(t, n.Do(func() error { return errors.Join(netlink.LinkAdd(device), netlink.LinkSetUp(device)) }))
+		must.NoError(t, n.AddAddr(device.Name, netip.PrefixFrom(cidr.Addr(), cidr.Addr().BitLen())))
+		must.NoError(t, n.Do(func() error {
 			next := netlink.Neigh{LinkIndex: device.Index, State: netlink.NUD_PERMANENT, IP: far.Addr().AsSlice(), HardwareAddr: mac(peer)}
 			tunnel := next
 			tunnel.Family, tunnel.Flags, tunnel.IP = unix.AF_BRIDGE, netlink.NTF_SELF, peer.Addr(f).AsSlice()
@@ -136,7 +130,7 @@ func overlay(t *testing.T, l *lab.Lab, n, peer *lab.Node) {
 			}))
 		}))
 		// The router forgets the pods, so only the tunnel can carry their packets.
-		must(t, l.Router.Do(func() error { return netlink.RouteDel(&netlink.Route{Dst: lab.IPNet(cidr)}) }))
+		must.NoError(t, l.Router.Do(func() error { return netlink.RouteDel(&netlink.Route{Dst: lab.IPNet(cidr)}) }))
 	}
 	masquerade(t, n, "10.244.0.0/16", "fd00:244::/32")
 }
@@ -175,11 +169,11 @@ func install(t *testing.T, n *lab.Node) {
 	n.Start()
 	file := n.Dir + "/net.d/10-primary.conflist"
 	text, err := n.Conflist()
-	must(t, errors.Join(err, os.MkdirAll(filepath.Dir(file), 0o755), os.WriteFile(file, text, 0o644)))
+	must.NoError(t, errors.Join(err, os.MkdirAll(filepath.Dir(file), 0o755), os.WriteFile(file, text, 0o644)))
 	runInstaller(t, n, "once", "--plugin", lab.Build(t, lab.Latch))
 
 	var chained struct{ Plugins []lab.Plugin }
 	text, err = os.ReadFile(file)
-	must(t, errors.Join(err, json.Unmarshal(text, &chained)))
+	must.NoError(t, errors.Join(err, json.Unmarshal(text, &chained)))
 	n.Chain = chained.Plugins
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var arches = flag.String("arches", runtime.GOARCH, "the architectures to build, this machine's among them")
@@ -37,7 +38,7 @@ spec:
 func build(t *testing.T, folder, umask, timeZone string) string {
 	t.Helper()
 	source, err := filepath.Abs(checkout)
-	must(t, err)
+	must.NoError(t, err)
 	dir := filepath.Join(t.TempDir(), folder)
 	run(t, "", "sh", "-ec", `umask $1; export TZ=$2; git clone --quiet --depth 1 "$3" "$4"; make -C "$4" dist ARCHES="$5"`,
 		"sh", umask, timeZone, "file://"+source, dir, *arches)
@@ -50,7 +51,7 @@ func TestDist(t *testing.T) {
 	t.Setenv("GOFLAGS", strings.ReplaceAll(goflags, "-trimpath", ""))
 	dist := build(t, "latch", "022", "UTC")
 	var chart struct{ Version, AppVersion string }
-	must(t, yaml.Unmarshal([]byte(read(t, dist+"/../install/chart/Chart.yaml")), &chart))
+	must.NoError(t, yaml.Unmarshal([]byte(read(t, dist+"/../install/chart/Chart.yaml")), &chart))
 	name := "latch-" + chart.AppVersion
 	version := chart.AppVersion + "+" + run(t, checkout, "git", "rev-parse", "HEAD")[:12]
 
@@ -75,7 +76,7 @@ func TestDist(t *testing.T) {
 
 	t.Run("Helm takes the chart", func(t *testing.T) {
 		helm, err := controlplane.Tool("helm")
-		must(t, err)
+		must.NoError(t, err)
 		out := run(t, dist, helm, "template", "latch", name+".tgz", "--kube-version=1.30.0", "--set=clusterNetworkPolicy.installCRD=true")
 		for _, want := range []string{"kind: CustomResourceDefinition", "localhost/latch:" + chart.AppVersion} {
 			if !strings.Contains(out, want) {
@@ -91,7 +92,7 @@ func TestDist(t *testing.T) {
 
 	elsewhere := t.TempDir()
 	run(t, elsewhere, "tar", "--extract", "--file", fmt.Sprintf("%s/%s-linux-%s.tar.gz", dist, name, runtime.GOARCH))
-	must(t, os.RemoveAll(filepath.Dir(dist)))
+	must.NoError(t, os.RemoveAll(filepath.Dir(dist)))
 	bin := filepath.Join(elsewhere, name)
 
 	t.Run("every program knows its version", func(t *testing.T) {
@@ -110,7 +111,7 @@ func TestDist(t *testing.T) {
 		t.Setenv("GOFLAGS", goflags)
 		lab.Build(t, lab.ReferencePlugins...)
 		for _, plugin := range lab.ReferencePlugins {
-			must(t, os.Symlink(filepath.Join(lab.BinDir(), filepath.Base(plugin)), filepath.Join(bin, filepath.Base(plugin))))
+			must.NoError(t, os.Symlink(filepath.Join(lab.BinDir(), filepath.Base(plugin)), filepath.Join(bin, filepath.Base(plugin))))
 		}
 		t.Setenv("LATCH_BIN_DIR", bin)
 		t.Chdir(elsewhere)

@@ -14,13 +14,15 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // holdsLicences compares a folder of licences with what the programs in bin say that they link.
 func holdsLicences(t *testing.T, bin, licences string) {
 	for _, program := range programs {
 		info, err := buildinfo.ReadFile(filepath.Join(bin, program))
-		must(t, err)
+		must.NoError(t, err)
 		for _, module := range append(info.Deps, &info.Main) {
 			if found, _ := filepath.Glob(filepath.Join(licences, module.Path, "LICENSE*")); found == nil {
 				t.Errorf("%s links %s, whose licence is missing", program, module.Path)
@@ -46,20 +48,20 @@ func unpackImage(t *testing.T, archive string) string {
 	blobs, root := t.TempDir(), t.TempDir()
 	run(t, blobs, "tar", "--extract", "--file", archive)
 	outer, err := layout.ImageIndexFromPath(blobs)
-	must(t, err)
+	must.NoError(t, err)
 	manifest, err := outer.IndexManifest()
-	must(t, err)
+	must.NoError(t, err)
 	index, err := outer.ImageIndex(manifest.Manifests[0].Digest)
-	must(t, err)
+	must.NoError(t, err)
 	manifest, err = index.IndexManifest()
-	must(t, err)
+	must.NoError(t, err)
 	for _, entry := range manifest.Manifests {
 		if entry.Platform.Architecture == runtime.GOARCH {
 			image, err := index.Image(entry.Digest)
-			must(t, err)
+			must.NoError(t, err)
 			files, err := io.ReadAll(mutate.Extract(image))
-			must(t, err)
-			must(t, os.WriteFile(blobs+"/root.tar", files, 0o600))
+			must.NoError(t, err)
+			must.NoError(t, os.WriteFile(blobs+"/root.tar", files, 0o600))
 		}
 	}
 	run(t, root, "tar", "--extract", "--file", blobs+"/root.tar")
@@ -76,17 +78,17 @@ func TestALinkedModuleWithoutALicenceFailsTheBuild(t *testing.T) {
 		"bare/license.go": "package bare\n",
 		"bare/NOTICE":     "Not a licence.",
 	} {
-		must(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, file)), 0o755))
-		must(t, os.WriteFile(filepath.Join(dir, file), []byte(text), 0o644))
+		must.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, file)), 0o755))
+		must.NoError(t, os.WriteFile(filepath.Join(dir, file), []byte(text), 0o644))
 	}
 	script, err := filepath.Abs(checkout + "/install/licenses.sh")
-	must(t, err)
+	must.NoError(t, err)
 	cmd := exec.Command(script, "out", ".")
 	cmd.Dir = dir
 	if out, err := cmd.CombinedOutput(); err == nil || !strings.Contains(string(out), "example.com/bare is linked, but has no licence file") {
 		t.Errorf("got %v: %s", err, out)
 	}
-	must(t, os.WriteFile(dir+"/bare/COPYING", []byte("Theirs."), 0o644))
+	must.NoError(t, os.WriteFile(dir+"/bare/COPYING", []byte("Theirs."), 0o644))
 	run(t, dir, script, "out", ".")
 	if got := read(t, dir+"/out/example.com/bare/COPYING"); got != "Theirs." {
 		t.Errorf("its licence reads %q", got)

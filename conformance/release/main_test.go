@@ -10,18 +10,12 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const checkout = "../.."
 
 func TestMain(m *testing.M) { lab.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // run returns what a program prints in dir.
 func run(t *testing.T, dir, program string, args ...string) string {
@@ -38,6 +32,6 @@ func run(t *testing.T, dir, program string, args ...string) string {
 func read(t *testing.T, file string) string {
 	t.Helper()
 	text, err := os.ReadFile(file)
-	must(t, err)
+	must.NoError(t, err)
 	return string(text)
 }

@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const namesFile = "testdata/names.txt"
@@ -21,7 +23,7 @@ var promise = flag.Bool("promise", false, "add the new names to "+namesFile)
 func keepsNames(t *testing.T, bin string) {
 	names := slices.Concat(commandNames(t, bin, "latchd"), commandNames(t, bin, "latchctl"), commandNames(t, bin, "latch-install"))
 	var values schema
-	must(t, yaml.Unmarshal([]byte(read(t, checkout+"/install/chart/values.schema.json")), &values))
+	must.NoError(t, yaml.Unmarshal([]byte(read(t, checkout+"/install/chart/values.schema.json")), &values))
 	names = append(names, values.names("value ")...)
 	// The admin suite holds this page to what the daemon exports.
 	for _, metric := range matches("`(latch_\\w+)`", read(t, checkout+"/docs/monitoring.md")) {
@@ -35,7 +37,7 @@ func keepsNames(t *testing.T, bin string) {
 	}
 	if *promise && !t.Failed() {
 		slices.Sort(names)
-		must(t, os.WriteFile(namesFile, []byte(strings.Join(slices.Compact(names), "\n")+"\n"), 0o644))
+		must.NoError(t, os.WriteFile(namesFile, []byte(strings.Join(slices.Compact(names), "\n")+"\n"), 0o644))
 	}
 }
 

@@ -11,20 +11,21 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A baseline that had lost a file would let any change to it pass.
 func TestARenumberedFieldStopsMakeGenerate(t *testing.T) {
 	buf, err := controlplane.Tool("buf")
-	must(t, err)
+	must.NoError(t, err)
 	t.Setenv("PATH", filepath.Dir(buf)+":"+os.Getenv("PATH"))
 	dir := t.TempDir()
 	run(t, checkout, "cp", "--recursive", "api", "buf.yaml", "Makefile", dir)
 	protos, err := filepath.Glob(dir + "/api/*/*/*.proto")
-	must(t, err)
+	must.NoError(t, err)
 	for _, proto := range protos {
 		text := regexp.MustCompile(`(?m)^(  \w+ \w+) = 1;`).ReplaceAllString(read(t, proto), "$1 = 999;")
-		must(t, os.WriteFile(proto, []byte(text), 0o644))
+		must.NoError(t, os.WriteFile(proto, []byte(text), 0o644))
 	}
 
 	generate := func() []byte {
@@ -39,7 +40,7 @@ func TestARenumberedFieldStopsMakeGenerate(t *testing.T) {
 	run(t, dir, buf, "build", "--output", "api/baseline.binpb")
 	generate()
 
-	must(t, os.WriteFile(dir+"/api/baseline.binpb", []byte(baseline), 0o644))
+	must.NoError(t, os.WriteFile(dir+"/api/baseline.binpb", []byte(baseline), 0o644))
 	run(t, dir, "sh", "-c", "rm api/baseline-*.binpb")
 	out := generate()
 	for _, proto := range protos {

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // inSlice picks one case in twelve, other ones for each mode, and those that
@@ -29,9 +30,9 @@ func TestCyclonus(t *testing.T) {
 	resources, err := probe.NewDefaultResources(cluster, namespaces, []string{"a", "b", "c"}, []int{80, 81},
 		[]corev1.Protocol{corev1.ProtocolTCP, corev1.ProtocolUDP, corev1.ProtocolSCTP},
 		nil, int(clusterlab.Patience.Seconds()), false, "")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	ipBlockPod, err := resources.GetPod("z", "c")
-	clusterlab.Must(t, err)
+	must.NoError(t, err)
 	interpreter := connectivity.NewInterpreter(cluster, resources, &connectivity.InterpreterConfig{
 		ResetClusterBeforeTestCase:       true,
 		VerifyClusterStateBeforeTestCase: true,
@@ -74,7 +75,7 @@ type cellCount struct {
 // between a pod and itself, against the NetworkPolicy API, so it is told to
 // ignore those cells, and they must all be allowed instead.
 func (c *cellCount) check(t *testing.T, result *connectivity.Result) {
-	clusterlab.Must(t, result.Err)
+	must.NoError(t, result.Err)
 	if !result.Passed(true) {
 		t.Errorf("cyclonus failed %q", result.TestCase.Description)
 		(&connectivity.Printer{IgnoreLoopback: true}).PrintTestCaseResult(result)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // probeTimeout is what cyclonus's own batch worker waits.
@@ -48,7 +49,7 @@ func newCyclonusCluster(t *testing.T, cluster *clusterlab.Cluster) *cyclonusClus
 	}
 	// cyclonus would take over namespaces that it finds, and delete their policies.
 	for _, name := range []string{"x", "y", "z"} {
-		clusterlab.Must(t, c.awaitNoNamespace(name))
+		must.NoError(t, c.awaitNoNamespace(name))
 	}
 	t.Cleanup(func() {
 		for name := range c.namespaces {
@@ -65,7 +66,7 @@ func (c *cyclonusCluster) awaitNoNamespace(name string) error {
 	if namespace, err := c.GetNamespace(name); err == nil && namespace.DeletionTimestamp == nil {
 		return fmt.Errorf("cyclonus needs the namespace %q for itself, but it exists", name)
 	}
-	return clusterlab.Poll(func() error {
+	return must.Poll(clusterlab.Patience, func() error {
 		if _, err := c.GetNamespace(name); !apierrors.IsNotFound(err) {
 			return errors.Join(fmt.Errorf("namespace %q is not gone", name), err)
 		}
@@ -99,7 +100,7 @@ func (c *cyclonusCluster) CreatePod(pod *corev1.Pod) (created *corev1.Pod, err e
 	c.mu.Lock()
 	delete(c.agents, pod.Namespace+"/"+pod.Name)
 	c.mu.Unlock()
-	err = clusterlab.Poll(func() (err error) {
+	err = must.Poll(clusterlab.Patience, func() (err error) {
 		created, err = c.Kubernetes.CreatePod(pod)
 		return err
 	})
@@ -109,7 +110,7 @@ func (c *cyclonusCluster) CreatePod(pod *corev1.Pod) (created *corev1.Pod, err e
 // GetPod waits for a pod that exists to be ready. cyclonus would sleep for
 // five seconds at a time, and probe before the pod is in its Service.
 func (c *cyclonusCluster) GetPod(namespace, name string) (pod *corev1.Pod, err error) {
-	if waitErr := clusterlab.Poll(func() error {
+	if waitErr := must.Poll(clusterlab.Patience, func() error {
 		if pod, err = c.Kubernetes.GetPod(namespace, name); err == nil && !clusterlab.IsReady(pod) {
 			return fmt.Errorf("pod %s/%s is not ready", namespace, name)
 		}

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var (
@@ -36,7 +37,7 @@ func newTally(t *testing.T) *tally {
 	if *progress != "" {
 		text, err := os.ReadFile(*progress)
 		if !errors.Is(err, fs.ErrNotExist) {
-			clusterlab.Must(t, err)
+			must.NoError(t, err)
 		}
 		s.done = strings.Split(string(text), "\n")
 	}
@@ -66,9 +67,9 @@ func (s *tally) run(name string, test func(t *testing.T)) {
 		s.passed++
 		if *progress != "" {
 			file, err := os.OpenFile(*progress, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
-			clusterlab.Must(s.t, err)
+			must.NoError(s.t, err)
 			_, err = fmt.Fprintln(file, key)
-			clusterlab.Must(s.t, errors.Join(err, file.Close()))
+			must.NoError(s.t, errors.Join(err, file.Close()))
 		}
 	}
 }

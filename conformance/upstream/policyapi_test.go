@@ -14,6 +14,7 @@ import (
 	"sigs.k8s.io/network-policy-api/conformance/utils/suite"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 var policyAPISlice = []string{"CNPAdminTierIntegration", "CNPAdminTierEgressNodePeers", "CNPBaselineTierIngressNamedPort"}
@@ -26,8 +27,8 @@ func TestNetworkPolicyAPI(t *testing.T) {
 	c := clusterlab.Connect(t)
 	log.SetLogger(logr.Discard())
 	objects, err := client.New(c.Config, client.Options{})
-	clusterlab.Must(t, err)
-	clusterlab.Must(t, v1beta1.Install(objects.Scheme()))
+	must.NoError(t, err)
+	must.NoError(t, v1beta1.Install(objects.Scheme()))
 
 	conformance := suite.New(suite.Options{
 		Client:                     objects,

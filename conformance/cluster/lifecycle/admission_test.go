@@ -15,6 +15,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // asDaemon returns a client of Latch's service account, bound to a pod or to nothing.
@@ -22,11 +23,11 @@ func (c *cluster) asDaemon(t *testing.T, bound *authenticationv1.BoundObjectRefe
 	t.Helper()
 	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{BoundObjectRef: bound}}
 	token, err := c.Client.CoreV1().ServiceAccounts(clusterlab.ReleaseNamespace).CreateToken(t.Context(), "latch", request, metav1.CreateOptions{})
-	must(t, err)
+	must.NoError(t, err)
 	config := rest.AnonymousClientConfig(c.Config)
 	config.BearerToken = token.Status.Token
 	client, err := kubernetes.NewForConfig(config)
-	must(t, err)
+	must.NoError(t, err)
 	return client.CoreV1().RESTClient()
 }
 
@@ -70,7 +71,7 @@ func (r *release) admission(t *testing.T) {
 
 	// A provisioner may put the taint back, on a node that has no other.
 	r.kubectl(t, "taint", "node", r.nodes[1].Name, "other-", "latch/not-ready:NoSchedule")
-	eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		if taints := r.kubectl(t, "get", "node", r.nodes[1].Name, "-o", "jsonpath={.spec.taints}"); taints != "" {
 			return fmt.Errorf("taints = %s", taints)
 		}

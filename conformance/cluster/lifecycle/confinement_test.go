@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // confinement asks the node's kernel what the running containers may do.
@@ -19,9 +21,9 @@ func (r *release) confinement(t *testing.T) {
 		"installer": 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_LEASE,
 	} {
 		id, err := n.container(name)
-		must(t, err)
+		must.NoError(t, err)
 		tasks, err := n.ctr("tasks", "list")
-		must(t, err)
+		must.NoError(t, err)
 		_, task, _ := strings.Cut(tasks, id)
 		process := "/proc/" + strings.Fields(task)[0]
 

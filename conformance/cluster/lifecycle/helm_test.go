@@ -18,6 +18,7 @@ import (
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // release is a cluster with a client, a server and a stranger on each node.
@@ -92,13 +93,13 @@ func (c *cluster) create(t *testing.T, spec clusterlab.PodSpec, edit func(*corev
 	pod := c.ns.Object(spec)
 	edit(&pod.Spec)
 	_, err := c.Client.CoreV1().Pods(c.ns.Name).Create(t.Context(), pod, metav1.CreateOptions{})
-	must(t, err)
+	must.NoError(t, err)
 }
 
 // awaitCondition waits until a pod's condition is false for the reason.
 func (c *cluster) awaitCondition(t *testing.T, name string, kind corev1.PodConditionType, reason string) {
 	t.Helper()
-	eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		pod, err := c.Client.CoreV1().Pods(c.ns.Name).Get(t.Context(), name, metav1.GetOptions{})
 		if err != nil || slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
 			return c.Type == kind && c.Reason == reason
@@ -124,7 +125,7 @@ func (r *release) install(t *testing.T) {
 	r.awaitCondition(t, "waiting", corev1.PodScheduled, corev1.PodReasonUnschedulable)
 	awaitOpen(t, r.strangers[0], r.servers[1])
 
-	must(t, r.lab.InstallChart(firstTag))
+	must.NoError(t, r.lab.InstallChart(firstTag))
 	r.awaitGuarded(t)
 	if !r.nodes[0].adopted(t, r.ns.WaitForPod("early")) {
 		t.Error("a pod from before the install is not reported as adopted")
@@ -148,8 +149,8 @@ func (r *release) rewrites(t *testing.T) {
 	renamed := func(text string) error { return errors.Join(write(file+".new", text), os.Rename(file+".new", file)) }
 	inPlace := func(text string) error { return write(file, text) }
 	recreated := func(text string) error {
-		must(t, os.Remove(file))
-		eventually(t, func() error {
+		must.NoError(t, os.Remove(file))
+		must.Within(t, clusterlab.Patience, func() error {
 			if log := r.kubectl(t, "logs", "-c", "installer", r.daemonPod(t, n).Name); !strings.Contains(log, "waiting for the primary") {
 				return fmt.Errorf("the installer does not say that it waits: %s", log)
 			}
@@ -159,8 +160,8 @@ func (r *release) rewrites(t *testing.T) {
 	}
 	replace := func(rewrite func(string) error, setting string) {
 		edit := strings.NewReplacer(`"ipam"`, setting+`"ipam"`)
-		must(t, rewrite(edit.Replace(clean)))
-		eventually(t, func() error {
+		must.NoError(t, rewrite(edit.Replace(clean)))
+		must.Within(t, clusterlab.Patience, func() error {
 			if got := n.conflist(t); got != edit.Replace(chained) {
 				return fmt.Errorf("the conflist is %s", got)
 			}
@@ -186,7 +187,7 @@ func (r *release) upgrade(t *testing.T) {
 	for _, n := range r.nodes {
 		file := n.path(t, clusterlab.ConflistPath)
 		first, err := os.Stat(file)
-		must(t, err)
+		must.NoError(t, err)
 		forbidden.repeat("the conflist of "+n.Name, beat, func() error {
 			now, err := os.Stat(file)
 			if err == nil && !now.ModTime().Equal(first.ModTime()) {
@@ -205,8 +206,8 @@ func (r *release) upgrade(t *testing.T) {
 
 	// This release reaches the API server at its own address, not through kube-proxy, and is privileged.
 	host, port, err := net.SplitHostPort(strings.TrimPrefix(r.Config.Host, "https://"))
-	must(t, err)
-	must(t, r.lab.InstallChart(secondTag, "--set", "apiServer.host="+host+",apiServer.port="+port+",latchd.timeouts.halfClosed=2h,security.privileged=true"))
+	must.NoError(t, err)
+	must.NoError(t, r.lab.InstallChart(secondTag, "--set", "apiServer.host="+host+",apiServer.port="+port+",latchd.timeouts.halfClosed=2h,security.privileged=true"))
 	expectImage(secondTag)
 	r.helm(t, "rollback", clusterlab.Release)
 	r.awaitRollout(t)
@@ -227,14 +228,14 @@ func (r *release) breakGlass(t *testing.T) {
 func (r *release) expectOpenAtOnce(t *testing.T) {
 	t.Helper()
 	for i := range 2 {
-		must(t, ask(r.strangers[0], r.servers[0].Port(echoPort)[i], lossLimit))
-		must(t, guarded(r.servers[1].Port(echoPort)[i], r.clients[1], r.strangers[1]))
+		must.NoError(t, ask(r.strangers[0], r.servers[0].Port(echoPort)[i], lossLimit))
+		must.NoError(t, guarded(r.servers[1].Port(echoPort)[i], r.clients[1], r.strangers[1]))
 	}
 }
 
 func (r *release) outage(t *testing.T) {
 	n, forbidden, start := r.nodes[0], r.forbidden(t), time.Now()
-	must(t, r.lab.StopAPIServer())
+	must.NoError(t, r.lab.StopAPIServer())
 	n.awaitStatus(t, "stale since the outage", func(s *adminv1.StatusResponse) bool {
 		since := s.GetSource().GetStaleSince()
 		return since != nil && since.AsTime().After(start.Add(-time.Minute)) && len(s.GetSource().GetProblems()) > 0
@@ -253,7 +254,7 @@ func (r *release) outage(t *testing.T) {
 	r.awaitGuarded(t)
 
 	forbidden = r.forbidden(t)
-	must(t, r.lab.StartAPIServer())
+	must.NoError(t, r.lab.StartAPIServer())
 	for _, n := range r.nodes {
 		n.awaitStatus(t, "ready and current", func(s *adminv1.StatusResponse) bool {
 			return s.GetReady() && s.GetSource().GetStaleSince() == nil
@@ -267,7 +268,7 @@ func (c *cluster) daemonPod(t *testing.T, n node) corev1.Pod {
 	pods, err := c.Client.CoreV1().Pods(clusterlab.ReleaseNamespace).List(t.Context(), metav1.ListOptions{
 		LabelSelector: "app.kubernetes.io/name=latch", FieldSelector: "spec.nodeName=" + n.Name,
 	})
-	must(t, err)
+	must.NoError(t, err)
 	if len(pods.Items) != 1 {
 		t.Fatalf("%s has %d daemon pods", n.Name, len(pods.Items))
 	}
@@ -290,7 +291,7 @@ func (c *cluster) expectRemoved(t *testing.T, before []string) {
 	c.ns.Pods(clusterlab.PodSpec{Name: "late-0", Node: c.nodes[0].Name}, clusterlab.PodSpec{Name: "late-1", Node: c.nodes[1].Name})
 	// These started with the plugin, or after it.
 	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, "--selector", "app notin (client,server,stranger)", "--timeout", clusterlab.Patience.String())
-	eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		kinds := "pods,daemonsets,jobs,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
 		for object := range strings.FieldsSeq(c.kubectl(t, "get", kinds, "-o", "name")) {
 			if strings.Contains(object, "/latch") {

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestMain(m *testing.M) { clusterlab.MainWithoutLatch(m) }
@@ -29,9 +30,7 @@ const (
 )
 
 var (
-	must       = clusterlab.Must
-	eventually = clusterlab.Eventually
-	echo       = []string{"echo", fmt.Sprint(echoPort)}
+	echo = []string{"echo", fmt.Sprint(echoPort)}
 
 	loadImages sync.Once
 	loadErr    error
@@ -54,7 +53,7 @@ func connect(t *testing.T) *cluster {
 		c.nodes = append(c.nodes, node{n})
 	}
 	loadImages.Do(func() { loadErr = c.lab.LoadLatch(firstTag, secondTag) })
-	must(t, loadErr)
+	must.NoError(t, loadErr)
 	c.ns.Policy("servers", `
 podSelector: {matchLabels: {app: server}}
 policyTypes: [Ingress, Egress]
@@ -79,14 +78,14 @@ func step(t *testing.T, name string, f func(*testing.T)) {
 func (c *cluster) kubectl(t *testing.T, args ...string) string {
 	t.Helper()
 	out, err := c.lab.Kubectl(append([]string{"--namespace", clusterlab.ReleaseNamespace}, args...)...)
-	must(t, err)
+	must.NoError(t, err)
 	return out
 }
 
 func (c *cluster) helm(t *testing.T, args ...string) {
 	t.Helper()
 	_, err := c.lab.Helm(append(args, "--namespace", clusterlab.ReleaseNamespace)...)
-	must(t, err)
+	must.NoError(t, err)
 }
 
 func (c *cluster) awaitRollout(t *testing.T) {
@@ -119,7 +118,7 @@ func exchange(conn net.Conn, wait time.Duration) error {
 func awaitOpen(t *testing.T, from, server *clusterlab.Pod) {
 	t.Helper()
 	for _, to := range server.Port(echoPort) {
-		eventually(t, func() error { return ask(from, to, silence) })
+		must.Within(t, clusterlab.Patience, func() error { return ask(from, to, silence) })
 	}
 }
 
@@ -128,7 +127,7 @@ func awaitOpen(t *testing.T, from, server *clusterlab.Pod) {
 func awaitGuarded(t *testing.T, server, client, stranger *clusterlab.Pod) {
 	t.Helper()
 	for _, to := range server.Port(echoPort) {
-		eventually(t, func() error { return guarded(to, client, stranger) })
+		must.Within(t, clusterlab.Patience, func() error { return guarded(to, client, stranger) })
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const (
@@ -41,8 +42,8 @@ func TestRenderedManifest(t *testing.T) {
 			t.Fatalf("without its pod, the node has the conflist %s", now)
 		}
 		// A runtime that reads drop-ins would start no pod before Latch.
-		must(t, os.RemoveAll(late.path(t, "/etc/cni/net.d/lab")))
-		must(t, errors.Join(late.Reboot(), prompt.Reboot()))
+		must.NoError(t, os.RemoveAll(late.path(t, "/etc/cni/net.d/lab")))
+		must.NoError(t, errors.Join(late.Reboot(), prompt.Reboot()))
 
 		pods := c.ns.Pods(
 			clusterlab.PodSpec{Name: "client", Node: late.Name}, clusterlab.PodSpec{Name: "stranger", Node: late.Name},
@@ -55,7 +56,7 @@ func TestRenderedManifest(t *testing.T) {
 		allowed.allowed(t, client, append(server.Port(echoPort), far.Port(echoPort)...)...)
 
 		// With the chain back and the run folder empty, a pod waits, and Latch's own does not.
-		must(t, os.WriteFile(late.path(t, clusterlab.ConflistPath), []byte(chained), 0o644))
+		must.NoError(t, os.WriteFile(late.path(t, clusterlab.ConflistPath), []byte(chained), 0o644))
 		c.create(t, clusterlab.PodSpec{Name: "patient", Node: late.Name}, func(*corev1.PodSpec) {})
 		c.kubectl(t, "label", "node", late.Name, "held-")
 		if late.adopted(t, c.ns.WaitForPod("patient")) {

@@ -17,6 +17,7 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // node is handled as by an operator who is logged in to it, without the API server.
@@ -25,21 +26,21 @@ type node struct{ *clusterlab.Node }
 func (n node) run(t *testing.T, argv ...string) string {
 	t.Helper()
 	out, err := n.Run(argv...)
-	must(t, err)
+	must.NoError(t, err)
 	return out
 }
 
 func (n node) path(t *testing.T, file string) string {
 	t.Helper()
 	path, err := n.Path(file)
-	must(t, err)
+	must.NoError(t, err)
 	return path
 }
 
 func (n node) conflist(t *testing.T) string {
 	t.Helper()
 	text, err := os.ReadFile(n.path(t, clusterlab.ConflistPath))
-	must(t, err)
+	must.NoError(t, err)
 	return string(text)
 }
 
@@ -61,7 +62,7 @@ func (n node) container(name string) (string, error) {
 
 func (n node) kill(t *testing.T, name string) (id string) {
 	t.Helper()
-	eventually(t, func() (err error) {
+	must.Within(t, clusterlab.Patience, func() (err error) {
 		if id, err = n.container(name); err == nil {
 			_, err = n.ctr("tasks", "kill", "--signal", "SIGKILL", id)
 		}
@@ -85,7 +86,7 @@ func (n node) latchctl(command string, into proto.Message) error {
 
 func (n node) awaitStatus(t *testing.T, what string, ok func(*adminv1.StatusResponse) bool) {
 	t.Helper()
-	eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		var status adminv1.StatusResponse
 		if err := n.latchctl("status", &status); err != nil || ok(&status) {
 			return err
@@ -97,7 +98,7 @@ func (n node) awaitStatus(t *testing.T, what string, ok func(*adminv1.StatusResp
 // adopted reports whether the daemon found the pod's sandbox by itself, rather than by ADD.
 func (n node) adopted(t *testing.T, pod *clusterlab.Pod) (adopted bool) {
 	t.Helper()
-	eventually(t, func() error {
+	must.Within(t, clusterlab.Patience, func() error {
 		var list adminv1.ListEndpointsResponse
 		err := n.latchctl("endpoints", &list)
 		for _, e := range list.GetEndpoints() {
@@ -118,7 +119,7 @@ func (n node) latchdFromImage(t *testing.T, subcommand string) {
 		"--mount", "type=bind,src=/run,dst=/run,options=rbind:rw",
 		"--mount", "type=bind,src=/sys/fs/bpf,dst=/sys/fs/bpf,options=rbind:rw",
 		clusterlab.ImageRepository+":"+firstTag, "latch-break-glass", "latchd", subcommand)
-	must(t, err)
+	must.NoError(t, err)
 }
 
 // footprint describes everything on a node that Latch may touch.
@@ -140,9 +141,9 @@ func (n node) links(t *testing.T) (ids []link.ID) {
 		if errors.Is(err, os.ErrNotExist) {
 			continue // its pod has just stopped
 		}
-		must(t, err)
+		must.NoError(t, err)
 		info, err := pinned.Info()
-		must(t, errors.Join(err, pinned.Close()))
+		must.NoError(t, errors.Join(err, pinned.Close()))
 		ids = append(ids, info.ID)
 	}
 	if len(ids) == 0 {
@@ -154,7 +155,7 @@ func (n node) links(t *testing.T) (ids []link.ID) {
 func awaitDetached(t *testing.T, ids []link.ID) {
 	t.Helper()
 	for _, id := range ids {
-		eventually(t, func() error {
+		must.Within(t, clusterlab.Patience, func() error {
 			found, err := link.NewFromID(id)
 			if errors.Is(err, os.ErrNotExist) {
 				return nil

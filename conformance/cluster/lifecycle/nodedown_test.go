@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const clusterPolicy = `
@@ -30,14 +31,14 @@ func TestUninstallWithANodeDown(t *testing.T) {
 
 	step(t, "the chart brings the CRD, and a bpffs to a node without", func(t *testing.T) {
 		up.run(t, "umount", "/sys/fs/bpf")
-		must(t, c.lab.InstallChart(firstTag, "--set", "clusterNetworkPolicy.installCRD=true,uninstall.timeout=1s"))
+		must.NoError(t, c.lab.InstallChart(firstTag, "--set", "clusterNetworkPolicy.installCRD=true,uninstall.timeout=1s"))
 		up.links(t)
 		_, err := c.Kubectl(clusterPolicy, "create", "-f", "-")
-		must(t, err)
+		must.NoError(t, err)
 	})
 
 	step(t, "uninstall fails, and bars a new install", func(t *testing.T) {
-		must(t, down.Stop())
+		must.NoError(t, down.Stop())
 		// Helm's own limit ends the wait if the last hook lands on the dead node.
 		_, err := c.lab.Helm("uninstall", clusterlab.Release, "--namespace", clusterlab.ReleaseNamespace, "--timeout", "10s")
 		if err == nil {
@@ -50,7 +51,7 @@ func TestUninstallWithANodeDown(t *testing.T) {
 	})
 
 	step(t, "the node is cleaned when it returns", func(t *testing.T) {
-		must(t, down.Start())
+		must.NoError(t, down.Start())
 		c.kubectl(t, "rollout", "status", "daemonset/latch-remove", "--timeout", clusterlab.Patience.String())
 		c.kubectl(t, "delete", "--ignore-not-found", "-f", removeManifest)
 		c.expectRemoved(t, before)

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const (
@@ -83,14 +84,14 @@ func (tr *traffic) check(t *testing.T) {
 		}
 		total += s.rounds.Load()
 	}
-	must(t, errors.Join(errs...))
+	must.NoError(t, errors.Join(errs...))
 	t.Logf("%d rounds so far in %d streams", total, len(tr.streams))
 }
 
 func hold(t *testing.T, from *clusterlab.Pod, network string, to netip.AddrPort) net.Conn {
 	t.Helper()
 	conn, err := from.Dial(net.Dialer{Timeout: lossLimit}, network, to)
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { conn.Close() })
 	return conn
 }
@@ -100,7 +101,7 @@ func hold(t *testing.T, from *clusterlab.Pod, network string, to netip.AddrPort)
 func (tr *traffic) allowed(t *testing.T, from *clusterlab.Pod, addresses ...netip.AddrPort) {
 	t.Helper()
 	for _, to := range addresses {
-		eventually(t, func() error { return ask(from, to, silence) })
+		must.Within(t, clusterlab.Patience, func() error { return ask(from, to, silence) })
 		for _, network := range []string{"tcp", "udp"} {
 			conn := hold(t, from, network, to)
 			tr.repeat(fmt.Sprintf("held %s from %s to %s", network, from.Name, to), beat, func() error { return exchange(conn, lossLimit) })

@@ -14,6 +14,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // envInside marks the copy of a test program that runs on the lab's network.
@@ -87,20 +89,20 @@ func Connect(t testing.TB) *Cluster {
 	var err error
 	if c.kubeconfig == "" {
 		c.lab, err = Open(os.Getenv(EnvLab))
-		Must(t, err)
+		must.NoError(t, err)
 		t.Cleanup(func() { _ = c.lab.Close() })
 		c.kubeconfig = c.lab.Kubeconfig()
 	} else if image := os.Getenv(EnvImage); image != "" {
 		c.Image = image
 	}
 	c.Config, err = clientcmd.BuildConfigFromFlags("", c.kubeconfig)
-	Must(t, err)
+	must.NoError(t, err)
 	c.Config.QPS, c.Config.Burst = 200, 400
 	c.Client, err = kubernetes.NewForConfig(c.Config)
-	Must(t, err)
+	must.NoError(t, err)
 
 	// A node that an earlier test rebooted may still be tainted.
-	Eventually(t, func() error {
+	must.Within(t, Patience, func() error {
 		nodes, err := c.Client.CoreV1().Nodes().List(t.Context(), metav1.ListOptions{})
 		if err != nil {
 			return err
@@ -137,7 +139,7 @@ func (c *Cluster) Lab(t testing.TB) *Lab {
 func (c *Cluster) Node(t testing.TB, name string) *Node {
 	t.Helper()
 	node, err := c.Lab(t).Node(name)
-	Must(t, err)
+	must.NoError(t, err)
 	return node
 }
 

@@ -15,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // runKeeper serves the lab until its standard input ends, then removes it.
@@ -166,7 +167,7 @@ func (k *keeper) awaitBoot(name string, pid int) error {
 		_, err := os.Stat(path)
 		return err == nil
 	}
-	err := Poll(func() error {
+	err := must.Poll(Patience, func() error {
 		if exists(root) && !exists(root+bootMark) {
 			return fmt.Errorf("%s has not booted", name)
 		}

@@ -22,6 +22,8 @@ import (
 	"syscall"
 
 	"github.com/containernetworking/plugins/pkg/ns"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // The environment variables that choose a cluster for the suites.
@@ -132,7 +134,7 @@ func (l *Lab) bringUp(ready io.Reader) (err error) {
 	if err := l.ImportImage(archive); err != nil {
 		return err
 	}
-	return Poll(func() error {
+	return must.Poll(Patience, func() error {
 		_, err := l.Kubectl("wait", "--for=condition=Ready", "--timeout="+Patience.String(), "node/"+nodeSpecs[0].Name, "node/"+nodeSpecs[1].Name)
 		return err
 	})

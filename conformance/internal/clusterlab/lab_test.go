@@ -13,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // roleOwner makes this program own a lab, print its folder and wait to be killed.
@@ -37,21 +39,21 @@ func TestMain(m *testing.M) {
 func TestLabSurvivesOutagesAndEndsWithItsOwner(t *testing.T) {
 	owner := &exec.Cmd{Path: "/proc/self/exe", Args: []string{roleOwner}, Stderr: os.Stderr}
 	_, err := owner.StdinPipe()
-	Must(t, err)
+	must.NoError(t, err)
 	stdout, err := owner.StdoutPipe()
-	Must(t, err)
-	Must(t, owner.Start())
+	must.NoError(t, err)
+	must.NoError(t, owner.Start())
 	defer kill(owner)
 	dir, err := bufio.NewReader(stdout).ReadString('\n')
-	Must(t, err)
+	must.NoError(t, err)
 	lab, err := Open(strings.TrimSpace(dir))
-	Must(t, err)
+	must.NoError(t, err)
 	defer lab.Close()
 	node := lab.Nodes()[1]
 
 	t.Run("no route out", func(t *testing.T) {
 		pid, err := lab.pid(node.Name)
-		Must(t, err)
+		must.NoError(t, err)
 		for _, outside := range []string{"203.0.113.7:9", "[2001:db8::7]:9"} {
 			// Connecting a UDP socket looks up a route and sends nothing.
 			err := inNetns(fmt.Sprintf("/proc/%d/ns/net", pid), func() error {
@@ -66,8 +68,8 @@ func TestLabSurvivesOutagesAndEndsWithItsOwner(t *testing.T) {
 
 	t.Run("reboot keeps the disk and loses /run", func(t *testing.T) {
 		_, err := node.Run("touch", "/opt/cni/bin/kept", "/run/lost")
-		Must(t, err)
-		Must(t, node.Reboot())
+		must.NoError(t, err)
+		must.NoError(t, node.Reboot())
 		if _, err := node.Run("test", "-e", "/opt/cni/bin/kept", "-a", "!", "-e", "/run/lost"); err != nil {
 			t.Error(err)
 		}
@@ -77,35 +79,35 @@ func TestLabSurvivesOutagesAndEndsWithItsOwner(t *testing.T) {
 	})
 
 	t.Run("API server stops and returns", func(t *testing.T) {
-		Must(t, lab.StopAPIServer())
+		must.NoError(t, lab.StopAPIServer())
 		if _, err := lab.Kubectl("get", "--raw", "/readyz"); err == nil {
 			t.Error("the stopped API server answers")
 		}
-		Must(t, lab.StartAPIServer())
+		must.NoError(t, lab.StartAPIServer())
 		_, err := lab.Kubectl("get", "node", node.Name)
-		Must(t, err)
+		must.NoError(t, err)
 	})
 
 	t.Run("a pod runs on the rebooted node", func(t *testing.T) {
-		Eventually(t, func() error {
+		must.Within(t, Patience, func() error {
 			_, err := lab.Kubectl("run", "pod", "--image", standinImage, "--overrides", fmt.Sprintf(`{"spec":{"nodeName":%q}}`, node.Name))
 			return err
 		})
 		_, err := lab.Kubectl("wait", "--for=condition=Ready", "pod/pod", "--timeout", Patience.String())
-		Must(t, err)
+		must.NoError(t, err)
 	})
 
 	t.Run("a killed owner leaves nothing", func(t *testing.T) {
 		remains := []string{lab.Dir()}
 		for _, name := range []string{"", "node-1", "node-2"} {
 			pid, err := lab.pid(name)
-			Must(t, err)
+			must.NoError(t, err)
 			cgroups, err := lab.dir.cgroups(name)
-			Must(t, err)
+			must.NoError(t, err)
 			remains = append(append(remains, cgroups...), fmt.Sprintf("/proc/%d/ns/net", pid))
 		}
 		kill(owner)
-		Eventually(t, func() error {
+		must.Within(t, Patience, func() error {
 			for _, path := range remains {
 				if _, err := os.Stat(path); err == nil {
 					return fmt.Errorf("%s is left", path)

@@ -11,6 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A Namespace holds one test's objects. Its methods end that test on an error.
@@ -28,13 +30,13 @@ func (c *Cluster) Namespace(t testing.TB) *Namespace {
 	created, err := namespaces.Create(t.Context(), &corev1.Namespace{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: "latch-test-"},
 	}, metav1.CreateOptions{})
-	Must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() {
 		if err := namespaces.Delete(context.Background(), created.Name, metav1.DeleteOptions{}); err != nil {
 			t.Error(err)
 		}
 	})
-	Eventually(t, func() error {
+	must.Within(t, Patience, func() error {
 		_, err := c.Client.CoreV1().ServiceAccounts(created.Name).Get(t.Context(), "default", metav1.GetOptions{})
 		return err
 	})
@@ -46,9 +48,9 @@ func (c *Cluster) Namespace(t testing.TB) *Namespace {
 func (n *Namespace) Policy(name, spec string) {
 	n.t.Helper()
 	policy := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Name: name}}
-	Must(n.t, yaml.UnmarshalStrict([]byte(spec), &policy.Spec))
+	must.NoError(n.t, yaml.UnmarshalStrict([]byte(spec), &policy.Spec))
 	_, err := n.cluster.Client.NetworkingV1().NetworkPolicies(n.Name).Create(n.t.Context(), policy, metav1.CreateOptions{})
-	Must(n.t, err)
+	must.NoError(n.t, err)
 }
 
 // Service creates a Service over the pods labelled app, for TCP and UDP, and
@@ -66,7 +68,7 @@ func (n *Namespace) Service(app string, port uint16, targetPort int) []netip.Add
 			},
 		},
 	}, metav1.CreateOptions{})
-	Must(n.t, err)
+	must.NoError(n.t, err)
 	var addresses []netip.AddrPort
 	for _, address := range service.Spec.ClusterIPs {
 		addresses = append(addresses, netip.AddrPortFrom(netip.MustParseAddr(address), port))
@@ -104,7 +106,7 @@ func (n *Namespace) Pods(specs ...PodSpec) []*Pod {
 	api := n.cluster.Client.CoreV1().Pods(n.Name)
 	for _, spec := range specs {
 		_, err := api.Create(n.t.Context(), n.Object(spec), metav1.CreateOptions{})
-		Must(n.t, err)
+		must.NoError(n.t, err)
 	}
 	var pods []*Pod
 	for _, spec := range specs {
@@ -117,7 +119,7 @@ func (n *Namespace) Pods(specs ...PodSpec) []*Pod {
 func (n *Namespace) WaitForPod(name string) *Pod {
 	n.t.Helper()
 	pod := &Pod{Name: name, namespace: n}
-	Eventually(n.t, func() error {
+	must.Within(n.t, Patience, func() error {
 		object, err := n.cluster.Client.CoreV1().Pods(n.Name).Get(n.t.Context(), name, metav1.GetOptions{})
 		if err != nil {
 			return err

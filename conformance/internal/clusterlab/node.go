@@ -13,6 +13,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/latch-policy/latch/internal/must"
 	"github.com/latch-policy/latch/internal/nldump"
 )
 
@@ -95,7 +96,7 @@ func (n *Node) SetProxyMode(mode ProxyMode) error {
 	if err := writeProxyConfig(n.lab.dir, n.Name, mode); err != nil {
 		return err
 	}
-	return Poll(func() error { return n.proxyRulesAre(mode) })
+	return must.Poll(Patience, func() error { return n.proxyRulesAre(mode) })
 }
 
 // ResetProxyMode returns kube-proxy to the mode that the node began with.

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 
 	"github.com/latch-policy/latch/conformance/internal/standin"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // A Pod is a running pod of the stand-in.
@@ -50,7 +51,7 @@ func (p *Pod) Agent() *Agent {
 func (p *Pod) Probe(probe standin.Probe) standin.Result {
 	p.namespace.t.Helper()
 	results, err := p.Agent().Probe([]standin.Probe{probe})
-	Must(p.namespace.t, err)
+	must.NoError(p.namespace.t, err)
 	return results[0]
 }
 
@@ -69,7 +70,7 @@ func (p *Pod) Log() string {
 	n := p.namespace
 	n.t.Helper()
 	log, err := n.cluster.Client.CoreV1().Pods(n.Name).GetLogs(p.Name, &corev1.PodLogOptions{}).DoRaw(n.t.Context())
-	Must(n.t, err)
+	must.NoError(n.t, err)
 	return string(log)
 }
 
@@ -77,7 +78,7 @@ func (p *Pod) Log() string {
 func (p *Pod) Delete() {
 	n := p.namespace
 	n.t.Helper()
-	Must(n.t, n.cluster.Client.CoreV1().Pods(n.Name).Delete(n.t.Context(), p.Name, metav1.DeleteOptions{}))
+	must.NoError(n.t, n.cluster.Client.CoreV1().Pods(n.Name).Delete(n.t.Context(), p.Name, metav1.DeleteOptions{}))
 }
 
 // An Agent sends probes from a pod, over one exec session.

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // The packages of the product's programs, for Build.
@@ -44,7 +46,7 @@ func BinDir() string {
 func Build(t T, pkgs ...string) string {
 	t.Helper()
 	file, err := built(pkgs...)
-	must(t, err)
+	must.NoError(t, err)
 	return file
 }
 

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // NetworkName is the name of every node's conflist.
@@ -46,7 +48,7 @@ func (n *Node) IPAM() Plugin {
 func (n *Node) LatchPlugin() Plugin {
 	n.lab.t.Helper()
 	Build(n.lab.t, Latch)
-	return Plugin{"type": "latch", "runDir": n.RunDir, "timeout": min(Patience(), 2*time.Minute).String()}
+	return Plugin{"type": "latch", "runDir": n.RunDir, "timeout": min(must.Patience(), 2*time.Minute).String()}
 }
 
 // Conflist returns the node's conflist as a file would hold it.

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Conn is a held TCP or UDP connection to a Server.
@@ -23,13 +25,13 @@ func Hold(t T, from, to Peer, f Family, port Port) *Conn {
 	t.Helper()
 	Serve(t, to, port)
 	conn, err := Probe{From: from, To: to.host().Addr(f), Port: port}.Hold()
-	must(t, err)
+	must.NoError(t, err)
 	return conn
 }
 
 // Hold opens the probe's connection, sees one echo, and keeps it until its host ends.
 func (p Probe) Hold() (*Conn, error) {
-	p.Wait = cmp.Or(p.Wait, Patience())
+	p.Wait = cmp.Or(p.Wait, must.Patience())
 	p.SourcePort = cmp.Or(p.SourcePort, freshPort())
 	conn, err := p.dial()
 	if err == nil {
@@ -141,7 +143,7 @@ func ExpectCut(t T, server Peer, conns ...*Conn) {
 	for _, conn := range conns {
 		local := netip.MustParseAddrPort(conn.LocalAddr().String())
 		witness, err := server.host().Witness(FamilyOf(local.Addr()), Port{Protocol: conn.LocalAddr().Network()})
-		must(t, err)
+		must.NoError(t, err)
 		if conn.Echo(Silence()) == nil || witness.Saw(local.Port()) {
 			t.Errorf("the %s connection from %s still reaches %s", conn.LocalAddr().Network(), local, server.host().Name)
 		}
@@ -150,7 +152,7 @@ func ExpectCut(t T, server Peer, conns ...*Conn) {
 }
 
 // Alive returns an error unless the connection still carries data both ways.
-func (c *Conn) Alive() error { return c.Echo(Patience()) }
+func (c *Conn) Alive() error { return c.Echo(must.Patience()) }
 
 // Retransmits returns how many segments a TCP connection has sent again, its SYN included.
 func (c *Conn) Retransmits() (int, error) {

@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Start runs latchd and returns once it is ready. Its flags are the lab's own,
@@ -29,7 +30,7 @@ func (n *Node) Start(flags ...string) {
 			_ = daemon.End(syscall.SIGQUIT) // its log then shows where it was stuck
 		}
 	}()
-	Eventually(t, func() error {
+	must.Eventually(t, func() error {
 		if n.Daemon.Exited() {
 			t.Fatalf("latchd on %s ended as it started: %v", n.Name, n.Daemon.err)
 		}

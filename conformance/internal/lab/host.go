@@ -14,6 +14,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Family is a version of IP.
@@ -62,7 +64,7 @@ func HostOf(p Peer) *Host { return p.host() }
 func (l *Lab) NewHost(name string) *Host {
 	l.t.Helper()
 	h, err := l.newHost(name, l.Dir)
-	must(l.t, err)
+	must.NoError(l.t, err)
 	return h
 }
 

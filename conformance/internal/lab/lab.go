@@ -25,9 +25,10 @@ package lab
 import (
 	"os"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // T is the part of testing.T that a lab needs. Run supplies one outside tests.
@@ -62,11 +63,11 @@ func New(t T) *Lab {
 		t.Fatalf("%v", errNotEntered)
 	}
 	dir, err := os.MkdirTemp(scratchDir, "")
-	must(t, err)
+	must.NoError(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	l := &Lab{Dir: dir, t: t, manifests: map[string]string{}}
 	l.Router = l.NewHost("router")
-	must(t, l.Router.forward())
+	must.NoError(t, l.Router.forward())
 	return l
 }
 
@@ -77,39 +78,5 @@ func (l *Lab) Nodes() []*Node {
 	return slices.Clone(l.nodes)
 }
 
-// Scale stretches a wait by $LATCH_SLOW.
-func Scale(d time.Duration) time.Duration {
-	if factor, err := strconv.ParseFloat(os.Getenv("LATCH_SLOW"), 64); err == nil && factor > 0 {
-		return time.Duration(float64(d) * factor)
-	}
-	return d
-}
-
-// Patience is how long to wait for something that should happen.
-func Patience() time.Duration { return Scale(30 * time.Second) }
-
 // Silence is how long to listen for something that should not.
-func Silence() time.Duration { return Scale(300 * time.Millisecond) }
-
-// Eventually calls check until it returns nil, and fails t if Patience runs out.
-func Eventually(t T, check func() error) {
-	t.Helper()
-	must(t, poll(check))
-}
-
-func poll(check func() error) error {
-	deadline := time.Now().Add(Patience())
-	for pause := 10 * time.Millisecond; ; pause = min(2*pause, 250*time.Millisecond) {
-		if err := check(); err == nil || time.Now().After(deadline) {
-			return err
-		}
-		time.Sleep(Scale(pause))
-	}
-}
-
-func must(t T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatalf("%v", err)
-	}
-}
+func Silence() time.Duration { return must.Scale(300 * time.Millisecond) }

@@ -11,6 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Labels are an object's labels.
@@ -50,14 +52,14 @@ func (l *Lab) Apply(file, text string) {
 // Remove takes a manifest from every node, and returns once that is in force.
 func (l *Lab) Remove(file string) {
 	l.t.Helper()
-	must(l.t, l.remove(file))
+	must.NoError(l.t, l.remove(file))
 	l.Sync()
 }
 
 // Namespace creates or relabels a namespace, and returns once that is in force.
 func (l *Lab) Namespace(name string, labels Labels) {
 	l.t.Helper()
-	must(l.t, l.writeObject("namespace."+name+".json", &corev1.Namespace{
+	must.NoError(l.t, l.writeObject("namespace."+name+".json", &corev1.Namespace{
 		TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Namespace"},
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: labels},
 	}))
@@ -79,13 +81,13 @@ func (l *Lab) Sync() []Status {
 // Write puts a manifest on every node, later ones too, and does not wait.
 func (l *Lab) Write(file, text string) {
 	l.t.Helper()
-	must(l.t, l.write(file, text))
+	must.NoError(l.t, l.write(file, text))
 }
 
 // Write puts a manifest on this node alone, and does not wait.
 func (n *Node) Write(file, text string) {
 	n.lab.t.Helper()
-	must(n.lab.t, replaceFile(filepath.Join(n.ManifestDir, file), []byte(text), 0o644))
+	must.NoError(n.lab.t, replaceFile(filepath.Join(n.ManifestDir, file), []byte(text), 0o644))
 }
 
 func (l *Lab) writeObject(file string, object runtime.Object) error {

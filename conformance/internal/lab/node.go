@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // NodeConfig describes a node. The zero value is a dual-stack node with the
@@ -64,9 +66,9 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 		Dir: dir, RunDir: dir + "/run", BPFDir: dir + "/bpf", ManifestDir: dir + "/manifests", NetNSDir: dir + "/netns",
 	}
 	for _, dir := range []string{n.BPFDir, n.ManifestDir, n.NetNSDir} {
-		must(l.t, os.MkdirAll(dir, 0o755))
+		must.NoError(l.t, os.MkdirAll(dir, 0o755))
 	}
-	must(l.t, unix.Mount("bpf", n.BPFDir, "bpf", 0, "mode=0700"))
+	must.NoError(l.t, unix.Mount("bpf", n.BPFDir, "bpf", 0, "mode=0700"))
 	l.t.Cleanup(func() { _ = unix.Unmount(n.BPFDir, unix.MNT_DETACH) })
 
 	families := cfg.Families
@@ -78,11 +80,11 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 			n.PodCIDRs = append(n.PodCIDRs, pick(f, "10.244.%d.0/24", "fd00:244:%d::/64", number))
 		}
 	}
-	must(l.t, n.forward())
+	must.NoError(l.t, n.forward())
 	if !slices.Contains(families, IPv6) {
-		must(l.t, n.Sysctl("net/ipv6/conf/all/disable_ipv6=1"))
+		must.NoError(l.t, n.Sysctl("net/ipv6/conf/all/disable_ipv6=1"))
 	}
-	must(l.t, l.plug(n.Host, families, n.PodCIDRs))
+	must.NoError(l.t, l.plug(n.Host, families, n.PodCIDRs))
 
 	l.mu.Lock()
 	l.nodes = append(l.nodes, n)
@@ -91,7 +93,7 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 	for file, text := range shared {
 		n.Write(file, text)
 	}
-	must(l.t, l.writeObject("node."+name+".json", n.object(cfg.Labels)))
+	must.NoError(l.t, l.writeObject("node."+name+".json", n.object(cfg.Labels)))
 
 	Build(l.t, ReferencePlugins...)
 	if cfg.Primary == nil {

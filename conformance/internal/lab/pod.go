@@ -15,6 +15,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	k8stypes "k8s.io/apimachinery/pkg/types"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // PodSpec describes a pod.
@@ -59,8 +61,8 @@ func (n *Node) AddPod(spec PodSpec) *Pod {
 	t := n.lab.t
 	t.Helper()
 	p := n.NewPod(spec)
-	must(t, p.Add())
-	must(t, p.Publish())
+	must.NoError(t, p.Add())
+	must.NoError(t, p.Publish())
 	if len(n.lab.Nodes()) > 1 {
 		n.lab.Sync()
 	}
@@ -71,8 +73,8 @@ func (n *Node) AddPod(spec PodSpec) *Pod {
 func (n *Node) NewPod(spec PodSpec) *Pod {
 	n.lab.t.Helper()
 	p, err := n.NewSandbox(spec)
-	must(n.lab.t, err)
-	must(n.lab.t, p.WriteObject())
+	must.NoError(n.lab.t, err)
+	must.NoError(n.lab.t, p.WriteObject())
 	return p
 }
 
@@ -171,7 +173,7 @@ func (p *Pod) Update(edit func(*corev1.Pod)) {
 	l := p.Node.lab
 	l.t.Helper()
 	edit(p.Object)
-	must(l.t, p.WriteObject())
+	must.NoError(l.t, p.WriteObject())
 	l.Sync()
 }
 
@@ -194,7 +196,7 @@ func (p *Pod) HostVeth() netlink.Link {
 	t := p.Node.lab.t
 	t.Helper()
 	var peer netlink.Link
-	must(t, p.Link("eth0", func(eth0 netlink.Link) error {
+	must.NoError(t, p.Link("eth0", func(eth0 netlink.Link) error {
 		return p.Node.Do(func() (err error) {
 			peer, err = netlink.LinkByIndex(eth0.Attrs().ParentIndex)
 			return err

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Outcome is what became of a probe.
@@ -62,7 +64,7 @@ func freshPort() uint16 { return uint16(12000 + portsTaken.Add(1)%18000) }
 
 // Run sends the probe.
 func (p Probe) Run() Result {
-	p.Wait = cmp.Or(p.Wait, Patience())
+	p.Wait = cmp.Or(p.Wait, must.Patience())
 	p.SourcePort = cmp.Or(p.SourcePort, freshPort())
 	r := Result{SourcePort: p.SourcePort}
 	if p.Port.Protocol == "tcp" || p.Port.Protocol == "udp" {
@@ -113,7 +115,7 @@ func (p Probe) echo() (retransmits int, err error) {
 	if retransmits, err = conn.Retransmits(); err != nil || p.handshakeOnly {
 		return retransmits, err
 	}
-	if err := conn.Echo(Patience()); err != nil {
+	if err := conn.Echo(must.Patience()); err != nil {
 		// Not wrapped: after a handshake, silence is no denial.
 		return 0, errors.New("connected, but got no echo: " + err.Error())
 	}

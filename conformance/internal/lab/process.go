@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Output is what a program left when it ended.
@@ -62,7 +64,7 @@ type Process struct {
 func (l *Lab) Spawn(in Peer, cmd *exec.Cmd) *Process {
 	l.t.Helper()
 	log, err := os.CreateTemp(l.Dir, "log-")
-	must(l.t, err)
+	must.NoError(l.t, err)
 	defer log.Close()
 	cmd.Stdout, cmd.Stderr = log, log
 	dieWithParent(cmd)
@@ -77,7 +79,7 @@ func (l *Lab) Spawn(in Peer, cmd *exec.Cmd) *Process {
 		started <- in.host().Do(cmd.Start)
 		p.err = cmd.Wait()
 	}()
-	must(l.t, <-started)
+	must.NoError(l.t, <-started)
 	p.Process = cmd.Process
 	l.t.Cleanup(func() {
 		_ = p.End(syscall.SIGKILL)
@@ -113,7 +115,7 @@ func (p *Process) End(signal syscall.Signal) error {
 	select {
 	case <-p.done:
 		return p.err
-	case <-time.After(Patience()):
+	case <-time.After(must.Patience()):
 		return fmt.Errorf("process %d outlived the signal %q", p.Pid, signal)
 	}
 }

@@ -12,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Port is a protocol and, except for Ping, a port number.
@@ -54,7 +56,7 @@ type Server struct {
 func Serve(t T, on Peer, port Port) *Server {
 	t.Helper()
 	s, err := on.host().Listen(port)
-	must(t, err)
+	must.NoError(t, err)
 	return s
 }
 

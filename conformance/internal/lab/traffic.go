@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // Traffic runs in the background while a test disturbs a node. Nothing sends a
@@ -20,7 +22,7 @@ type Traffic struct {
 }
 
 // Pause leaves the CPU to the daemon. Packets slow down far more than waits do, hence the square.
-func Pause() time.Duration { return Scale(Scale(2 * time.Millisecond)) }
+func Pause() time.Duration { return must.Scale(must.Scale(2 * time.Millisecond)) }
 
 var errStopped = errors.New("stopped")
 
@@ -57,7 +59,7 @@ func (tr *Traffic) KeepBusy(held ...*Conn) { Repeat(tr, held, Pause(), (*Conn).A
 func (tr *Traffic) Allow(t T, from, to Peer, ports ...Port) {
 	t.Helper()
 	probes, err := Allow(from, to, ports...).prepare()
-	must(t, err)
+	must.NoError(t, err)
 	// Slowly, since each of these leaves a flow behind.
 	Repeat(tr, probes, 10*Pause(), func(p Probe) error {
 		if r := p.Run(); r.Outcome != Allowed {
@@ -75,7 +77,7 @@ func (tr *Traffic) Forbid(t T, from, to Peer, port Port) {
 	t.Helper()
 	server := Serve(t, to, port)
 	probes, err := Deny(from, to, port).prepare()
-	must(t, err)
+	must.NoError(t, err)
 	seen := len(server.Visits())
 	Repeat(tr, probes, Pause(), func(p Probe) error {
 		p.Wait, p.SourcePort = time.Nanosecond, forbiddenSource

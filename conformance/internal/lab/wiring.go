@@ -8,6 +8,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // AddOutside makes a host beyond the router that has the given addresses.
@@ -18,14 +20,14 @@ func (l *Lab) AddOutside(addrs ...string) *Host {
 	var routed []netip.Prefix
 	for _, text := range addrs {
 		addr, err := netip.ParseAddr(text)
-		must(l.t, err)
+		must.NoError(l.t, err)
 		if !h.Addr(FamilyOf(addr)).IsValid() {
 			families = append(families, FamilyOf(addr))
 		}
 		h.Addrs = append(h.Addrs, addr)
 		routed = append(routed, netip.PrefixFrom(addr, addr.BitLen()))
 	}
-	must(l.t, l.plug(h, families, routed))
+	must.NoError(l.t, l.plug(h, families, routed))
 	return h
 }
 
@@ -58,7 +60,7 @@ func (l *Lab) plug(h *Host, families []Family, routed []netip.Prefix) error {
 			return err
 		}
 		route := &netlink.Route{Gw: gateway.Addr().AsSlice(), Src: h.Addr(f).AsSlice()}
-		if err := poll(func() error { return h.Do(func() error { return netlink.RouteAdd(route) }) }); err != nil {
+		if err := must.Poll(must.Patience(), func() error { return h.Do(func() error { return netlink.RouteAdd(route) }) }); err != nil {
 			return fmt.Errorf("%s: add a default route: %w", h.Name, err)
 		}
 		for _, prefix := range routed {
@@ -102,7 +104,7 @@ func Veth(a Peer, aName string, b Peer, bName string) error {
 	if err := both(netlink.LinkSetUp); err != nil {
 		return err
 	}
-	return poll(func() error {
+	return must.Poll(must.Patience(), func() error {
 		return both(func(link netlink.Link) error {
 			if state := link.Attrs().OperState; state != netlink.OperUp {
 				return fmt.Errorf("still %s", state)

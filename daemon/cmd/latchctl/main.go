@@ -9,7 +9,7 @@ import (
 	"runtime/debug"
 	"syscall"
 
-	"github.com/latch-policy/latch/daemon/internal/ctl"
+	"github.com/latch-policy/latch/daemon/internal/cli"
 )
 
 var version = "devel"
@@ -22,5 +22,5 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	// A second signal ends a command that does not heed the first.
 	context.AfterFunc(ctx, stop)
-	os.Exit(ctl.Run(ctx, version, os.Args, os.Stdin, os.Stdout, os.Stderr))
+	os.Exit(cli.Run(ctx, version, os.Args, os.Stdin, os.Stdout, os.Stderr))
 }

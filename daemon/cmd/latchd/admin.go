@@ -15,8 +15,8 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/flowlog"
-	"github.com/latch-policy/latch/daemon/internal/server"
+	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
+	"github.com/latch-policy/latch/daemon/internal/node/server"
 )
 
 // adminOptions say how operators can watch the daemon.

@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/latch-policy/latch/api"
-	"github.com/latch-policy/latch/daemon/internal/datapath"
-	"github.com/latch-policy/latch/daemon/internal/dnsnames"
-	"github.com/latch-policy/latch/daemon/internal/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
 )
 
 var version = "devel"
@@ -23,7 +23,7 @@ var version = "devel"
 type options struct {
 	endpoint              endpoint.Config
 	datapath              datapath.Config
-	names                 dnsnames.Config
+	names                 fqdn.Config
 	kubeconfig, manifests string
 	logLevel              slog.Level
 	admin                 adminOptions

@@ -5,17 +5,16 @@ import (
 	"os"
 	"runtime/debug"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
-	"github.com/latch-policy/latch/daemon/internal/source"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // thrifty trades a little CPU for memory, of which a node has less to spare.
-type thrifty struct{ source.Source }
+type thrifty struct{ model.Source }
 
-func (t thrifty) Run(ctx context.Context, apply func(cluster.Update)) error {
+func (t thrifty) Run(ctx context.Context, apply func(model.Update)) error {
 	collectAt(40) // while listing, which keeps less than the first update does
 	first := true
-	return t.Source.Run(ctx, func(update cluster.Update) {
+	return t.Source.Run(ctx, func(update model.Update) {
 		if first {
 			first = false
 			// The peak is here: the whole cluster is in the update and in the model.

@@ -15,11 +15,13 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/latch-policy/latch/api"
-	"github.com/latch-policy/latch/daemon/internal/datapath"
-	"github.com/latch-policy/latch/daemon/internal/dnsnames"
-	"github.com/latch-policy/latch/daemon/internal/endpoint"
-	"github.com/latch-policy/latch/daemon/internal/server"
-	"github.com/latch-policy/latch/daemon/internal/source"
+	"github.com/latch-policy/latch/daemon/internal/kube"
+	"github.com/latch-policy/latch/daemon/internal/manifest"
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
+	"github.com/latch-policy/latch/daemon/internal/node/server"
 	"github.com/latch-policy/latch/internal/dirlock"
 )
 
@@ -45,7 +47,7 @@ func run(ctx context.Context, o *options) error {
 	if err != nil {
 		return err
 	}
-	names, err := dnsnames.New(o.names, o.endpoint.RunDir, manager, dp, log)
+	names, err := fqdn.New(o.names, o.endpoint.RunDir, manager, dp, log)
 	if err != nil {
 		return err
 	}
@@ -102,20 +104,20 @@ func teardown(o *options) error {
 	return endpoint.Teardown(o.endpoint.RunDir, o.datapath.Dir)
 }
 
-func openSource(o *options, log *slog.Logger) (source.Source, error) {
+func openSource(o *options, log *slog.Logger) (model.Source, error) {
 	if o.manifests != "" {
-		return source.NewFolder(o.manifests, log), nil
+		return manifest.NewDir(o.manifests, log), nil
 	}
 	if o.kubeconfig != "" {
 		config, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig: %w", err)
 		}
-		return source.NewKube(config, log)
+		return kube.New(config, log)
 	}
 	config, err := rest.InClusterConfig()
 	if err != nil {
 		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
 	}
-	return source.NewKube(config, log)
+	return kube.New(config, log)
 }

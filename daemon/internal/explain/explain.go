@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
@@ -15,15 +15,15 @@ import (
 const mostNearest = 3
 
 // Answer evaluates q and gives the reasons.
-func (q *Question) Answer(s *cluster.State) *adminv1.ExplainResponse {
+func (q *Request) Answer(s *model.State) *adminv1.ExplainResponse {
 	result := policy.Evaluate(s, q.Query)
 	resp := &adminv1.ExplainResponse{
 		Verdict:  wire.Verdict(result.Enforced.Allowed()),
 		From:     wire.Party(q.From, 0),
 		To:       wire.Party(q.To, q.Port),
 		Protocol: q.Protocol.String(),
-		Egress:   q.side(s, cluster.Egress, result),
-		Ingress:  q.side(s, cluster.Ingress, result),
+		Egress:   q.side(s, model.Egress, result),
+		Ingress:  q.side(s, model.Ingress, result),
 	}
 	if audited := result.Audited.Allowed(); audited != result.Enforced.Allowed() {
 		resp.AuditVerdict = wire.Verdict(audited)
@@ -32,10 +32,10 @@ func (q *Question) Answer(s *cluster.State) *adminv1.ExplainResponse {
 	return resp
 }
 
-func (q *Question) side(s *cluster.State, dir cluster.Direction, result policy.Result) *adminv1.Side {
+func (q *Request) side(s *model.State, dir model.Direction, result policy.Result) *adminv1.Side {
 	subject, peer := q.Ends(dir)
 	enforced, all := policy.Applying(s, subject)
-	describe := func(d policy.Decision, policies []*cluster.Policy) *adminv1.Decision {
+	describe := func(d policy.Decision, policies []*model.Policy) *adminv1.Decision {
 		m := wire.Decision(s, dir, d)
 		if !d.Allowed {
 			near := policy.Nearest(s, q.Query, dir, policies)
@@ -53,16 +53,16 @@ func (q *Question) side(s *cluster.State, dir cluster.Direction, result policy.R
 	}
 	if node := new(Gateways).Node(s, peer); node != nil {
 		q.notef("%[1]s is probably the tunnel or bridge of node %[2]s: masqueraded traffic arrives from it, and no selector matches it; for what the node itself sends to its pods, ask about node:%[2]s", peer.Addr, node.Name)
-	} else if dir == cluster.Egress && !result.Audited[dir].Allowed && peer.Pod == nil && peer.Node == nil {
+	} else if dir == model.Egress && !result.Audited[dir].Allowed && peer.Pod == nil && peer.Node == nil {
 		q.notef("no pod or node has %s; if it is a Service, ask about a backend and its target port, on which egress is judged", peer.Addr)
 	}
 	return side
 }
 
-func namesBlocks(policies []*cluster.Policy, dir cluster.Direction) bool {
+func namesBlocks(policies []*model.Policy, dir model.Direction) bool {
 	for _, p := range policies {
 		for _, rule := range p.Sides[dir].Rules {
-			if slices.ContainsFunc(rule.Peers, func(peer cluster.Peer) bool { return peer.Block != nil }) {
+			if slices.ContainsFunc(rule.Peers, func(peer model.Peer) bool { return peer.Block != nil }) {
 				return true
 			}
 		}

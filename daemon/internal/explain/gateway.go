@@ -3,7 +3,7 @@ package explain
 import (
 	"net/netip"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // Gateways recognises the first two addresses of each node's pod range. Primary
@@ -11,17 +11,17 @@ import (
 // Node object lists them. It names addresses for people, and decides no verdict.
 // The zero value is ready, and stays with the first state that it is asked about.
 type Gateways struct {
-	nodes map[netip.Addr]*cluster.Node
+	nodes map[netip.Addr]*model.Node
 }
 
 // Node returns the node whose gateway address a stranger has, or nil.
-func (g *Gateways) Node(s *cluster.State, party cluster.Party) *cluster.Node {
+func (g *Gateways) Node(s *model.State, party model.Party) *model.Node {
 	// No pod range is smaller than 16 addresses, which rules most strangers out.
 	if party.Pod != nil || party.Node != nil || party.Addr.As16()[15]%16 > 1 {
 		return nil
 	}
 	if g.nodes == nil {
-		g.nodes = map[netip.Addr]*cluster.Node{}
+		g.nodes = map[netip.Addr]*model.Node{}
 		for node := range s.Nodes() {
 			for _, cidr := range node.PodCIDRs {
 				g.nodes[cidr.Addr()], g.nodes[cidr.Addr().Next()] = node, node

@@ -6,13 +6,13 @@ package policy
 import (
 	"slices"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // Query asks about a new connection, after any Service has chosen its backend.
 type Query struct {
-	From, To cluster.Party
-	Protocol cluster.Protocol
+	From, To model.Party
+	Protocol model.Protocol
 	// Port is the destination port, if the protocol has ports.
 	Port uint16
 	// Domains are the names that the sender has resolved to To's address.
@@ -23,8 +23,8 @@ type Query struct {
 }
 
 // Ends returns the party that policy for dir applies to, and the other one.
-func (q Query) Ends(dir cluster.Direction) (subject, peer cluster.Party) {
-	if dir == cluster.Ingress {
+func (q Query) Ends(dir model.Direction) (subject, peer model.Party) {
+	if dir == model.Ingress {
 		return q.To, q.From
 	}
 	return q.From, q.To
@@ -51,7 +51,7 @@ const (
 
 // RuleRef names the rule Policy.Sides[direction].Rules[Index].
 type RuleRef struct {
-	Policy *cluster.Policy
+	Policy *model.Policy
 	Index  int
 }
 
@@ -62,17 +62,17 @@ type Decision struct {
 	// Rule is set if the reason is ByRule.
 	Rule RuleRef
 	// Isolating is set if the reason is Isolated or Self.
-	Isolating []*cluster.Policy
+	Isolating []*model.Policy
 	// Passed are the Pass rules that ended earlier tiers.
 	Passed []RuleRef
 }
 
-// Verdict holds both sides' decisions, indexed by cluster.Direction: the
+// Verdict holds both sides' decisions, indexed by model.Direction: the
 // sender's egress and the receiver's ingress. The zero value denies.
 type Verdict [2]Decision
 
 // Allowed reports whether the connection passes, which takes both sides.
-func (v Verdict) Allowed() bool { return v[cluster.Egress].Allowed && v[cluster.Ingress].Allowed }
+func (v Verdict) Allowed() bool { return v[model.Egress].Allowed && v[model.Ingress].Allowed }
 
 // Result is the answer to a query.
 type Result struct {
@@ -83,9 +83,9 @@ type Result struct {
 }
 
 // Evaluate answers q.
-func Evaluate(s *cluster.State, q Query) Result {
+func Evaluate(s *model.State, q Query) Result {
 	var r Result
-	for _, dir := range []cluster.Direction{cluster.Ingress, cluster.Egress} {
+	for _, dir := range []model.Direction{model.Ingress, model.Egress} {
 		subject, _ := q.Ends(dir)
 		enforced, all := Applying(s, subject)
 		r.Enforced[dir] = Decide(s, q, dir, enforced)
@@ -96,7 +96,7 @@ func Evaluate(s *cluster.State, q Query) Result {
 
 // Applying returns the policies that select party, in the order of
 // evaluation: those that are enforced, and all of them.
-func Applying(s *cluster.State, party cluster.Party) (enforced, all []*cluster.Policy) {
+func Applying(s *model.State, party model.Party) (enforced, all []*model.Policy) {
 	if party.Pod == nil {
 		return nil, nil
 	}
@@ -105,25 +105,25 @@ func Applying(s *cluster.State, party cluster.Party) (enforced, all []*cluster.P
 }
 
 // Decide answers one side of q under policies, which come from Applying.
-func Decide(s *cluster.State, q Query, dir cluster.Direction, policies []*cluster.Policy) Decision {
+func Decide(s *model.State, q Query, dir model.Direction, policies []*model.Policy) Decision {
 	subject, peer := q.Ends(dir)
 	if subject.Pod == nil {
 		return Decision{Allowed: true, Reason: NotAPod}
 	}
-	if dir == cluster.Ingress && !q.Forwarded && runsOn(subject.Pod, peer.Node) {
+	if dir == model.Ingress && !q.Forwarded && runsOn(subject.Pod, peer.Node) {
 		return Decision{Allowed: true, Reason: OwnNode}
 	}
 
 	var passed []RuleRef
-	for _, tier := range []cluster.Tier{cluster.TierAdmin, cluster.TierNetworkPolicy, cluster.TierBaseline} {
+	for _, tier := range []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline} {
 		inTier := inTier(policies, tier, dir)
 		ref, found := firstMatch(s, q, dir, inTier)
 		switch {
-		case found && ref.In(dir).Action == cluster.Pass:
+		case found && ref.In(dir).Action == model.Pass:
 			passed = append(passed, ref)
 		case found:
-			return Decision{Allowed: ref.In(dir).Action == cluster.Accept, Reason: ByRule, Rule: ref, Passed: passed}
-		case tier != cluster.TierNetworkPolicy || len(inTier) == 0:
+			return Decision{Allowed: ref.In(dir).Action == model.Accept, Reason: ByRule, Rule: ref, Passed: passed}
+		case tier != model.TierNetworkPolicy || len(inTier) == 0:
 			// Only NetworkPolicy decides without a matching rule.
 		case subject.Pod.Same(peer.Pod):
 			return Decision{Allowed: true, Reason: Self, Isolating: inTier, Passed: passed}
@@ -135,25 +135,25 @@ func Decide(s *cluster.State, q Query, dir cluster.Direction, policies []*cluste
 }
 
 // In returns the rule that r names among its policy's rules for dir.
-func (r RuleRef) In(dir cluster.Direction) *cluster.Rule { return &r.Policy.Sides[dir].Rules[r.Index] }
+func (r RuleRef) In(dir model.Direction) *model.Rule { return &r.Policy.Sides[dir].Rules[r.Index] }
 
-func runsOn(pod *cluster.Pod, node *cluster.Node) bool {
+func runsOn(pod *model.Pod, node *model.Node) bool {
 	return node != nil && node.Name != "" && node.Name == pod.Node
 }
 
 // inTier returns the policies of a tier that have a say about dir. A
 // NetworkPolicy has none, whatever its rules, unless it isolates that way.
-func inTier(policies []*cluster.Policy, tier cluster.Tier, dir cluster.Direction) []*cluster.Policy {
-	var found []*cluster.Policy
+func inTier(policies []*model.Policy, tier model.Tier, dir model.Direction) []*model.Policy {
+	var found []*model.Policy
 	for _, p := range policies {
-		if p.Tier == tier && (tier != cluster.TierNetworkPolicy || p.Sides[dir].Isolates) {
+		if p.Tier == tier && (tier != model.TierNetworkPolicy || p.Sides[dir].Isolates) {
 			found = append(found, p)
 		}
 	}
 	return found
 }
 
-func firstMatch(s *cluster.State, q Query, dir cluster.Direction, policies []*cluster.Policy) (RuleRef, bool) {
+func firstMatch(s *model.State, q Query, dir model.Direction, policies []*model.Policy) (RuleRef, bool) {
 	for _, p := range policies {
 		for i := range p.Sides[dir].Rules {
 			if rule := &p.Sides[dir].Rules[i]; PortsMatch(q, rule) && PeersMatch(s, q, dir, rule) {

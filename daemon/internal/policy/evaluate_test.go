@@ -8,41 +8,41 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 const (
-	in  = cluster.Ingress
-	out = cluster.Egress
+	in  = model.Ingress
+	out = model.Egress
 )
 
 var addr = netip.MustParseAddr
 
 // world returns a small cluster under the given policies.
-func world(policies ...*cluster.Policy) *cluster.State {
-	u := cluster.Update{
-		Pods: map[cluster.Key]*cluster.Pod{}, Policies: map[cluster.Key]*cluster.Policy{},
-		Namespaces: map[string]*cluster.Namespace{
+func world(policies ...*model.Policy) *model.State {
+	u := model.Update{
+		Pods: map[model.Key]*model.Pod{}, Policies: map[model.Key]*model.Policy{},
+		Namespaces: map[string]*model.Namespace{
 			"shop":  {Name: "shop", Labels: labels.Set{"team": "shop"}},
 			"ops":   {Name: "ops", Labels: labels.Set{"team": "ops"}},
-			"trial": {Name: "trial", Labels: labels.Set{cluster.ModeLabel: cluster.ModeAudit}},
+			"trial": {Name: "trial", Labels: labels.Set{model.ModeLabel: model.ModeAudit}},
 		},
-		Nodes: map[string]*cluster.Node{
+		Nodes: map[string]*model.Node{
 			"a": {Name: "a", Labels: labels.Set{"role": "worker"}, Addrs: []netip.Addr{addr("192.0.2.1")}},
 			"b": {Name: "b", Labels: labels.Set{"role": "control"}, Addrs: []netip.Addr{addr("192.0.2.2")}},
 		},
 	}
-	add := func(ns, name, address string, ports ...cluster.NamedPort) *cluster.Pod {
-		pod := &cluster.Pod{Key: cluster.Key{Namespace: ns, Name: name}, Labels: labels.Set{"app": name}, Node: "a", Ports: ports}
+	add := func(ns, name, address string, ports ...model.NamedPort) *model.Pod {
+		pod := &model.Pod{Key: model.Key{Namespace: ns, Name: name}, Labels: labels.Set{"app": name}, Node: "a", Ports: ports}
 		if address != "" {
-			pod.Claims = []cluster.Claim{{Addr: addr(address)}}
+			pod.Claims = []model.Claim{{Addr: addr(address)}}
 		}
 		u.Pods[pod.Key] = pod
 		return pod
 	}
-	add("shop", "web", "10.0.0.1", cluster.NamedPort{Name: "http", Protocol: cluster.TCP, Port: 8080})
-	add("shop", "db", "10.0.0.2", cluster.NamedPort{Name: "http", Protocol: cluster.TCP, Port: 9090},
-		cluster.NamedPort{Name: "stats", Protocol: cluster.UDP, Port: 8125})
+	add("shop", "web", "10.0.0.1", model.NamedPort{Name: "http", Protocol: model.TCP, Port: 8080})
+	add("shop", "db", "10.0.0.2", model.NamedPort{Name: "http", Protocol: model.TCP, Port: 9090},
+		model.NamedPort{Name: "stats", Protocol: model.UDP, Port: 8125})
 	add("shop", "unborn", "")
 	add("ops", "web", "10.0.1.1")
 	add("trial", "web", "10.0.2.1")
@@ -51,7 +51,7 @@ func world(policies ...*cluster.Policy) *cluster.State {
 	for _, p := range policies {
 		u.Policies[p.Key] = p
 	}
-	s := cluster.NewState()
+	s := model.NewState()
 	s.Apply(u)
 	return s
 }
@@ -65,71 +65,71 @@ func selector(text string) labels.Selector {
 }
 
 // np is a NetworkPolicy on all of a namespace that isolates one direction.
-func np(key string, dir cluster.Direction, rules ...cluster.Rule) *cluster.Policy {
+func np(key string, dir model.Direction, rules ...model.Rule) *model.Policy {
 	ns, name, _ := strings.Cut(key, "/")
-	p := &cluster.Policy{Key: cluster.Key{Namespace: ns, Name: name}, Tier: cluster.TierNetworkPolicy, Subject: *local(ns, "").Pods}
-	p.Sides[dir] = cluster.Side{Isolates: true, Rules: rules}
+	p := &model.Policy{Key: model.Key{Namespace: ns, Name: name}, Tier: model.TierNetworkPolicy, Subject: *local(ns, "").Pods}
+	p.Sides[dir] = model.Side{Isolates: true, Rules: rules}
 	return p
 }
 
 // cnp is a ClusterNetworkPolicy on every pod.
-func cnp(name string, tier cluster.Tier, priority int32, dir cluster.Direction, rules ...cluster.Rule) *cluster.Policy {
-	p := &cluster.Policy{Key: cluster.Key{Name: name}, Tier: tier, Priority: priority, Subject: *pods("", "").Pods}
+func cnp(name string, tier model.Tier, priority int32, dir model.Direction, rules ...model.Rule) *model.Policy {
+	p := &model.Policy{Key: model.Key{Name: name}, Tier: tier, Priority: priority, Subject: *pods("", "").Pods}
 	p.Sides[dir].Rules = rules
 	return p
 }
 
-func with(p *cluster.Policy, edit func(*cluster.Policy)) *cluster.Policy { edit(p); return p }
+func with(p *model.Policy, edit func(*model.Policy)) *model.Policy { edit(p); return p }
 
-func audit(p *cluster.Policy) *cluster.Policy { p.Audit = true; return p }
+func audit(p *model.Policy) *model.Policy { p.Audit = true; return p }
 
-func rule(action cluster.Action, peers ...cluster.Peer) cluster.Rule {
-	return cluster.Rule{Action: action, AnyPeer: len(peers) == 0, Peers: peers, AnyPort: true}
+func rule(action model.Action, peers ...model.Peer) model.Rule {
+	return model.Rule{Action: action, AnyPeer: len(peers) == 0, Peers: peers, AnyPort: true}
 }
 
-func accept(peers ...cluster.Peer) cluster.Rule { return rule(cluster.Accept, peers...) }
+func accept(peers ...model.Peer) model.Rule { return rule(model.Accept, peers...) }
 
-func on(r cluster.Rule, ports ...cluster.Port) cluster.Rule {
+func on(r model.Rule, ports ...model.Port) model.Rule {
 	r.AnyPort, r.Ports = false, ports
 	return r
 }
 
-func tcp(first, last uint16) cluster.Port {
-	return cluster.Port{Protocol: cluster.TCP, First: first, Last: last}
+func tcp(first, last uint16) model.Port {
+	return model.Port{Protocol: model.TCP, First: first, Last: last}
 }
 
-func local(ns, sel string) cluster.Peer {
-	return cluster.Peer{Pods: &cluster.PodSelector{Namespace: ns, Pods: selector(sel)}}
+func local(ns, sel string) model.Peer {
+	return model.Peer{Pods: &model.PodSelector{Namespace: ns, Pods: selector(sel)}}
 }
 
-func pods(namespaces, sel string) cluster.Peer {
-	return cluster.Peer{Pods: &cluster.PodSelector{Namespaces: selector(namespaces), Pods: selector(sel)}}
+func pods(namespaces, sel string) model.Peer {
+	return model.Peer{Pods: &model.PodSelector{Namespaces: selector(namespaces), Pods: selector(sel)}}
 }
 
-func block(network string, except ...string) cluster.Peer {
-	b := &cluster.Block{Net: netip.MustParsePrefix(network)}
+func block(network string, except ...string) model.Peer {
+	b := &model.Block{Net: netip.MustParsePrefix(network)}
 	for _, e := range except {
 		b.Except = append(b.Except, netip.MustParsePrefix(e))
 	}
-	return cluster.Peer{Block: b}
+	return model.Peer{Block: b}
 }
 
 // query reads "FROM TO PROTOCOL PORT [DOMAIN]".
-func query(t *testing.T, s *cluster.State, text string) Query {
+func query(t *testing.T, s *model.State, text string) Query {
 	t.Helper()
-	party := func(name string) cluster.Party {
+	party := func(name string) model.Party {
 		ns, name, isPod := strings.Cut(name, "/")
 		if !isPod {
 			return s.Owner(addr(ns))
 		}
-		pod := s.Pod(cluster.Key{Namespace: ns, Name: name})
+		pod := s.Pod(model.Key{Namespace: ns, Name: name})
 		if len(pod.Claims) == 0 {
 			return PartyOf(s, pod, netip.Addr{})
 		}
 		return PartyOf(s, pod, pod.Claims[0].Addr)
 	}
 	f := strings.Fields(text)
-	protocol, err := cluster.ParseProtocol(f[2])
+	protocol, err := model.ParseProtocol(f[2])
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -158,12 +158,12 @@ func brief(d Decision) string {
 }
 
 func TestDecisions(t *testing.T) {
-	type policies = []*cluster.Policy
+	type policies = []*model.Policy
 	type answers = map[string]string
-	admin, baseline := cluster.TierAdmin, cluster.TierBaseline
+	admin, baseline := model.TierAdmin, model.TierBaseline
 	tests := []struct {
 		name     string
-		dir      cluster.Direction
+		dir      model.Direction
 		policies policies
 		want     answers
 	}{
@@ -173,7 +173,7 @@ func TestDecisions(t *testing.T) {
 			"shop/web 192.0.2.99 tcp 80": "allow no-pod",
 		}},
 		{"rules count only in a direction that the policy isolates", in, policies{
-			np("shop/a", in), with(np("shop/b", in, accept()), func(p *cluster.Policy) { p.Sides[in].Isolates = false }),
+			np("shop/a", in), with(np("shop/b", in, accept()), func(p *model.Policy) { p.Sides[in].Isolates = false }),
 		}, answers{"ops/web shop/web tcp 80": "deny isolated a"}},
 		{"allowances add up and the first is named", in, policies{
 			np("shop/b", in, on(accept(), tcp(80, 81))), np("shop/a", in, on(accept(), tcp(1, 1)), on(accept(), tcp(80, 80))),
@@ -221,7 +221,7 @@ func TestDecisions(t *testing.T) {
 			"shop/web shop/unborn tcp 80": "deny isolated a",
 		}},
 		{"named ports resolve on the destination, under a block too", out, policies{
-			np("shop/a", out, on(accept(block("0.0.0.0/0")), cluster.Port{Protocol: cluster.TCP, Name: "http"}, cluster.Port{Protocol: cluster.TCP, Name: "stats"})),
+			np("shop/a", out, on(accept(block("0.0.0.0/0")), model.Port{Protocol: model.TCP, Name: "http"}, model.Port{Protocol: model.TCP, Name: "stats"})),
 		}, answers{
 			"shop/web shop/db tcp 9090":     "allow a#0",
 			"shop/db shop/web tcp 8080":     "allow a#0",
@@ -230,7 +230,7 @@ func TestDecisions(t *testing.T) {
 			"shop/web shop/db udp 8125":     "deny isolated a",
 			"shop/web 203.0.113.7 tcp 8080": "deny isolated a",
 		}},
-		{"a name without a protocol takes the pod's", in, policies{cnp("c", admin, 0, in, on(rule(cluster.Deny), cluster.Port{Name: "stats"}))}, answers{
+		{"a name without a protocol takes the pod's", in, policies{cnp("c", admin, 0, in, on(rule(model.Deny), model.Port{Name: "stats"}))}, answers{
 			"ops/web shop/db udp 8125": "deny c#0",
 			"ops/web shop/db tcp 8125": "allow open",
 		}},
@@ -240,25 +240,25 @@ func TestDecisions(t *testing.T) {
 			"shop/web shop/db 47 0":   "allow a#1",
 		}},
 		{"lists of which nothing was understood match nothing", in, policies{
-			np("shop/a", in, cluster.Rule{Action: cluster.Accept, AnyPort: true}, on(accept()), accept(cluster.Peer{})),
+			np("shop/a", in, model.Rule{Action: model.Accept, AnyPort: true}, on(accept()), accept(model.Peer{})),
 		}, answers{"ops/web shop/db tcp 80": "deny isolated a"}},
-		{"only the pod's own node is always let in", in, policies{cnp("c", admin, 0, in, rule(cluster.Deny))}, answers{
+		{"only the pod's own node is always let in", in, policies{cnp("c", admin, 0, in, rule(model.Deny))}, answers{
 			"192.0.2.1 shop/db tcp 80":  "allow own-node",
 			"192.0.2.2 shop/db tcp 80":  "deny c#0",
 			"shop/agent shop/db tcp 80": "deny c#0",
 		}},
 		{"a pod reaches itself despite isolation, but not despite a cluster policy", in, policies{
-			np("shop/a", in), cnp("c", admin, 0, in, on(rule(cluster.Deny), tcp(22, 22))), cnp("d", baseline, 0, in, rule(cluster.Deny)),
+			np("shop/a", in), cnp("c", admin, 0, in, on(rule(model.Deny), tcp(22, 22))), cnp("d", baseline, 0, in, rule(model.Deny)),
 		}, answers{
 			"shop/db shop/db tcp 80": "allow self a",
 			"shop/db shop/db tcp 22": "deny c#0",
 			"ops/web ops/web tcp 80": "deny d#0",
 		}},
 		{"tiers run in order and Pass skips the rest of one", in, policies{
-			cnp("late", admin, 9, in, on(rule(cluster.Deny), tcp(1, 9))),
-			cnp("soon", admin, 1, in, on(accept(), tcp(1, 1)), on(rule(cluster.Pass), tcp(1, 4))),
+			cnp("late", admin, 9, in, on(rule(model.Deny), tcp(1, 9))),
+			cnp("soon", admin, 1, in, on(accept(), tcp(1, 1)), on(rule(model.Pass), tcp(1, 4))),
 			np("shop/a", in, on(accept(), tcp(2, 2), tcp(5, 5))),
-			cnp("base", baseline, 0, in, on(rule(cluster.Pass), tcp(4, 4)), on(accept(), tcp(3, 3)), rule(cluster.Deny)),
+			cnp("base", baseline, 0, in, on(rule(model.Pass), tcp(4, 4)), on(accept(), tcp(3, 3)), rule(model.Deny)),
 		}, answers{
 			"ops/web shop/db tcp 1":  "allow soon#0",
 			"ops/web shop/db tcp 2":  "pass soon#1 allow a#0",
@@ -269,11 +269,11 @@ func TestDecisions(t *testing.T) {
 			"shop/db ops/web tcp 4":  "pass soon#1 pass base#0 allow open",
 			"shop/db ops/web tcp 10": "deny base#2",
 		}},
-		{"equal priorities go by name", in, policies{cnp("b", admin, 5, in, accept()), cnp("a", admin, 5, in, rule(cluster.Deny))}, answers{
+		{"equal priorities go by name", in, policies{cnp("b", admin, 5, in, accept()), cnp("a", admin, 5, in, rule(model.Deny))}, answers{
 			"ops/web shop/db tcp 80": "deny a#0",
 		}},
 		{"a nodes peer matches nodes and their hostNetwork pods", out, policies{
-			cnp("c", admin, 0, out, rule(cluster.Deny, cluster.Peer{Nodes: selector("role=control")})),
+			cnp("c", admin, 0, out, rule(model.Deny, model.Peer{Nodes: selector("role=control")})),
 		}, answers{
 			"shop/web 192.0.2.2 tcp 80":  "deny c#0",
 			"shop/web shop/agent tcp 80": "deny c#0",
@@ -281,7 +281,7 @@ func TestDecisions(t *testing.T) {
 			"shop/web shop/db tcp 80":    "allow open",
 		}},
 		{"domains match what the sender resolved", out, policies{
-			cnp("c", admin, 0, out, accept(cluster.Peer{Domain: "example.com"}), accept(cluster.Peer{Domain: "*.example.org"}), rule(cluster.Deny)),
+			cnp("c", admin, 0, out, accept(model.Peer{Domain: "example.com"}), accept(model.Peer{Domain: "*.example.org"}), rule(model.Deny)),
 		}, answers{
 			"shop/web 203.0.113.7 tcp 443":                        "deny c#2",
 			"shop/web 203.0.113.7 tcp 443 other.net Example.COM.": "allow c#0",
@@ -326,10 +326,10 @@ func TestMasqueradedTrafficIsNotTheNodes(t *testing.T) {
 }
 
 func TestAuditNeitherWidensNorNarrows(t *testing.T) {
-	denyAll := cnp("c", cluster.TierAdmin, 0, in, rule(cluster.Deny))
+	denyAll := cnp("c", model.TierAdmin, 0, in, rule(model.Deny))
 	tests := []struct {
 		name, to, enforced, audited string
-		state                       *cluster.State
+		state                       *model.State
 	}{
 		{"audited isolation", "shop/web", "allow open", "deny isolated a", world(audit(np("shop/a", in)))},
 		{"audited allowance", "shop/web", "deny isolated a", "allow b#0", world(np("shop/a", in), audit(np("shop/b", in, accept())))},
@@ -346,13 +346,13 @@ func TestAuditNeitherWidensNorNarrows(t *testing.T) {
 
 func TestNearestRulesSayWhyTheyMissed(t *testing.T) {
 	s := world(np("shop/a", in,
-		accept(cluster.Peer{Nodes: selector("")}),
+		accept(model.Peer{Nodes: selector("")}),
 		accept(block("10.0.0.0/8", "10.0.1.0/24")),
 		accept(block("172.16.0.0/12"), pods("team=ops", "app=api,tier")),
 		accept(local("shop", "app=web")),
-		on(accept(pods("", "")), tcp(81, 90), cluster.Port{Protocol: cluster.TCP, Name: "http"}),
+		on(accept(pods("", "")), tcp(81, 90), model.Port{Protocol: model.TCP, Name: "http"}),
 		on(accept(pods("team=shop", "")), tcp(22, 22)),
-	), cnp("base", cluster.TierBaseline, 0, in, rule(cluster.Deny), accept()))
+	), cnp("base", model.TierBaseline, 0, in, rule(model.Deny), accept()))
 	q := query(t, s, "ops/web shop/db tcp 80")
 	enforced, _ := Applying(s, q.To)
 	var got []string

@@ -5,42 +5,42 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // PartyOf returns pod as one end of a connection, at addr if that is known.
 // A pod on the host's network is its node.
-func PartyOf(s *cluster.State, pod *cluster.Pod, addr netip.Addr) cluster.Party {
+func PartyOf(s *model.State, pod *model.Pod, addr netip.Addr) model.Party {
 	if !pod.HostNetwork {
-		return cluster.Party{Addr: addr, Pod: pod}
+		return model.Party{Addr: addr, Pod: pod}
 	}
 	node := s.Node(pod.Node)
 	if node == nil {
-		node = &cluster.Node{Name: pod.Node}
+		node = &model.Node{Name: pod.Node}
 	}
-	return cluster.Party{Addr: addr, Node: node}
+	return model.Party{Addr: addr, Node: node}
 }
 
 // Resolved returns the names by which from may open connections to to, for Query.Domains.
-func Resolved(s *cluster.State, from, to cluster.Party) []string {
+func Resolved(s *model.State, from, to model.Party) []string {
 	if from.Pod == nil {
 		return nil
 	}
-	if names := s.Resolved(cluster.Resolution{Pod: from.Pod.ID(), Addr: to.Addr}); names != nil {
+	if names := s.Resolved(model.Resolution{Pod: from.Pod.ID(), Addr: to.Addr}); names != nil {
 		return names.Fresh
 	}
 	return nil
 }
 
 // PeersMatch reports whether one of rule's peers is the other end of q.
-func PeersMatch(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.Rule) bool {
-	if _, peer := q.Ends(dir); cluster.LinkLocal.Contains(peer.Addr) && rule.DeniesLinkLocal() {
+func PeersMatch(s *model.State, q Query, dir model.Direction, rule *model.Rule) bool {
+	if _, peer := q.Ends(dir); model.LinkLocal.Contains(peer.Addr) && rule.DeniesLinkLocal() {
 		return true
 	}
-	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p cluster.Peer) bool { return peerMatches(s, q, dir, p) })
+	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return peerMatches(s, q, dir, p) })
 }
 
-func peerMatches(s *cluster.State, q Query, dir cluster.Direction, p cluster.Peer) bool {
+func peerMatches(s *model.State, q Query, dir model.Direction, p model.Peer) bool {
 	subject, peer := q.Ends(dir)
 	switch {
 	case p.Pods != nil:
@@ -52,7 +52,7 @@ func peerMatches(s *cluster.State, q Query, dir cluster.Direction, p cluster.Pee
 		return p.Block.Net.Contains(peer.Addr) && !hole(p.Block, peer.Addr).IsValid()
 	case p.Nodes != nil:
 		return peer.Node != nil && p.Nodes.Matches(peer.Node.Labels)
-	case p.Domain != "" && dir == cluster.Egress:
+	case p.Domain != "" && dir == model.Egress:
 		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(strings.ToLower(strings.TrimSuffix(name, "."))) })
 	default:
 		return false
@@ -60,7 +60,7 @@ func peerMatches(s *cluster.State, q Query, dir cluster.Direction, p cluster.Pee
 }
 
 // hole returns the exception of b that holds addr, or the zero prefix.
-func hole(b *cluster.Block, addr netip.Addr) netip.Prefix {
+func hole(b *model.Block, addr netip.Addr) netip.Prefix {
 	for _, except := range b.Except {
 		if except.Contains(addr) {
 			return except
@@ -70,24 +70,24 @@ func hole(b *cluster.Block, addr netip.Addr) netip.Prefix {
 }
 
 // HasPorts reports whether a rule can name ports of the protocol.
-func HasPorts(p cluster.Protocol) bool {
-	return p == cluster.TCP || p == cluster.UDP || p == cluster.SCTP
+func HasPorts(p model.Protocol) bool {
+	return p == model.TCP || p == model.UDP || p == model.SCTP
 }
 
 // PortsMatch reports whether rule covers q's protocol and port.
-func PortsMatch(q Query, rule *cluster.Rule) bool {
+func PortsMatch(q Query, rule *model.Rule) bool {
 	if rule.AnyPort {
 		return true
 	}
-	return HasPorts(q.Protocol) && slices.ContainsFunc(rule.Ports, func(p cluster.Port) bool { return portMatches(q, p) })
+	return HasPorts(q.Protocol) && slices.ContainsFunc(rule.Ports, func(p model.Port) bool { return portMatches(q, p) })
 }
 
-func portMatches(q Query, p cluster.Port) bool {
+func portMatches(q Query, p model.Port) bool {
 	if p.Name == "" {
 		return p.Protocol == q.Protocol && p.First <= q.Port && q.Port <= p.Last
 	}
 	if q.To.Pod == nil || p.Protocol != 0 && p.Protocol != q.Protocol {
 		return false
 	}
-	return slices.Contains(q.To.Pod.Ports, cluster.NamedPort{Name: p.Name, Protocol: q.Protocol, Port: q.Port})
+	return slices.Contains(q.To.Pod.Ports, model.NamedPort{Name: p.Name, Protocol: q.Protocol, Port: q.Port})
 }

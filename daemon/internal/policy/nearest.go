@@ -8,7 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // MissKind is the part of a rule that did not match.
@@ -47,13 +47,13 @@ type NearMiss struct {
 
 // Nearest returns the accepting rules among policies, those that come nearest
 // to allowing q first. It is meant for a side that Decide denies.
-func Nearest(s *cluster.State, q Query, dir cluster.Direction, policies []*cluster.Policy) []NearMiss {
+func Nearest(s *model.State, q Query, dir model.Direction, policies []*model.Policy) []NearMiss {
 	var near []NearMiss
-	for _, tier := range []cluster.Tier{cluster.TierAdmin, cluster.TierNetworkPolicy, cluster.TierBaseline} {
+	for _, tier := range []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline} {
 		for _, p := range inTier(policies, tier, dir) {
 			for i := range p.Sides[dir].Rules {
 				rule := &p.Sides[dir].Rules[i]
-				if rule.Action != cluster.Accept {
+				if rule.Action != model.Accept {
 					continue
 				}
 				misses := append(peerMisses(s, q, dir, rule), portMisses(q, rule)...)
@@ -81,7 +81,7 @@ func distance(misses []Miss) int {
 }
 
 // peerMisses says what is wrong with the nearest of rule's peers.
-func peerMisses(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.Rule) []Miss {
+func peerMisses(s *model.State, q Query, dir model.Direction, rule *model.Rule) []Miss {
 	if PeersMatch(s, q, dir, rule) {
 		return nil
 	}
@@ -96,7 +96,7 @@ func peerMisses(s *cluster.State, q Query, dir cluster.Direction, rule *cluster.
 	return slices.MinFunc(all, byDistance)
 }
 
-func missesOfPeer(s *cluster.State, party cluster.Party, p cluster.Peer) []Miss {
+func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {
 	miss := func(kind MissKind, format string, args ...any) []Miss {
 		return []Miss{{kind, fmt.Sprintf(format, args...)}}
 	}
@@ -122,7 +122,7 @@ func missesOfPeer(s *cluster.State, party cluster.Party, p cluster.Peer) []Miss 
 	}
 }
 
-func selectorMisses(s *cluster.State, pod *cluster.Pod, sel *cluster.PodSelector) []Miss {
+func selectorMisses(s *model.State, pod *model.Pod, sel *model.PodSelector) []Miss {
 	var misses []Miss
 	switch ns := s.Namespace(pod.Namespace); {
 	case sel.Covers(ns):
@@ -157,7 +157,7 @@ func unmet(sel labels.Selector, have labels.Set) string {
 	return strings.Join(parts, ", and ")
 }
 
-func portMisses(q Query, rule *cluster.Rule) []Miss {
+func portMisses(q Query, rule *model.Rule) []Miss {
 	if PortsMatch(q, rule) {
 		return nil
 	}
@@ -177,7 +177,7 @@ func portMisses(q Query, rule *cluster.Rule) []Miss {
 }
 
 // resolved says what a named port means on the destination.
-func resolved(pod *cluster.Pod, p cluster.Port) string {
+func resolved(pod *model.Pod, p model.Port) string {
 	if p.Name == "" {
 		return ""
 	}

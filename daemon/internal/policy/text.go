@@ -7,11 +7,11 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // PortText writes a rule's port as 80/TCP, 80-90/TCP, http/TCP or any/TCP.
-func PortText(p cluster.Port) string {
+func PortText(p model.Port) string {
 	protocol := "/" + p.Protocol.String()
 	switch {
 	case p.Name != "" && p.Protocol == 0:
@@ -29,17 +29,17 @@ func PortText(p cluster.Port) string {
 
 // ParsePort reads one port as people type it: 80, 80/TCP, http or http/tcp.
 // The protocol is zero if the text has none.
-func ParsePort(text string) (p cluster.Port, err error) {
+func ParsePort(text string) (p model.Port, err error) {
 	port, protocol, hasProtocol := strings.Cut(strings.TrimSpace(text), "/")
 	if hasProtocol {
-		if p.Protocol, err = cluster.ParseProtocol(protocol); err != nil || !HasPorts(p.Protocol) {
-			return cluster.Port{}, fmt.Errorf("%q: the protocol of a port is tcp, udp or sctp, as in 53/udp", text)
+		if p.Protocol, err = model.ParseProtocol(protocol); err != nil || !HasPorts(p.Protocol) {
+			return model.Port{}, fmt.Errorf("%q: the protocol of a port is tcp, udp or sctp, as in 53/udp", text)
 		}
 	}
 	if number, err := strconv.ParseUint(port, 10, 16); err == nil && number > 0 {
 		p.First, p.Last = uint16(number), uint16(number)
 	} else if p.Name = port; len(validation.IsValidPortName(port)) > 0 {
-		return cluster.Port{}, fmt.Errorf("%q is not one port from 1 to 65535, as in 80 or 53/udp", text)
+		return model.Port{}, fmt.Errorf("%q is not one port from 1 to 65535, as in 80 or 53/udp", text)
 	}
 	return p, nil
 }

@@ -9,21 +9,21 @@ import (
 	"k8s.io/apimachinery/pkg/selection"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // State rebuilds the state that m describes.
-func State(m *adminv1.Model) (*cluster.State, error) {
+func State(m *adminv1.Model) (*model.State, error) {
 	var d decoder
-	u := cluster.Update{
-		Pods: map[cluster.Key]*cluster.Pod{}, Namespaces: map[string]*cluster.Namespace{},
-		Nodes: map[string]*cluster.Node{}, Policies: map[cluster.Key]*cluster.Policy{},
+	u := model.Update{
+		Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{},
+		Nodes: map[string]*model.Node{}, Policies: map[model.Key]*model.Policy{},
 	}
 	for _, ns := range m.GetNamespaces() {
-		u.Namespaces[ns.Name] = &cluster.Namespace{Name: ns.Name, Labels: ns.Labels}
+		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: ns.Labels}
 	}
 	for _, node := range m.GetNodes() {
-		u.Nodes[node.Name] = &cluster.Node{Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix)}
+		u.Nodes[node.Name] = &model.Node{Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix)}
 	}
 	for _, pod := range each(m.GetPods(), d.pod) {
 		u.Pods[pod.Key] = pod
@@ -31,7 +31,7 @@ func State(m *adminv1.Model) (*cluster.State, error) {
 	for _, p := range each(m.GetPolicies(), d.policy) {
 		u.Policies[p.Key] = p
 	}
-	s := cluster.NewState()
+	s := model.NewState()
 	s.AuditAll = m.GetAuditAll()
 	s.Apply(u)
 	for _, sandbox := range m.GetSandboxes() {
@@ -39,9 +39,9 @@ func State(m *adminv1.Model) (*cluster.State, error) {
 		if listed := s.Pod(pod.Key); pod.Same(listed) {
 			pod = listed
 		}
-		s.SetSandbox(sandbox.Id, &cluster.Sandbox{Pod: pod, Addrs: each(sandbox.Addresses, d.addr), Since: sandbox.Since.AsTime()})
+		s.SetSandbox(sandbox.Id, &model.Sandbox{Pod: pod, Addrs: each(sandbox.Addresses, d.addr), Since: sandbox.Since.AsTime()})
 		for _, r := range sandbox.Resolved {
-			s.SetResolved(cluster.Resolution{Pod: pod.ID(), Addr: d.addr(r.Address)}, &cluster.Names{Fresh: r.Fresh, Expired: r.Expired})
+			s.SetResolved(model.Resolution{Pod: pod.ID(), Addr: d.addr(r.Address)}, &model.Names{Fresh: r.Fresh, Expired: r.Expired})
 		}
 	}
 	if d.err != nil {
@@ -80,59 +80,59 @@ func oneOf[T fmt.Stringer](d *decoder, word string, values ...T) T {
 	return values[max(i, 0)]
 }
 
-func (d *decoder) pod(p *adminv1.Pod) *cluster.Pod {
-	return &cluster.Pod{
-		Key: cluster.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
+func (d *decoder) pod(p *adminv1.Pod) *model.Pod {
+	return &model.Pod{
+		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
 		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(),
-		Ports: each(p.GetPorts(), func(port *adminv1.NamedPort) cluster.NamedPort {
-			return cluster.NamedPort{Name: port.Name, Protocol: cluster.Protocol(port.Protocol), Port: uint16(port.Port)}
+		Ports: each(p.GetPorts(), func(port *adminv1.NamedPort) model.NamedPort {
+			return model.NamedPort{Name: port.Name, Protocol: model.Protocol(port.Protocol), Port: uint16(port.Port)}
 		}),
-		Claims: each(p.GetClaims(), func(c *adminv1.Claim) cluster.Claim {
-			return cluster.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
+		Claims: each(p.GetClaims(), func(c *adminv1.Claim) model.Claim {
+			return model.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
 		}),
 	}
 }
 
-func (d *decoder) policy(p *adminv1.Policy) *cluster.Policy {
-	side := func(r *adminv1.Rules) cluster.Side {
-		return cluster.Side{Isolates: r.GetIsolates(), Rules: each(r.GetRules(), d.rule)}
+func (d *decoder) policy(p *adminv1.Policy) *model.Policy {
+	side := func(r *adminv1.Rules) model.Side {
+		return model.Side{Isolates: r.GetIsolates(), Rules: each(r.GetRules(), d.rule)}
 	}
-	return &cluster.Policy{
-		Key: cluster.Key{Namespace: p.Namespace, Name: p.Name}, UID: p.Uid,
-		Tier:     oneOf(d, p.Tier, cluster.TierAdmin, cluster.TierNetworkPolicy, cluster.TierBaseline),
+	return &model.Policy{
+		Key: model.Key{Namespace: p.Namespace, Name: p.Name}, UID: p.Uid,
+		Tier:     oneOf(d, p.Tier, model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline),
 		Priority: p.Priority, Audit: p.Audit, Subject: *d.podSelector(p.Subject),
-		Sides: [2]cluster.Side{cluster.Ingress: side(p.Ingress), cluster.Egress: side(p.Egress)},
+		Sides: [2]model.Side{model.Ingress: side(p.Ingress), model.Egress: side(p.Egress)},
 	}
 }
 
-func (d *decoder) rule(r *adminv1.Rule) cluster.Rule {
-	return cluster.Rule{
-		Name: r.Name, Action: oneOf(d, r.Action, cluster.Deny, cluster.Accept, cluster.Pass),
+func (d *decoder) rule(r *adminv1.Rule) model.Rule {
+	return model.Rule{
+		Name: r.Name, Action: oneOf(d, r.Action, model.Deny, model.Accept, model.Pass),
 		AnyPeer: r.AnyPeer, AnyPort: r.AnyPort, Peers: each(r.Peers, d.peer),
-		Ports: each(r.Ports, func(p *adminv1.Port) cluster.Port {
-			return cluster.Port{Protocol: cluster.Protocol(p.Protocol), First: uint16(p.First), Last: uint16(p.Last), Name: p.Name}
+		Ports: each(r.Ports, func(p *adminv1.Port) model.Port {
+			return model.Port{Protocol: model.Protocol(p.Protocol), First: uint16(p.First), Last: uint16(p.Last), Name: p.Name}
 		}),
 	}
 }
 
-func (d *decoder) peer(p *adminv1.Peer) cluster.Peer {
+func (d *decoder) peer(p *adminv1.Peer) model.Peer {
 	switch kind := p.Kind.(type) {
 	case *adminv1.Peer_Pods:
-		return cluster.Peer{Pods: d.podSelector(kind.Pods)}
+		return model.Peer{Pods: d.podSelector(kind.Pods)}
 	case *adminv1.Peer_Block:
-		return cluster.Peer{Block: &cluster.Block{Net: d.prefix(kind.Block.Network), Except: each(kind.Block.Except, d.prefix)}}
+		return model.Peer{Block: &model.Block{Net: d.prefix(kind.Block.Network), Except: each(kind.Block.Except, d.prefix)}}
 	case *adminv1.Peer_Nodes:
-		return cluster.Peer{Nodes: d.selector(kind.Nodes)}
+		return model.Peer{Nodes: d.selector(kind.Nodes)}
 	case *adminv1.Peer_Domain:
-		return cluster.Peer{Domain: kind.Domain}
+		return model.Peer{Domain: kind.Domain}
 	default:
 		d.note(fmt.Errorf("a peer is of a kind that this release does not know"))
-		return cluster.Peer{}
+		return model.Peer{}
 	}
 }
 
-func (d *decoder) podSelector(s *adminv1.PodSelector) *cluster.PodSelector {
-	return &cluster.PodSelector{Namespace: s.GetNamespace(), Namespaces: d.selector(s.GetNamespaces()), Pods: d.selector(s.GetPods())}
+func (d *decoder) podSelector(s *adminv1.PodSelector) *model.PodSelector {
+	return &model.PodSelector{Namespace: s.GetNamespace(), Namespaces: d.selector(s.GetNamespaces()), Pods: d.selector(s.GetPods())}
 }
 
 func (d *decoder) selector(s *adminv1.Selector) labels.Selector {

@@ -9,11 +9,11 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // Model describes all of s. State reverses it.
-func Model(s *cluster.State) *adminv1.Model {
+func Model(s *model.State) *adminv1.Model {
 	m := &adminv1.Model{AuditAll: s.AuditAll}
 	for ns := range s.Namespaces() {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
@@ -51,46 +51,46 @@ func ByName[M named](a, b M) int {
 	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
 }
 
-func encodePod(p *cluster.Pod) *adminv1.Pod {
+func encodePod(p *model.Pod) *adminv1.Pod {
 	return &adminv1.Pod{
 		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
 		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating,
-		Ports: each(p.Ports, func(port cluster.NamedPort) *adminv1.NamedPort {
+		Ports: each(p.Ports, func(port model.NamedPort) *adminv1.NamedPort {
 			return &adminv1.NamedPort{Name: port.Name, Protocol: uint32(port.Protocol), Port: uint32(port.Port)}
 		}),
-		Claims: each(p.Claims, func(c cluster.Claim) *adminv1.Claim {
+		Claims: each(p.Claims, func(c model.Claim) *adminv1.Claim {
 			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}
 		}),
 	}
 }
 
-func encodeResolved(s *cluster.State, pod cluster.PodID) []*adminv1.Resolution {
+func encodeResolved(s *model.State, pod model.PodID) []*adminv1.Resolution {
 	return each(slices.SortedFunc(s.ResolvedBy(pod), netip.Addr.Compare), func(addr netip.Addr) *adminv1.Resolution {
-		names := s.Resolved(cluster.Resolution{Pod: pod, Addr: addr})
+		names := s.Resolved(model.Resolution{Pod: pod, Addr: addr})
 		return &adminv1.Resolution{Address: addr.String(), Fresh: names.Fresh, Expired: names.Expired}
 	})
 }
 
-func encodePolicy(p *cluster.Policy) *adminv1.Policy {
-	side := func(dir cluster.Direction) *adminv1.Rules {
+func encodePolicy(p *model.Policy) *adminv1.Policy {
+	side := func(dir model.Direction) *adminv1.Rules {
 		return &adminv1.Rules{Isolates: p.Sides[dir].Isolates, Rules: each(p.Sides[dir].Rules, encodeRule)}
 	}
 	return &adminv1.Policy{
 		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Tier: p.Tier.String(), Priority: p.Priority, Audit: p.Audit,
-		Subject: encodePodSelector(&p.Subject), Ingress: side(cluster.Ingress), Egress: side(cluster.Egress),
+		Subject: encodePodSelector(&p.Subject), Ingress: side(model.Ingress), Egress: side(model.Egress),
 	}
 }
 
-func encodeRule(r cluster.Rule) *adminv1.Rule {
+func encodeRule(r model.Rule) *adminv1.Rule {
 	return &adminv1.Rule{
 		Name: r.Name, Action: r.Action.String(), AnyPeer: r.AnyPeer, AnyPort: r.AnyPort, Peers: each(r.Peers, encodePeer),
-		Ports: each(r.Ports, func(p cluster.Port) *adminv1.Port {
+		Ports: each(r.Ports, func(p model.Port) *adminv1.Port {
 			return &adminv1.Port{Protocol: uint32(p.Protocol), First: uint32(p.First), Last: uint32(p.Last), Name: p.Name}
 		}),
 	}
 }
 
-func encodePeer(p cluster.Peer) *adminv1.Peer {
+func encodePeer(p model.Peer) *adminv1.Peer {
 	switch {
 	case p.Pods != nil:
 		return &adminv1.Peer{Kind: &adminv1.Peer_Pods{Pods: encodePodSelector(p.Pods)}}
@@ -104,7 +104,7 @@ func encodePeer(p cluster.Peer) *adminv1.Peer {
 	}
 }
 
-func encodePodSelector(s *cluster.PodSelector) *adminv1.PodSelector {
+func encodePodSelector(s *model.PodSelector) *adminv1.PodSelector {
 	return &adminv1.PodSelector{Namespace: s.Namespace, Namespaces: encodeSelector(s.Namespaces), Pods: encodeSelector(s.Pods)}
 }
 

@@ -3,12 +3,11 @@ package wire
 import (
 	"bytes"
 	"encoding/json"
-	"fmt"
-	"unicode"
-	"unicode/utf16"
 
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/latch-policy/latch/internal/printable"
 )
 
 // Line returns m as one line of JSON, without the fields that are empty.
@@ -22,21 +21,5 @@ func Line(m proto.Message) ([]byte, error) {
 	if err := json.Compact(&compact, raw); err != nil {
 		return nil, err
 	}
-	return append(Printable(compact.Bytes()), '\n'), nil
-}
-
-// Printable escapes what JSON lets through but a terminal would act on, such
-// as C1 controls and changes of writing direction.
-func Printable(document []byte) []byte {
-	out := make([]byte, 0, len(document)+1)
-	for _, r := range string(document) {
-		if r == '\n' || unicode.IsPrint(r) {
-			out = append(out, string(r)...)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			out = fmt.Appendf(out, `\u%04x`, unit)
-		}
-	}
-	return out
+	return append(printable.JSON(compact.Bytes()), '\n'), nil
 }

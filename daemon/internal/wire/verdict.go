@@ -5,7 +5,7 @@ import (
 	"net/netip"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/cluster"
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
@@ -30,7 +30,7 @@ func Verdict(allowed bool) string {
 }
 
 // Party describes one end of a connection.
-func Party(p cluster.Party, port uint16) *adminv1.Party {
+func Party(p model.Party, port uint16) *adminv1.Party {
 	m := &adminv1.Party{Kind: adminv1.KindExternal, Port: uint32(port)}
 	if p.Addr.IsValid() {
 		m.Address = p.Addr.String()
@@ -45,7 +45,7 @@ func Party(p cluster.Party, port uint16) *adminv1.Party {
 }
 
 // PolicyRef names p.
-func PolicyRef(s *cluster.State, p *cluster.Policy) *adminv1.PolicyRef {
+func PolicyRef(s *model.State, p *model.Policy) *adminv1.PolicyRef {
 	kind := "NetworkPolicy"
 	if p.Namespace == "" {
 		kind = "ClusterNetworkPolicy"
@@ -54,17 +54,17 @@ func PolicyRef(s *cluster.State, p *cluster.Policy) *adminv1.PolicyRef {
 }
 
 // PolicyRefs names policies.
-func PolicyRefs(s *cluster.State, policies []*cluster.Policy) []*adminv1.PolicyRef {
-	return each(policies, func(p *cluster.Policy) *adminv1.PolicyRef { return PolicyRef(s, p) })
+func PolicyRefs(s *model.State, policies []*model.Policy) []*adminv1.PolicyRef {
+	return each(policies, func(p *model.Policy) *adminv1.PolicyRef { return PolicyRef(s, p) })
 }
 
 // RuleRef names a rule for dir.
-func RuleRef(s *cluster.State, dir cluster.Direction, r policy.RuleRef) *adminv1.RuleRef {
+func RuleRef(s *model.State, dir model.Direction, r policy.RuleRef) *adminv1.RuleRef {
 	return &adminv1.RuleRef{Policy: PolicyRef(s, r.Policy), Index: new(uint32(r.Index)), Name: r.In(dir).Name}
 }
 
 // Decision describes the decision for dir.
-func Decision(s *cluster.State, dir cluster.Direction, d policy.Decision) *adminv1.Decision {
+func Decision(s *model.State, dir model.Direction, d policy.Decision) *adminv1.Decision {
 	m := &adminv1.Decision{
 		Verdict:   Verdict(d.Allowed),
 		Reason:    reasons[d.Reason],
@@ -78,7 +78,7 @@ func Decision(s *cluster.State, dir cluster.Direction, d policy.Decision) *admin
 }
 
 // NearMisses describes rules for dir that did not match.
-func NearMisses(s *cluster.State, dir cluster.Direction, near []policy.NearMiss) []*adminv1.NearMiss {
+func NearMisses(s *model.State, dir model.Direction, near []policy.NearMiss) []*adminv1.NearMiss {
 	return each(near, func(n policy.NearMiss) *adminv1.NearMiss {
 		return &adminv1.NearMiss{
 			Rule:   RuleRef(s, dir, n.Rule),

@@ -24,14 +24,9 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/validate"
-)
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
+	"github.com/latch-policy/latch/internal/must"
+)
 
 // programs fills a folder with the headers of programs, each with one segment.
 func programs(t *testing.T, machine elf.Machine, segment elf.ProgType) string {
@@ -39,11 +34,11 @@ func programs(t *testing.T, machine elf.Machine, segment elf.ProgType) string {
 	header := elf.Header64{Machine: uint16(machine), Version: 1, Phoff: 64, Phentsize: 56, Phnum: 1}
 	copy(header.Ident[:], elf.ELFMAG+"\x02\x01\x01")
 	var program bytes.Buffer
-	must(t, binary.Write(&program, binary.LittleEndian, header))
-	must(t, binary.Write(&program, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
+	must.NoError(t, binary.Write(&program, binary.LittleEndian, header))
+	must.NoError(t, binary.Write(&program, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
 	dir := t.TempDir()
 	for _, file := range []string{"latch", "latchd", "latchctl", "latch-install", "stray"} {
-		must(t, os.WriteFile(filepath.Join(dir, file), program.Bytes(), 0o600))
+		must.NoError(t, os.WriteFile(filepath.Join(dir, file), program.Bytes(), 0o600))
 	}
 	return dir
 }
@@ -65,16 +60,16 @@ func TestPushedImageHoldsTheProgramsOfEachArchitecture(t *testing.T) {
 	defer server.Close()
 	out, err := run("--name", server.Listener.Addr().String()+"/latch:1", "--push",
 		"amd64="+programs(t, elf.EM_X86_64, elf.PT_LOAD), "arm64="+programs(t, elf.EM_AARCH64, elf.PT_LOAD))
-	must(t, err)
+	must.NoError(t, err)
 	pushed, err := name.ParseReference(out)
-	must(t, err)
+	must.NoError(t, err)
 
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 		img, err := remote.Image(pushed, remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch}))
-		must(t, err)
-		must(t, validate.Image(img))
+		must.NoError(t, err)
+		must.NoError(t, validate.Image(img))
 		config, err := img.ConfigFile()
-		must(t, err)
+		must.NoError(t, err)
 		if config.Architecture != arch || !slices.Equal(config.Config.Env, []string{"PATH=/usr/bin"}) {
 			t.Errorf("%s: config %+v", arch, config)
 		}
@@ -84,12 +79,12 @@ func TestPushedImageHoldsTheProgramsOfEachArchitecture(t *testing.T) {
 			if errors.Is(err, io.EOF) {
 				break
 			}
-			must(t, err)
+			must.NoError(t, err)
 			if h.Typeflag != tar.TypeReg {
 				continue
 			}
 			data, err := io.ReadAll(root)
-			must(t, err)
+			must.NoError(t, err)
 			if f, err := elf.NewFile(bytes.NewReader(data)); err != nil || f.Machine != machine || h.Mode != 0o755 {
 				t.Errorf("%s: %s has mode %o, or is not for that machine (error %v)", arch, h.Name, h.Mode, err)
 			}
@@ -105,23 +100,23 @@ func TestArchiveIsAReproducibleLayout(t *testing.T) {
 	dir := t.TempDir()
 	amd, arm := programs(t, elf.EM_X86_64, elf.PT_LOAD), programs(t, elf.EM_AARCH64, elf.PT_LOAD)
 	_, err := run("--name", "team/latch:1", "--output", dir+"/a.tar", "amd64="+amd, "arm64="+arm)
-	must(t, err)
+	must.NoError(t, err)
 	amd = programs(t, elf.EM_X86_64, elf.PT_LOAD)
-	must(t, os.Chtimes(amd+"/latchd", time.Time{}, time.Now().Add(-time.Hour)))
+	must.NoError(t, os.Chtimes(amd+"/latchd", time.Time{}, time.Now().Add(-time.Hour)))
 	_, err = run("--name", "team/latch:1", "--output", dir+"/b.tar", "arm64="+arm, "amd64="+amd)
-	must(t, err)
+	must.NoError(t, err)
 	a, errA := os.ReadFile(dir + "/a.tar")
 	b, errB := os.ReadFile(dir + "/b.tar")
-	if must(t, errors.Join(errA, errB)); !bytes.Equal(a, b) {
+	if must.NoError(t, errors.Join(errA, errB)); !bytes.Equal(a, b) {
 		t.Error("the same programs gave two archives")
 	}
 
-	must(t, exec.Command("tar", "-xf", dir+"/a.tar", "-C", dir).Run())
+	must.NoError(t, exec.Command("tar", "-xf", dir+"/a.tar", "-C", dir).Run())
 	index, err := layout.ImageIndexFromPath(dir)
-	must(t, err)
-	must(t, validate.Index(index))
+	must.NoError(t, err)
+	must.NoError(t, validate.Index(index))
 	manifest, err := index.IndexManifest()
-	must(t, err)
+	must.NoError(t, err)
 	if got := manifest.Manifests[0].Annotations["io.containerd.image.name"]; got != "docker.io/team/latch:1" {
 		t.Errorf("containerd would store it as %q", got)
 	}
@@ -129,7 +124,7 @@ func TestArchiveIsAReproducibleLayout(t *testing.T) {
 
 func TestUnusableInputIsRefused(t *testing.T) {
 	good, script := programs(t, elf.EM_X86_64, elf.PT_LOAD), programs(t, elf.EM_X86_64, elf.PT_LOAD)
-	must(t, os.WriteFile(script+"/latchctl", []byte("#!/bin/sh\nexit 0\n"), 0o755))
+	must.NoError(t, os.WriteFile(script+"/latchctl", []byte("#!/bin/sh\nexit 0\n"), 0o755))
 	for want, args := range map[string][]string{
 		"built for EM_X86_64, not EM_AARCH64": {"arm64=" + good},
 		"CGO_ENABLED=0":                       {"amd64=" + programs(t, elf.EM_X86_64, elf.PT_INTERP)},

@@ -16,6 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const flannel = `{
@@ -42,13 +43,6 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func must(t rapid.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // newNode makes a node whose configuration folder holds the files.
 func newNode(t *testing.T, files map[string]string) Node {
 	t.Helper()
@@ -57,7 +51,7 @@ func newNode(t *testing.T, files map[string]string) Node {
 		ConfDir: root + "/net.d", BinDir: root + "/bin", CacheDir: root + "/cache",
 		RunDir: api.DefaultRunDir, Plugin: root + "/plugin", DropIn: true,
 	}
-	must(t, errors.Join(os.Mkdir(n.ConfDir, 0o755), os.Mkdir(n.BinDir, 0o755), os.WriteFile(n.Plugin, []byte("program"), 0o644)))
+	must.NoError(t, errors.Join(os.Mkdir(n.ConfDir, 0o755), os.Mkdir(n.BinDir, 0o755), os.WriteFile(n.Plugin, []byte("program"), 0o644)))
 	for name, text := range files {
 		write(t, filepath.Join(n.ConfDir, name), text)
 	}
@@ -66,13 +60,13 @@ func newNode(t *testing.T, files map[string]string) Node {
 
 func write(t *testing.T, path, text string) {
 	t.Helper()
-	must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)))
+	must.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)))
 }
 
 func content(t *testing.T, path string) string {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	must(t, err)
+	must.NoError(t, err)
 	return string(text)
 }
 
@@ -80,7 +74,7 @@ func content(t *testing.T, path string) string {
 func tree(t *testing.T, dir string) map[string]string {
 	t.Helper()
 	files := map[string]string{}
-	must(t, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
+	must.NoError(t, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err != nil {
 			return err
 		}
@@ -97,9 +91,9 @@ func tree(t *testing.T, dir string) map[string]string {
 func loaded(t *testing.T, n Node) string {
 	t.Helper()
 	files, err := n.confFiles()
-	must(t, err)
+	must.NoError(t, err)
 	network, err := libcni.NetworkConfFromFile(files[0])
-	must(t, err)
+	must.NoError(t, err)
 	var kinds []string
 	for _, p := range network.Plugins {
 		kinds = append(kinds, p.Network.Type)
@@ -110,15 +104,15 @@ func loaded(t *testing.T, n Node) string {
 func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 	n := newNode(t, map[string]string{"10-flannel.conflist": flannel})
 	file := n.ConfDir + "/10-flannel.conflist"
-	must(t, errors.Join(os.Chmod(file, 0o640), os.Chown(file, 1001, 1002)))
+	must.NoError(t, errors.Join(os.Chmod(file, 0o640), os.Chown(file, 1001, 1002)))
 	if n.Check() == nil {
 		t.Error("Check passes before the install")
 	}
-	must(t, n.Install())
-	must(t, n.Check())
+	must.NoError(t, n.Install())
+	must.NoError(t, n.Check())
 
 	got, err := read(file)
-	must(t, err)
+	must.NoError(t, err)
 	if want := strings.Replace(flannel, "    }\n  ]", "    },\n    {\"type\":\"latch\"}\n  ]", 1); string(got.text) != want {
 		t.Errorf("got\n%s\nwant\n%s", got.text, want)
 	}
@@ -129,7 +123,7 @@ func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 		t.Errorf("binary = %q", got)
 	}
 
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	if again, err := os.Stat(file); err != nil || !os.SameFile(again, got.info) {
 		t.Errorf("a second install replaced the file (error %v)", err)
 	}
@@ -168,11 +162,11 @@ func TestRemovalRestoresEveryLayout(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t, c.files)
 			before := tree(t, filepath.Dir(n.ConfDir))
-			must(t, errors.Join(n.Install(), n.Install(), n.Check()))
+			must.NoError(t, errors.Join(n.Install(), n.Install(), n.Check()))
 			if got := loaded(t, n); got != c.want {
 				t.Errorf("a runtime loads %q, want %q", got, c.want)
 			}
-			must(t, errors.Join(n.Unchain(), n.RemoveBinary(), n.Unchain(), n.RemoveBinary()))
+			must.NoError(t, errors.Join(n.Unchain(), n.RemoveBinary(), n.Unchain(), n.RemoveBinary()))
 			if after := tree(t, filepath.Dir(n.ConfDir)); !maps.Equal(after, before) {
 				t.Errorf("after removal:\n%q\nwant\n%q", after, before)
 			}
@@ -193,11 +187,11 @@ func TestEntryEndsUpOnceAndLast(t *testing.T) {
 		}
 		text := `{"plugins"` + space() + ":" + space() + "[" + strings.Join(padded, ",") + `],"name":"n"}`
 		c, err := parseConflist([]byte(text))
-		must(t, err)
+		must.NoError(t, err)
 		chained := c.with(newEntry("/new"))
 
 		var got struct{ Plugins []json.RawMessage }
-		must(t, json.Unmarshal(chained, &got))
+		must.NoError(t, json.Unmarshal(chained, &got))
 		want := slices.DeleteFunc(slices.Clone(plugins), func(p string) bool { return slices.Contains(ours, p) })
 		wasClean := len(want) == len(plugins)
 		want = append(want, `{"type":"latch","runDir":"/new"}`)
@@ -213,7 +207,7 @@ func TestEntryEndsUpOnceAndLast(t *testing.T) {
 func TestReformattedEntryIsLeftAlone(t *testing.T) {
 	text := `{"cniVersion":"1.0.0","name":"n","plugins":[{"type":"ptp"},{ "runDir": "/run/latch", "timeout": "5s", "type": "latch" }]}`
 	n := newNode(t, map[string]string{"10-a.conflist": text})
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	if got := content(t, n.ConfDir+"/10-a.conflist"); got != text {
 		t.Errorf("rewritten to %s", got)
 	}
@@ -231,7 +225,7 @@ func TestEntryMovesOnlyWhenItMustAndKeepsItsSettings(t *testing.T) {
 		list(ptp, ours, ours):   list(ptp, ours),
 	} {
 		n := newNode(t, map[string]string{"a.conflist": text})
-		must(t, errors.Join(n.Install(), n.Check()))
+		must.NoError(t, errors.Join(n.Install(), n.Check()))
 		if got := content(t, n.ConfDir+"/a.conflist"); got != want {
 			t.Errorf("%s became %s, want %s", text, got, want)
 		}
@@ -293,7 +287,7 @@ func TestARunFolderThatThePluginWouldRefuseIsNotChained(t *testing.T) {
 func TestLinkedConflistStaysALink(t *testing.T) {
 	n := newNode(t, map[string]string{"store/real": flannel})
 	link := n.ConfDir + "/10-a.conflist"
-	must(t, errors.Join(os.Symlink("store/real", link), n.Install()))
+	must.NoError(t, errors.Join(os.Symlink("store/real", link), n.Install()))
 	if _, err := os.Readlink(link); err != nil || !strings.Contains(content(t, n.ConfDir+"/store/real"), "latch") {
 		t.Errorf("want the link kept (error %v) and its target chained", err)
 	}
@@ -301,17 +295,17 @@ func TestLinkedConflistStaysALink(t *testing.T) {
 
 func TestWrapperFollowsItsPrimary(t *testing.T) {
 	n := newNode(t, map[string]string{"10-a.conf": lone})
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	write(t, n.ConfDir+"/10-a.conf", strings.Replace(lone, "bridge", "ptp", 1))
 	if n.Check() == nil {
 		t.Error("Check passes with a stale wrapper")
 	}
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	if got := loaded(t, n); got != "ptp latch latch" {
 		t.Errorf("after a rewrite, a runtime loads %q", got)
 	}
 
-	must(t, os.Remove(n.ConfDir+"/10-a.conf"))
+	must.NoError(t, os.Remove(n.ConfDir+"/10-a.conf"))
 	if err := n.Install(); !errors.Is(err, ErrNoNetwork) {
 		t.Errorf("got %v, want ErrNoNetwork", err)
 	}
@@ -322,14 +316,14 @@ func TestWrapperFollowsItsPrimary(t *testing.T) {
 
 func TestDropInOutlastsARewrite(t *testing.T) {
 	n := newNode(t, map[string]string{"10-a.conflist": flannel})
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	write(t, n.ConfDir+"/10-a.conflist", flannel)
 	if got := loaded(t, n); got != "flannel portmap latch" {
 		t.Errorf("a runtime loads %q", got)
 	}
 
 	n.DropIn = false
-	must(t, n.Install())
+	must.NoError(t, n.Install())
 	if _, err := os.Stat(n.ConfDir + "/cbr0"); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the drop-in folder stays when turned off (error %v)", err)
 	}
@@ -338,12 +332,12 @@ func TestDropInOutlastsARewrite(t *testing.T) {
 func TestSecondInstallerIsRefused(t *testing.T) {
 	n := newNode(t, nil)
 	lock, err := n.Lock()
-	must(t, err)
+	must.NoError(t, err)
 	if _, err := n.Lock(); err == nil || !strings.Contains(err.Error(), "another latch-install") {
 		t.Errorf("got %v, want a refusal", err)
 	}
-	must(t, lock.Close())
+	must.NoError(t, lock.Close())
 	lock, err = n.Lock()
-	must(t, err)
-	must(t, lock.Close())
+	must.NoError(t, err)
+	must.NoError(t, lock.Close())
 }

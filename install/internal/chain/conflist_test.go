@@ -8,6 +8,7 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 
+	"github.com/latch-policy/latch/internal/must"
 	"github.com/latch-policy/latch/internal/settings"
 )
 
@@ -73,7 +74,7 @@ func FuzzChaining(f *testing.F) {
 			t.Fatalf("a second pass turns %q into %q, %v", after, again, err)
 		}
 		back, err := unchained(after)
-		must(t, err)
+		must.NoError(t, err)
 		if left, others := runtimeView(t, back); len(left) > 0 || !slices.Equal(others, wantOthers) || len(oldOurs) == 0 && !bytes.Equal(back, before) {
 			t.Fatalf("%q was unchained to %q", before, back)
 		}

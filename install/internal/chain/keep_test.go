@@ -12,6 +12,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func version(v int) string {
@@ -70,7 +72,7 @@ func TestNewestRewriteEndsUpChained(t *testing.T) {
 				// A burst, so that writes land at every stage of a repair.
 				for range 4 {
 					v++
-					must(t, rewrite(file, version(v)))
+					must.NoError(t, rewrite(file, version(v)))
 					time.Sleep(time.Duration(random.IntN(4000)) * time.Microsecond)
 				}
 				await(t, file, chainedVersion(v))
@@ -89,7 +91,7 @@ func TestWriteJustBeforeTheExchangeStands(t *testing.T) {
 		n := newNode(t, map[string]string{"a": version(1), "temp": chainedVersion(1)})
 		file, temp := n.ConfDir+"/a", n.ConfDir+"/temp"
 		old, err := read(file)
-		must(t, errors.Join(err, rewrite(file, version(2))))
+		must.NoError(t, errors.Join(err, rewrite(file, version(2))))
 		err = exchange(temp, file, old, snapshot{[]byte(chainedVersion(1)), old.info})
 		if got := content(t, file); !errors.Is(err, errChanged) || got != version(2) {
 			t.Errorf("%s: got %s and error %v, want the primary's write", name, got, err)
@@ -101,16 +103,16 @@ func TestWriteToAFileOpenedBeforeTheExchangeStands(t *testing.T) {
 	n := newNode(t, map[string]string{"a": version(1), "temp": chainedVersion(1)})
 	file, temp := n.ConfDir+"/a", n.ConfDir+"/temp"
 	old, err := read(file)
-	must(t, err)
+	must.NoError(t, err)
 	writer, err := os.OpenFile(file, os.O_WRONLY, 0)
-	must(t, err)
+	must.NoError(t, err)
 
 	done := make(chan error)
 	go func() { done <- exchange(temp, file, old, snapshot{[]byte(chainedVersion(1)), old.info}) }()
 	await(t, file, chainedVersion(1))
 	time.Sleep(3 * openGrace)
 	_, err = writer.WriteString(version(2))
-	must(t, errors.Join(err, writer.Close()))
+	must.NoError(t, errors.Join(err, writer.Close()))
 	if err := <-done; !errors.Is(err, errChanged) || content(t, file) != version(2) {
 		t.Errorf("got %s and error %v, want the primary's write", content(t, file), err)
 	}
@@ -123,7 +125,7 @@ func TestReadersNeverSeeHalfAFile(t *testing.T) {
 	keep(t, n)
 	padding := `{"padding":"` + strings.Repeat("x", 1<<18) + `",`
 	for v := range 10 {
-		must(t, rewrites["rename"](file, padding+version(v)[1:]))
+		must.NoError(t, rewrites["rename"](file, padding+version(v)[1:]))
 		for limit := time.Now().Add(30 * time.Second); ; {
 			got := content(t, file)
 			if !json.Valid([]byte(got)) || time.Now().After(limit) {
@@ -140,7 +142,7 @@ func TestKeepWaitsForAUsableFile(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, nil)
 	file := n.ConfDir + "/10-a.conflist"
-	must(t, os.Remove(n.ConfDir))
+	must.NoError(t, os.Remove(n.ConfDir))
 	keep(t, n)
 	await(t, n.binary(), "program")
 	if _, err := os.Stat(n.ConfDir); !errors.Is(err, fs.ErrNotExist) {
@@ -152,7 +154,7 @@ func TestKeepWaitsForAUsableFile(t *testing.T) {
 	// A pass repairs the binary first, so by its second return one has met the broken file.
 	write(t, file, "{")
 	for range 2 {
-		must(t, os.Remove(n.binary()))
+		must.NoError(t, os.Remove(n.binary()))
 		await(t, n.binary(), "program")
 	}
 	await(t, file, "{")

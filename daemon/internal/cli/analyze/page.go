@@ -1,0 +1,157 @@
+package analyze
+
+import (
+	"crypto/sha256"
+	_ "embed" // for the page's parts
+	"encoding/base64"
+	"encoding/json"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/policy"
+	"github.com/latch-policy/latch/internal/printable"
+)
+
+var (
+	//go:embed page/page.html
+	pageHTML string
+	//go:embed page/page.css
+	pageStyle string
+	//go:embed page/page.js
+	pageScript string
+)
+
+// pageData is what the script reads. Cells and sides are few, so it refers to them by index.
+type pageData struct {
+	Ends  []*End   `json:"ends"`
+	Notes []string `json:"notes"`
+	// Grid is by sender, then receiver. It holds -1 where there is no cell.
+	Grid  [][]int        `json:"grid"`
+	Cells []pageCell     `json:"cells"`
+	Sides [][]pageRuling `json:"sides"`
+
+	cellIndex map[square]int
+	sideIndex map[*side]int
+}
+
+type pageCell struct {
+	// Kind is "allowed", "partial", "default" if no rule had a say, "denied", or "forbidden" by a rule.
+	Kind  string     `json:"kind"`
+	Ports string     `json:"ports"`
+	Cases []pageCase `json:"cases"`
+}
+
+type pageCase struct {
+	Example string `json:"example,omitempty"`
+	Ports   string `json:"ports"`
+	Egress  int    `json:"egress"`
+	Ingress int    `json:"ingress"`
+}
+
+type pageRuling struct {
+	Allowed bool   `json:"allowed"`
+	Ports   string `json:"ports"`
+	Because string `json:"because"`
+	// Rule spells the deciding rule out, as terms and their values.
+	Rule [][2]string `json:"rule,omitempty"`
+}
+
+// WritePage writes the matrix as one HTML page that needs, and may load, nothing else.
+func (m *Matrix) WritePage(w io.Writer) error {
+	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[square]int{{}: -1}, sideIndex: map[*side]int{}}
+	for _, row := range m.grid {
+		indexes := make([]int, len(row))
+		for i, s := range row {
+			indexes[i] = data.cell(s)
+		}
+		data.Grid = append(data.Grid, indexes)
+	}
+	// Marshal escapes < and >, so no name can end the element that holds the data.
+	encoded, err := json.Marshal(data)
+	if err != nil {
+		return err
+	}
+	digest := sha256.Sum256([]byte(pageScript))
+	_, err = strings.NewReplacer(
+		"{{digest}}", base64.StdEncoding.EncodeToString(digest[:]), "{{style}}", pageStyle, "{{script}}", pageScript, "{{data}}", string(printable.JSON(encoded)),
+	).WriteString(w, pageHTML)
+	return err
+}
+
+func (d *pageData) cell(s square) int {
+	if i, known := d.cellIndex[s]; known {
+		return i
+	}
+	c := s.cell()
+	made := pageCell{Kind: c.kind(), Ports: c.ports.String()}
+	for _, one := range c.cases {
+		pc := pageCase{Ports: one.ports.String(), Egress: d.side(one.sides[model.Egress]), Ingress: d.side(one.sides[model.Ingress])}
+		if len(c.cases) > 1 {
+			pc.Example = one.example[0].String() + " → " + one.example[1].String()
+		}
+		made.Cases = append(made.Cases, pc)
+	}
+	d.cellIndex[s], d.Cells = len(d.Cells), append(d.Cells, made)
+	return d.cellIndex[s]
+}
+
+func (c *cell) kind() string {
+	byRule := func(allowed bool) bool {
+		return slices.ContainsFunc(c.cases, func(one cellCase) bool {
+			return slices.ContainsFunc(slices.Concat(one.sides[0].rulings, one.sides[1].rulings), func(r ruling) bool {
+				return r.Reason == policy.ByRule && r.Allowed == allowed && (!allowed || len(r.ports.intersect(one.ports)) > 0)
+			})
+		})
+	}
+	switch {
+	case len(c.ports) == 0 && byRule(false):
+		return "forbidden"
+	case len(c.ports) == 0:
+		return "denied"
+	case len(c.partial) > 0:
+		return "partial"
+	case byRule(true):
+		return "allowed"
+	default:
+		return "default"
+	}
+}
+
+func (d *pageData) side(s *side) int {
+	if i, known := d.sideIndex[s]; known {
+		return i
+	}
+	var byRule, rest []pageRuling
+	for _, r := range s.rulings {
+		made := pageRuling{Allowed: r.Allowed, Ports: r.ports.String(), Because: r.because()}
+		if r.Reason == policy.ByRule {
+			made.Rule = spellOut(r.at())
+			byRule = append(byRule, made)
+		} else {
+			rest = append(rest, made)
+		}
+	}
+	d.sideIndex[s], d.Sides = len(d.Sides), append(d.Sides, append(byRule, rest...))
+	return d.sideIndex[s]
+}
+
+func spellOut(at ruleAt) [][2]string {
+	rule, towards := at.rule(), [...]string{model.Ingress: "from", model.Egress: "to"}[at.dir]
+	lines := [][2]string{{"selects", podsText(&at.policy.Subject)}}
+	if rule.AnyPeer {
+		lines = append(lines, [2]string{towards, "anywhere"})
+	}
+	for _, peer := range rule.Peers {
+		lines = append(lines, [2]string{towards, peerText(peer)})
+	}
+	var ports []string
+	if rule.AnyPort {
+		ports = []string{"all"}
+	}
+	for _, port := range rule.Ports {
+		ports = append(ports, policy.PortText(port))
+	}
+	return append(lines, [2]string{"ports", strings.Join(ports, ", ")})
+}

@@ -1,0 +1,71 @@
+package analyze
+
+import (
+	"fmt"
+	"maps"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+)
+
+// Proposal is a change that has not been made.
+type Proposal struct {
+	// Objects are added, or replace their namesakes.
+	Objects model.Update
+	// Delete names policies to remove.
+	Delete []model.Key
+	// Prune removes the policies that Objects lacks, of these namespaces or with none of the whole cluster.
+	Prune      bool
+	Namespaces []string
+}
+
+// After returns what s would be after the change. A workload's template gives
+// its labels and ports to the pods that it has, which keep their addresses.
+func (p Proposal) After(s *model.State) (*model.State, error) {
+	u := p.Objects
+	u.Pods, u.Policies = map[model.Key]*model.Pod{}, map[model.Key]*model.Policy{}
+	for old := range s.Policies() {
+		if p.Prune && (Options{Namespaces: p.Namespaces}).covers(old.Namespace) {
+			u.Policies[old.Key] = nil
+		}
+	}
+	maps.Copy(u.Policies, p.Objects.Policies)
+	for _, key := range p.Delete {
+		if s.Policy(key) == nil {
+			return nil, fmt.Errorf("there is no policy %q to delete", key)
+		}
+		u.Policies[key] = nil
+	}
+
+	existing := podsByWorkload(s)
+	for _, pod := range p.Objects.Pods {
+		described := pod.UID == "" && len(pod.Claims) == 0
+		if replicas := existing[workloadKey(pod)]; described && len(replicas) > 0 {
+			for _, old := range replicas {
+				u.Pods[old.Key] = restyled(old, pod)
+			}
+			continue
+		}
+		added := *pod
+		for described && pod.Workload != "" && s.Pod(added.Key) != nil && s.Pod(added.Key).Workload != pod.Workload {
+			added.Name += ".new"
+		}
+		u.Pods[added.Key] = &added
+	}
+	after := s.Clone()
+	after.Apply(u)
+	return after, nil
+}
+
+func restyled(old, template *model.Pod) *model.Pod {
+	pod := *old
+	pod.Labels, pod.Ports, pod.HostNetwork = labels.Set{}, template.Ports, template.HostNetwork
+	for key, value := range old.Labels {
+		if controllerLabels[key] {
+			pod.Labels[key] = value
+		}
+	}
+	maps.Copy(pod.Labels, template.Labels)
+	return &pod
+}

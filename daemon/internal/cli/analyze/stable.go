@@ -1,0 +1,91 @@
+package analyze
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+)
+
+// controllerLabels are added to a template's, and differ between replicas, revisions or runs.
+var controllerLabels = map[string]bool{
+	"pod-template-hash": true, "controller-revision-hash": true, "pod-template-generation": true, "rollouts-pod-template-hash": true,
+	"statefulset.kubernetes.io/pod-name": true, "apps.kubernetes.io/pod-index": true,
+	"controller-uid": true, "batch.kubernetes.io/controller-uid": true, "batch.kubernetes.io/job-completion-index": true,
+	"job-name": true, "batch.kubernetes.io/job-name": true,
+}
+
+// placementLabels are copied from the node that a pod lands on.
+var placementLabels = map[string]bool{"topology.kubernetes.io/zone": true, "topology.kubernetes.io/region": true}
+
+// releaseLabels tend to change with an upgrade, so they are a last resort.
+var releaseLabels = map[string]bool{"app.kubernetes.io/version": true, "helm.sh/chart": true, "chart": true, "version": true}
+
+// nameLabels are those by which workloads are usually known.
+var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app", "name", "component"}
+
+// sharedKeys returns the lasting labels on which all the pods agree, best first.
+func sharedKeys(pods []*model.Pod) []string {
+	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels)), func(key string) bool {
+		return controllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
+			return !p.Labels.Has(key) || p.Labels[key] != pods[0].Labels[key]
+		})
+	})
+	rank := func(key string) int {
+		switch {
+		case slices.Contains(nameLabels, key):
+			return 0
+		case releaseLabels[key]:
+			return 2
+		default:
+			return 1
+		}
+	}
+	slices.SortStableFunc(keys, func(a, b string) int { return cmp.Compare(rank(a), rank(b)) })
+	return keys
+}
+
+// stableSelector picks out a workload's pods by labels that outlast them. It
+// also returns the rivals, other pods of the namespace, that it cannot help
+// selecting. It is nil if the pods share no such label.
+func stableSelector(pods, rivals []*model.Pod) (*metav1.LabelSelector, []*model.Pod) {
+	keys, own := sharedKeys(pods), pods[0].Labels
+	if len(keys) == 0 {
+		return nil, nil
+	}
+	chosen := labels.Set{keys[0]: own[keys[0]]}
+	for _, key := range keys {
+		// Without a name, any one label could be as broad as env=prod.
+		if slices.Contains(nameLabels, key) || !slices.Contains(nameLabels, keys[0]) && !releaseLabels[key] {
+			chosen[key] = own[key]
+		}
+	}
+	var absent []string
+	var alike []*model.Pod
+	for _, rival := range rivals {
+		if !chosen.AsSelector().Matches(rival.Labels) || slices.ContainsFunc(absent, rival.Labels.Has) {
+			continue
+		}
+		extra := slices.DeleteFunc(sharedKeys([]*model.Pod{rival}), func(key string) bool {
+			return slices.ContainsFunc(pods, func(p *model.Pod) bool { return p.Labels.Has(key) })
+		})
+		i := slices.IndexFunc(keys, func(key string) bool { return !rival.Labels.Has(key) || rival.Labels[key] != own[key] })
+		switch {
+		case i >= 0 && (!releaseLabels[keys[i]] || len(extra) == 0):
+			chosen[keys[i]] = own[keys[i]]
+		case len(extra) > 0:
+			absent = append(absent, extra[0])
+		default:
+			alike = append(alike, rival)
+		}
+	}
+	selector := &metav1.LabelSelector{MatchLabels: chosen}
+	for _, key := range absent {
+		selector.MatchExpressions = append(selector.MatchExpressions, metav1.LabelSelectorRequirement{Key: key, Operator: metav1.LabelSelectorOpDoesNotExist})
+	}
+	return selector, alike
+}

@@ -1,0 +1,188 @@
+package analyze
+
+import (
+	"cmp"
+	"fmt"
+	"iter"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+)
+
+var directions = []model.Direction{model.Egress, model.Ingress}
+
+// terms are all that the policies of some states can tell parties apart by.
+type terms struct {
+	states    []*model.State
+	labelKeys map[string]bool
+	nets      map[netip.Prefix]bool
+	domains   map[string]bool
+}
+
+func termsOf(states []*model.State) *terms {
+	t := &terms{states: states, labelKeys: map[string]bool{}, nets: map[netip.Prefix]bool{}, domains: map[string]bool{}}
+	for _, s := range states {
+		for p := range s.Policies() {
+			t.addKeys(p.Subject.Pods)
+			for at := range rulesOf(p) {
+				for _, peer := range at.rule().Peers {
+					t.addPeer(peer)
+				}
+			}
+		}
+	}
+	return t
+}
+
+func (t *terms) addPeer(peer model.Peer) {
+	switch {
+	case peer.Pods != nil:
+		t.addKeys(peer.Pods.Pods)
+	case peer.Nodes != nil:
+		t.addKeys(peer.Nodes)
+	case peer.Block != nil:
+		t.nets[peer.Block.Net] = true
+		for _, hole := range peer.Block.Except {
+			t.nets[hole] = true
+		}
+	default:
+		t.domains[peer.Domain] = true
+	}
+}
+
+func (t *terms) addKeys(selector labels.Selector) {
+	requirements, _ := selector.Requirements()
+	for _, r := range requirements {
+		t.labelKeys[r.Key()] = true
+	}
+}
+
+// look is equal for two members of an end if every rule treats them alike.
+func (t *terms) look(m *member) string {
+	var b strings.Builder
+	fmt.Fprint(&b, t.smallestNet(m.addr))
+	for _, s := range t.states {
+		var set labels.Set
+		if pod := s.Pod(m.pod); pod != nil {
+			set = pod.Labels
+			fmt.Fprint(&b, "pod", pod.HostNetwork, pod.Ports)
+		} else if node := s.Node(m.node); node != nil {
+			set = node.Labels
+			b.WriteString("node")
+		}
+		selected := labels.Set{}
+		for key, value := range set {
+			if t.labelKeys[key] {
+				selected[key] = value
+			}
+		}
+		fmt.Fprintf(&b, "%q", selected)
+	}
+	return b.String()
+}
+
+// smallestNet returns the smallest mentioned network that holds addr, else its family.
+func (t *terms) smallestNet(addr netip.Addr) netip.Prefix {
+	for bits := addr.BitLen(); bits > 0; bits-- {
+		if net, _ := addr.Prefix(bits); t.nets[net] {
+			return net
+		}
+	}
+	return netip.PrefixFrom(addr, 0).Masked()
+}
+
+// wholeFamily takes the zero address for IPv4.
+func wholeFamily(addr netip.Addr) netip.Prefix {
+	return netip.PrefixFrom(cmp.Or(addr, netip.IPv4Unspecified()), 0).Masked()
+}
+
+func within(inner, outer netip.Prefix) bool {
+	return inner.Bits() >= outer.Bits() && outer.Contains(inner.Addr())
+}
+
+// largestWithin returns those of the sorted networks that lie in net and in no other that does.
+func largestWithin(net netip.Prefix, sorted []netip.Prefix) []netip.Prefix {
+	var found []netip.Prefix
+	for _, other := range sorted {
+		if other != net && within(other, net) && (len(found) == 0 || !within(other, found[len(found)-1])) {
+			found = append(found, other)
+		}
+	}
+	return found
+}
+
+// strangerIn returns an address of net that is in no hole and has no owner, if there is one.
+func (t *terms) strangerIn(net netip.Prefix, holes []netip.Prefix) netip.Addr {
+	for addr := net.Addr(); net.Contains(addr); addr = addr.Next() {
+		if i := slices.IndexFunc(holes, func(hole netip.Prefix) bool { return hole.Contains(addr) }); i >= 0 {
+			addr = lastOf(holes[i])
+		} else if !slices.ContainsFunc(t.states, func(s *model.State) bool { return s.Owner(addr) != model.Party{Addr: addr} }) {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+func lastOf(net netip.Prefix) netip.Addr {
+	raw := net.Addr().AsSlice()
+	for bit := net.Bits(); bit < len(raw)*8; bit++ {
+		raw[bit/8] |= 0x80 >> (bit % 8)
+	}
+	addr, _ := netip.AddrFromSlice(raw)
+	return addr
+}
+
+// ruleAt is the place of a rule.
+type ruleAt struct {
+	policy *model.Policy
+	dir    model.Direction
+	index  int
+}
+
+func (at ruleAt) rule() *model.Rule { return &at.policy.Sides[at.dir].Rules[at.index] }
+
+func (at ruleAt) path() string { return fmt.Sprintf("%s[%d]", at.dir, at.index) }
+
+// String names the rule as explain does.
+func (at ruleAt) String() string {
+	text := policyName(at.policy) + " " + at.path()
+	if name := at.rule().Name; name != "" {
+		text += fmt.Sprintf(" %q", name)
+	}
+	if at.policy.Tier != model.TierNetworkPolicy {
+		text += fmt.Sprintf(" (%s tier)", at.policy.Tier)
+	}
+	return text
+}
+
+func policyName(p *model.Policy) string {
+	if p.Namespace == "" {
+		return "ClusterNetworkPolicy " + p.Name
+	}
+	return "NetworkPolicy " + p.String()
+}
+
+func rulesOf(policies ...*model.Policy) iter.Seq[ruleAt] {
+	return func(yield func(ruleAt) bool) {
+		for _, p := range policies {
+			for _, dir := range directions {
+				for i := range p.Sides[dir].Rules {
+					if !yield(ruleAt{p, dir, i}) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+// policiesInOrder returns all policies in the order of evaluation.
+func policiesInOrder(s *model.State) []*model.Policy {
+	return slices.SortedFunc(s.Policies(), func(a, b *model.Policy) int {
+		return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), compareKeys(a.Key, b.Key))
+	})
+}

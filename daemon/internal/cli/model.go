@@ -1,0 +1,100 @@
+package cli
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/kube"
+	"github.com/latch-policy/latch/daemon/internal/manifest"
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/wire"
+)
+
+// modelSource is where a command finds the cluster: in files, behind a
+// kubeconfig, or with neither, in a daemon.
+type modelSource struct {
+	app   *app
+	files []string
+	// namespace is for objects in files that name none.
+	namespace string
+}
+
+// modelFlags gives cmd the flags that choose a modelSource.
+func (a *app) modelFlags(cmd *cobra.Command) *modelSource {
+	m := a.liveModel()
+	flags := cmd.Flags()
+	flags.StringArrayVarP(&m.files, "filename", "f", nil, "read the cluster from this file or folder of manifests, or - for standard input; may be repeated")
+	flags.StringVar(&m.namespace, "default-namespace", "default", "the namespace of objects in files that name none")
+	_ = cmd.MarkFlagFilename("filename", "yaml", "yml", "json")
+	if !a.plugin {
+		flags.StringVar(&a.kube.kubeconfig, "kubeconfig", "", "read the cluster from the API server of this kubeconfig")
+		flags.StringVar(&a.kube.context, "context", "", "read the cluster from this context of the kubeconfig")
+	}
+	return m
+}
+
+// liveModel is the modelSource of commands that have no such flags.
+func (a *app) liveModel() *modelSource { return &modelSource{app: a} }
+
+// live reports whether there are daemons behind the model, for a.daemons to reach.
+func (m *modelSource) live() bool { return len(m.files) == 0 && !m.viaKubeconfig() }
+
+func (m *modelSource) viaKubeconfig() bool {
+	return !m.app.plugin && (m.app.kube.kubeconfig != "" || m.app.kube.context != "")
+}
+
+// load returns the whole cluster. The plugin reads it from the API server,
+// since that takes fewer rights than reaching a daemon does.
+func (m *modelSource) load(ctx context.Context) (*model.State, error) {
+	var update model.Update
+	var err error
+	switch {
+	case len(m.files) > 0 && m.viaKubeconfig():
+		return nil, errors.New("read the cluster either from files or from a kubeconfig, not both")
+	case len(m.files) > 0:
+		update, err = m.read(m.files)
+	case m.viaKubeconfig() || m.app.plugin:
+		update, err = m.snapshot(ctx)
+	default:
+		return m.fromDaemon(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	state := model.NewState()
+	state.Apply(update)
+	return state, nil
+}
+
+// read reads manifests, in which workloads count as their pod templates.
+func (m *modelSource) read(paths []string) (model.Update, error) {
+	warn := func(path string) { m.app.errOut.linef("warning: %s is empty", path) }
+	return manifest.Load(paths, manifest.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true, Empty: warn})
+}
+
+func (m *modelSource) snapshot(ctx context.Context) (model.Update, error) {
+	config, err := m.app.kube.config()
+	if err != nil {
+		return model.Update{}, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.app.timeout)
+	defer cancel()
+	m.app.errOut.progressf("reading the cluster from %s", config.Host)
+	defer m.app.errOut.progressf("")
+	return kube.Snapshot(ctx, config)
+}
+
+func (m *modelSource) fromDaemon(ctx context.Context) (*model.State, error) {
+	daemons, err := m.app.daemons(ctx)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := daemons[0].GetModel(ctx, &adminv1.GetModelRequest{})
+	if err != nil {
+		return nil, err
+	}
+	return wire.State(resp.Model)
+}

@@ -1,0 +1,182 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes/scheme"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/tools/remotecommand"
+	"k8s.io/streaming/pkg/httpstream"
+)
+
+// How the chart marks the daemon's pods.
+const (
+	daemonSelector  = "app.kubernetes.io/name=latch"
+	daemonContainer = "latchd"
+)
+
+// kubeFlags say how to reach a cluster.
+type kubeFlags struct {
+	kubeconfig, context   string
+	node, daemonNamespace string
+}
+
+// config reads the kubeconfig as kubectl would.
+func (k *kubeFlags) config() (*rest.Config, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = k.kubeconfig
+	overrides := &clientcmd.ConfigOverrides{CurrentContext: k.context}
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig()
+	if err != nil {
+		return nil, fmt.Errorf("read the kubeconfig: %w", err)
+	}
+	return config, nil
+}
+
+// becomePlugin turns latchctl's commands into those of kubectl latch.
+func (a *app) becomePlugin(root *cobra.Command) {
+	root.Use = "kubectl-latch"
+	root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl latch"}
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.kube.kubeconfig, "kubeconfig", "", "the kubeconfig to use, if not kubectl's")
+	flags.StringVar(&a.kube.context, "context", "", "the kubeconfig's context to use")
+	flags.StringVar(&a.kube.node, "node", "", "ask only this node's daemon")
+	flags.StringVar(&a.kube.daemonNamespace, "daemon-namespace", "", "the namespace that Latch runs in (default: search all)")
+	complete(root, "node", a.nodeNames)
+	for _, cmd := range root.Commands() {
+		cmd.Example = strings.ReplaceAll(cmd.Example, "latchctl ", "kubectl latch ")
+	}
+}
+
+// clusterDaemons returns the daemons of the cluster, ordered by node. It uses
+// only the caller's rights: to list the daemons' pods, and to exec in them.
+func (a *app) clusterDaemons(ctx context.Context) ([]*daemon, error) {
+	config, err := a.kube.config()
+	if err != nil {
+		return nil, err
+	}
+	client, err := corev1client.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.timeout)
+	defer cancel()
+	list, err := client.Pods(a.kube.daemonNamespace).List(ctx, metav1.ListOptions{LabelSelector: daemonSelector})
+	if err != nil {
+		return nil, fmt.Errorf("list the daemon's pods (--daemon-namespace narrows the search): %w", err)
+	}
+	pods, err := daemonPods(list.Items, a.kube.node)
+	if err != nil {
+		return nil, err
+	}
+	var daemons []*daemon
+	for _, pod := range pods {
+		executor, err := a.relayIn(config, client, pod)
+		if err != nil {
+			return nil, err
+		}
+		d, err := a.open(pod.Spec.NodeName, func(_ context.Context, d *daemon) (net.Conn, error) { return connect(executor, d), nil })
+		if err != nil {
+			return nil, err
+		}
+		daemons = append(daemons, d)
+	}
+	return daemons, nil
+}
+
+// daemonPods picks one daemon's pod for each node, or only for the named one.
+func daemonPods(labelled []corev1.Pod, node string) ([]*corev1.Pod, error) {
+	byNode, namespaces := map[string]*corev1.Pod{}, map[string]bool{}
+	for i := range labelled {
+		pod := &labelled[i]
+		if pod.Spec.NodeName == "" || !slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return c.Name == daemonContainer }) {
+			continue
+		}
+		namespaces[pod.Namespace] = true
+		// In an upgrade a node has two for a moment.
+		if (node == "" || node == pod.Spec.NodeName) && (byNode[pod.Spec.NodeName] == nil || pod.DeletionTimestamp == nil && pod.Status.Phase == corev1.PodRunning) {
+			byNode[pod.Spec.NodeName] = pod
+		}
+	}
+	switch {
+	case len(namespaces) > 1:
+		// Anyone can put the label on a pod, so do not guess which to believe.
+		return nil, fmt.Errorf("pods in namespaces %s claim to be Latch: name the right one with --daemon-namespace", strings.Join(slices.Sorted(maps.Keys(namespaces)), " and "))
+	case len(namespaces) == 0:
+		return nil, fmt.Errorf("no pod has the label %s and a container %s: is Latch installed?", daemonSelector, daemonContainer)
+	case len(byNode) == 0:
+		return nil, fmt.Errorf("no daemon runs on node %q", node)
+	}
+	return slices.SortedFunc(maps.Values(byNode), func(a, b *corev1.Pod) int { return cmp.Compare(a.Spec.NodeName, b.Spec.NodeName) }), nil
+}
+
+// relayIn prepares to run "latchctl relay" in pod, over WebSocket or else SPDY.
+func (a *app) relayIn(config *rest.Config, client *corev1client.CoreV1Client, pod *corev1.Pod) (remotecommand.Executor, error) {
+	url := client.RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("exec").
+		VersionedParams(&corev1.PodExecOptions{
+			Container: daemonContainer, Command: []string{"latchctl", "relay", "--run-dir", a.runDir},
+			Stdin: true, Stdout: true, Stderr: true,
+		}, scheme.ParameterCodec).URL()
+	webSocket, err := remotecommand.NewWebSocketExecutor(config, http.MethodGet, url.String())
+	if err != nil {
+		return nil, err
+	}
+	spdy, err := remotecommand.NewSPDYExecutor(config, http.MethodPost, url)
+	if err != nil {
+		return nil, err
+	}
+	return remotecommand.NewFallbackExecutor(webSocket, spdy, func(err error) bool {
+		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
+	})
+}
+
+// connect returns a connection to the standard input and output of a relay.
+// Closing it ends the relay's input, and with that the relay.
+func connect(relay remotecommand.Executor, d *daemon) net.Conn {
+	near, far := net.Pipe()
+	go func() {
+		defer far.Close()
+		var stderr bytes.Buffer
+		err := relay.StreamWithContext(context.Background(), remotecommand.StreamOptions{Stdin: io.NopCloser(far), Stdout: far, Stderr: &stderr})
+		if said := strings.TrimSpace(strings.TrimPrefix(stderr.String(), "error: ")); err != nil && said != "" {
+			d.lost(fmt.Errorf("%s: %w", said, err))
+		} else if err != nil {
+			d.lost(err)
+		}
+	}()
+	return near
+}
+
+// askAny puts a question to one daemon after another until one can answer it.
+func askAny[R any](daemons []*daemon, ask func(*daemon) (R, error)) (answer R, from *daemon, err error) {
+	for _, from = range daemons {
+		if answer, err = ask(from); !unavailable(err) {
+			break
+		}
+	}
+	return answer, from, err
+}
+
+// onNode returns the daemon of a node, or nil.
+func onNode(daemons []*daemon, node string) *daemon {
+	for _, d := range daemons {
+		if d.node == node {
+			return d
+		}
+	}
+	return nil
+}

@@ -1,0 +1,78 @@
+package cli
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+)
+
+func (a *app) statusCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "status",
+		Short: "Show the daemon's health",
+		Long: `Show the daemon's health. Exits 0 once new pods can be served.
+
+Changes that have reached the node are applied first, so that afterwards they
+are in the kernel or listed as problems.`,
+		Example: `  latchctl status
+  latchctl status -o json | jq .counters`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx := cmd.Context()
+			all, err := askAll(ctx, a, func(d *daemon) (*adminv1.StatusResponse, error) { return d.Status(ctx, &adminv1.StatusRequest{}) })
+			ready := true
+			for i, s := range all {
+				ready = ready && s.Ready
+				if a.format == formatJSON {
+					a.out.message(s)
+					continue
+				}
+				if i > 0 {
+					a.out.linef("")
+				}
+				a.out.table(statusRows(s))
+			}
+			return outcome(ready, err)
+		},
+	}
+}
+
+func statusRows(s *adminv1.StatusResponse) [][]string {
+	mode := "enforcing"
+	switch {
+	case s.Disabled:
+		mode = "DISABLED: everything passes until `latchd enable`"
+	case s.Audit:
+		mode = "audit: what policy would deny passes, and is recorded"
+	}
+	freshness := pick(s.Source.GetSynced(), "in sync", "not read yet")
+	if since := s.Source.GetStaleSince(); since != nil {
+		freshness = "STALE since " + since.AsTime().Local().Format(time.RFC3339)
+	}
+	var counters []string
+	for _, name := range slices.Sorted(maps.Keys(s.Counters)) {
+		if s.Counters[name] > 0 {
+			counters = append(counters, fmt.Sprintf("%s %d", name, s.Counters[name]))
+		}
+	}
+	rows := [][]string{
+		{"Node:", s.Node},
+		{"Ready:", pick(s.Ready, "yes", "no")},
+		{"Mode:", mode},
+		{"Version:", s.Version},
+		{"Source:", fmt.Sprintf("%s, %s", s.Source.GetName(), freshness)},
+		{"Hooks:", fmt.Sprintf("%s on veths, %s after NAT, %d repaired", s.TcHook, s.VerdictHook, s.Repairs)},
+		{"Endpoints:", fmt.Sprintf("%d, %d adopted since the daemon started", s.Endpoints, s.Adopted)},
+		{"Counters:", pick(len(counters) > 0, strings.Join(counters, ", "), "all 0")},
+	}
+	for _, problem := range slices.Concat(s.Source.GetProblems(), s.Problems) {
+		rows = append(rows, []string{"Problem:", problem})
+	}
+	return rows
+}

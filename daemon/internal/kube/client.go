@@ -1,0 +1,172 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/rest"
+	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+)
+
+const (
+	clusterPolicies = "clusternetworkpolicies"
+	pageSize        = 500
+	pageTimeout     = time.Minute
+	// A full node starts 110 pods at once, each with two reads and a write.
+	clientQPS, clientBurst = 200, 500
+)
+
+// client speaks to the few API groups that the model needs, over one connection.
+type client struct {
+	core, networking *rest.RESTClient
+	// clusterPolicy follows the order of clusterPolicyVersions.
+	clusterPolicy []*rest.RESTClient
+}
+
+func newClient(cfg *rest.Config) (*client, error) {
+	scheme := runtime.NewScheme()
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme)
+	if err := builder.AddToScheme(scheme); err != nil {
+		return nil, err
+	}
+	groups := []schema.GroupVersion{corev1.SchemeGroupVersion, networkingv1.SchemeGroupVersion}
+	for _, version := range model.ClusterPolicyVersions {
+		gv := schema.GroupVersion{Group: model.ClusterPolicyGroup, Version: version}
+		scheme.AddKnownTypes(gv, &cnp.ClusterNetworkPolicy{}, &cnp.ClusterNetworkPolicyList{})
+		metav1.AddToGroupVersion(scheme, gv)
+		groups = append(groups, gv)
+	}
+
+	cfg = rest.CopyConfig(cfg)
+	cfg.QPS, cfg.Burst, cfg.Timeout = clientQPS, clientBurst, 0
+	cfg.NegotiatedSerializer = trimmingCodecs{serializer.NewCodecFactory(scheme).WithoutConversion()}
+	cfg.WarningHandler = rest.NoWarnings{}
+	if cfg.UserAgent == "" {
+		cfg.UserAgent = rest.DefaultKubernetesUserAgent()
+	}
+	httpClient, err := rest.HTTPClientFor(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("set up a client for %s: %w", cfg.Host, err)
+	}
+	var clients []*rest.RESTClient
+	for _, gv := range groups {
+		cfg.GroupVersion, cfg.APIPath = &gv, "/apis"
+		cfg.ContentType, cfg.AcceptContentTypes = runtime.ContentTypeProtobuf, runtime.ContentTypeProtobuf+","+runtime.ContentTypeJSON
+		switch gv.Group {
+		case corev1.GroupName:
+			cfg.APIPath = "/api"
+		case model.ClusterPolicyGroup:
+			cfg.ContentType, cfg.AcceptContentTypes = runtime.ContentTypeJSON, runtime.ContentTypeJSON
+		}
+		c, err := rest.RESTClientForConfigAndClient(cfg, httpClient)
+		if err != nil {
+			return nil, fmt.Errorf("set up a client for %s: %w", cfg.Host, err)
+		}
+		clients = append(clients, c)
+	}
+	return &client{core: clients[0], networking: clients[1], clusterPolicy: clients[2:]}, nil
+}
+
+// resource is where the API server keeps one kind.
+type resource struct {
+	kind, plural string
+	client       *rest.RESTClient
+}
+
+// builtIn returns the resources that every cluster has.
+func (c *client) builtIn() []resource {
+	return []resource{
+		{model.KindNamespace, "namespaces", c.core},
+		{model.KindNode, "nodes", c.core},
+		{model.KindPod, "pods", c.core},
+		c.networkPolicies(),
+	}
+}
+
+func (c *client) networkPolicies() resource {
+	return resource{model.KindNetworkPolicy, "networkpolicies", c.networking}
+}
+
+func (r resource) get(opts metav1.ListOptions) *rest.Request {
+	return r.client.Get().Resource(r.plural).SpecificallyVersionedParams(&opts, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+}
+
+// list visits the objects as they are now, and holds only a page of them at a time.
+func (r resource) list(ctx context.Context, visit func(runtime.Object)) (resourceVersion string, err error) {
+	for opts := (metav1.ListOptions{Limit: pageSize}); ; {
+		page, err := r.get(opts).Timeout(pageTimeout).Do(ctx).Get()
+		if err != nil {
+			return "", fmt.Errorf("list %s: %w", r.plural, err)
+		}
+		info, err := meta.ListAccessor(page)
+		if err == nil {
+			err = meta.EachListItem(page, func(item runtime.Object) error { visit(item); return nil })
+		}
+		if err != nil {
+			return "", fmt.Errorf("list %s: %w", r.plural, err)
+		}
+		if opts.Continue = info.GetContinue(); opts.Continue == "" {
+			return info.GetResourceVersion(), nil
+		}
+	}
+}
+
+// findClusterPolicies returns nil if the cluster has no such CRD. It asks for
+// the objects themselves, since discovery can lag while an API server starts,
+// and to take the CRD for absent would lift every cluster policy.
+func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
+	for _, version := range c.clusterPolicy {
+		r := resource{model.KindClusterPolicy, clusterPolicies, version}
+		err := r.probe(ctx)
+		switch {
+		case err == nil:
+			return &r, nil
+		case apierrors.IsNotFound(err):
+			continue
+		case apierrors.IsForbidden(err):
+			// Rights are checked first, and nobody needs them to a kind that is not there.
+			if maybe, _, err := c.discover(ctx); err == nil && !maybe {
+				return nil, nil
+			}
+		}
+		return nil, err
+	}
+	// A load balancer may answer "not found" to everything.
+	return nil, c.networkPolicies().probe(ctx)
+}
+
+func (r resource) probe(ctx context.Context) error {
+	if err := r.get(metav1.ListOptions{Limit: 1}).Timeout(pageTimeout).Do(ctx).Error(); err != nil {
+		return fmt.Errorf("list %s: %w", r.plural, err)
+	}
+	return nil
+}
+
+// discover says whether the cluster may have the CRD, and whether it has an
+// older one. Discovery is cheap, and as a rule needs no rights.
+func (c *client) discover(ctx context.Context) (maybe, legacy bool, err error) {
+	var group metav1.APIGroup
+	err = c.clusterPolicy[0].Get().AbsPath("/apis", model.ClusterPolicyGroup).Timeout(heartbeatTimeout).MaxRetries(0).Do(ctx).Into(&group)
+	switch {
+	case apierrors.IsNotFound(err):
+		return false, false, nil
+	case apierrors.IsForbidden(err):
+		return true, false, nil
+	}
+	for _, v := range group.Versions {
+		maybe, legacy = maybe || slices.Contains(model.ClusterPolicyVersions, v.Version), legacy || v.Version == legacyVersion
+	}
+	return maybe, legacy, err
+}

@@ -1,0 +1,222 @@
+// Package kube feeds the model from a Kubernetes API server.
+package kube
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/internal/printable"
+)
+
+// Source is a Source that follows a Kubernetes API server.
+type Source struct {
+	host   string
+	client *client
+	log    *slog.Logger
+	stores map[string]*store // by kind
+	// queued wakes Run, and crdSeen the follower of cluster policies.
+	queued, crdSeen chan struct{}
+	warnings        chan model.Event
+
+	mu sync.Mutex
+	// next collects changes while current is applied.
+	next, current *batch
+	synced        bool
+	silence       outage
+	legacy        []string // problems
+}
+
+type batch struct {
+	update  model.Update
+	applied chan struct{}
+}
+
+func newBatch() *batch { return &batch{update: model.NewUpdate(), applied: make(chan struct{})} }
+
+// New returns a Source for the API server that cfg names. It makes no request.
+func New(cfg *rest.Config, log *slog.Logger) (*Source, error) {
+	c, err := newClient(cfg)
+	if err != nil {
+		return nil, err
+	}
+	k := &Source{
+		host:     cfg.Host,
+		client:   c,
+		log:      log,
+		stores:   map[string]*store{},
+		queued:   make(chan struct{}, 1),
+		crdSeen:  make(chan struct{}, 1),
+		warnings: make(chan model.Event, maxQueuedWarnings),
+		next:     newBatch(),
+	}
+	for kind := range model.APIVersions {
+		k.stores[kind] = &store{
+			kube: k, kind: kind, converter: newConverter(),
+			objects: map[model.Key]model.Object{}, faults: map[model.Key]string{},
+		}
+	}
+	return k, nil
+}
+
+// Run implements Source.
+func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
+	ctx = logr.NewContextWithSlogLogger(ctx, k.log)
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	for _, r := range k.client.builtIn() {
+		tasks.Go(func() { k.follow(ctx, r) })
+	}
+	tasks.Go(func() { k.followClusterPolicies(ctx) })
+	tasks.Go(func() { k.heartbeat(ctx) })
+	tasks.Go(func() { k.sendWarnings(ctx) })
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-k.queued:
+		}
+		if b := k.take(); b != nil {
+			// The batch lets go of it, since the first is large and takes long to compile.
+			update := b.update
+			b.update = model.Update{}
+			apply(update)
+			k.mu.Lock()
+			k.synced, k.current = true, nil
+			k.mu.Unlock()
+			close(b.applied)
+		}
+	}
+}
+
+// take returns what to apply next, or nil.
+func (k *Source) take() *batch {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !k.listed() || k.synced && k.next.update.Empty() {
+		return nil
+	}
+	k.current, k.next = k.next, newBatch()
+	return k.current
+}
+
+func (k *Source) listed() bool {
+	for _, s := range k.stores {
+		if !s.listed {
+			return false
+		}
+	}
+	return true
+}
+
+// Flush implements Source. Until every kind is listed, there is nothing to apply.
+func (k *Source) Flush(ctx context.Context) error {
+	k.mu.Lock()
+	last := k.current
+	if k.listed() && !k.next.update.Empty() {
+		last = k.next
+	}
+	k.mu.Unlock()
+	if last == nil {
+		return nil
+	}
+	select {
+	case <-last.applied:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Fetch implements Source.
+func (k *Source) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) {
+	var pod corev1.Pod
+	err := k.client.core.Get().Namespace(id.Namespace).Resource("pods").Name(id.Name).Do(ctx).Into(&pod)
+	if apierrors.IsNotFound(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("get pod %s: %w", id.Key, err)
+	}
+	return model.FromPod(&pod), k.Flush(ctx)
+}
+
+// Status implements Source.
+func (k *Source) Status() model.SourceStatus {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	status := model.SourceStatus{Name: k.host, Synced: k.synced}
+	outages := []outage{k.silence}
+	var faults []string
+	for kind, s := range k.stores {
+		outages = append(outages, s.outage)
+		for key, fault := range s.faults {
+			faults = append(faults, fmt.Sprintf("%s: %s", model.ObjectID{Kind: kind, Key: key}, fault))
+		}
+	}
+	for _, o := range outages {
+		if !o.since.IsZero() {
+			if status.StaleSince.IsZero() || o.since.Before(status.StaleSince) {
+				status.StaleSince = o.since
+			}
+			status.Problems = append(status.Problems, o.cause)
+		}
+	}
+	slices.Sort(status.Problems)
+	slices.Sort(faults)
+	status.Problems = slices.Concat(status.Problems, k.legacy, faults)
+	return status
+}
+
+// beginOutage starts or prolongs an outage. The caller holds k.mu.
+func (k *Source) beginOutage(o *outage, since time.Time, cause error) {
+	if o.since.IsZero() {
+		o.since = since
+		k.log.Warn("not following the API server; the last known policy stays in force", "error", cause)
+	}
+	o.cause = printable.Text(cause.Error())
+}
+
+// endOutage ends an outage, if there is one. The caller holds k.mu.
+func (k *Source) endOutage(o *outage) {
+	if !o.since.IsZero() {
+		k.log.Info("following the API server again", "after", time.Since(o.since).Round(time.Millisecond), "was", o.cause)
+	}
+	*o = outage{}
+}
+
+// Snapshot reads the whole cluster once. As in a Source, a policy that is not
+// understood fails closed.
+func Snapshot(ctx context.Context, cfg *rest.Config) (model.Update, error) {
+	c, err := newClient(cfg)
+	if err != nil {
+		return model.Update{}, err
+	}
+	resources := c.builtIn()
+	if r, err := c.findClusterPolicies(ctx); err != nil {
+		return model.Update{}, err
+	} else if r != nil {
+		resources = append(resources, *r)
+	}
+	update, converter := model.NewUpdate(), newConverter()
+	for _, r := range resources {
+		_, err := r.list(ctx, func(object runtime.Object) {
+			e := converter.convert(object)
+			update.Put(model.ObjectID{Kind: r.kind, Key: e.key}, e.Object)
+		})
+		if err != nil {
+			return model.Update{}, err
+		}
+	}
+	return update, nil
+}

@@ -1,0 +1,111 @@
+package manifest
+
+import (
+	"crypto/sha256"
+	"errors"
+	"io/fs"
+	"os"
+	"time"
+)
+
+// clockTick bounds how coarse a file's timestamp is. A file read that soon
+// after it changed could change again and keep its timestamp.
+const clockTick = 50 * time.Millisecond
+
+// file is one manifest of a Dir.
+type file struct {
+	path string
+	// inForce is what the model has from this file.
+	inForce manifest
+
+	// latest is what the file held when last read, unless it has a fault.
+	latest manifest
+	fault  error
+	digest [sha256.Size]byte
+	// info is nil if the file must be read again, whatever it looks like.
+	info fs.FileInfo
+	gone bool
+
+	// openSince is when the file was found open for writing, while it still is.
+	openSince time.Time
+	// shrunkSince is when objects went missing from it, until they leave the model.
+	shrunkSince time.Time
+}
+
+// refresh reads the file if it may have changed, and reports whether it had.
+func (f *file) refresh(listed listedFile, now time.Time) bool {
+	if listed.err != nil {
+		return f.fail(listed.err)
+	}
+	if f.info != nil && sameVersion(f.info, listed.info) {
+		return false
+	}
+	f.info = nil
+	data, info, err := readWhole(f.path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return f.vanish()
+	case errors.Is(err, errBeingWritten):
+		if !f.openSince.IsZero() {
+			return false
+		}
+		f.openSince, f.gone = now, false
+		return true
+	case err != nil:
+		return f.fail(fileError(f.path, err))
+	}
+	wasOpen := !f.openSince.IsZero()
+	f.openSince, f.gone = time.Time{}, false
+	if now.Sub(changeTime(info)).Abs() > clockTick {
+		f.info = info
+	}
+	digest := sha256.Sum256(data)
+	if digest == f.digest {
+		return wasOpen
+	}
+	f.digest = digest
+	f.latest, f.fault = parseManifest(f.path, data, LoadOptions{})
+	return true
+}
+
+func (f *file) fail(err error) bool {
+	changed := f.fault == nil || f.fault.Error() != err.Error()
+	*f = file{path: f.path, inForce: f.inForce, fault: err}
+	return changed
+}
+
+func (f *file) vanish() bool {
+	changed := !f.gone
+	*f = file{path: f.path, inForce: f.inForce, shrunkSince: f.shrunkSince, gone: true}
+	return changed
+}
+
+func sameVersion(a, b fs.FileInfo) bool {
+	return os.SameFile(a, b) && a.Size() == b.Size() && changeTime(a).Equal(changeTime(b))
+}
+
+var errBeingWritten = errors.New("still open for writing")
+
+// readWhole reads a file that nobody is writing. Half a policy is often a
+// valid one that allows more.
+func readWhole(path string) ([]byte, fs.FileInfo, error) {
+	in, err := os.Open(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer in.Close()
+	release, err := holdOffWriters(in)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer release()
+	info, err := in.Stat()
+	if err != nil {
+		return nil, nil, err
+	}
+	if info.Size() > maxFileSize {
+		return nil, nil, errTooLarge
+	}
+	data, err := readLimited(in)
+	return data, info, err
+}

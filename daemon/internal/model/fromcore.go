@@ -1,0 +1,142 @@
+package model
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/api"
+)
+
+// FromPod keeps what policy needs of a pod. The result shares in's labels.
+func FromPod(in *corev1.Pod) *Pod {
+	pod := &Pod{
+		Key:         Key{Namespace: in.Namespace, Name: in.Name},
+		UID:         string(in.UID),
+		Labels:      in.Labels,
+		Node:        in.Spec.NodeName,
+		Workload:    workloadOf(in),
+		HostNetwork: in.Spec.HostNetwork,
+		Terminating: in.DeletionTimestamp != nil,
+		Ports:       namedPorts(&in.Spec),
+		Claims:      claimsOf(in),
+	}
+	pod.Pending = in.Status.Phase == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
+	if static := in.Annotations[corev1.MirrorPodAnnotationKey]; static != "" {
+		pod.UID, pod.MirrorUID = static, pod.UID
+	}
+	return pod
+}
+
+func workloadOf(pod *corev1.Pod) string {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	// A node owns all its static pods, which have nothing else in common.
+	if owner == nil || owner.Kind == "Node" {
+		return ""
+	}
+	if owner.Kind == "ReplicaSet" {
+		if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"]); ok {
+			return "Deployment/" + name
+		}
+	}
+	return owner.Kind + "/" + owner.Name
+}
+
+// namedPorts resolves names as a Service does: containers come before
+// sidecars, and the first declaration of a name and protocol wins.
+func namedPorts(spec *corev1.PodSpec) []NamedPort {
+	var ports []NamedPort
+	taken := map[NamedPort]bool{}
+	declare := func(c *corev1.Container) {
+		for _, p := range c.Ports {
+			protocol, known := portProtocol(p.Protocol)
+			name := NamedPort{Name: p.Name, Protocol: protocol}
+			if p.Name != "" && known && validPort(p.ContainerPort) && !taken[name] {
+				taken[name] = true
+				ports = append(ports, NamedPort{Name: p.Name, Protocol: protocol, Port: uint16(p.ContainerPort)})
+			}
+		}
+	}
+	for i := range spec.Containers {
+		declare(&spec.Containers[i])
+	}
+	for i := range spec.InitContainers {
+		if c := &spec.InitContainers[i]; c.RestartPolicy != nil && *c.RestartPolicy == corev1.ContainerRestartPolicyAlways {
+			declare(c)
+		}
+	}
+	return ports
+}
+
+func claimsOf(pod *corev1.Pod) []Claim {
+	status := &pod.Status
+	if status.Phase == corev1.PodSucceeded || status.Phase == corev1.PodFailed {
+		return nil
+	}
+	var claims []Claim
+	claim := func(text string, since time.Time, published bool) {
+		addr, ok := parseAddr(text)
+		if !ok {
+			return
+		}
+		i := slices.IndexFunc(claims, func(c Claim) bool { return c.Addr == addr })
+		if i < 0 {
+			claims = append(claims, Claim{Addr: addr, Since: since.UTC(), Unconfirmed: published})
+		} else if since.After(claims[i].Since) {
+			claims[i].Since = since.UTC()
+		}
+	}
+	started := pod.CreationTimestamp.Time
+	if status.StartTime != nil {
+		started = status.StartTime.Time
+	}
+	claim(status.PodIP, started, false)
+	for _, ip := range status.PodIPs {
+		claim(ip.IP, started, false)
+	}
+	for _, c := range status.Conditions {
+		if c.Type == api.PodCondition && c.Status == corev1.ConditionTrue {
+			for text := range strings.SplitSeq(c.Message, ",") {
+				claim(strings.TrimSpace(text), c.LastTransitionTime.Time, true)
+			}
+		}
+	}
+	slices.SortFunc(claims, func(a, b Claim) int { return a.Addr.Compare(b.Addr) })
+	return claims
+}
+
+// FromNamespace keeps what policy needs of a namespace.
+func FromNamespace(in *corev1.Namespace) *Namespace {
+	ns := &Namespace{Name: in.Name, Labels: make(labels.Set, len(in.Labels)+1)}
+	maps.Copy(ns.Labels, in.Labels)
+	ns.Labels[corev1.LabelMetadataName] = in.Name
+	return ns
+}
+
+// FromNode keeps what policy needs of a node. The result shares in's labels.
+func FromNode(in *corev1.Node) *Node {
+	node := &Node{Name: in.Name, Labels: in.Labels}
+	for _, a := range in.Status.Addresses {
+		if addr, ok := parseAddr(a.Address); ok && isIP(a.Type) {
+			node.Addrs = append(node.Addrs, addr)
+		}
+	}
+	slices.SortFunc(node.Addrs, netip.Addr.Compare)
+	node.Addrs = slices.Compact(node.Addrs)
+	for _, text := range append([]string{in.Spec.PodCIDR}, in.Spec.PodCIDRs...) {
+		if cidr, ok := parsePrefix(text); ok && !slices.Contains(node.PodCIDRs, cidr) {
+			node.PodCIDRs = append(node.PodCIDRs, cidr)
+		}
+	}
+	return node
+}
+
+func isIP(t corev1.NodeAddressType) bool {
+	return t == corev1.NodeInternalIP || t == corev1.NodeExternalIP
+}

@@ -1,0 +1,130 @@
+package model
+
+import (
+	"net/netip"
+	"slices"
+
+	"k8s.io/apimachinery/pkg/labels"
+)
+
+// A policy or namespace labelled ModeLabel: ModeAudit is watched, not enforced.
+const (
+	ModeLabel = "latch-mode"
+	ModeAudit = "audit"
+)
+
+// Direction is the side of a connection that a pod is on.
+type Direction uint8
+
+// The directions index Policy.Sides.
+const (
+	Ingress Direction = iota
+	Egress
+)
+
+// Tier is a policy's place in the order of evaluation.
+type Tier uint8
+
+// The tiers, first to last.
+const (
+	TierAdmin Tier = iota
+	TierNetworkPolicy
+	TierBaseline
+)
+
+// Action is what a rule does with the connections that it matches.
+type Action uint8
+
+// Pass skips the rest of the rule's tier. A NetworkPolicy can only Accept.
+const (
+	Deny Action = iota
+	Accept
+	Pass
+)
+
+// Policy is a NetworkPolicy or, without a namespace, a ClusterNetworkPolicy.
+type Policy struct {
+	Key
+	UID      string
+	Tier     Tier
+	Priority int32
+	// Audit reflects the policy's own label. State.Audited has the whole answer.
+	Audit bool
+	// Fault says what of it was not understood, and so fails closed.
+	Fault   string
+	Subject PodSelector
+	Sides   [2]Side
+}
+
+// Side is what a policy says about one direction.
+type Side struct {
+	// Isolates denies whatever no NetworkPolicy accepts.
+	Isolates bool
+	Rules    []Rule
+}
+
+// Rule matches a connection if one of its peers and one of its ports do.
+type Rule struct {
+	// Name is optional. Without one, a rule goes by its index.
+	Name   string
+	Action Action
+	// AnyPeer and AnyPort stand for lists that were left empty. They are
+	// explicit so that a list of which nothing was understood matches nothing.
+	AnyPeer, AnyPort bool
+	Peers            []Peer
+	Ports            []Port
+}
+
+// LinkLocal has addresses that any neighbour may use, and that so name nobody.
+var LinkLocal = netip.MustParsePrefix("fe80::/10")
+
+// DeniesLinkLocal reports whether the rule denies some pods or nodes. It then
+// denies LinkLocal too, or they could go round it.
+func (r *Rule) DeniesLinkLocal() bool {
+	return r.Action == Deny && slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil || p.Nodes != nil })
+}
+
+// Peer is the other end of a connection. Exactly one field is set.
+type Peer struct {
+	Pods  *PodSelector
+	Block *Block
+	Nodes labels.Selector
+	// Domain is in lower case, without a final dot, and may start with "*.".
+	Domain string
+}
+
+// PodSelector selects pods, never those on the host's network.
+type PodSelector struct {
+	// Namespace is the one namespace to look in. If empty, Namespaces decides.
+	Namespace  string
+	Namespaces labels.Selector
+	Pods       labels.Selector
+}
+
+// Matches reports whether s selects a pod that has these labels and lives in ns.
+func (s *PodSelector) Matches(ns *Namespace, pod labels.Set) bool {
+	return s.Covers(ns) && s.Pods.Matches(pod)
+}
+
+// Covers reports whether s looks in ns.
+func (s *PodSelector) Covers(ns *Namespace) bool {
+	if s.Namespace != "" {
+		return s.Namespace == ns.Name
+	}
+	return s.Namespaces.Matches(ns.Labels)
+}
+
+// Block is a network with holes. Its prefixes are masked, and IPv4 is never mapped.
+type Block struct {
+	Net    netip.Prefix
+	Except []netip.Prefix
+}
+
+// Port is a range of destination ports, or a name that the destination pod resolves.
+type Port struct {
+	// Protocol is zero only beside a Name, and then the pod's port decides it.
+	Protocol Protocol
+	// First and Last are inclusive. A whole protocol is 0 to 65535.
+	First, Last uint16
+	Name        string
+}

@@ -1,0 +1,56 @@
+package model
+
+import (
+	"iter"
+	"maps"
+	"net/netip"
+	"strings"
+)
+
+// PodID tells a pod from every other, namesakes included.
+type PodID struct {
+	Key
+	UID string
+}
+
+// ID returns the pod's identifier.
+func (p *Pod) ID() PodID { return PodID{p.Key, p.UID} }
+
+// Resolution is one address that one pod has had from DNS.
+type Resolution struct {
+	Pod  PodID
+	Addr netip.Addr
+}
+
+// Names are the domain names that led to an address, in the form of Peer.Domain.
+type Names struct {
+	Fresh []string
+	// Expired names allow no new connection, but keep open ones alive.
+	Expired []string
+}
+
+// SetResolved records what led to an address, or with nil forgets it.
+func (s *State) SetResolved(r Resolution, names *Names) {
+	if s.resolved[r.Pod] == nil {
+		s.resolved[r.Pod] = map[netip.Addr]*Names{}
+	}
+	set(s.resolved[r.Pod], r.Addr, names)
+	if len(s.resolved[r.Pod]) == 0 {
+		delete(s.resolved, r.Pod)
+	}
+	s.changes.Resolved[r] = true
+}
+
+// Resolved returns the names that led to an address, or nil.
+func (s *State) Resolved(r Resolution) *Names { return s.resolved[r.Pod][r.Addr] }
+
+// ResolvedBy yields the addresses that a pod has had from DNS, in no order.
+func (s *State) ResolvedBy(pod PodID) iter.Seq[netip.Addr] { return maps.Keys(s.resolved[pod]) }
+
+// MatchesDomain reports whether the peer covers a name. A star spans one or more labels.
+func (p Peer) MatchesDomain(name string) bool {
+	if suffix, wild := strings.CutPrefix(p.Domain, "*"); wild {
+		return len(name) > len(suffix) && strings.HasSuffix(name, suffix)
+	}
+	return p.Domain != "" && p.Domain == name
+}

@@ -1,0 +1,69 @@
+package model
+
+import (
+	"fmt"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/labels"
+)
+
+func forAll(key Key, tier Tier, priority int32) *Policy {
+	return &Policy{Key: key, Tier: tier, Priority: priority,
+		Subject: PodSelector{Namespace: key.Namespace, Namespaces: labels.Everything(), Pods: labels.Everything()}}
+}
+
+func (s *State) putPolicies(policies ...*Policy) {
+	for _, p := range policies {
+		s.Apply(Update{Policies: map[Key]*Policy{p.Key: p}})
+	}
+}
+
+func TestPoliciesComeByTierPriorityAndName(t *testing.T) {
+	s := NewState()
+	s.putPolicies(
+		forAll(Key{"", "base"}, TierBaseline, 0), forAll(Key{"shop", "own"}, TierNetworkPolicy, 0),
+		forAll(Key{"bank", "other"}, TierNetworkPolicy, 0),
+		forAll(Key{"", "a"}, TierAdmin, 2), forAll(Key{"", "c"}, TierAdmin, 1), forAll(Key{"", "b"}, TierAdmin, 1))
+	pod := podAt("web", "1", 0)
+	if got, want := fmt.Sprint(s.PoliciesFor(pod)), "[b c a shop/own base]"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+	if got := s.PoliciesFor(edited(pod, func(p *Pod) { p.HostNetwork = true })); got != nil {
+		t.Errorf("a pod on the host's network is subject to %v", got)
+	}
+}
+
+func TestANamespacesAuditLabelCoversNoClusterPolicy(t *testing.T) {
+	s := NewState()
+	s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: labels.Set{ModeLabel: ModeAudit}}}})
+	for key, want := range map[Key]bool{{"shop", "p"}: true, {"bank", "p"}: false, {"", "shop"}: false} {
+		if got := s.Audited(&Policy{Key: key}); got != want {
+			t.Errorf("Audited(%s) = %v, want %v", key, got, want)
+		}
+	}
+}
+
+func TestChangesHoldAPolicyAsItWasWhenLastTaken(t *testing.T) {
+	s, key := NewState(), Key{"", "p"}
+	first := forAll(key, TierAdmin, 1)
+	s.putPolicies(first)
+	if old, changed := s.TakeChanges().Policies[key]; !changed || old != nil {
+		t.Errorf("a new policy was %v, changed %v", old, changed)
+	}
+	s.putPolicies(forAll(key, TierAdmin, 2), forAll(key, TierAdmin, 3))
+	if old := s.TakeChanges().Policies[key]; old != first {
+		t.Errorf("the policy was %#v, want the first", old)
+	}
+}
+
+func TestACloneStandsApart(t *testing.T) {
+	s, pod := NewState(), podAt("web", "1", 1, addrA)
+	s.put(pod)
+	clone := s.Clone()
+	s.delete(pod)
+	clone.putPolicies(forAll(Key{"", "p"}, TierAdmin, 1))
+	wantOwner(t, clone, addrA, pod)
+	if clone.Pod(pod.Key) != pod || s.Policy(Key{"", "p"}) != nil {
+		t.Error("a change to one showed in the other")
+	}
+}

@@ -1,0 +1,105 @@
+package model
+
+import (
+	"maps"
+	"reflect"
+)
+
+// The kinds that the model holds.
+const (
+	KindPod           = "Pod"
+	KindNamespace     = "Namespace"
+	KindNode          = "Node"
+	KindNetworkPolicy = "NetworkPolicy"
+	KindClusterPolicy = "ClusterNetworkPolicy"
+)
+
+// The API groups of the two kinds of policy.
+const (
+	NetworkingGroup    = "networking.k8s.io"
+	ClusterPolicyGroup = "policy.networking.k8s.io"
+)
+
+// ClusterPolicyVersions have one schema. The first is preferred.
+var ClusterPolicyVersions = []string{"v1beta1", "v1alpha2"}
+
+// APIVersions lists the apiVersions under which each kind is read.
+var APIVersions = map[string][]string{
+	KindPod:           {"v1"},
+	KindNamespace:     {"v1"},
+	KindNode:          {"v1"},
+	KindNetworkPolicy: {NetworkingGroup + "/v1"},
+	KindClusterPolicy: {ClusterPolicyGroup + "/" + ClusterPolicyVersions[0], ClusterPolicyGroup + "/" + ClusterPolicyVersions[1]},
+}
+
+// ObjectID tells an object from all others.
+type ObjectID struct {
+	Kind string
+	Key
+}
+
+func (id ObjectID) String() string { return id.Kind + " " + id.Key.String() }
+
+// ObjectID returns the policy's kind and key.
+func (p *Policy) ObjectID() ObjectID {
+	if p.Namespace == "" {
+		return ObjectID{KindClusterPolicy, p.Key}
+	}
+	return ObjectID{KindNetworkPolicy, p.Key}
+}
+
+// Object is an object of any kind. One field is set, or none for a deletion.
+type Object struct {
+	Pod       *Pod
+	Namespace *Namespace
+	Node      *Node
+	Policy    *Policy
+}
+
+// Equal reports whether two objects have the same content.
+func (o Object) Equal(other Object) bool { return o == other || reflect.DeepEqual(o, other) }
+
+// Update is a set of changes that take effect together. A nil value deletes.
+type Update struct {
+	Pods       map[Key]*Pod
+	Namespaces map[string]*Namespace
+	Nodes      map[string]*Node
+	Policies   map[Key]*Policy
+}
+
+// NewUpdate returns an empty update that can be added to.
+func NewUpdate() Update {
+	return Update{
+		Pods:       map[Key]*Pod{},
+		Namespaces: map[string]*Namespace{},
+		Nodes:      map[string]*Node{},
+		Policies:   map[Key]*Policy{},
+	}
+}
+
+// Empty reports whether the update changes nothing.
+func (u Update) Empty() bool {
+	return len(u.Pods)+len(u.Namespaces)+len(u.Nodes)+len(u.Policies) == 0
+}
+
+// Put adds one object to the update, or its deletion.
+func (u Update) Put(id ObjectID, o Object) {
+	switch id.Kind {
+	case KindPod:
+		u.Pods[id.Key] = o.Pod
+	case KindNamespace:
+		u.Namespaces[id.Name] = o.Namespace
+	case KindNode:
+		u.Nodes[id.Name] = o.Node
+	case KindNetworkPolicy, KindClusterPolicy:
+		u.Policies[id.Key] = o.Policy
+	}
+}
+
+// Merge adds the changes of a later update.
+func (u Update) Merge(later Update) {
+	maps.Copy(u.Pods, later.Pods)
+	maps.Copy(u.Namespaces, later.Namespaces)
+	maps.Copy(u.Nodes, later.Nodes)
+	maps.Copy(u.Policies, later.Policies)
+}

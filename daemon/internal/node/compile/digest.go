@@ -1,0 +1,85 @@
+package compile
+
+import (
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+)
+
+// digest is what one side of a policy brings to a rule set.
+type digest struct {
+	sum       uint64
+	questions [][]question // by rule
+	steps     int          // to lay its rules out
+
+	denies, namesDomains, namesPorts bool
+}
+
+// digestOf does its work once for each version of a policy, and only for one that has a pod here.
+func (c *Compiler) digestOf(p *model.Policy, direction model.Direction) *digest {
+	if c.digests[p] == nil {
+		c.digests[p] = &[2]digest{c.digest(p, model.Ingress), c.digest(p, model.Egress)}
+	}
+	return &c.digests[p][direction]
+}
+
+func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest) {
+	side := p.Sides[direction]
+	h := c.salt.hasher("policy")
+	h.text(p.Namespace, p.Name)
+	h.number(uint64(p.Tier))
+	h.flag(side.Isolates)
+	for _, r := range side.Rules {
+		h.text(r.Name)
+		h.flag(r.AnyPeer, r.AnyPort)
+		h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))
+		d.steps += stepsPerRule*(1+len(r.Peers)) + len(r.Ports)
+		for _, peer := range r.Peers {
+			h.peer(peer)
+			d.namesDomains = d.namesDomains || peer.Domain != ""
+			if peer.Block != nil {
+				d.steps += stepsPerRule * len(peer.Block.Except)
+			}
+		}
+		for _, port := range r.Ports {
+			h.text(port.Name)
+			h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
+		}
+		d.denies = d.denies || r.Action == model.Deny
+		d.namesPorts = d.namesPorts || namesPorts(r.Ports)
+		d.questions = append(d.questions, c.questions(&r, direction))
+	}
+	d.sum = h.sum()
+	return d
+}
+
+func (c *Compiler) questions(r *model.Rule, direction model.Direction) (questions []question) {
+	var names []string
+	for _, port := range r.Ports {
+		// Ingress resolves names on the subject, not on the peer.
+		if port.Name != "" && direction == model.Egress {
+			names = append(names, port.Name)
+		}
+	}
+	slices.Sort(names)
+	h := c.hasher("names")
+	h.text(names...)
+	namesSum := h.sum()
+	ask := func(peer model.Peer) {
+		h := c.hasher("question")
+		h.number(namesSum)
+		h.peer(peer)
+		questions = append(questions, question{h.sum(), peer, names})
+	}
+	// Rules by address, and for every pod, have rows that need no question. But
+	// only a pod can resolve their named ports.
+	if names != nil && (r.AnyPeer || slices.ContainsFunc(r.Peers, isEveryPod)) {
+		ask(model.Peer{})
+	}
+	for _, peer := range r.Peers {
+		if peer.Nodes != nil || peer.Pods != nil && !isEveryPod(peer) || peer.Block != nil && names != nil {
+			ask(peer)
+		}
+	}
+	return questions
+}

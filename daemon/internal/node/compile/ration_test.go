@@ -1,0 +1,56 @@
+package compile
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+)
+
+func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
+	const room, flood = 100, 2 * tables.MaxUnlistedNets
+	s, c := model.NewState(), New(Salt{}, defaultBudget, room)
+	for n := range flood {
+		addPods(s, pod("flood", 1000+n, nil))
+	}
+	c.Update(s)
+	for n := range 40 {
+		addPods(s, pod("modest", n, nil))
+	}
+	local, node := pod("flood", 500, nil), &model.Node{Name: "node", Addrs: []netip.Addr{host(1).Addr()}}
+	start(s, local)
+	s.Apply(model.Update{Nodes: map[string]*model.Node{node.Name: node}})
+	change, all := c.Update(s), c.Tables()
+	if !slices.Equal(c.Unlisted(), []string{"flood"}) || !c.Tight() || len(all.Addresses) != room || len(change.Addresses) != 2*42 {
+		t.Fatalf("short are %q, with %d addresses listed and %d written", c.Unlisted(), len(all.Addresses), len(change.Addresses))
+	}
+	nets := func() (n int) {
+		for key := range maps.Keys(c.Tables().Nets) {
+			if key.RuleSet == tables.UnlistedNets {
+				n++
+			}
+		}
+		return n
+	}
+	if nets() > tables.MaxUnlistedNets {
+		t.Errorf("the rest take %d rows", nets())
+	}
+	for addr := range s.Addrs() {
+		_, listed := all.Addresses[addr]
+		if !listed && all.Nets[tables.NetKey{RuleSet: tables.UnlistedNets, Net: netip.PrefixFrom(addr, 28).Masked()}] == 0 {
+			t.Fatalf("%s passes for a stranger", addr)
+		}
+	}
+
+	for _, step := range []struct{ stay, rows int }{{68, 10}, {58, 0}} {
+		for n := step.stay; n < flood; n++ {
+			s.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod("flood", 1000+n, nil).Key: nil}})
+		}
+		if c.Update(s); nets() != step.rows || len(c.Tables().Addresses) != room || !c.LimitsChanged() {
+			t.Errorf("with %d pods left, %d rows are for the unlisted, want %d", step.stay, nets(), step.rows)
+		}
+	}
+}

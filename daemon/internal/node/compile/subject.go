@@ -1,0 +1,114 @@
+package compile
+
+import (
+	"net/netip"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+)
+
+// subject is a pod that has a sandbox on this node, or soon will.
+type subject struct {
+	pod   *model.Pod
+	owner tables.Owner
+	sets  [2]*ruleSet
+
+	names     map[netip.Addr]tables.NameTables
+	namesDone bool // names are those for the present egress rule set
+}
+
+// RuleSets returns the rule sets of a pod that had a sandbox at the last update.
+func (c *Compiler) RuleSets(pod model.PodID) [2]tables.RuleSet {
+	s := c.subjects[pod]
+	if s == nil {
+		return [2]tables.RuleSet{}
+	}
+	return [2]tables.RuleSet{s.sets[model.Ingress].id, s.sets[model.Egress].id}
+}
+
+// assign gives each subject its rule sets, and collects those that none has any more.
+func (c *Compiler) assign(state *model.State, changes model.Changes) {
+	present := presentPods(state)
+	for id, s := range c.subjects {
+		if present[id] == nil {
+			c.use(s, [2]*ruleSet{})
+			delete(c.subjects, id)
+		}
+	}
+	for id, pod := range present {
+		s := c.subjects[id]
+		if s == nil {
+			s = &subject{owner: c.salt.Owner(id), names: map[netip.Addr]tables.NameTables{}}
+			c.subjects[id] = s
+		}
+		if s.pod == pod && !affected(state, changes, pod) {
+			continue
+		}
+		s.pod = pod
+		policies := state.PoliciesFor(pod)
+		var sets [2]*ruleSet
+		for direction := range sets {
+			sets[direction] = c.ruleSetFor(state, pod, policies, model.Direction(direction))
+		}
+		c.use(s, sets)
+	}
+	for _, set := range c.ruleSets {
+		if set.subjects == 0 {
+			c.dropRuleSet(set)
+		}
+	}
+}
+
+// presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.
+// Expected pods count too, so that their rows are written before ADD has to wait for them.
+func presentPods(state *model.State) map[model.PodID]*model.Pod {
+	pods := map[model.PodID]*model.Pod{}
+	for pod := range state.Expected() {
+		pods[pod.ID()] = pod
+	}
+	newest := map[model.PodID]*model.Sandbox{}
+	for _, sandbox := range state.Sandboxes() {
+		id := sandbox.Pod.ID()
+		if other := newest[id]; other == nil || sandbox.Since.After(other.Since) {
+			newest[id], pods[id] = sandbox, sandbox.Pod
+		}
+	}
+	return pods
+}
+
+// affected reports whether the policies that select an unchanged pod may have changed.
+func affected(state *model.State, changes model.Changes, pod *model.Pod) bool {
+	if changes.Namespaces[pod.Namespace] {
+		return true
+	}
+	for key, before := range changes.Policies {
+		if key.Namespace != "" && key.Namespace != pod.Namespace {
+			continue
+		}
+		for _, p := range []*model.Policy{before, state.Policy(key)} {
+			if p != nil && p.Subject.Matches(state.Namespace(pod.Namespace), pod.Labels) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func (c *Compiler) use(s *subject, sets [2]*ruleSet) {
+	if s.sets[model.Egress] != sets[model.Egress] {
+		for addr := range s.names {
+			c.setNames(s, addr, tables.NameTables{})
+		}
+		s.namesDone = false
+	}
+	for direction, set := range sets {
+		if old := s.sets[direction]; old != nil {
+			old.subjects--
+		}
+		if set != nil {
+			set.subjects++
+		}
+	}
+	c.reassigned = c.reassigned || s.sets != sets
+	s.sets = sets
+}

@@ -1,0 +1,80 @@
+package datapath
+
+import (
+	"fmt"
+	"net/netip"
+	"unsafe"
+
+	"github.com/cilium/ebpf"
+
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+)
+
+// Relation says who a flow's other end is, where its address does not.
+type Relation uint8
+
+// FromNode is for what the node itself sends, and Self for a pod that reaches
+// itself through a Service.
+const (
+	Peer     = Relation(bpfRelationRELATION_PEER)
+	FromNode = Relation(bpfRelationRELATION_NODE)
+	Self     = Relation(bpfRelationRELATION_SELF)
+)
+
+// Query is what policy is asked about one side of a connection.
+type Query struct {
+	Egress bool
+	// Peer and Port, the destination's, are the backend's behind a Service.
+	Peer     netip.Addr
+	Port     uint16
+	Protocol uint8
+	Relation Relation
+}
+
+// Ruling is the kernel's answer. What the node sends is accepted with no RuleSet.
+type Ruling struct {
+	RuleSet           tables.RuleSet
+	Enforced, Audited tables.Decision
+}
+
+// Allows reports whether a decision lets a question's packet pass.
+func (q Query) Allows(d tables.Decision) bool {
+	return d.Action() == tables.Accept || d.Action() == tables.Isolate && q.Relation == Self
+}
+
+func (q Query) encode() bpfQuestion {
+	return bpfQuestion{Peer: encodeAddr(q.Peer), Port: q.Port, Protocol: q.Protocol, Direction: bit[uint8](q.Egress), Relation: uint8(q.Relation)}
+}
+
+func (q *bpfQuestion) decode() Query {
+	return Query{Egress: q.Direction != 0, Peer: q.Peer.decode(), Port: q.Port, Protocol: q.Protocol, Relation: Relation(q.Relation)}
+}
+
+func (r *bpfRuling) decode() Ruling {
+	return Ruling{RuleSet: tables.RuleSet(r.Ruleset), Enforced: tables.Decision(r.Enforced), Audited: tables.Decision(r.Audited)}
+}
+
+// Evaluate puts a question about an endpoint to the code that judges its packets.
+func (d *Datapath) Evaluate(ifindex int, q Query) (allowed bool, _ Ruling, _ error) {
+	c := bpfCommand{Ifindex: uint32(ifindex), Flow: bpfFlow{Question: q.encode()}}
+	allowed, err := d.run(bpfOperationOPERATION_JUDGE, &c)
+	return allowed, c.Ruling.decode(), err
+}
+
+// now returns the kernel's count of jiffies.
+func (d *Datapath) now() (uint64, error) {
+	var c bpfCommand
+	_, err := d.run(bpfOperationOPERATION_CLOCK, &c)
+	return c.Now, err
+}
+
+// run has the control program carry out c, and leaves its answer there.
+func (d *Datapath) run(operation bpfOperation, c *bpfCommand) (bool, error) {
+	c.Operation = uint32(operation)
+	raw := unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c))
+	result, err := d.programs[bpfProgLatchControl].Run(&ebpf.RunOptions{Data: raw, DataOut: raw})
+	if err != nil {
+		return false, fmt.Errorf("run the control program: %w", err)
+	}
+	return result != 0, nil
+}

@@ -1,0 +1,123 @@
+package datapath
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"github.com/cilium/ebpf/ringbuf"
+	"golang.org/x/sys/unix"
+)
+
+// Outcome is something that the programs count.
+type Outcome uint8
+
+// Allowed and Cut count flows, and the other drops packets. OverQuota counts
+// answered flows that had to stay evictable. Those before NoEndpoint make events.
+const (
+	Allowed        = Outcome(bpfOutcomeOUTCOME_ALLOWED)
+	Denied         = Outcome(bpfOutcomeOUTCOME_DENIED)
+	Cut            = Outcome(bpfOutcomeOUTCOME_CUT)
+	Malformed      = Outcome(bpfOutcomeOUTCOME_MALFORMED)
+	Spoofed        = Outcome(bpfOutcomeOUTCOME_SPOOFED)
+	OrphanFragment = Outcome(bpfOutcomeOUTCOME_ORPHAN_FRAGMENT)
+	NoEndpoint     = Outcome(bpfOutcomeOUTCOME_NO_ENDPOINT)
+	OverQuota      = Outcome(bpfOutcomeOUTCOME_OVER_QUOTA)
+	EventsLost     = Outcome(bpfOutcomeOUTCOME_EVENTS_LOST)
+	Outcomes       = Outcome(bpfOutcomeOUTCOMES)
+)
+
+func (o Outcome) String() string {
+	return [Outcomes]string{
+		Allowed: "allowed", Denied: "denied", Cut: "cut", Malformed: "malformed", Spoofed: "spoofed",
+		OrphanFragment: "orphan_fragment", NoEndpoint: "no_endpoint", OverQuota: "over_quota", EventsLost: "events_lost",
+	}[o%Outcomes]
+}
+
+// Counters returns how often each outcome has happened since the pins were made.
+func (d *Datapath) Counters() (counts [Outcomes]uint64, _ error) {
+	for outcome := range Outcomes {
+		var perCPU []uint64
+		if err := d.maps[bpfMapCounters].Lookup(uint32(outcome), &perCPU); err != nil {
+			return counts, fmt.Errorf("read the counters: %w", err)
+		}
+		for _, n := range perCPU {
+			counts[outcome] += n
+		}
+	}
+	return counts, nil
+}
+
+// Event is a new flow, a drop or a cut. No rule decides Malformed and Spoofed.
+type Event struct {
+	Time    time.Time
+	Outcome Outcome
+	Tuple   Tuple
+	Query   Query
+	Ruling  Ruling
+}
+
+// pollInterval is the longest that an event waits. The programs wake nobody.
+const pollInterval = 50 * time.Millisecond
+
+// Events calls f with each event until ctx ends, starting with those that came
+// while no daemon ran. There can be one reader. A slow one only loses events.
+func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
+	reader, err := ringbuf.NewReader(d.maps[bpfMapEvents])
+	if err != nil {
+		return fmt.Errorf("read events: %w", err)
+	}
+	defer reader.Close()
+	// In the past, so that a read never waits.
+	reader.SetDeadline(time.Now())
+	tick := time.NewTicker(pollInterval)
+	defer tick.Stop()
+	var count uint64
+	for since := time.Now(); ; {
+		if err := drainEvents(ctx, reader, func(e Event) { count++; f(e) }); err != nil {
+			return fmt.Errorf("read events: %w", err)
+		}
+		if took := time.Since(since); took >= time.Second {
+			rate := rationEvents(atomic.LoadUint32(&d.state.EventRate), d.config.EventRate, float64(count)/took.Seconds())
+			atomic.StoreUint32(&d.state.EventRate, rate)
+			count, since = 0, time.Now()
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick.C:
+		}
+	}
+}
+
+// rationEvents returns the pods' next cap, given how many events a second came
+// under the present one. It holds the node to about three times a pod's limit,
+// at the cost of the busiest pods alone.
+func rationEvents(present, limit uint32, perSecond float64) uint32 {
+	next := float64(present) * min(3*float64(limit)/max(perSecond, 1), 2)
+	return uint32(min(max(next, 1), float64(limit)))
+}
+
+func drainEvents(ctx context.Context, reader *ringbuf.Reader, f func(Event)) error {
+	var uptime unix.Timespec
+	if err := unix.ClockGettime(unix.CLOCK_MONOTONIC, &uptime); err != nil {
+		return err
+	}
+	boot := time.Now().Add(-time.Duration(uptime.Nano()))
+	var record ringbuf.Record
+	for ctx.Err() == nil {
+		if err := reader.ReadInto(&record); errors.Is(err, os.ErrDeadlineExceeded) {
+			break
+		} else if err != nil {
+			return err
+		}
+		var e bpfEvent
+		copy(unsafe.Slice((*byte)(unsafe.Pointer(&e)), unsafe.Sizeof(e)), record.RawSample)
+		f(Event{boot.Add(time.Duration(e.Time)), Outcome(e.Outcome), e.Key.decode(), e.Question.decode(), e.Ruling.decode()})
+	}
+	return nil
+}

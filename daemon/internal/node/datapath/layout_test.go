@@ -1,0 +1,60 @@
+package datapath
+
+import (
+	"fmt"
+	"maps"
+	"os"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/latch-policy/latch/internal/must"
+)
+
+// The file describes a released pin format. New maps may be added to it; any
+// other change needs a new format, and a migration from this one.
+func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
+	spec, err := loadBpf()
+	must.NoError(t, err)
+	var now strings.Builder
+	for _, name := range slices.Sorted(maps.Keys(spec.Maps)) {
+		if m := spec.Maps[name]; name != ".bss" {
+			fmt.Fprintf(&now, "%s: %s, key %d, value %d, flags %#x\n", name, m.Type, m.KeySize, m.ValueSize, m.Flags)
+		}
+	}
+	for _, layout := range []any{
+		bpfAddress{}, bpfBinding{}, bpfDecisions{}, bpfEndpoint{}, bpfEvent{}, bpfFlow{}, bpfFlowKey{}, bpfLocal{}, bpfNameKey{}, bpfNameTables{},
+		bpfNetKey{}, bpfNote{}, bpfOrigin{}, bpfPeerKey{}, bpfPortKey{}, bpfQuestion{}, bpfRow{}, bpfRuling{}, bpfSeat{}, bpfState{}, bpfUsage{},
+	} {
+		typ := reflect.TypeOf(layout)
+		fmt.Fprint(&now, typ.Name(), ":")
+		for field := range typ.Fields() {
+			if field.IsExported() {
+				fmt.Fprintf(&now, " %s@%d+%d", field.Name, field.Offset, field.Type.Size())
+			}
+		}
+		fmt.Fprintln(&now)
+	}
+	golden, err := os.ReadFile("testdata/pins-" + pinFormat + ".txt")
+	if err != nil || string(golden) != now.String() {
+		t.Errorf("the layouts are now (%v):\n%s", err, &now)
+	}
+}
+
+// The pins hold these numbers too, and a later daemon must read them alike.
+func TestPinnedNumbersKeepTheirMeanings(t *testing.T) {
+	for _, c := range []struct{ got, want string }{
+		{fmt.Sprintf("%d %d %d %d %d %d %d %d", Handshake, Established, HalfClosed, Closed, Reset, Datagram, Stream, Other), "0 1 2 3 4 5 6 7"},
+		{fmt.Sprint(bpfRelationRELATION_PEER, bpfRelationRELATION_NODE, bpfRelationRELATION_SELF), "0 1 2"},
+		{fmt.Sprint(bpfGenerationCURRENT, bpfGenerationFORMER), "0 1"},
+		{fmt.Sprint(bpfSentSENT_ACK, bpfSentSENT_FIN), "1 2"},
+		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING), "1 2 4"},
+		{fmt.Sprint(bpfOutcomeOUTCOME_ALLOWED, bpfOutcomeOUTCOME_DENIED, bpfOutcomeOUTCOME_CUT, bpfOutcomeOUTCOME_MALFORMED, bpfOutcomeOUTCOME_SPOOFED,
+			bpfOutcomeOUTCOME_ORPHAN_FRAGMENT, bpfOutcomeOUTCOME_NO_ENDPOINT, bpfOutcomeOUTCOME_OVER_QUOTA, bpfOutcomeOUTCOME_EVENTS_LOST), "0 1 2 3 4 5 6 7 8"},
+	} {
+		if c.got != c.want {
+			t.Errorf("got %s, want %s", c.got, c.want)
+		}
+	}
+}

@@ -1,0 +1,163 @@
+//go:build !guest
+
+package datapath
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	"pgregory.net/rapid"
+
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+	"github.com/latch-policy/latch/internal/must"
+)
+
+func withSeats(t *testing.T) Config {
+	c := testConfig(t)
+	c.Seats, c.MaxPendingFlows = DefaultConfig().Seats, 1<<17 // so large that the pod stays calm
+	return c
+}
+
+func seatsTaken(t failer, d *Datapath) map[uint32]Tuple {
+	taken := map[uint32]Tuple{}
+	must.NoError(t, each(d.maps[bpfMapSeats], func(number *uint32, seat *bpfSeat) {
+		if seat.Key.Pod != 0 {
+			taken[*number] = seat.Key.decode()
+		}
+	}))
+	return taken
+}
+
+// rivals returns two local ports whose connections want the same seat.
+func rivals(t *testing.T, ifindex int) (first, second uint16) {
+	config := withSeats(t)
+	config.MaxPendingFlows = 256 // quick to search
+	d := mustOpen(t, config)
+	must.NoError(t, d.Apply(admitting(ifindex, 0)))
+	// A connection that closes gives its seat up to the next.
+	for port := uint16(1); port != 0; port++ {
+		c := friendly(t, d, ifindex, port)
+		c.connect()
+		c.send(out, rst)
+		must.NoError(t, each(d.flows[bpfMapOverflow], func(key *bpfFlowKey, _ *bpfFlow) { first = key.LocalPort }))
+		if first != 0 {
+			return first, port
+		}
+	}
+	t.Fatal("no two ports share a seat")
+	return 0, 0
+}
+
+func TestASeatIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testing.T) {
+	ifindex := mustVeths(t, 1)[0]
+	first, second := rivals(t, ifindex)
+	d := mustOpen(t, withSeats(t))
+	must.NoError(t, d.Apply(admitting(ifindex, 0)))
+	a, b := friendly(t, d, ifindex, first), friendly(t, d, ifindex, second)
+	wantSeated := func(want ...Tuple) {
+		t.Helper()
+		var got []Tuple
+		for _, tuple := range seatsTaken(t, d) {
+			got = append(got, tuple)
+		}
+		if !slices.Equal(got, want) {
+			t.Fatalf("the seats hold %v, want %v", got, want)
+		}
+	}
+
+	a.connect()
+	b.connect()
+	wantSeated(a.tuple())
+	a.want(Established, true)
+	b.want(Established, true)
+	for _, c := range []conversation{a, b} {
+		c.send(out, fin|ack)
+		c.send(in, fin|ack)
+	}
+	b.connect()
+	wantSeated(b.tuple())
+	a.want(Closed, false)
+	b.want(Established, true)
+	if !a.send(in, fin|ack) {
+		t.Error("a connection that gave up its seat lost a repeated FIN")
+	}
+
+	must.NoError(t, d.Apply(tables.Tables{Endpoints: map[int]tables.Endpoint{ifindex: {}}}))
+	must.NoError(t, d.Sweep())
+	wantSeated()
+}
+
+func TestAdoptionCompletesAFlowThatWasSeatedInMidCourse(t *testing.T) {
+	d, ifindex := mustOpen(t, withSeats(t)), mustVeths(t, 1)[0]
+	learning := admitting(ifindex, 0)
+	e := learning.Endpoints[ifindex]
+	e.Learning = true
+	learning.Endpoints[ifindex] = e
+	must.NoError(t, d.Apply(learning))
+	c := friendly(t, d, ifindex, 40000)
+	c.protocol = unix.IPPROTO_UDP
+	c.send(in, 0)
+	must.NoError(t, d.Seed(c.tuple(), Query{Egress: true, Peer: foeAddr, Port: 443, Protocol: c.protocol}))
+	c.want(Stream, true)
+}
+
+// Any packets and changes have the same outcome with seats as in the tables alone.
+func TestSeatsChangeNoVerdict(t *testing.T) {
+	ifindex := mustVeths(t, 1)[0]
+	first, second := rivals(t, ifindex)
+	without := withSeats(t)
+	without.Seats = 0
+	both := []*Datapath{mustOpen(t, withSeats(t)), mustOpen(t, without)}
+	var owner tables.Owner
+	rapid.Check(t, func(t *rapid.T) {
+		owner += 4 // a new pod has no flows
+		change := func() {
+			want := admitting(ifindex, 0)
+			e := want.Endpoints[ifindex]
+			const denying = 1001
+			open := e.RuleSets[1]
+			e.Owner, e.RuleSets = owner, rapid.SampledFrom([][2]tables.RuleSet{{open, open}, {denying, open}, {open, denying}}).Draw(t, "rules")
+			want.Endpoints[ifindex], want.Locals[podAddr] = e, tables.Local{Owner: owner, Ifindex: ifindex}
+			for _, d := range both {
+				must.NoError(t, d.Replace(want))
+			}
+		}
+		change()
+		for range 400 {
+			if rapid.IntRange(0, 15).Draw(t, "step") == 7 {
+				change()
+			}
+			c := conversation{
+				t: t, ifindex: ifindex, seq: 1000, remote: netip.AddrPortFrom(foeAddr, 443),
+				protocol: rapid.SampledFrom([]uint8{unix.IPPROTO_TCP, unix.IPPROTO_TCP, unix.IPPROTO_TCP, unix.IPPROTO_UDP}).Draw(t, "protocol"),
+				local: netip.AddrPortFrom(
+					rapid.SampledFrom([]netip.Addr{podAddr, podAddr, podAddr, friendAddr}).Draw(t, "address"),
+					rapid.SampledFrom([]uint16{first, second}).Draw(t, "port")),
+			}
+			fromPod := rapid.Bool().Draw(t, "from the pod")
+			flags := rapid.SampledFrom([]byte{ack, syn, syn | ack, fin | ack, rst}).Draw(t, "flags")
+			seated, listed := c, c
+			seated.d, listed.d = both[0], both[1]
+			if with, without := seated.send(fromPod, flags), listed.send(fromPod, flags); with != without {
+				t.Fatalf("with seats the packet passed: %v; without: %v", with, without)
+			}
+		}
+		if with, without := stages(t, both[0]), stages(t, both[1]); !slices.Equal(with, without) {
+			t.Fatalf("with seats the flows are %v; without: %v", with, without)
+		}
+		must.NoError(t, both[0].Sweep())
+	})
+}
+
+func stages(t failer, d *Datapath) (flows []Flow) {
+	must.NoError(t, d.Flows(func(f Flow) {
+		flows = append(flows, Flow{Tuple: f.Tuple, Query: f.Query, Stage: f.Stage, Answered: f.Answered, Cut: f.Cut})
+	}))
+	slices.SortFunc(flows, func(a, b Flow) int {
+		return cmp.Or(a.Tuple.Local.Compare(b.Tuple.Local), cmp.Compare(a.Tuple.Protocol, b.Tuple.Protocol), cmp.Compare(a.Stage, b.Stage))
+	})
+	return flows
+}

@@ -1,0 +1,170 @@
+package flowlog
+
+import (
+	"cmp"
+	"net/netip"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/explain"
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/compile"
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+	"github.com/latch-policy/latch/daemon/internal/policy"
+	"github.com/latch-policy/latch/daemon/internal/wire"
+)
+
+// unjudged are the reasons for drops that no rule decides.
+var unjudged = map[datapath.Outcome]string{
+	datapath.Spoofed: adminv1.ReasonSpoofed, datapath.Malformed: adminv1.ReasonMalformed, datapath.OrphanFragment: adminv1.ReasonOrphanFragment,
+}
+
+// Namer puts names to the kernel's numbers. It is not safe for concurrent use.
+// Every call holds the manager's lock for a while, so keep batches small.
+type Namer struct {
+	Node    string
+	Manager *endpoint.Manager
+	// pods is by the index that keys their flows. The former are kept because
+	// a pod's last events can come after it has gone.
+	pods, former map[int]*model.Pod
+	gateways     explain.Gateways
+}
+
+func (n *Namer) refresh() {
+	n.pods, n.former, n.gateways = map[int]*model.Pod{}, n.pods, explain.Gateways{}
+	for _, e := range n.Manager.Endpoints() {
+		n.pods[e.Interfaces[0].Index] = e.Pod
+	}
+}
+
+// Flows names events.
+func (n *Namer) Flows(events []datapath.Event) []*adminv1.Flow {
+	n.refresh()
+	// The manager cannot be asked from inside its view.
+	origins := map[datapath.Ruling][2]*compile.Origin{}
+	for _, e := range events {
+		if _, known := origins[e.Ruling]; !known {
+			origins[e.Ruling] = [2]*compile.Origin{n.origin(e.Ruling.RuleSet, e.Ruling.Enforced), n.origin(e.Ruling.RuleSet, e.Ruling.Audited)}
+		}
+	}
+	flows := make([]*adminv1.Flow, len(events))
+	n.Manager.View(func(s *model.State) {
+		for i, e := range events {
+			flows[i] = n.flow(s, e, origins[e.Ruling][0], origins[e.Ruling][1])
+		}
+	})
+	return flows
+}
+
+func (n *Namer) origin(set tables.RuleSet, decision tables.Decision) *compile.Origin {
+	if origin, ok := n.Manager.Rule(set, decision); ok {
+		return &origin
+	}
+	return nil
+}
+
+func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compile.Origin) *adminv1.Flow {
+	f := &adminv1.Flow{
+		Time: timestamppb.New(e.Time), Node: n.Node, Verdict: wire.Verdict(e.Outcome == datapath.Allowed),
+		Direction: direction(e.Query), Protocol: model.Protocol(e.Query.Protocol).String(),
+	}
+	f.Source, f.Destination, f.Service = n.ends(s, e.Tuple, e.Query)
+	if f.Reason = unjudged[e.Outcome]; f.Reason != "" {
+		return f
+	}
+	if e.Outcome == datapath.Cut {
+		f.Verdict = adminv1.VerdictCut
+	}
+	d := decision(s, e.Query, e.Ruling.Enforced, enforced)
+	f.Reason, f.Rule, f.Isolating = d.Reason, d.Rule, d.Isolating
+	if e.Query.Allows(e.Ruling.Audited) != e.Query.Allows(e.Ruling.Enforced) {
+		f.Audit = decision(s, e.Query, e.Ruling.Audited, audited)
+	}
+	return f
+}
+
+// decision tells what the kernel decided, not what the model would decide now.
+func decision(s *model.State, q datapath.Query, made tables.Decision, origin *compile.Origin) *adminv1.Decision {
+	d := &adminv1.Decision{Verdict: wire.Verdict(q.Allows(made))}
+	switch {
+	case q.Relation == datapath.FromNode:
+		d.Reason = adminv1.ReasonOwnNode
+	case origin == nil:
+		d.Reason = adminv1.ReasonUnknown
+	case origin.Policy != model.Key{}:
+		d.Reason = adminv1.ReasonRule
+		d.Rule = &adminv1.RuleRef{Policy: policyRef(s, origin.Policy, origin.Tier), Index: new(uint32(origin.Index)), Name: origin.Name}
+	case len(origin.Isolating) == 0:
+		d.Reason = adminv1.ReasonNotIsolated
+	default:
+		if d.Reason = adminv1.ReasonIsolated; q.Allows(made) {
+			d.Reason = adminv1.ReasonSelf
+		}
+		for _, key := range origin.Isolating {
+			d.Isolating = append(d.Isolating, policyRef(s, key, model.TierNetworkPolicy))
+		}
+	}
+	return d
+}
+
+// policyRef names a policy that may have been deleted since.
+func policyRef(s *model.State, key model.Key, tier model.Tier) *adminv1.PolicyRef {
+	now := s.Policy(key)
+	return wire.PolicyRef(s, &model.Policy{Key: key, Tier: tier, Audit: now != nil && now.Audit})
+}
+
+// Connections names entries of the flow table.
+func (n *Namer) Connections(flows []datapath.Flow) []*adminv1.Connection {
+	n.refresh()
+	connections := make([]*adminv1.Connection, len(flows))
+	n.Manager.View(func(s *model.State) {
+		for i, f := range flows {
+			c := &adminv1.Connection{
+				Node: n.Node, Direction: direction(f.Query), Protocol: model.Protocol(f.Tuple.Protocol).String(),
+				State: f.Stage.String(), Cut: f.Cut, Evictable: !f.Answered, OwnNode: f.Query.Relation == datapath.FromNode,
+				Age: durationpb.New(f.Age), Idle: durationpb.New(f.Idle), ExpiresIn: durationpb.New(f.Lifetime),
+			}
+			c.Source, c.Destination, c.Service = n.ends(s, f.Tuple, f.Query)
+			connections[i] = c
+		}
+	})
+	return connections
+}
+
+func direction(q datapath.Query) string {
+	if q.Egress {
+		return adminv1.DirectionEgress
+	}
+	return adminv1.DirectionIngress
+}
+
+// ends turns a flow as its pod sees it into source and destination.
+func (n *Namer) ends(s *model.State, t datapath.Tuple, q datapath.Query) (source, destination *adminv1.Party, service string) {
+	// The pod is known by its veth, since its address may be forged.
+	own := model.Party{Addr: t.Local.Addr(), Pod: cmp.Or(n.pods[t.Pod], n.former[t.Pod])}
+	peer := s.Owner(q.Peer)
+	peer.Node = cmp.Or(peer.Node, n.gateways.Node(s, peer))
+	switch q.Relation {
+	case datapath.FromNode:
+		peer = model.Party{Addr: q.Peer, Node: &model.Node{Name: n.Node}}
+	case datapath.Self:
+		peer = model.Party{Addr: q.Peer, Pod: own.Pod}
+	}
+	ownPort, remotePort := t.Local.Port(), t.Remote.Port()
+	if !policy.HasPorts(model.Protocol(q.Protocol)) {
+		ownPort, remotePort = 0, 0
+	}
+	self := wire.Party(own, ownPort)
+	self.Kind, self.Node = adminv1.KindPod, n.Node
+	if !q.Egress {
+		return wire.Party(peer, remotePort), self, ""
+	}
+	if dialled := netip.AddrPortFrom(t.Remote.Addr(), remotePort); dialled != netip.AddrPortFrom(q.Peer, q.Port) {
+		service = dialled.String()
+	}
+	return self, wire.Party(peer, q.Port), service
+}
