@@ -42,14 +42,13 @@ func (c *Compiler) Refused() []model.Key {
 	return slices.SortedFunc(maps.Keys(c.refused), compareKeys)
 }
 
-// Costly returns the namespaces for which the last update took much work.
-func (c *Compiler) Costly() (namespaces []string) {
-	for namespace, steps := range c.effort {
-		if namespace != "" && steps > costlySteps {
-			namespaces = append(namespaces, namespace)
-		}
+// Costly reports whether the last update did about 16,000 writes' worth of work or more.
+func (c *Compiler) Costly() bool {
+	total := 0
+	for _, steps := range c.effort {
+		total += steps
 	}
-	return namespaces
+	return total > costlySteps
 }
 
 func compareKeys(a, b model.Key) int {

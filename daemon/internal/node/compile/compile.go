@@ -125,7 +125,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	c.writeFresh()
 	change := c.change
 	c.change = tables.Tables{}
-	c.publish(change)
+	c.publish(state, change)
 	return change
 }
 

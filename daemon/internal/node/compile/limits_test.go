@@ -144,7 +144,7 @@ func TestEnormousPoliciesAreRefusedWithLittleWork(t *testing.T) {
 			}
 			const maxSteps, maxBytes = 1 << 26, 768 << 20
 			steps, bytes := compiler.effort["greedy"], end.TotalAlloc-start.TotalAlloc
-			if steps > maxSteps || bytes > maxBytes || !slices.Equal(compiler.Costly(), []string{"greedy"}) {
+			if steps > maxSteps || bytes > maxBytes || !compiler.Costly() {
 				t.Errorf("it took %d steps and %d MiB; costly were %v", steps, bytes>>20, compiler.Costly())
 			}
 		})
@@ -632,7 +632,7 @@ func TestCopiesEarnARestAndAreNotRemadeForEachPodThatGoes(t *testing.T) {
 	s, c := model.NewState(), New(Salt{}, 20_000, defaultRoom)
 	guardAll(s, append(rules(500, fromHost), denyHTTP)...)
 	copies(s, 50)
-	if c.Update(s); c.Stripped()["copier"] != Closed || !slices.Equal(c.Costly(), []string{"copier"}) {
+	if c.Update(s); c.Stripped()["copier"] != Closed || !c.Costly() {
 		t.Fatalf("stripped %v; costly were %v", c.Stripped(), c.Costly())
 	}
 	s.SetSandbox(pod("copier", 1, nil).String(), nil)

@@ -16,8 +16,8 @@ func (c *Compiler) fillPeers(set *ruleSet) {
 		c.setPeer(set, unknownPod, c.acquire(set, slices.Concat(set.everyPod, set.doubts), set.subjectPorts))
 	}
 	// Written before it is needed, so that an address can be unlisted at any instant.
-	if set.unlisted != nil && set.peers[tables.Unlisted] == 0 {
-		c.setPeer(set, tables.Unlisted, c.acquire(set, set.unlisted, set.subjectPorts))
+	if set.unlisted != nil && set.peers[tables.Overflow] == 0 {
+		c.setPeer(set, tables.Overflow, c.acquire(set, set.unlisted, set.subjectPorts))
 	}
 	for _, s := range set.selectors {
 		for i := range s.identities {

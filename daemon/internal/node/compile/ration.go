@@ -109,10 +109,10 @@ func (c *Compiler) rationAddresses(state *model.State, changed map[netip.Addr]bo
 	}
 	c.tight, c.limitsChanged = fill > c.room, c.limitsChanged || r.unlisted > 0
 
-	if r.coarseness > 0 && r.unlisted <= tables.MaxUnlistedNets/2 {
+	if r.coarseness > 0 && r.unlisted <= tables.MaxOverflowNets/2 {
 		c.coverAnew(0)
 	}
-	for len(r.nets) > tables.MaxUnlistedNets {
+	for len(r.nets) > tables.MaxOverflowNets {
 		c.coverAnew(r.coarseness + 1)
 	}
 	if len(c.bindings) < c.room-c.room/4 {
@@ -190,9 +190,9 @@ func (r *ration) quotas(room int) map[*group]int {
 func (c *Compiler) cover(packed model.Packed, n int) {
 	r, addr := c.ration, packed.Addr()
 	net := netip.PrefixFrom(addr, addr.BitLen()/8*(8-r.coarseness)).Masked()
-	key := tables.NetKey{RuleSet: tables.UnlistedNets, Net: net}
+	key := tables.NetKey{RuleSet: tables.OverflowNets, Net: net}
 	if r.nets[net] == 0 {
-		write(c.change.Nets, key, tables.PortTable(tables.Unlisted))
+		write(c.change.Nets, key, tables.PortTable(tables.Overflow))
 	}
 	if r.unlisted, r.nets[net] = r.unlisted+n, r.nets[net]+n; r.nets[net] == 0 {
 		delete(r.nets, net)
@@ -221,6 +221,6 @@ func (r *ration) strike(t tables.Tables) {
 		}
 	}
 	for net := range r.nets {
-		t.Nets[tables.NetKey{RuleSet: tables.UnlistedNets, Net: net}] = tables.PortTable(tables.Unlisted)
+		t.Nets[tables.NetKey{RuleSet: tables.OverflowNets, Net: net}] = tables.PortTable(tables.Overflow)
 	}
 }

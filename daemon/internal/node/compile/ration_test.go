@@ -11,7 +11,7 @@ import (
 )
 
 func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
-	const room, flood = 100, 2 * tables.MaxUnlistedNets
+	const room, flood = 100, 2 * tables.MaxOverflowNets
 	s, c := model.NewState(), New(Salt{}, defaultBudget, room)
 	for n := range flood {
 		addPods(s, pod("flood", 1000+n, nil))
@@ -29,18 +29,18 @@ func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
 	}
 	nets := func() (n int) {
 		for key := range maps.Keys(c.Tables().Nets) {
-			if key.RuleSet == tables.UnlistedNets {
+			if key.RuleSet == tables.OverflowNets {
 				n++
 			}
 		}
 		return n
 	}
-	if nets() > tables.MaxUnlistedNets {
+	if nets() > tables.MaxOverflowNets {
 		t.Errorf("the rest take %d rows", nets())
 	}
 	for addr := range s.Addrs() {
 		_, listed := all.Addresses[addr]
-		if !listed && all.Nets[tables.NetKey{RuleSet: tables.UnlistedNets, Net: netip.PrefixFrom(addr, 28).Masked()}] == 0 {
+		if !listed && all.Nets[tables.NetKey{RuleSet: tables.OverflowNets, Net: netip.PrefixFrom(addr, 28).Masked()}] == 0 {
 			t.Fatalf("%s passes for a stranger", addr)
 		}
 	}

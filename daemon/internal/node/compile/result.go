@@ -3,6 +3,7 @@ package compile
 import (
 	"maps"
 	"net/netip"
+	"slices"
 
 	"github.com/latch-policy/latch/daemon/internal/cow"
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -59,14 +60,32 @@ func (r *Result) Tables() tables.Tables {
 // Result returns the outcome of the last update.
 func (c *Compiler) Result() *Result { return c.result }
 
-func (c *Compiler) publish(change tables.Tables) {
+func (c *Compiler) publish(state *model.State, change tables.Tables) {
 	r := *c.result
+	degraded := map[string]string{}
+	r.Problems, r.Warnings = nil, nil
+	problem := func(namespace, text string) { r.Problems, degraded[namespace] = append(r.Problems, text), text }
+	for _, name := range c.Unlisted() {
+		problem(name, "map addresses is full, and lacks some of "+name+"; raise --max-addresses")
+	}
+	for _, name := range c.Crowded() {
+		problem(name, "namespace "+name+": its pods have too many identities")
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.stripped)) {
+		problem(name, "namespace "+name+": for lack of room under --max-rows, cluster policies are not enforced as written")
+	}
+	for _, key := range c.Refused() {
+		const why = "its namespace's rules need more rows or work than latchd's --max-rows leaves room for"
+		problem(key.Namespace, "NetworkPolicy "+key.String()+": "+why)
+		r.Warnings = append(r.Warnings, state.Policy(key).Warning(why))
+	}
+	c.reassigned = c.reassigned || c.limitsChanged
 	r.ports, r.peers = applied(r.ports, change.Ports), applied(r.peers, change.Peers)
 	r.nets, r.addresses = applied(r.nets, change.Nets), applied(r.addresses, change.Addresses)
 	if c.reassigned {
 		r.pods, r.origins = map[model.PodID]Pod{}, map[tables.RuleSet][]Origin{}
 		for id, s := range c.subjects {
-			r.pods[id] = Pod{RuleSets: c.RuleSets(id), Domains: c.domainsOf(s.sets[model.Egress])}
+			r.pods[id] = Pod{RuleSets: c.RuleSets(id), Domains: c.domainsOf(s.sets[model.Egress]), Degraded: degraded[id.Namespace]}
 		}
 		for _, old := range c.retired.sets {
 			r.origins[old.id] = old.origins

@@ -23,7 +23,7 @@ type ruleSet struct {
 	rules     []rule // a rule's rank is its index plus one; the doubts come last
 	everyPod  []int  // the rules that select every pod
 	doubts    []int  // the rules for unknownPod
-	unlisted  []int  // and for tables.Unlisted
+	unlisted  []int  // and for tables.Overflow
 	selectors []*selector
 
 	hasNets bool // all of them

@@ -216,7 +216,7 @@ func lookUp(t tables.Tables, ifindex int, q Query) Ruling {
 	set := endpoint.RuleSets[bit[uint8](q.Egress)]
 	identity := t.Addresses[q.Peer].Identity
 	for key, value := range t.Nets {
-		if identity == 0 && key.RuleSet == tables.UnlistedNets && key.Net.Contains(q.Peer) {
+		if identity == 0 && key.RuleSet == tables.OverflowNets && key.Net.Contains(q.Peer) {
 			identity = tables.Identity(value)
 		}
 	}

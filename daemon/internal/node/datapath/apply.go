@@ -59,7 +59,7 @@ func (d *Datapath) Vacate(change tables.Tables) error {
 func unlistedNets(t tables.Tables) map[tables.NetKey]tables.PortTable {
 	nets := maps.Clone(t.Nets)
 	maps.DeleteFunc(nets, func(key tables.NetKey, value tables.PortTable) bool {
-		return key.RuleSet != tables.UnlistedNets || value == 0
+		return key.RuleSet != tables.OverflowNets || value == 0
 	})
 	return nets
 }

@@ -19,7 +19,7 @@ func (d *Datapath) openMaps(spec *ebpf.CollectionSpec) error {
 	for _, name := range []string{bpfMapPeers, bpfMapNets, bpfMapPorts} {
 		spec.Maps[name].MaxEntries = d.config.MaxRows
 	}
-	spec.Maps[bpfMapNets].MaxEntries += min(2*tables.MaxUnlistedNets, math.MaxUint32-d.config.MaxRows)
+	spec.Maps[bpfMapNets].MaxEntries += min(2*tables.MaxOverflowNets, math.MaxUint32-d.config.MaxRows)
 	for name, want := range spec.Maps {
 		m, err := d.openMap(want, d.pins.mapPath(name))
 		if err != nil {

@@ -110,11 +110,11 @@ func (d *Datapath) replace(want tables.Tables) error {
 // dropUnused frees the rows that are neither in force nor wanted, which a
 // failed change may have filled a map with.
 func (d *Datapath) dropUnused(have, want tables.Tables) error {
-	sets := map[tables.RuleSet]bool{tables.UnlistedNets: true}
+	sets := map[tables.RuleSet]bool{tables.OverflowNets: true}
 	for _, e := range have.Endpoints {
 		sets[e.RuleSets[0]], sets[e.RuleSets[1]] = true, true
 	}
-	identities := map[tables.Identity]bool{tables.AnyPod: true, tables.Unlisted: true}
+	identities := map[tables.Identity]bool{tables.AnyPod: true, tables.Overflow: true}
 	for _, b := range have.Addresses {
 		identities[b.Identity] = true
 	}

@@ -156,9 +156,6 @@ func (m *Manager) write(records bool) (err error) {
 	if !m.synced {
 		return nil
 	}
-	if began := time.Now(); !m.unsure {
-		defer func() { m.startRests(time.Since(began)) }()
-	}
 	change := m.compiler.Update(m.state)
 	if m.compiler.LimitsChanged() {
 		m.reportLimits()

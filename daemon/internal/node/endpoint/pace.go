@@ -21,17 +21,6 @@ type rest struct {
 	over chan struct{}
 }
 
-// startRests follows a write that took so long, under mu.
-func (m *Manager) startRests(took time.Duration) {
-	for _, namespace := range m.compiler.Costly() {
-		if m.resting != nil && m.resting[namespace] == nil {
-			r := &rest{model.Update{Pods: map[model.Key]*model.Pod{}, Policies: map[model.Key]*model.Policy{}}, make(chan struct{})}
-			m.resting[namespace] = r
-			time.AfterFunc(min(restFactor*took, longestRest), func() { m.wake(namespace, r) })
-		}
-	}
-}
-
 // take enters an update in the model, except for what must wait, under mu.
 func (m *Manager) take(update model.Update) {
 	if len(m.resting) > 0 {

@@ -1,17 +1,13 @@
 package endpoint
 
 import (
-	"log/slog"
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/daemon/internal/node/datapath"
-	"github.com/latch-policy/latch/daemon/internal/sandboxed"
 )
 
 func TestARestKeepsPoliciesAndLabelsTogether(t *testing.T) {
@@ -69,45 +65,5 @@ func TestASandboxGetsTheLabelsThatItsPodHadWhenItWentDuringARest(t *testing.T) {
 	m.endRest("shop")
 	if role := m.state.Sandbox("a").Pod.Labels["role"]; role != "quarantined" {
 		t.Errorf("the sandbox is left %s", role)
-	}
-}
-
-// A tenant could otherwise have its rules compiled without pause, by starting and stopping a pod.
-func TestACostlyAddOrDelStartsARest(t *testing.T) {
-	config := datapath.DefaultConfig()
-	config.Dir = sandboxed.BPFDir(t)
-	log := slog.New(slog.DiscardHandler)
-	dp, err := datapath.Open(config, log)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer dp.Close()
-	m, err := New(Config{RunDir: t.TempDir(), CheckInterval: time.Hour, SweepInterval: time.Hour}, nil, dp, log)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer m.forgetRests()
-
-	key, rule := model.Key{Namespace: "shop", Name: "web"}, model.Rule{Action: model.Accept, AnyPeer: true}
-	for n := range uint16(20_000) {
-		rule.Ports = append(rule.Ports, model.Port{Protocol: model.TCP, First: 2 * n, Last: 2 * n})
-	}
-	m.state.Apply(model.Update{Policies: map[model.Key]*model.Policy{key: {
-		Key: key, Tier: model.TierNetworkPolicy, Subject: model.PodSelector{Namespace: "shop", Pods: labels.Everything()},
-		Sides: [2]model.Side{{Isolates: true, Rules: []model.Rule{rule}}},
-	}}})
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.synced = true
-	for _, step := range []struct {
-		name    string
-		sandbox *model.Sandbox
-		rests   bool
-	}{{"the start", nil, false}, {"ADD", &model.Sandbox{Pod: &model.Pod{Key: key}}, true}, {"DEL", nil, true}} {
-		m.endRest("shop")
-		m.state.SetSandbox("a", step.sandbox)
-		if err := m.commit(); err != nil || (m.resting["shop"] != nil) != step.rests {
-			t.Errorf("after %s, resting are %v (%v)", step.name, m.resting, err)
-		}
 	}
 }

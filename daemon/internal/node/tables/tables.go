@@ -7,7 +7,7 @@ import "net/netip"
 // These numbers are keyed hashes of what they stand for. So what a number
 // means never changes, and a restarted daemon arrives at the same ones.
 type (
-	// Identity stands for all that policy can ask about a peer.
+	// Identity stands for the selectors that select a peer.
 	Identity uint64
 	// RuleSet stands for the ordered rules of a pod in one direction.
 	RuleSet uint64
@@ -21,12 +21,13 @@ type (
 // identity has this bit set.
 const AnyPod Identity = 1
 
-// An address for which Addresses has no room lies in one of the Nets of the rule set
-// UnlistedNets. In place of a port table, those have the identity Unlisted.
+// Overflow is the identity of a peer that does not fit. An address for which
+// Addresses has no room lies in one of the Nets of the rule set OverflowNets,
+// which hold that identity in place of a port table.
 const (
-	UnlistedNets    RuleSet  = 2
-	Unlisted        Identity = 2
-	MaxUnlistedNets          = 1 << 14
+	OverflowNets    RuleSet  = 2
+	Overflow        Identity = 2
+	MaxOverflowNets          = 1 << 14
 )
 
 // Bits of a RuleSet.
@@ -151,7 +152,7 @@ type Local struct {
 	Ifindex int
 }
 
-// Tables is all that the kernel needs to judge, or a change to it. In a
+// Tables is all that the kernel needs to evaluate policy, or a change to it. In a
 // change, a zero value deletes.
 type Tables struct {
 	Ports     map[PortKey]Row
