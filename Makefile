@@ -121,7 +121,7 @@ chart:
 	mkdir -p dist
 	$(TAR) --file dist/latch-$(RELEASE).tgz --transform 's,^chart,latch,' -C install chart
 
-# SET='preset=k3s,image.repository=...' sets chart values, and MANIFESTS the folder to write.
+# SET='preset=k3s,image.repository=...' sets chart values, and MANIFESTS the directory to write.
 MANIFESTS ?= install/manifests
 RENDER = $(HELM) template latch install/chart --namespace kube-system --kube-version 1.30.0 $(if $(SET),--set '$(SET)')
 manifests:
@@ -166,7 +166,7 @@ e2e-dns:
 e2e-hostport:
 	$(E2E_TEST) -run HostPorts ./conformance/cni
 
-# Needs chromium. SCREENSHOTS=/some/folder keeps pictures of the page; docs/matrix.png is its pair.png.
+# Needs chromium. SCREENSHOTS=/some/directory keeps pictures of the page; docs/matrix.png is its pair.png.
 e2e-page:
 	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/cli/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
 

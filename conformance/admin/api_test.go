@@ -98,7 +98,7 @@ func TestAFloodIsCountedAndAStuckReaderDelaysNothing(t *testing.T) {
 	must.NoError(t, err)
 
 	const packets = 20000
-	flood(t, s.stranger, s.backend, packets)
+	flood(t, s.untrusted, s.backend, packets)
 	lab.Expect(t, lab.Allow(s.web, s.backend, lab.TCP(4000)))
 	expectFlows(t, s.node, "--from shop/web", "allow egress web>backend 4000/TCP rule web[0]", "allow ingress web>backend 4000/TCP rule backend[1]")
 

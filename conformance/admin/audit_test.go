@@ -32,19 +32,19 @@ func TestAnAuditedAllowanceIsRecordedButOpensNothing(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
 	s.Apply("more.yaml", networkPolicy("data", "more", "latch-mode: audit", `{podSelector: {}, ingress: [{ports: [{port: 5000}]}]}`))
-	lab.Expect(t, lab.Deny(s.stranger, s.backend, lab.TCP(5000), lab.TCP(5001)))
+	lab.Expect(t, lab.Deny(s.untrusted, s.backend, lab.TCP(5000), lab.TCP(5001)))
 	expectFlows(t, s.node, "--verdict deny",
-		"deny ingress stranger>backend 5000/TCP isolated backend, would allow rule more[0]",
-		"deny ingress stranger>backend 5001/TCP isolated backend")
+		"deny ingress untrusted>backend 5000/TCP isolated backend, would allow rule more[0]",
+		"deny ingress untrusted>backend 5001/TCP isolated backend")
 }
 
 func TestAWholeNodeCanBeAudited(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
-	s.Apply("guard.yaml", `
+	s.Apply("restrict.yaml", `
 apiVersion: policy.networking.k8s.io/v1beta1
 kind: ClusterNetworkPolicy
-metadata: {name: guard}
+metadata: {name: restrict}
 spec:
   tier: Admin
   priority: 1
@@ -52,14 +52,14 @@ spec:
   ingress: [{name: no-ssh, action: Deny, from: [{namespaces: {}}], protocols: [{tcp: {destinationPort: {number: 22}}}]}]
 `)
 	held := lab.Hold(t, s.web, s.backend, lab.IPv4, lab.TCP(4000))
-	lab.Expect(t, lab.Deny(s.stranger, s.backend, lab.TCP(22)))
-	ctl(t, s.node, "flows --verdict deny", 0, `by ClusterNetworkPolicy guard ingress[0] "no-ssh" (Admin tier)`)
+	lab.Expect(t, lab.Deny(s.untrusted, s.backend, lab.TCP(22)))
+	ctl(t, s.node, "flows --verdict deny", 0, `by ClusterNetworkPolicy restrict ingress[0] "no-ssh" (Admin tier)`)
 
 	s.node.Restart("--audit")
 	must.NoError(t, held.Alive())
-	lab.Expect(t, lab.Allow(s.stranger, s.backend, lab.TCP(22), lab.TCP(4000)))
+	lab.Expect(t, lab.Allow(s.untrusted, s.backend, lab.TCP(22), lab.TCP(4000)))
 	expectFlows(t, s.node, "--verdict audit",
-		"allow ingress stranger>backend 22/TCP not-isolated, would deny rule guard[0]",
-		"allow ingress stranger>backend 4000/TCP not-isolated, would deny isolated backend")
+		"allow ingress untrusted>backend 22/TCP not-isolated, would deny rule restrict[0]",
+		"allow ingress untrusted>backend 4000/TCP not-isolated, would deny isolated backend")
 	ctl(t, s.node, "status", 0, "audit: what policy would deny passes")
 }

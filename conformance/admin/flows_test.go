@@ -101,15 +101,15 @@ func TestRecordsAndConnectionsNameTheServiceAndItsBackend(t *testing.T) {
 	// A Service without endpoints is refused before policy is asked.
 	expectFlows(t, s.node, "--verdict deny")
 
-	setService(t, s.node, proxy.Service{Protocol: unix.IPPROTO_TCP, Frontend: front, Backends: []netip.AddrPort{socket(s.stranger, 7000)}})
-	lab.Expect(t, lab.Deny(s.web, s.stranger, lab.TCP(7000)).Via(front.Port(), front.Addr()))
+	setService(t, s.node, proxy.Service{Protocol: unix.IPPROTO_TCP, Frontend: front, Backends: []netip.AddrPort{socket(s.untrusted, 7000)}})
+	lab.Expect(t, lab.Deny(s.web, s.untrusted, lab.TCP(7000)).Via(front.Port(), front.Addr()))
 	setService(t, s.node, proxy.Service{Protocol: unix.IPPROTO_TCP, Frontend: front, Backends: []netip.AddrPort{socket(s.backend, 4000)}})
 	lab.Serve(t, s.backend, lab.TCP(4000))
 	_, err := lab.Probe{From: s.web, To: front.Addr(), Port: lab.TCP(front.Port())}.Hold()
 	must.NoError(t, err)
 
 	expectFlows(t, s.node, "--to 10.96.0.9 --port 90",
-		"deny egress web>stranger 7000/TCP isolated web", "allow egress web>backend 4000/TCP rule web[0]")
+		"deny egress web>untrusted 7000/TCP isolated web", "allow egress web>backend 4000/TCP rule web[0]")
 	var got []string
 	for _, c := range ctlJSON(t, s.node, "conntrack --to data/backend", 0, &adminv1.ListConnectionsResponse{}).Connections {
 		got = append(got, fmt.Sprintf("%s %s>%s:%d %s %v %s", c.Direction, c.Source.Pod, c.Destination.Pod, c.Destination.Port, c.State, c.Evictable, c.Service))
@@ -154,7 +154,7 @@ func TestASpoofedPacketIsRecordedUnderThePodThatSentIt(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
 	forged := netip.MustParseAddr("192.0.2.9")
-	must.NoError(t, s.stranger.AddAddr("lo", netip.PrefixFrom(forged, 32)))
-	lab.Probe{From: s.stranger, Source: forged, To: s.backend.Addr(lab.IPv4), Port: lab.UDP(4000), Wait: time.Millisecond}.Run()
-	expectFlows(t, s.node, "--from 192.0.2.9", "deny egress stranger>backend 4000/UDP spoofed")
+	must.NoError(t, s.untrusted.AddAddr("lo", netip.PrefixFrom(forged, 32)))
+	lab.Probe{From: s.untrusted, Source: forged, To: s.backend.Addr(lab.IPv4), Port: lab.UDP(4000), Wait: time.Millisecond}.Run()
+	expectFlows(t, s.node, "--from 192.0.2.9", "deny egress untrusted>backend 4000/UDP spoofed")
 }

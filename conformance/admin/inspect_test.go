@@ -36,12 +36,12 @@ func TestExplainAgreesWithPacketsAndWithFiles(t *testing.T) {
 	}{
 		{s.web, s.backend, lab.TCP(4000), 0, "by NetworkPolicy data/backend ingress[1]"},
 		{s.web, s.backend, lab.TCP(4001), 1, "ingress[1] misses on port"},
-		{s.stranger, s.backend, lab.TCP(4000), 1, "needs app=web but has app=stranger"},
-		{s.web, s.stranger, lab.Ping, 1, "isolated by NetworkPolicy shop/web"},
+		{s.untrusted, s.backend, lab.TCP(4000), 1, "needs app=web but has app=untrusted"},
+		{s.web, s.untrusted, lab.Ping, 1, "isolated by NetworkPolicy shop/web"},
 		{s.web, s.web, lab.TCP(80), 0, "from itself"},
-		{s.stranger, first, lab.TCP(8080), 0, "db/named ingress[0]"},
-		{s.stranger, second, lab.TCP(9090), 0, "db/named ingress[0]"},
-		{s.stranger, second, lab.TCP(8080), 1, "http/TCP (9090/TCP on db/db-1)"},
+		{s.untrusted, first, lab.TCP(8080), 0, "db/named ingress[0]"},
+		{s.untrusted, second, lab.TCP(9090), 0, "db/named ingress[0]"},
+		{s.untrusted, second, lab.TCP(8080), 1, "http/TCP (9090/TCP on db/db-1)"},
 	} {
 		line := fmt.Sprintf("explain --from %s --to %s --port %s", tt.from.Name, tt.to.Name, tt.port)
 		ctl(t, s.node, line+" -f "+s.node.ManifestDir, tt.code, tt.want)
@@ -91,9 +91,9 @@ func TestMapsShowTheirFill(t *testing.T) {
 	for _, m := range ctlJSON(t, s.node, "maps", 0, &adminv1.ListMapsResponse{}).Maps {
 		byName[m.Name] = m
 	}
-	seats, flows, endpoints := byName["seats"], byName["answered"], byName["endpoints"]
-	if seats.GetEntries()+flows.GetEntries() != 6 || flows.GetCapacity() != 5000 || endpoints.GetEntries() != 3 {
-		t.Errorf("three connections between two of three pods, but the maps are %v, %v and %v", seats, flows, endpoints)
+	table, flows, endpoints := byName["seats"], byName["answered"], byName["endpoints"]
+	if table.GetEntries()+flows.GetEntries() != 6 || flows.GetCapacity() != 5000 || endpoints.GetEntries() != 3 {
+		t.Errorf("three connections between two of three pods, but the maps are %v, %v and %v", table, flows, endpoints)
 	}
 	s.node.Restart("--seats=0")
 	for range 3 {
@@ -127,7 +127,7 @@ func TestABugReportHoldsWhatTheDaemonKnows(t *testing.T) {
 		files[header.Name] = string(text)
 	}
 	for name, want := range map[string]string{
-		"status.json": `"ready": true`, "endpoints.json": "stranger", "maps.json": "answered", "verify.json": `"differences": []`,
+		"status.json": `"ready": true`, "endpoints.json": "untrusted", "maps.json": "answered", "verify.json": `"differences": []`,
 		"model.json": "192.0.2.0/24", "conntrack.json": "established", "flows.jsonl": `"port":4000`,
 	} {
 		if text := files["latch-bugreport/node-node1/"+name]; !strings.Contains(text, want) {

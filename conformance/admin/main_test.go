@@ -23,8 +23,8 @@ func TestMain(m *testing.M) { lab.Main(m) }
 // 4000, and neither admits anything else.
 type shop struct {
 	*lab.Lab
-	node                   *lab.Node
-	web, backend, stranger *lab.Pod
+	node                    *lab.Node
+	web, backend, untrusted *lab.Pod
 }
 
 const shopPolicies = `
@@ -54,7 +54,7 @@ func newShop(t *testing.T, flags ...string) *shop {
 	s.node = s.AddNode(lab.NodeConfig{Flags: flags})
 	s.web = addPod(s.node, "shop", "web")
 	s.backend = addPod(s.node, "data", "backend")
-	s.stranger = addPod(s.node, "shop", "stranger")
+	s.untrusted = addPod(s.node, "shop", "untrusted")
 	return s
 }
 
@@ -144,7 +144,8 @@ func expectFlows(t *testing.T, n *lab.Node, filter string, want ...string) {
 			got = append(got, brief(flow))
 		}
 		slices.Sort(got)
-		if got = slices.Compact(got); !slices.Equal(got, want) {
+		got = slices.Compact(got)
+		if !slices.Equal(got, want) {
 			return fmt.Errorf("flows %s:\n%s\nwant:\n%s", filter, strings.Join(got, "\n"), strings.Join(want, "\n"))
 		}
 		return nil

@@ -71,7 +71,7 @@ func TestADaemonWithoutItsSourceIsAliveButNotReady(t *testing.T) {
 func TestMetricsCoverTheAlertsTheDashboardAndTheDocs(t *testing.T) {
 	t.Parallel()
 	s := newShop(t, "--metrics-address", metricsAddress)
-	lab.Expect(t, lab.Deny(s.stranger, s.backend, lab.UDP(53)).Over(lab.IPv4))
+	lab.Expect(t, lab.Deny(s.untrusted, s.backend, lab.UDP(53)).Over(lab.IPv4))
 	s.Write("broken.yaml", "kind: [")
 	exported := awaitPage(t, s.node, "/metrics", http.StatusOK,
 		"\nlatch_ready 1\n", "\nlatch_endpoints 3\n", "\nlatch_problems 1\n",

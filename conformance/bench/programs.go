@@ -46,7 +46,7 @@ func idleSite(t lab.T, l layout) *site {
 			return err
 		}))
 	}
-	for _, pod := range s.guardedPods() {
+	for _, pod := range s.enforcedPods() {
 		for _, hook := range vethHooks {
 			options := link.TCXOptions{Interface: pod.HostVeth().Attrs().Index, Attach: hook, Program: emptyProgram(t, ebpf.SchedCLS, 0, tcxNext)}
 			attach(func() (link.Link, error) { return link.AttachTCX(options) })
@@ -68,13 +68,13 @@ func programTime(t lab.T) []row {
 	listeners := map[lab.Family]listener{lab.IPv4: listen(t, s.server, s.direct(lab.IPv4)), lab.IPv6: listen(t, s.server, s.direct(lab.IPv6))}
 	var rows []row
 	for _, m := range []struct {
-		family lab.Family
-		seated bool
+		family      lab.Family
+		inFlowTable bool
 	}{{lab.IPv4, true}, {lab.IPv6, true}, {lab.IPv4, false}} {
 		f, name := m.family, m.family.String()
-		if !m.seated {
+		if !m.inFlowTable {
 			s.node.Restart("--seats=0")
-			name += ", a flow without a seat"
+			name += ", a flow outside the flow table"
 		}
 		c := listeners[f].hold(t, s.client, s.direct(f))
 		client := netip.AddrPortFrom(s.client.Addr(f), localPort(t, c.client))

@@ -61,8 +61,8 @@ func bulk(t lab.T, s *site, l listener) func() error {
 	return times(size(500, 10), func(int) error { return carry(c.client, c.server, block) })
 }
 
-// visits opens connections through the Service, which carry one request and close.
-func visits(_ lab.T, _ *site, l listener) func() error {
+// shortConnections opens connections through the Service, which carry one request and close.
+func shortConnections(_ lab.T, _ *site, l listener) func() error {
 	message := make([]byte, 1)
 	return times(size(250, 10), func(int) error {
 		c, err := l.connect(clusterIP)
@@ -81,9 +81,9 @@ const (
 )
 
 func openConnections(t lab.T) (rows []row) {
-	for _, guarded := range []ends{clientEnd, bothEnds} {
+	for _, enforced := range []ends{clientEnd, bothEnds} {
 		lab.Scope(t, func(t lab.T) {
-			f, suffix := newField(t, layout{size(1000, 3), guarded}), fmt.Sprintf("; %s guarded", guarded)
+			f, suffix := newField(t, layout{size(1000, 3), enforced}), fmt.Sprintf("; enforced on %s", enforced)
 			rows = append(rows,
 				f.measure(exchanges(direct, 1)).row("Request/response, direct"+suffix, openTarget),
 				f.measure(exchanges(service, 1)).row("Request/response, through a Service"+suffix, openTarget),
@@ -101,9 +101,9 @@ func newConnections(t lab.T) (rows []row) {
 	var points []point
 	for _, l := range layouts {
 		lab.Scope(t, func(t lab.T) {
-			r := newField(t, l).measure(visits)
-			rows = append(rows, r.row(fmt.Sprintf("New connections, %s; %s guarded", plural(l.policies, "policy", "policies"), l.guarded), newTarget))
-			if l.guarded == clientEnd {
+			r := newField(t, l).measure(shortConnections)
+			rows = append(rows, r.row(fmt.Sprintf("New connections, %s; enforced on %s", plural(l.policies, "policy", "policies"), l.enforced), newTarget))
+			if l.enforced == clientEnd {
 				points = append(points, point{l.policies, r})
 			}
 		})

@@ -132,7 +132,7 @@ func measureScale(t lab.T, s bigcluster.Size) (f scaleFigures) {
 		})
 		for range size(10, 2) {
 			f.broad = append(f.broad, r.edit(1, false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Broad(pod, version) })...)
-			r.node.Status() // ends the rest that a tenant has after a costly change
+			r.node.Status() // skips the minimum commit interval after a costly change
 		}
 	})
 	r.check()

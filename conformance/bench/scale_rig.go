@@ -30,7 +30,7 @@ type rig struct {
 	pods  []*lab.Pod // follows cluster.Locals
 	veths []int      // likewise
 
-	mu      sync.Mutex // guards cluster
+	mu      sync.Mutex // protects cluster
 	version int        // of the policy last edited
 }
 
@@ -104,7 +104,8 @@ func (r *rig) churn(during func()) (changes int, took sample) {
 					time.Sleep(time.Millisecond)
 				}
 				sent := r.write(step.Object, step.Deleted)
-				if changes++; step.Moves != (netip.Addr{}) {
+				changes++
+				if step.Moves != (netip.Addr{}) {
 					moving.Store(step.Moves, true)
 					expect <- arrival{sent, r.maps.owned(step.Moves, !step.Deleted), func(ms float64) {
 						took = append(took, ms)

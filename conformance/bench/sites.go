@@ -16,7 +16,7 @@ import (
 )
 
 // A site is a node with a Service and two pods. Policy i lets one team talk to
-// the guarded pods on one port, and only the middle policy suits these two.
+// the enforced pods on one port, and only the middle policy suits these two.
 type site struct {
 	layout
 	node           *lab.Node
@@ -26,10 +26,10 @@ type site struct {
 // A layout is what is enforced, whichever engine does it.
 type layout struct {
 	policies int
-	guarded  ends
+	enforced ends
 }
 
-// ends says which pods are the node's to guard. To the engine the other is a pod of another node.
+// ends says on which pods the node enforces policy. To the engine the other is a pod of another node.
 type ends string
 
 const (
@@ -60,7 +60,8 @@ func newSite(t lab.T, l layout, latch bool) *site {
 	start := func(end ends) *lab.Pod {
 		pod, err := s.node.NewSandbox(lab.PodSpec{Name: string(end), Labels: lab.Labels{"team": fmt.Sprint("t", teamOf(l.policies/2))}})
 		must.NoError(t, err)
-		if s.node.Chain = primary; latch && l.guarded.has(end) {
+		s.node.Chain = primary
+		if latch && l.enforced.has(end) {
 			s.node.Chain = append(primary, s.node.LatchPlugin())
 		} else {
 			pod.Object.Spec.NodeName = "other"
@@ -74,11 +75,11 @@ func newSite(t lab.T, l layout, latch bool) *site {
 	return s
 }
 
-func (s *site) guardedPods() (pods []*lab.Pod) {
-	if s.guarded.has(clientEnd) {
+func (s *site) enforcedPods() (pods []*lab.Pod) {
+	if s.enforced.has(clientEnd) {
 		pods = append(pods, s.client)
 	}
-	if s.guarded.has(serverEnd) {
+	if s.enforced.has(serverEnd) {
 		pods = append(pods, s.server)
 	}
 	return pods
@@ -133,7 +134,7 @@ func iptablesSite(t lab.T, l layout) *site {
 	s.feed(t, sets.String(), "ipset", "restore")
 
 	rules.WriteString("*filter\n:egress - [0:0]\n:ingress - [0:0]\n-A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n")
-	for _, pod := range s.guardedPods() {
+	for _, pod := range s.enforcedPods() {
 		fmt.Fprintf(&rules, "-A FORWARD -s %s -j egress\n-A FORWARD -d %[1]s -j ingress\n", pod.Addr(lab.IPv4))
 	}
 	for chain, peer := range map[string]string{"egress": "dst", "ingress": "src"} {

@@ -62,10 +62,12 @@ type connection struct{ client, server int }
 // connect must be called inside the client's pod.
 func (l listener) connect(to netip.AddrPort) (c connection, err error) {
 	domain, addr := sockaddrOf(to)
-	if c.client, err = unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+	c.client, err = unix.Socket(domain, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
 		return c, err
 	}
-	if err = unix.Connect(c.client, addr); err == nil || errors.Is(err, unix.EINTR) {
+	err = unix.Connect(c.client, addr)
+	if err == nil || errors.Is(err, unix.EINTR) {
 		c.server, err = uninterrupted(func() (int, error) {
 			fd, _, err := unix.Accept4(int(l), unix.SOCK_CLOEXEC)
 			return fd, err
@@ -108,7 +110,8 @@ func carry(from, to int, data []byte) error {
 		sent, err := uninterrupted(func() (int, error) { return unix.SendmsgN(from, data, nil, nil, unix.MSG_DONTWAIT) })
 		for read := 0; err == nil && read < sent; {
 			var n int
-			if n, err = uninterrupted(func() (int, error) { return unix.Read(to, data[read:sent]) }); n == 0 && err == nil {
+			n, err = uninterrupted(func() (int, error) { return unix.Read(to, data[read:sent]) })
+			if n == 0 && err == nil {
 				err = unix.ECONNRESET
 			}
 			read += n

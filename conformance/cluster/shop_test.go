@@ -111,7 +111,8 @@ func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, repli
 		must.Within(t, clusterlab.Patience, func() error {
 			list, err := c.Client.CoreV1().Pods(ns.Name).List(t.Context(), metav1.ListOptions{LabelSelector: "app=" + spec.Name})
 			must.NoError(t, err)
-			if found = slices.DeleteFunc(list.Items, func(p corev1.Pod) bool { return p.DeletionTimestamp != nil }); len(found) != int(replicas) {
+			found = slices.DeleteFunc(list.Items, func(p corev1.Pod) bool { return p.DeletionTimestamp != nil })
+			if len(found) != int(replicas) {
 				return fmt.Errorf("%s has %d pods", spec.Name, len(found))
 			}
 			return nil

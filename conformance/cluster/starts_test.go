@@ -20,7 +20,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-var starts = flag.Int("starts", 20, "how many new pods TestNewPodsAreJudgedFromTheirFirstPacket starts")
+var starts = flag.Int("starts", 20, "how many new pods TestNewPodsAreEvaluatedFromTheirFirstPacket starts")
 
 const (
 	echoPort = 7000
@@ -31,7 +31,7 @@ const (
 // Each node has three servers. Policy lets a new pod reach "open", which admits
 // it by label, so that node must already know the pod's address. The pod's own
 // egress policy keeps it from "off-limits", and "closed" does not admit it.
-func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
+func TestNewPodsAreEvaluatedFromTheirFirstPacket(t *testing.T) {
 	c := clusterlab.Connect(t)
 	ns := c.Namespace(t)
 	ns.Policy("new", `
@@ -90,7 +90,7 @@ ingress:
 	}
 	arrivals := 0
 	for _, server := range forbidden {
-		arrivals += strangersSeenBy(t, server, control)
+		arrivals += unexpectedPeersOf(t, server, control)
 	}
 
 	t.Logf("%d starts: %d forbidden attempts got through and %d reached a server; "+
@@ -165,14 +165,15 @@ func runFirstActs(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace,
 	return ended
 }
 
-// strangersSeenBy fails the test for each peer in the server's log other than
+// unexpectedPeersOf fails the test for each peer in the server's log other than
 // control, whose last datagram shows that the log is complete.
-func strangersSeenBy(t *testing.T, server, control *clusterlab.Pod) (strangers int) {
+func unexpectedPeersOf(t *testing.T, server, control *clusterlab.Pod) (unexpected int) {
 	const lastPort = 7001
 	control.Probe(standin.Probe{Protocol: "udp", To: server.Port(echoPort)[0], SourcePort: lastPort, Timeout: time.Minute})
 	var log string
 	must.Within(t, clusterlab.Patience, func() error {
-		if log = server.Log(); !strings.Contains(log, fmt.Sprintf("udp %s\n", control.Port(lastPort)[0])) {
+		log = server.Log()
+		if !strings.Contains(log, fmt.Sprintf("udp %s\n", control.Port(lastPort)[0])) {
 			return fmt.Errorf("%s has not logged the control datagram", server.Name)
 		}
 		return nil
@@ -180,9 +181,9 @@ func strangersSeenBy(t *testing.T, server, control *clusterlab.Pod) (strangers i
 	for line := range strings.Lines(log) {
 		_, from, _ := strings.Cut(strings.TrimSpace(line), " ")
 		if peer, err := netip.ParseAddrPort(from); err != nil || !slices.Contains(control.Addresses, peer.Addr()) {
-			strangers++
+			unexpected++
 			t.Errorf("%s logged: %s", server.Name, line)
 		}
 	}
-	return strangers
+	return unexpected
 }

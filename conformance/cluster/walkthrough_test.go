@@ -131,14 +131,14 @@ func firstMissing(shown []string, output string) string {
 	return ""
 }
 
-// userShell runs commands in an empty folder, with kubectl and the plugin on
+// userShell runs commands in an empty directory, with kubectl and the plugin on
 // PATH. It adds the namespaces' suffix to commands, and takes it out of their output.
 func userShell(t *testing.T, suffix string) func(string) (output string, code int) {
 	kubectl, err := controlplane.Tool("kubectl")
 	must.NoError(t, err)
 	plugin, dir := pluginCommand(t)(""), t.TempDir()
 	path := strings.Join([]string{filepath.Dir(plugin.Path), filepath.Dir(kubectl), os.Getenv("PATH")}, ":")
-	// The daemons go on telling of records that they lost under an earlier test's load.
+	// The daemons keep reporting records that they lost under an earlier test's load.
 	losses := regexp.MustCompile(`(?m)^warning: \d+ records were lost.*\n`)
 	return func(line string) (string, int) {
 		cmd := exec.CommandContext(t.Context(), "sh", "-c", strings.ReplaceAll(line, "shop", "shop"+suffix))

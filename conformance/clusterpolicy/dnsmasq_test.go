@@ -17,7 +17,7 @@ import (
 func TestAnswersFromDnsmasq(t *testing.T) {
 	n, client := withClient(onOnePath(t))
 	const count = 1000
-	config := "no-resolv\nno-hosts\nlocal-ttl=300\nhost-record=unlisted.example,198.19.255.1\n"
+	config := "no-resolv\nno-hosts\nlocal-ttl=300\nhost-record=unmatched.example,198.19.255.1\n"
 	addr4, addr6 := netip.MustParseAddr("198.18.0.0"), netip.MustParseAddr("2001:db8:1::")
 	for i := range count {
 		addr4, addr6 = addr4.Next(), addr6.Next()
@@ -29,9 +29,9 @@ func TestAnswersFromDnsmasq(t *testing.T) {
 	n.Spawn(server, exec.Command("dnsmasq", "--no-daemon", "--conf-file="+file))
 	n.serve(n.node, 53, server)
 
-	unlisted := lookup{client, "tcp", clusterIPs[0], lab.IPv4, "unlisted.example"}
+	unmatched := lookup{client, "tcp", clusterIPs[0], lab.IPv4, "unmatched.example"}
 	must.Eventually(t, func() error {
-		_, err := unlisted.run(must.Patience())
+		_, err := unmatched.run(must.Patience())
 		return err
 	})
 	for i := range count {
@@ -40,5 +40,5 @@ func TestAnswersFromDnsmasq(t *testing.T) {
 			t.Fatalf("attempt %d, after asking %s over %s: %v", i, l.server, l.network, err)
 		}
 	}
-	n.expect(n.shut(client, n.ask(unlisted)...))
+	n.expect(n.shut(client, n.ask(unmatched)...))
 }

@@ -49,7 +49,7 @@ func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
 	n.explains("deny", client, addrs[0], https)
 	n.allowNames("*.allowed.example", "other.example")
 	onlyOpenOnesPass("after an edit of the policy")
-	n.crowdOut(client)
+	n.exceedQuota(client)
 	onlyOpenOnesPass("after a trim")
 	n.node.Kill()
 	n.node.Start()
@@ -73,8 +73,8 @@ func TestTheMinimumTTLCoversClientsThatCache(t *testing.T) {
 
 const podLimit = 4096
 
-// crowdOut has a pod resolve twice its limit of addresses, and returns once a trim has removed some.
-func (n *internet) crowdOut(client *lab.Pod) (oldest netip.Addr) {
+// exceedQuota has a pod resolve twice its limit of addresses, and returns once a trim has removed some.
+func (n *internet) exceedQuota(client *lab.Pod) (oldest netip.Addr) {
 	n.t.Helper()
 	const count = 512
 	for i := range 2 * podLimit / count {
@@ -115,7 +115,7 @@ func TestAPodThatLearnsTooMuchLosesOnlyItsOwnOldestAddresses(t *testing.T) {
 	n, client := withClient(onOnePath(t))
 	sibling := n.pod("sibling", "app=client")
 	siblings := n.fresh(sibling, "api.allowed.example")
-	oldest := n.crowdOut(client)
+	oldest := n.exceedQuota(client)
 	n.expect(n.shut(client, oldest), n.open(sibling, siblings...), n.open(client, n.fresh(client, "new.allowed.example")...))
 }
 
@@ -185,7 +185,7 @@ func TestNamesAreLearnedWhileEnforcementIsOff(t *testing.T) {
 		}
 	}
 	run("disable")
-	listed, unlisted := n.fresh(client, "api.allowed.example"), n.fresh(client, "unlisted.example")
+	listed, unmatched := n.fresh(client, "api.allowed.example"), n.fresh(client, "unmatched.example")
 	run("enable")
-	n.expectSoon(n.open(client, listed...), n.shut(client, unlisted...))
+	n.expectSoon(n.open(client, listed...), n.shut(client, unmatched...))
 }

@@ -34,7 +34,7 @@ func TestTheFirstSYNAfterAnAnswerPasses(t *testing.T) {
 				t.Fatalf("attempt %d, after asking %s over %s: %v", i, l.server, l.network, err)
 			}
 		}
-		n.expect(n.shut(client, n.fresh(client, "unlisted.example")...))
+		n.expect(n.shut(client, n.fresh(client, "unmatched.example")...))
 	})
 }
 
@@ -177,7 +177,7 @@ func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
 	}
 }
 
-func TestAConnectionFromPort53IsJudgedLikeAnyOther(t *testing.T) {
+func TestAConnectionFromPort53IsEvaluatedLikeAnyOther(t *testing.T) {
 	n, client := withClient(onOnePath(t))
 	var conns []*lab.Conn
 	for _, port := range []lab.Port{tcp(80), udp(80)} {
@@ -230,9 +230,13 @@ func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) 
 		first, err1 := receive(conn, time.Until(deadline))
 		second, err2 := receive(conn, time.Until(deadline))
 		conn.Close()
-		if err := errors.Join(err1, err2); errors.Is(err, os.ErrDeadlineExceeded) {
+		err = errors.Join(err1, err2)
+		if errors.Is(err, os.ErrDeadlineExceeded) {
 			lost++
-		} else if must.NoError(n.t, err); i%10 < len(families) {
+			continue
+		}
+		must.NoError(n.t, err)
+		if i%10 < len(families) {
 			must.NoError(n.t, lab.Verify(n.open(client, first[0], second[0])))
 		}
 	}
@@ -263,7 +267,7 @@ func BenchmarkLookup(b *testing.B) {
 		newAddress   bool
 	}{
 		{"no rule", "api.allowed.example", free, false},
-		{"unlisted name", "unlisted.example", client, false},
+		{"unmatched name", "unmatched.example", client, false},
 		{"known address", "api.allowed.example", client, false},
 		{"new address", "api.allowed.example", client, true},
 	} {

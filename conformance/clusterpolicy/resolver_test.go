@@ -75,7 +75,8 @@ func (n *internet) runResolver(host *lab.Host) {
 		overUDP, overTCP := &dns.Server{Handler: n}, &dns.Server{Handler: n}
 		must.NoError(n.t, host.Do(func() (err error) {
 			at := netip.AddrPortFrom(addr, 53).String()
-			if overUDP.PacketConn, err = net.ListenPacket("udp", at); err == nil {
+			overUDP.PacketConn, err = net.ListenPacket("udp", at)
+			if err == nil {
 				overTCP.Listener, err = net.Listen("tcp", at)
 			}
 			return err

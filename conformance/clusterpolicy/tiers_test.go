@@ -22,7 +22,7 @@ func TestTiersDecideInOrder(t *testing.T) {
 			c.clusterPolicy("baseline", "tier: Baseline, priority: 0, "+head+rule("Accept", 2, 5)+rule("Pass", 6)+rule("Deny", 1, 4, 5, 6, 7)+"]")
 			c.expect(allow(client, server, tcp(1), tcp(3), tcp(5), tcp(6), tcp(8), udp(2)), deny(client, server, tcp(2), tcp(4), tcp(7)))
 
-			// A NetworkPolicy has the last word on its pods, so the baseline has none.
+			// A NetworkPolicy has the last word on its pods, so the baseline does not apply to them.
 			c.networkPolicy("tenant", "podSelector: {matchLabels: {app: "+side.subject+"}}, policyTypes: ["+side.policyType+"], "+
 				side.direction+": [{ports: [{port: 2}, {port: 4}, {port: 7}]}]")
 			c.expect(allow(client, server, tcp(1), tcp(4), tcp(7)), deny(client, server, tcp(2), tcp(3), tcp(5), tcp(6), tcp(8), udp(2)))

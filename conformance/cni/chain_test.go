@@ -36,7 +36,7 @@ var portmap = lab.Plugin{"type": "portmap", "capabilities": lab.Plugin{"portMapp
 func TestBesidePortmap(t *testing.T) {
 	eachPlace(t, portmap, nil, func(t *testing.T, r *rig) {
 		pod := r.AddPod(lab.PodSpec{Name: "web"})
-		r.expectGuarded(pod)
+		r.expectEnforced(pod)
 		must.NoError(t, pod.Check())
 		must.NoError(t, pod.Del())
 		r.expectEndpoints()
@@ -54,14 +54,14 @@ func besideBandwidth(t *testing.T, flags ...string) {
 		pod := r.NewPod(lab.PodSpec{Name: "web"})
 		err := pod.Add()
 		if r.Chain[1]["type"] == "latch" && r.Status().TCHook == "clsact" {
-			// The shaper insists on adding a qdisc where clsact already is. No pod starts, so none is unguarded.
+			// The shaper insists on adding a qdisc where clsact already is. No pod starts, so none is unenforced.
 			expectError(t, err, types.ErrInternal, "ingress qdisc")
 			must.NoError(t, pod.Del())
 			r.expectEndpoints()
 			return
 		}
 		must.NoError(t, err)
-		r.expectGuarded(pod)
+		r.expectEnforced(pod)
 		must.NoError(t, pod.Check())
 
 		// The shaper works by turning the pod's packets through an ifb device.

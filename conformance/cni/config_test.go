@@ -84,7 +84,7 @@ func TestPodsStopAfterTheEntryIsBroken(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.AddPod(lab.PodSpec{Name: "web"})
 	r.entry()["timeout"] = "never"
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 	_, err := r.invoke("DEL", pod, []byte("not JSON"))
 	must.NoError(t, err)
 	must.NoError(t, pod.Del())

@@ -35,7 +35,7 @@ func TestWithoutTheDaemonOnlyDelSucceeds(t *testing.T) {
 		t.Errorf("ADD gave up after %s of its second", waited)
 	}
 	expectError(t, running.Check(), types.ErrTryAgainLater, "latchd")
-	r.expectGuarded(running)
+	r.expectEnforced(running)
 
 	// None of these may sit out the timeout.
 	r.entry()["timeout"] = "2m"
@@ -69,10 +69,10 @@ func TestAHungDaemonHoldsNothingUpForEver(t *testing.T) {
 func TestAddFailsForAPodTheDaemonDoesNotKnow(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	r.entry()["timeout"] = min(must.Scale(3*time.Second), time.Minute).String()
-	stranger, err := r.NewSandbox(lab.PodSpec{Name: "stranger"})
+	untrusted, err := r.NewSandbox(lab.PodSpec{Name: "untrusted"})
 	must.NoError(t, err)
-	expectError(t, stranger.Add(), types.ErrTryAgainLater, "default/stranger")
-	must.NoError(t, stranger.Del())
+	expectError(t, untrusted.Add(), types.ErrTryAgainLater, "default/untrusted")
+	must.NoError(t, untrusted.Del())
 
 	expectError(t, r.alone("ADD", r.wired("web"), "CNI_ARGS=K8S_POD_NAMESPACE=default;K8S_POD_NAME=web;K8S_POD_UID=stale"),
 		types.ErrTryAgainLater, "default/web", "stale")
@@ -115,7 +115,7 @@ func TestAddWaitsForTheDaemon(t *testing.T) {
 	must.NoError(t, pod.WriteObject())
 	r.Start()
 	must.NoError(t, <-done)
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 }
 
 func TestAddWaitsForThePod(t *testing.T) {
@@ -132,7 +132,7 @@ func TestAddWaitsForThePod(t *testing.T) {
 			meanwhile(r)
 			must.NoError(t, pod.WriteObject())
 			must.NoError(t, <-done)
-			r.expectGuarded(pod)
+			r.expectEnforced(pod)
 		})
 	}
 }
@@ -161,7 +161,7 @@ func TestPodsStartWithoutTheDaemonWhileDisabled(t *testing.T) {
 	must.Eventually(t, func() error { return lab.Verify(lab.Deny(pod, r.outside, shut)) })
 }
 
-func TestPodAddedWhileDisabledIsGuardedOnceEnabled(t *testing.T) {
+func TestPodAddedWhileDisabledIsEnforcedOnceEnabled(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{Flags: []string{"--check-interval=1h"}})
 	if out := r.Subcommand("disable"); out.Code != 0 {
 		t.Fatalf("disable: %s", out)
@@ -172,7 +172,7 @@ func TestPodAddedWhileDisabledIsGuardedOnceEnabled(t *testing.T) {
 	if out := r.Subcommand("enable"); out.Code != 0 {
 		t.Fatalf("enable: %s", out)
 	}
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 }
 
 func TestCheckFailsWhenAHookIsLost(t *testing.T) {
@@ -190,7 +190,7 @@ func TestCheckFailsWhenAHookIsLost(t *testing.T) {
 	r.entry()["timeout"] = timeout
 	must.NoError(t, r.alone("ADD", pod))
 	must.NoError(t, pod.Check())
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 }
 
 // awaitNoEndpoints returns once the daemon has no endpoint, nor a pin or record of one.
@@ -219,7 +219,7 @@ func TestEndpointOfADeadVethIsClearedAway(t *testing.T) {
 
 func TestOnlyRootCanOpenTheSockets(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
-	// The sockets must hold by themselves, in a run folder that all may enter.
+	// The sockets must hold by themselves, in a run directory that all may enter.
 	control, err := net.Listen("unix", r.RunDir+"/control.sock")
 	must.NoError(t, err)
 	defer control.Close()

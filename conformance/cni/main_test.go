@@ -31,7 +31,7 @@ var (
 
 const (
 	codeNotAvailable = 50
-	codeUnguarded    = 100
+	codeUnenforced   = 100
 	codeDaemonFailed = 101
 )
 
@@ -77,7 +77,7 @@ func (r *rig) wired(name string) *lab.Pod {
 	return pod
 }
 
-func (r *rig) expectGuarded(pod *lab.Pod) {
+func (r *rig) expectEnforced(pod *lab.Pod) {
 	r.t.Helper()
 	lab.Expect(r.t,
 		lab.Allow(pod, r.outside, open), lab.Deny(pod, r.outside, shut),

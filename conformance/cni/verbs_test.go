@@ -37,7 +37,7 @@ func TestEveryVerbInEveryVersion(t *testing.T) {
 				if pod.Result.Version() != version || len(pod.Addrs) != 2 {
 					t.Errorf("ADD returned version %s and addresses %v", pod.Result.Version(), pod.Addrs)
 				}
-				r.expectGuarded(pod)
+				r.expectEnforced(pod)
 				if version >= "0.4.0" {
 					must.NoError(t, pod.Check())
 				} else {
@@ -91,7 +91,7 @@ func TestEndpointDescribesTheSandbox(t *testing.T) {
 func TestPrevResultPassesOnUnchanged(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	pod := r.wired("web")
-	// Nothing here names the real veth, and the first interface is where some primaries keep notes.
+	// Nothing here names the real veth, and the first interface is where some primaries keep their own data.
 	const body = `"interfaces":[{"name":"dummy0","mac":"7","sandbox":"2","vendor":{"big":12345678901234567890}}],` +
 		`"ips":[{"version":"4","address":"192.0.2.9/32"}],"dns":{},"future":[1.50,null]`
 	add := func(prevResult string) string {
@@ -106,7 +106,7 @@ func TestPrevResultPassesOnUnchanged(t *testing.T) {
 			t.Errorf("ADD printed %s, want %s", got, prevResult)
 		}
 	}
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 
 	if got := add("{" + body + "}"); !strings.Contains(got, `"cniVersion":"1.1.0"`) || !strings.Contains(got, `"future":[1.50,null]`) {
 		t.Errorf("a prevResult without a version became %s", got)
@@ -139,7 +139,7 @@ func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 
 	must.NoError(t, r.alone("DEL", pod, "CNI_CONTAINERID=another"))
 	must.NoError(t, r.alone("DEL", pod, "CNI_IFNAME=net1"))
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 
 	for range 2 {
 		must.NoError(t, r.alone("DEL", pod))
@@ -147,7 +147,7 @@ func TestRepeatedAndOutOfOrderCalls(t *testing.T) {
 	}
 	expectError(t, r.alone("CHECK", pod), codeDaemonFailed, "attachment not known")
 	must.NoError(t, r.alone("ADD", pod))
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 }
 
 func TestLateDelOfAnOldSandboxSparesTheNewOne(t *testing.T) {
@@ -157,10 +157,10 @@ func TestLateDelOfAnOldSandboxSparesTheNewOne(t *testing.T) {
 	must.NoError(t, err)
 	fresh.Runtime.Args = old.Runtime.Args
 	must.NoError(t, fresh.Add())
-	r.expectGuarded(old)
+	r.expectEnforced(old)
 	must.NoError(t, old.Del())
 	r.expectEndpoints("web")
-	r.expectGuarded(fresh)
+	r.expectEnforced(fresh)
 }
 
 func TestDelNeedsNeitherNamespaceNorPrevResult(t *testing.T) {
@@ -186,7 +186,7 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="), types.ErrInvalidEnvironmentVariables, "CNI_NETNS")
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.Dir+"/none"), types.ErrInvalidEnvironmentVariables, "CNI_NETNS", r.Dir+"/none")
 	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+notNamespace), types.ErrInvalidEnvironmentVariables, "CNI_NETNS", notNamespace)
-	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.NetNS), codeUnguarded, r.NetNS)
+	expectError(t, r.alone("ADD", pod, "CNI_NETNS="+r.NetNS), codeUnenforced, r.NetNS)
 	expectError(t, r.alone("ADD", pod, "CNI_ARGS="), types.ErrInvalidEnvironmentVariables, "K8S_POD_NAME")
 	_, err := r.invoke("ADD", pod, r.config(nil, nil))
 	expectError(t, err, types.ErrInvalidNetworkConfig, "prevResult")
@@ -198,10 +198,10 @@ func TestAddRefusesUnusableParameters(t *testing.T) {
 
 	// Not every runtime gives a UID or IgnoreUnknown, and some give more.
 	must.NoError(t, r.alone("ADD", pod, "CNI_ARGS=K8S_POD_NAME=web;OTHER=a=b;K8S_POD_NAMESPACE=default"))
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 }
 
-func TestAddRefusesAnInterfaceItCannotGuard(t *testing.T) {
+func TestAddRefusesAnInterfaceItCannotEnforceOn(t *testing.T) {
 	r := newRig(t, lab.NodeConfig{})
 	result := r.wired("other").Result
 	for name, makeEth0 := range map[string]func(*lab.Pod) error{
@@ -213,7 +213,7 @@ func TestAddRefusesAnInterfaceItCannotGuard(t *testing.T) {
 		pod := r.NewPod(lab.PodSpec{Name: name})
 		pod.Result = result
 		must.NoError(t, makeEth0(pod))
-		expectError(t, r.alone("ADD", pod), codeUnguarded, "eth0", "cannot be guarded")
+		expectError(t, r.alone("ADD", pod), codeUnenforced, "eth0", "cannot be guarded")
 		must.NoError(t, r.alone("DEL", pod))
 	}
 	r.expectEndpoints()
@@ -257,7 +257,7 @@ func TestGCForgetsWhatIsNotListed(t *testing.T) {
 	wrongInterface := types.GCAttachment{ContainerID: b.Runtime.ContainerID, IfName: "net1"}
 	gc(lab.Plugin{"cni.dev/attachments": append(attachments(a), wrongInterface)})
 	r.expectEndpoints("a")
-	r.expectGuarded(a)
+	r.expectEnforced(a)
 
 	gc(nil)
 	r.expectEndpoints()
@@ -269,7 +269,7 @@ func TestCheckFindsAnAdoptedPodByItsNamespace(t *testing.T) {
 	pod := r.wired("web")
 	must.NoError(t, pod.Publish())
 	must.Eventually(t, func() error { return r.alone("CHECK", pod) })
-	r.expectGuarded(pod)
+	r.expectEnforced(pod)
 	expectError(t, r.alone("CHECK", pod, "CNI_IFNAME=net1"), codeDaemonFailed, "attachment not known")
 }
 

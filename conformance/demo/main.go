@@ -44,27 +44,27 @@ func tour(t lab.T) {
 	d.apply("pods.yaml")
 	web, api, db, toy := d.start("shop", "web"), d.start("shop", "api"), d.start("shop", "db"), d.start("playground", "toy")
 	payments := d.outside("payments", "203.0.113.10", "2001:db8:113::10")
-	stranger := d.outside("stranger", "198.51.100.7", "2001:db8:100::7")
+	external := d.outside("external", "198.51.100.7", "2001:db8:100::7")
 
 	d.step("With no policy, anyone can reach the database")
 	d.try(toy, db, sql)
 
 	d.step("Apply examples/policies.yaml, and try each connection over IPv4 and IPv6")
 	d.apply("policies.yaml")
-	d.try(stranger, web, http)
+	d.try(external, web, http)
 	d.try(web, api, apiPort)
 	d.try(api, db, sql)
 	d.try(api, payments, https)
 	d.try(web, db, sql)
 	d.try(toy, db, sql)
-	d.try(api, stranger, https)
+	d.try(api, external, https)
 
 	d.step("Ask why the toy was turned away, although it is labelled app=api")
 	d.show("explain", "--from", toy.Name, "--to", db.Name, "--port", "5432/tcp")
 
 	d.step("Start a second api pod, which sends the moment that its network is up")
 	replica := d.node.NewPod(lab.PodSpec{Namespace: "shop", Name: "api-2", Labels: lab.Labels{"app": "api"}})
-	attempts := []attempt{d.prepare(replica, db, sql), d.prepare(replica, stranger, https)}
+	attempts := []attempt{d.prepare(replica, db, sql), d.prepare(replica, external, https)}
 	start := time.Now()
 	must.NoError(d.t, replica.Add())
 	took := time.Since(start)
@@ -83,7 +83,7 @@ func tour(t lab.T) {
 
 	if !t.Failed() {
 		fmt.Printf("\nAll %d connections went as latchctl explain said. The namespaces go with this process.\n", d.compared)
-		fmt.Println("To ask your own questions, which needs neither root nor a daemon:")
+		fmt.Println("To run your own queries, which needs neither root nor a daemon:")
 		fmt.Println("   make build && bin/latchctl explain -f examples/ --from shop/web --to shop/db --port 5432")
 	}
 }

@@ -43,11 +43,11 @@ func TestOnlyRootReachesTheDaemon(t *testing.T) {
 		return nil
 	}))
 
-	// A pod's user is given the folder, as by a hostPath, and then the socket itself.
+	// A pod's user is given the directory, as by a hostPath, and then the socket itself.
 	statusAs := func(uid uint32) lab.Output {
 		cmd := exec.Command(lab.Build(t, lab.Latchctl), "--run-dir", r.RunDir, "status")
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: uid}}
-		return r.stranger.ExecCmd(cmd)
+		return r.untrusted.ExecCmd(cmd)
 	}
 	const nobody = 65534
 	must.NoError(t, errors.Join(os.Chmod(r.lab.Dir, 0o755), os.Chmod(r.RunDir, 0o777)))
@@ -90,24 +90,24 @@ func get(t *testing.T, from *lab.Host, to netip.Addr, page string) (body string,
 	return string(text), err
 }
 
-func TestAPodCannotCrowdTheMetricsPort(t *testing.T) {
+func TestAPodCannotExhaustTheMetricsPort(t *testing.T) {
 	const share = 8
 	r := newRig(t, "--metrics-address=:9847")
 	node, loopback := r.Addr(lab.IPv4), netip.MustParseAddr("127.0.0.1")
 	for range share {
-		page, err := get(t, r.stranger.Host, node, "/metrics")
+		page, err := get(t, r.untrusted.Host, node, "/metrics")
 		must.NoError(t, err)
-		if !strings.Contains(page, "latch_endpoints 3") || strings.Contains(page, "stranger") || strings.Contains(page, "10.244.") {
+		if !strings.Contains(page, "latch_endpoints 3") || strings.Contains(page, "untrusted") || strings.Contains(page, "10.244.") {
 			t.Fatalf("the metrics must count the pods, and name none:\n%s", page)
 		}
 	}
-	if _, err := get(t, r.stranger.Host, node, "/metrics"); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+	if _, err := get(t, r.untrusted.Host, node, "/metrics"); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("a connection past the pod's share: %v, want it closed at once", err)
 	}
 	if page, err := get(t, r.server.Host, node, "/debug/pprof/"); err != nil || !strings.Contains(page, "404") {
 		t.Errorf("another pod, asking for another page: %q, %v", page, err)
 	}
-	// Nor can it take every turn to scrape.
+	// Nor can it use up the limit on concurrent scrapes.
 	greedy := r.AddPod(spec("greedy"))
 	var scrapers []net.Conn
 	for range share {
@@ -146,7 +146,7 @@ func TestAPodThatTakesAnothersAddressGetsNoneOfItsRights(t *testing.T) {
 	must.NoError(t, errors.Join(adopted.AddAddr("eth0", alone), adopted.Publish()))
 	r.awaitHealth("adopted")
 
-	must.NoError(t, errors.Join(lab.Veth(r, "second", r.stranger, "eth1"), r.stranger.AddAddr("eth1", alone)))
+	must.NoError(t, errors.Join(lab.Veth(r, "second", r.untrusted, "eth1"), r.untrusted.AddAddr("eth1", alone)))
 	r.awaitLog("a veth that was added after ADD")
 	r.awaitHealth("adopted")
 
@@ -156,11 +156,11 @@ func TestAPodThatTakesAnothersAddressGetsNoneOfItsRights(t *testing.T) {
 		}
 	}
 	server := lab.Serve(t, r.server, lab.UDP(7004))
-	for _, pod := range []*lab.Pod{adopted, r.stranger} {
+	for _, pod := range []*lab.Pod{adopted, r.untrusted} {
 		lab.Probe{From: pod, Source: clients, To: r.server.Addr(lab.IPv4), Port: lab.UDP(7004), Wait: lab.Silence()}.Run()
 	}
-	if visits, spoofed := server.Visits(), r.Status().Counters["spoofed"]; len(visits) > 0 || spoofed < 2 {
-		t.Errorf("the server heard from %s, and %d packets were dropped as spoofed", visits, spoofed)
+	if sources, spoofed := server.Sources(), r.Status().Counters["spoofed"]; len(sources) > 0 || spoofed < 2 {
+		t.Errorf("the server heard from %s, and %d packets were dropped as spoofed", sources, spoofed)
 	}
 	r.expectRecovery("adopted")
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// expectRefusal runs latchd with these folders, and wants it to give up and say why.
+// expectRefusal runs latchd with these directories, and wants it to give up and say why.
 func (r *rig) expectRefusal(runDir, bpfDir, words string, args ...string) {
 	r.t.Helper()
 	if args == nil {

@@ -29,10 +29,10 @@ func TestAFullDisk(t *testing.T) {
 
 	// Pods start, are adopted and change, though none of it can be recorded.
 	added, adopted := r.AddPod(spec("server-added")), r.unchained("server-adopted")
-	r.traffic.Forbid(t, r.stranger, added, lab.UDP(7002))
+	r.traffic.Forbid(t, r.untrusted, added, lab.UDP(7002))
 	must.NoError(t, adopted.Publish())
-	must.Eventually(t, func() error { return lab.Verify(lab.Deny(r.stranger, adopted, open...)) })
-	r.traffic.Forbid(t, r.stranger, adopted, lab.UDP(7002))
+	must.Eventually(t, func() error { return lab.Verify(lab.Deny(r.untrusted, adopted, open...)) })
+	r.traffic.Forbid(t, r.untrusted, adopted, lab.UDP(7002))
 	r.client.Relabel(lab.Labels{"app": "client", "edited": "on-a-full-disk"})
 	r.awaitProblem("no space left")
 
@@ -67,19 +67,19 @@ func TestDamagedRecords(t *testing.T) {
 			return os.WriteFile(path, regexp.MustCompile(pattern).ReplaceAll(text, []byte(with)), 0o600)
 		}
 	}
-	_, strangers := r.recordOf("stranger")
+	_, untrustedRecord := r.recordOf("untrusted")
 	for _, damages := range []map[string]func(path string, text []byte) error{{
-		"client":   func(path string, text []byte) error { return os.Truncate(path, int64(len(text)/2)) },
-		"server":   func(path string, text []byte) error { return os.WriteFile(path, make([]byte, len(text)), 0o600) },
-		"stranger": func(path string, _ []byte) error { return errors.Join(os.Remove(path), os.MkdirAll(path+"/a", 0o700)) },
+		"client":    func(path string, text []byte) error { return os.Truncate(path, int64(len(text)/2)) },
+		"server":    func(path string, text []byte) error { return os.WriteFile(path, make([]byte, len(text)), 0o600) },
+		"untrusted": func(path string, _ []byte) error { return errors.Join(os.Remove(path), os.MkdirAll(path+"/a", 0o700)) },
 	}, {
 		// These are well formed, and untrue.
 		"client": replace(`"addresses":\[[^\]]*\]`, `"addresses":[""]`),
-		"server": replace(`"index":\d+`, string(regexp.MustCompile(`"index":\d+`).Find(strangers))),
+		"server": replace(`"index":\d+`, string(regexp.MustCompile(`"index":\d+`).Find(untrustedRecord))),
 	}, {
-		"client":   replace(`"name":"client"`, `"name":"clienu"`),
-		"server":   replace(`"peer":\d+`, `"peer":77`),
-		"stranger": replace(`"format":1`, `"format":3`),
+		"client":    replace(`"name":"client"`, `"name":"clienu"`),
+		"server":    replace(`"peer":\d+`, `"peer":77`),
+		"untrusted": replace(`"format":1`, `"format":3`),
 	}} {
 		r.Kill()
 		for pod, damage := range damages {

@@ -32,18 +32,18 @@ func TestAFullMap(t *testing.T) {
 	// The node and its three pods have eight addresses, which leaves one.
 	r := newRig(t, "--max-addresses=9")
 	first, second, outsider := r.lab.AddOutside("198.51.100.1"), r.lab.AddOutside("198.51.100.2"), r.lab.AddOutside("198.51.100.3")
-	r.lab.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1, subject: {namespaces: {}},
+	r.lab.Apply("restrict.yaml", lab.ClusterPolicy("restrict", `tier: Admin, priority: 1, subject: {namespaces: {}},
 		ingress: [{action: Deny, from: [{namespaces: {matchLabels: {kubernetes.io/metadata.name: far}}}], protocols: [{udp: {destinationPort: {number: 7003}}}]}]`))
 	r.lab.Apply("remote.yaml", remotePods("far", 1, 2))
 	r.awaitProblem("map addresses is full, and lacks some of far:")
 
 	// Listed or not, neither escapes the Deny. Others, and other ports, do not notice.
-	guarded := lab.UDP(7003)
-	r.traffic.Forbid(t, first, r.stranger, guarded)
-	r.traffic.Forbid(t, second, r.stranger, guarded)
-	r.traffic.Allow(t, first, r.stranger, open...)
-	r.traffic.Allow(t, outsider, r.stranger, lab.UDP(7004))
-	lab.Expect(t, lab.Allow(outsider, r.stranger, guarded).Over(lab.IPv4))
+	denied := lab.UDP(7003)
+	r.traffic.Forbid(t, first, r.untrusted, denied)
+	r.traffic.Forbid(t, second, r.untrusted, denied)
+	r.traffic.Allow(t, first, r.untrusted, open...)
+	r.traffic.Allow(t, outsider, r.untrusted, lab.UDP(7004))
+	lab.Expect(t, lab.Allow(outsider, r.untrusted, denied).Over(lab.IPv4))
 	r.Restart()
 	r.awaitProblem("map addresses is full, and lacks some of far:")
 
@@ -66,8 +66,8 @@ func TestAFullMap(t *testing.T) {
 
 func TestAClusterPolicyThatWouldFillATable(t *testing.T) {
 	r := newRig(t, "--max-rows=200")
-	guarded, port := r.AddPod(lab.Spec("large/wide")), lab.UDP(7003)
-	guard := func(rules int) {
+	subject, port := r.AddPod(lab.Spec("large/wide")), lab.UDP(7003)
+	applyRules := func(rules int) {
 		var egress []string
 		for n := range rules {
 			var networks []string
@@ -76,16 +76,16 @@ func TestAClusterPolicyThatWouldFillATable(t *testing.T) {
 			}
 			egress = append(egress, "{action: Deny, to: [{networks: ["+strings.Join(networks, ", ")+"]}]}")
 		}
-		r.lab.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1,
+		r.lab.Apply("restrict.yaml", lab.ClusterPolicy("restrict", `tier: Admin, priority: 1,
 			subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: large}}}, egress: [`+strings.Join(egress, ", ")+"]"))
 	}
-	guard(10)
+	applyRules(10)
 	r.awaitProblem("namespace large: for lack of room under --max-rows")
 	late := r.AddPod(spec("server-late"))
-	lab.Expect(t, lab.Deny(guarded, r.stranger, port), lab.Allow(r.stranger, guarded, port), lab.Allow(r.client, late, port), lab.Deny(r.stranger, late, port))
+	lab.Expect(t, lab.Deny(subject, r.untrusted, port), lab.Allow(r.untrusted, subject, port), lab.Allow(r.client, late, port), lab.Deny(r.untrusted, late, port))
 
-	guard(1)
-	lab.Expect(t, lab.Allow(guarded, r.stranger, port))
+	applyRules(1)
+	lab.Expect(t, lab.Allow(subject, r.untrusted, port))
 	r.expectRecovery("server-late", "wide")
 }
 
@@ -181,7 +181,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 
 	remove()
 	must.NoError(t, r.add(t.Context(), pod))
-	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
+	r.traffic.Forbid(t, r.untrusted, pod, lab.UDP(7002))
 
 	// One such veth must not keep the next daemon from serving the rest.
 	r.Kill()
@@ -193,12 +193,12 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 	r.expectRecovery("server-2")
 }
 
-func TestAFailedAddLeavesAnAdoptedPodGuarded(t *testing.T) {
+func TestAFailedAddLeavesAnAdoptedPodEnforced(t *testing.T) {
 	r := newRig(t, "--tc-hook=clsact")
 	pod := r.unchained("server-2")
 	must.NoError(t, pod.Publish())
 	r.awaitHealth("server-2")
-	r.traffic.Forbid(t, r.stranger, pod, lab.UDP(7002))
+	r.traffic.Forbid(t, r.untrusted, pod, lab.UDP(7002))
 
 	r.Kill()
 	remove := r.obstruct(pod)

@@ -44,10 +44,10 @@ spec:
 // rig is a node with three pods, and traffic between them.
 type rig struct {
 	*lab.Node
-	t                        *testing.T
-	lab                      *lab.Lab
-	client, server, stranger *lab.Pod
-	traffic                  *lab.Traffic
+	t                         *testing.T
+	lab                       *lab.Lab
+	client, server, untrusted *lab.Pod
+	traffic                   *lab.Traffic
 }
 
 func newRig(t *testing.T, flags ...string) *rig {
@@ -65,14 +65,14 @@ func newIdleRig(t *testing.T, flags ...string) *rig {
 
 func (r *rig) run() *rig {
 	r.Start()
-	r.client, r.server, r.stranger = r.AddPod(spec("client")), r.AddPod(spec("server")), r.AddPod(spec("stranger"))
+	r.client, r.server, r.untrusted = r.AddPod(spec("client")), r.AddPod(spec("server")), r.AddPod(spec("untrusted"))
 	r.traffic = lab.NewTraffic(r.t)
 	for _, port := range heldOpen {
 		r.traffic.KeepBusy(lab.Hold(r.t, r.client, r.server, lab.IPv4, port), lab.Hold(r.t, r.client, r.server, lab.IPv6, port))
 	}
 	r.traffic.Allow(r.t, r.client, r.server, open...)
-	r.traffic.Forbid(r.t, r.stranger, r.server, lab.UDP(7002))
-	r.traffic.Forbid(r.t, r.client, r.stranger, lab.UDP(7002))
+	r.traffic.Forbid(r.t, r.untrusted, r.server, lab.UDP(7002))
+	r.traffic.Forbid(r.t, r.client, r.untrusted, lab.UDP(7002))
 	r.traffic.Flow(r.t)
 	return r
 }
@@ -106,11 +106,11 @@ func (r *rig) awaitProblem(words string) {
 	r.traffic.Flow(r.t)
 }
 
-// awaitHealth waits until the daemon has no problem, guards the rig's pods and
+// awaitHealth waits until the daemon has no problem, enforces on the rig's pods and
 // these others, has a record of each, and finds in the kernel just what should be there.
 func (r *rig) awaitHealth(others ...string) {
 	r.t.Helper()
-	want := slices.Sorted(slices.Values(append(others, "client", "server", "stranger")))
+	want := slices.Sorted(slices.Values(append(others, "client", "server", "untrusted")))
 	must.Eventually(r.t, func() error {
 		var names, veths []string
 		for _, e := range r.Endpoints() {
@@ -136,9 +136,9 @@ func (r *rig) expectRecovery(others ...string) {
 	r.t.Helper()
 	r.awaitHealth(others...)
 	r.traffic.Stop(r.t)
-	r.stranger.Relabel(lab.Labels{"app": "client"})
+	r.untrusted.Relabel(lab.Labels{"app": "client"})
 	r.client.Relabel(nil)
-	lab.Expect(r.t, lab.Allow(r.stranger, r.server, open...), lab.Deny(r.client, r.server, open...))
+	lab.Expect(r.t, lab.Allow(r.untrusted, r.server, open...), lab.Deny(r.client, r.server, open...))
 }
 
 func (r *rig) records() []string {

@@ -55,9 +55,9 @@ func TestAddRacingDel(t *testing.T) {
 		}
 		racing.Wait()
 		if round%8 == 0 {
-			// Whichever won, the next ADD guards the pod.
+			// Whichever won, the next ADD enforces policy on the pod.
 			must.NoError(t, r.add(t.Context(), pod))
-			lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.stranger, pod, open...))
+			lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.untrusted, pod, open...))
 		}
 		pod.Destroy()
 	}
@@ -68,9 +68,9 @@ const reusedIndex, reusedNetnsID = 500, 500
 
 var reusedAddr = netip.MustParseAddr("10.244.1.200")
 
-// heir wires a sandbox with the numbers and the address of the last such one,
+// successor wires a sandbox with the numbers and the address of the last such one,
 // as soon as that has gone. It writes no object, and runs no plugin.
-func (r *rig) heir(name string) *lab.Pod {
+func (r *rig) successor(name string) *lab.Pod {
 	r.t.Helper()
 	pod, err := r.NewSandbox(spec(name))
 	must.NoError(r.t, err)
@@ -93,10 +93,10 @@ func (r *rig) heir(name string) *lab.Pod {
 	return pod
 }
 
-// privileged returns a client that has an heir's numbers, and a connection to the server.
+// privileged returns a client that has a successor's numbers, and a connection to the server.
 func (r *rig) privileged() (*lab.Pod, lab.Probe) {
 	r.t.Helper()
-	pod := r.heir("client-old")
+	pod := r.successor("client-old")
 	must.NoError(r.t, pod.WriteObject())
 	must.NoError(r.t, r.add(r.t.Context(), pod))
 	probe := lab.Probe{From: pod, To: r.server.Addr(lab.IPv4), Port: lab.UDP(7000), SourcePort: 4000}
@@ -105,29 +105,29 @@ func (r *rig) privileged() (*lab.Pod, lab.Probe) {
 	return pod, probe
 }
 
-// expectNoInheritance wants an heir to have neither a client's rights and flow, nor its limits.
-func (r *rig) expectNoInheritance(heir *lab.Pod, flow lab.Probe) {
+// expectNoInheritance wants a successor to have neither a client's rights and flow, nor its limits.
+func (r *rig) expectNoInheritance(successor *lab.Pod, flow lab.Probe) {
 	r.t.Helper()
-	flow.From, flow.Wait = heir, lab.Silence()
+	flow.From, flow.Wait = successor, lab.Silence()
 	if result := flow.Run(); result.Outcome != lab.Dropped {
 		r.t.Errorf("%s, on the flow of the pod before it: %s", flow, result.Outcome)
 	}
-	lab.Expect(r.t, lab.Deny(heir, r.server, open...), lab.Allow(heir, r.stranger, open...))
+	lab.Expect(r.t, lab.Deny(successor, r.server, open...), lab.Allow(successor, r.untrusted, open...))
 }
 
 func TestAReusedIndexAndAddress(t *testing.T) {
 	r := newRig(t, "--check-interval=1h")
 	old, flow := r.privileged()
 	old.Destroy()
-	heir := r.heir("heir")
-	must.NoError(t, heir.WriteObject())
-	must.NoError(t, r.add(t.Context(), heir))
-	r.expectNoInheritance(heir, flow)
-	r.traffic.Forbid(t, heir, r.server, lab.UDP(7003))
+	successor := r.successor("successor")
+	must.NoError(t, successor.WriteObject())
+	must.NoError(t, r.add(t.Context(), successor))
+	r.expectNoInheritance(successor, flow)
+	r.traffic.Forbid(t, successor, r.server, lab.UDP(7003))
 
 	_, err := r.cni().Del(t.Context(), &cniv1.DelRequest{Network: lab.NetworkName, Attachment: attachment(old)})
 	must.NoError(t, err)
-	r.expectRecovery("heir")
+	r.expectRecovery("successor")
 }
 
 func TestAnIndexThatIsReusedWithoutAddOrDaemon(t *testing.T) {
@@ -135,16 +135,16 @@ func TestAnIndexThatIsReusedWithoutAddOrDaemon(t *testing.T) {
 	old, flow := r.privileged()
 	r.Kill()
 	old.Destroy()
-	heir := r.heir("heir")
-	must.NoError(t, errors.Join(old.RemoveObject(), heir.Publish()))
+	successor := r.successor("successor")
+	must.NoError(t, errors.Join(old.RemoveObject(), successor.Publish()))
 	r.Start()
-	r.expectNoInheritance(heir, flow)
-	r.expectRecovery("heir")
+	r.expectNoInheritance(successor, flow)
+	r.expectRecovery("successor")
 }
 
-func TestAnAddThatOutlivesItsSandboxSparesTheHeir(t *testing.T) {
+func TestAnAddThatOutlivesItsSandboxSparesItsSuccessor(t *testing.T) {
 	r := newRig(t, "--log-level=debug")
-	old := r.heir("client-old")
+	old := r.successor("client-old")
 	cni, stale := r.cni(), make(chan error, 1)
 	go func() {
 		_, err := cni.Add(t.Context(), addRequest(old))
@@ -153,11 +153,11 @@ func TestAnAddThatOutlivesItsSandboxSparesTheHeir(t *testing.T) {
 	r.awaitLog("ADD waits for its pod")
 
 	old.Destroy()
-	heir := r.heir("heir")
-	must.NoError(t, heir.WriteObject())
-	must.NoError(t, r.add(t.Context(), heir))
-	r.traffic.Forbid(t, heir, r.server, lab.UDP(7003))
+	successor := r.successor("successor")
+	must.NoError(t, successor.WriteObject())
+	must.NoError(t, r.add(t.Context(), successor))
+	r.traffic.Forbid(t, successor, r.server, lab.UDP(7003))
 	must.NoError(t, old.WriteObject())
 	expectError(t, <-stale, "has gone")
-	r.expectRecovery("heir")
+	r.expectRecovery("successor")
 }

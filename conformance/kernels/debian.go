@@ -71,7 +71,7 @@ func pickKernels(list string) ([]kernel, error) {
 	return picked, nil
 }
 
-// fetch returns the folder that holds the kernel's image and system, and
+// fetch returns the directory that holds the kernel's image and system, and
 // fills it first if the cache lacks it.
 func (k kernel) fetch(ctx context.Context, cacheDir string) (string, error) {
 	cacheDir, err := filepath.Abs(cacheDir)

@@ -100,7 +100,8 @@ func relay(console io.Reader, out io.Writer) error {
 	lines := bufio.NewReader(console)
 	for {
 		line, err := lines.ReadString('\n')
-		if line = strings.TrimRight(line, "\r\n"); line != "" {
+		line = strings.TrimRight(line, "\r\n")
+		if line != "" {
 			fmt.Fprintln(out, line)
 		}
 		switch {

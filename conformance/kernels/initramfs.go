@@ -88,7 +88,7 @@ func goTool(ctx context.Context, arch string, args ...string) error {
 	return err
 }
 
-// archive returns a folder's contents in the format of an initramfs.
+// archive returns a directory's contents in the format of an initramfs.
 func archive(ctx context.Context, root string) ([]byte, error) {
 	cmd := exec.CommandContext(ctx, "busybox", "sh", "-o", "pipefail", "-c", "busybox find . | busybox cpio -o -H newc")
 	cmd.Dir = root

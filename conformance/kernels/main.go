@@ -31,12 +31,13 @@ type options struct {
 func main() {
 	var opts options
 	flag.StringVar(&opts.kernels, "kernels", strings.Join(knownNames(), ","), "kernels to boot, separated by commas or spaces")
-	flag.StringVar(&opts.cacheDir, "cache", filepath.Join(".cache", "kernels"), "folder for the fetched kernels")
+	flag.StringVar(&opts.cacheDir, "cache", filepath.Join(".cache", "kernels"), "directory for the fetched kernels")
 	flag.DurationVar(&opts.timeout, "timeout", 30*time.Minute, "longest time that one guest may run")
 	flag.StringVar(&opts.suite.pattern, "run", "", "run only the tests that match this pattern")
 	flag.BoolVar(&opts.suite.verbose, "v", false, "print every test")
 	flag.Parse()
-	if opts.suite.packages = flag.Args(); len(opts.suite.packages) == 0 {
+	opts.suite.packages = flag.Args()
+	if len(opts.suite.packages) == 0 {
 		opts.suite.packages = defaultPackages
 	}
 
@@ -74,7 +75,8 @@ func run(ctx context.Context, opts options) error {
 	for _, k := range kernels {
 		arch := k.machine.arch
 		if tests[arch] == nil {
-			if tests[arch], err = opts.suite.build(ctx, arch, filepath.Join(work, arch)); err != nil {
+			tests[arch], err = opts.suite.build(ctx, arch, filepath.Join(work, arch))
+			if err != nil {
 				return fmt.Errorf("build the guest's files: %w", err)
 			}
 		}

@@ -23,15 +23,15 @@ func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
 		k := &w.proxy
 		k.mode = proxyModes[len(proxyModes)-1]
 		toServer := k.add(service{backends: []*lab.Host{w.server.Host}, targetPort: heldPort})
-		toStranger := k.add(service{backends: []*lab.Host{w.stranger.Host}, targetPort: heldPort})
+		toUntrusted := k.add(service{backends: []*lab.Host{w.untrusted.Host}, targetPort: heldPort})
 		if k.mode == proxy.IPVS {
 			w.toServer.hostPort = true // its connections were made under netfilter's rules
 		}
 		k.sync(t)
 		w.idle = slices.Concat(w.idle, s.holdVia(w.client.Host, toServer), s.hold(node.Host, w.server.Host))
 		forbidden := slices.Concat(
-			s.hold(w.server.Host, w.client.Host), s.hold(w.stranger.Host, w.server.Host),
-			s.holdVia(w.client.Host, toStranger), s.hold(w.client.Host, node.Host))
+			s.hold(w.server.Host, w.client.Host), s.hold(w.untrusted.Host, w.server.Host),
+			s.holdVia(w.client.Host, toUntrusted), s.hold(w.client.Host, node.Host))
 		traffic := s.startTraffic(w.client.Host, w.server.Host)
 		traffic.keepBusy(s.holdVia(w.client.Host, toServer))
 
@@ -41,7 +41,7 @@ func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
 		w.expectWell(t)
 		forbidden.expectCut(t, true)
 		for _, e := range node.Endpoints() {
-			if !e.Adopted || e.IngressIsolated != (e.Name != "stranger") {
+			if !e.Adopted || e.IngressIsolated != (e.Name != "untrusted") {
 				t.Errorf("latchctl reports %+v", e)
 			}
 		}
@@ -76,7 +76,7 @@ func TestAPodThatStartsWhileTheChainLacksLatchIsFound(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{Flags: quickChecks})
 		s.enforce(mayCall("client", "server"))
-		server, stranger := s.pod(node, "server"), s.pod(node, "stranger")
+		server, untrusted := s.pod(node, "server"), s.pod(node, "untrusted")
 		toServer := serve(t, node, service{backends: []*lab.Host{server.Host}, targetPort: heldPort})
 
 		chain := node.Chain
@@ -86,16 +86,16 @@ func TestAPodThatStartsWhileTheChainLacksLatchIsFound(t *testing.T) {
 		// Until the kubelet reports its address, nobody knows whose sandbox this is.
 		friend := s.outside(1)
 		s.enforce(ingress("client"), egress("client", pods("server"), hosts(friend)), ingress("server", pods("client")))
-		early, forbidden := s.hold(client.Host, friend), s.hold(stranger.Host, client.Host)
+		early, forbidden := s.hold(client.Host, friend), s.hold(untrusted.Host, client.Host)
 		must.NoError(t, client.Publish())
 
 		awaitAdoption(t, node, 1)
 		early.expectAlive(t)
 		forbidden.expectCut(t, false)
 		s.holdVia(client.Host, toServer).expectAlive(t)
-		lab.Expect(t, lab.Deny(client, stranger, open...), lab.Deny(stranger, client, open...))
+		lab.Expect(t, lab.Deny(client, untrusted, open...), lab.Deny(untrusted, client, open...))
 
-		// Its DEL comes through the mended chain, which never saw its ADD.
+		// Its DEL comes through the repaired chain, which never saw its ADD.
 		node.Chain = chain
 		must.NoError(t, client.Delete())
 		must.Become(t, "the endpoint was gone", func() bool { return status(t, node).GetEndpoints() == 2 })

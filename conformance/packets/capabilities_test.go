@@ -56,13 +56,13 @@ func TestTheChartsCapabilitiesAreEnough(t *testing.T) {
 
 		node.Start()
 		s.enforce(mayCall("client", "server"))
-		client, server, stranger := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "stranger")
-		lab.Expect(t, lab.Allow(client, server, lab.TCP(heldPort)), lab.Deny(stranger, server, lab.TCP(heldPort)))
+		client, server, untrusted := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "untrusted")
+		lab.Expect(t, lab.Allow(client, server, lab.TCP(heldPort)), lab.Deny(untrusted, server, lab.TCP(heldPort)))
 
 		node.Stop()
 		if out := node.Subcommand("teardown"); out.Code != 0 || pins(t, node) != nil || hasLatchTable(t, node) {
 			t.Fatalf("teardown: %s, and left the pins %v", out, pins(t, node))
 		}
-		must.Eventually(t, func() error { return lab.Verify(lab.Allow(stranger, server, lab.TCP(heldPort))) })
+		must.Eventually(t, func() error { return lab.Verify(lab.Allow(untrusted, server, lab.TCP(heldPort))) })
 	})
 }

@@ -60,7 +60,8 @@ func (s *site) connect(protocol string, from, to *lab.Host, via netip.AddrPort) 
 
 func (s *site) connectTCP(from, to *lab.Host, via netip.AddrPort) (c conn, err error) {
 	listener := s.listener(to)
-	if c.client, err = dial(from, "tcp", nil, via); err != nil {
+	c.client, err = dial(from, "tcp", nil, via)
+	if err != nil {
 		return c, err
 	}
 	if err := listener.SetDeadline(time.Now().Add(must.Patience())); err != nil {
@@ -96,25 +97,26 @@ func listenOnHeldPort() (*net.TCPListener, error) {
 
 func (s *site) connectUDP(from, to *lab.Host, via netip.AddrPort) (c conn, err error) {
 	local := net.UDPAddrFromAddrPort(netip.AddrPortFrom(to.Addr(lab.FamilyOf(via.Addr())), heldPort))
-	var door net.PacketConn
+	var listener net.PacketConn
 	err = to.Do(func() (err error) {
-		door, err = (&net.ListenConfig{Control: reuseAddr}).ListenPacket(context.Background(), "udp", local.String())
+		listener, err = (&net.ListenConfig{Control: reuseAddr}).ListenPacket(context.Background(), "udp", local.String())
 		return err
 	})
 	if err != nil {
 		return c, err
 	}
-	defer door.Close()
-	if c.client, err = dial(from, "udp", nil, via); err != nil {
+	defer listener.Close()
+	c.client, err = dial(from, "udp", nil, via)
+	if err != nil {
 		return c, err
 	}
 	if _, err := c.client.Write([]byte("hello")); err != nil {
 		return c, err
 	}
-	if err := door.SetDeadline(time.Now().Add(must.Patience())); err != nil {
+	if err := listener.SetDeadline(time.Now().Add(must.Patience())); err != nil {
 		return c, err
 	}
-	_, caller, err := door.ReadFrom(make([]byte, 16))
+	_, caller, err := listener.ReadFrom(make([]byte, 16))
 	if err != nil {
 		return c, err
 	}

@@ -81,7 +81,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 	const quota = 1024
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{Flags: []string{
-			noSeats, fmt.Sprint("--max-flows=", 4*quota), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", quota),
+			noFlowTable, fmt.Sprint("--max-flows=", 4*quota), fmt.Sprint("--max-flows-per-pod=", quota), fmt.Sprint("--max-pending-flows=", quota),
 		}})
 		outside, friend := s.outside(1), s.outside(2)
 		s.enforce(mayCall("client", "server"), ingress("noisy", hosts(outside).anyPort()), ingress("newcomer"))
@@ -133,7 +133,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 			s.hold(loud.Host, friend).expectAlive(t)
 			lab.Expect(t, lab.Deny(friend, loud, open...))
 		})
-		t.Run("pods that crowd the table leave a newcomer its reserve", func(t *testing.T) {
+		t.Run("pods that fill the table leave a newcomer its reserve", func(t *testing.T) {
 			for _, pod := range noisy[1:3] {
 				must.NoError(t, junk.flood(pod, far, quota, true))
 			}

@@ -71,7 +71,8 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 				must.Become(t, "the datagram arrived", func() bool { return victim.saw(before) })
 				s.enforce(noPodsToVictim)
 				after := send()
-				if (lane{far, victim, lab.IPv6}).flush(t); victim.saw(after) {
+				lane{far, victim, lab.IPv6}.flush(t)
+				if victim.saw(after) {
 					t.Error("it passed the Deny rule")
 				}
 			})
@@ -149,8 +150,8 @@ func malformedFrames(from, to *lab.Host, mark string) []frame {
 func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 	onEach(t, []network{unfilteredBridge}, func(t *testing.T, s *site, n network) {
 		node := s.node(lab.NodeConfig{Primary: n.primary(t)})
-		s.enforce(isolated("guarded", blocks("0.0.0.0/0", "::/0")))
-		guarded := deafPuppet(t, s.pod(node, "guarded").Host)
+		s.enforce(isolated("protected", blocks("0.0.0.0/0", "::/0")))
+		protected := deafPuppet(t, s.pod(node, "protected").Host)
 
 		// The far end is a port of the bridge that is no pod.
 		neighbour := s.NewHost("neighbour")
@@ -159,15 +160,16 @@ func TestMalformedPacketsAreDroppedAndCounted(t *testing.T) {
 		must.NoError(t, node.Link("cni0", func(bridge netlink.Link) error {
 			return netlink.LinkSetMaster(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "port0"}}, bridge)
 		}))
-		far := &puppet{Host: neighbour, Tap: tap(t, neighbour, "eth0"), gateway: guarded.MAC()}
-		guarded.gateway = far.MAC()
+		far := &puppet{Host: neighbour, Tap: tap(t, neighbour, "eth0"), gateway: protected.MAC()}
+		protected.gateway = far.MAC()
 
-		for name, l := range map[string]lane{"out": {guarded, far, lab.IPv4}, "in": {far, guarded, lab.IPv4}} {
+		for name, l := range map[string]lane{"out": {protected, far, lab.IPv4}, "in": {far, protected, lab.IPv4}} {
 			t.Run("a VLAN tag hides nothing "+name, func(t *testing.T) {
 				mark := rand.Text()
 				src, dst := l.ends(closedPort)
 				must.NoError(t, l.from.Send(l.from.gateway, unix.ETH_P_8021Q, slices.Concat(priorityTag, wire.UDP(src, dst, mark).Bytes())))
-				if l.flush(t); l.to.saw(mark) {
+				l.flush(t)
+				if l.to.saw(mark) {
 					t.Error("it arrived")
 				}
 			})

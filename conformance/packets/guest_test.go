@@ -32,7 +32,7 @@ func TestSCTPAssociations(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.node(lab.NodeConfig{})
 		s.enforce(mayCall("client", "server"))
-		client, server, stranger := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "stranger")
+		client, server, untrusted := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "untrusted")
 
 		var held conns
 		for _, f := range families {
@@ -44,8 +44,8 @@ func TestSCTPAssociations(t *testing.T) {
 				must.NoError(t, unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &limit))
 				return fd, unix.Connect(fd, sockaddr(at(server.Host, f, heldPort)))
 			}
-			if _, err := associate(stranger, lab.Silence()); err == nil {
-				t.Errorf("over %s a stranger got an association", f)
+			if _, err := associate(untrusted, lab.Silence()); err == nil {
+				t.Errorf("over %s an untrusted pod got an association", f)
 			}
 			calling, err := associate(client, must.Patience())
 			must.NoError(t, err)
@@ -57,7 +57,7 @@ func TestSCTPAssociations(t *testing.T) {
 		held.expectAlive(t)
 		node.Restart()
 		held.expectAlive(t)
-		s.relabel(client, "stranger")
+		s.relabel(client, "untrusted")
 		held.expectCut(t, true)
 	})
 }

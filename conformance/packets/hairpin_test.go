@@ -29,8 +29,8 @@ type hairpin struct {
 func newHairpin(s *site, n network) hairpin {
 	var h hairpin
 	h.node, h.mode = s.node(lab.NodeConfig{Primary: n.primary(s.t)}), proxyModes[len(proxyModes)-1]
-	s.enforce(ingress("guarded"), egress("guarded"))
-	h.pod = s.pod(h.node, "guarded")
+	s.enforce(ingress("protected"), egress("protected"))
+	h.pod = s.pod(h.node, "protected")
 	h.held, h.open = h.add(service{backends: []*lab.Host{h.pod.Host}, targetPort: heldPort}), h.add(backedBy(h.pod.Host))
 	h.sync(s.t)
 	lab.Serve(s.t, h.pod, lab.UDP(openPort))
@@ -134,7 +134,7 @@ func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
 		}
 		before := denied()
 		scatter(t, neighbour.Host, at(h.pod.Host, lab.IPv6, openPort), 1, mark)
-		must.Become(t, "the datagram was judged", func() bool { return denied() > before || arrivals.Count(wire.Containing(mark)) > 0 })
+		must.Become(t, "the datagram was evaluated", func() bool { return denied() > before || arrivals.Count(wire.Containing(mark)) > 0 })
 		if arrivals.Count(wire.Containing(mark)) > 0 {
 			t.Error("the neighbour's datagram passed for the pod's own")
 		}

@@ -30,7 +30,7 @@ func addSecondVeth(t *testing.T, l *lab.Lab, pod *lab.Pod, reaching *lab.Host) [
 	return addrs
 }
 
-func TestASecondVethIsGuardedToo(t *testing.T) {
+func TestASecondVethIsEnforcedToo(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node, outside := s.patientNode(lab.NodeConfig{}), s.outside(1)
 		s.enforce(ingress("caller"), egress("caller", hosts(outside)), ingress("callee", hosts(outside)), egress("callee"))
@@ -39,9 +39,9 @@ func TestASecondVethIsGuardedToo(t *testing.T) {
 		s.start(pod)
 
 		lab.Expect(t, lab.Allow(pod, outside, open...), lab.Deny(pod, outside, closed...), lab.Deny(outside, pod, open...).Via(0, second...))
-		for _, visit := range lab.Serve(t, outside, lab.TCP(openPort)).Visits() {
-			if !slices.Contains(second, visit.Addr()) {
-				t.Fatalf("the pod called from %s, not through its second veth", visit)
+		for _, source := range lab.Serve(t, outside, lab.TCP(openPort)).Sources() {
+			if !slices.Contains(second, source.Addr()) {
+				t.Fatalf("the pod called from %s, not through its second veth", source)
 			}
 		}
 		if e := node.Endpoints(); len(e) != 1 || len(e[0].Interfaces) != 2 {
@@ -60,7 +60,7 @@ func TestASecondVethIsGuardedToo(t *testing.T) {
 	})
 }
 
-func TestAnInterfaceThatCannotBeGuardedFailsADD(t *testing.T) {
+func TestAnInterfaceThatCannotBeEnforcedOnFailsADD(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{})

@@ -18,7 +18,8 @@ func TestPacketsThatLookDifferentAtTheVerdict(t *testing.T) {
 		for _, f := range families {
 			l := lane{pod, far, f}
 			denied := func(t *testing.T, mark string) {
-				if l.flush(t); far.saw(mark) {
+				l.flush(t)
+				if far.saw(mark) {
 					t.Error("a forbidden packet arrived")
 				}
 			}
@@ -56,9 +57,10 @@ func TestPacketsThatLookDifferentAtTheVerdict(t *testing.T) {
 			src, dst := l.ends(closedPort)
 			p := wire.UDP(src, dst, "")
 			frame := p.Bytes()
-			copy(frame[1:], "\x0a\xbc\xde\x00\x00") // a flow label, which is all that is left to carry news
+			copy(frame[1:], "\x0a\xbc\xde\x00\x00") // a flow label, the only field left that can carry data
 			must.NoError(t, pod.Send(pod.gateway, p.EtherType(), frame))
-			if l.flush(t); far.saw(string(frame[:7])) {
+			l.flush(t)
+			if far.saw(string(frame[:7])) {
 				t.Error("a forbidden packet arrived")
 			}
 		})

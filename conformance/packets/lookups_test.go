@@ -44,7 +44,8 @@ func lostLookups(t *testing.T, s *site, node *lab.Node) (lost int) {
 		}
 		// A resolver waits five seconds before it asks again.
 		must.NoError(t, socket.SetReadDeadline(time.Now().Add(must.Scale(5*time.Second))))
-		if _, err = socket.Read(make([]byte, 16)); err == nil {
+		_, err = socket.Read(make([]byte, 16))
+		if err == nil {
 			_, err = socket.Read(make([]byte, 16))
 		}
 		socket.Close()

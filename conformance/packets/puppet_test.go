@@ -140,7 +140,8 @@ func (l lane) expectAll(t *testing.T, passes bool, build func(mark string) []wir
 		must.Become(t, "the packet from "+l.src().String()+" arrived", func() bool { return l.to.saw(mark) })
 		return
 	}
-	if l.flush(t); l.to.saw(mark) {
+	l.flush(t)
+	if l.to.saw(mark) {
 		t.Errorf("a forbidden packet from %s reached %s", l.src(), l.dst())
 	}
 }

@@ -19,13 +19,13 @@ import (
 
 var quickChecks = []string{"--check-interval=" + must.Scale(200*time.Millisecond).String()}
 
-// A mishap is something that another program, or a person, can do to one kind of hook.
-type mishap struct {
+// A fault is something that another program, or a person, can do to one kind of hook.
+type fault struct {
 	name, hook string
 	happen     func(*testing.T, *workload)
 }
 
-var mishaps = []mishap{
+var faults = []fault{
 	{"a link's pin is removed", "tcx", func(t *testing.T, w *workload) {
 		must.NoError(t, os.Remove(linkPin(t, w.node, fmt.Sprint("to-pod-", w.server.HostVeth().Attrs().Index))))
 	}},
@@ -92,7 +92,7 @@ func TestLostHooksAreRepairedAndReported(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{Flags: quickChecks})
 		w := s.workload(node)
-		for _, m := range mishaps {
+		for _, m := range faults {
 			before := status(t, node)
 			if m.hook != before.GetTcHook() && m.hook != before.GetVerdictHook() {
 				continue
@@ -109,7 +109,7 @@ func TestLostHooksAreRepairedAndReported(t *testing.T) {
 		}
 		repairs := status(t, node).GetRepairs()
 		if repairs == 0 {
-			t.Error("no mishap applied to this node's hooks")
+			t.Error("no fault applied to this node's hooks")
 		}
 		w.expectChangesApply(t)
 		if now := status(t, node).GetRepairs(); now != repairs {
@@ -134,7 +134,7 @@ func TestRepairsDoNotWaitForTheNextCheck(t *testing.T) {
 			lab.Expect(t, lab.Allow(client, outside, open...), lab.Deny(client, outside, closed...))
 		})
 
-		t.Run("a start mends a hook, and learns the connections that it missed", func(t *testing.T) {
+		t.Run("a start repairs a hook, and learns the connections that it missed", func(t *testing.T) {
 			node.Kill()
 			index := early.HostVeth().Attrs().Index
 			if hooks.GetTcHook() == "tcx" {
@@ -164,7 +164,7 @@ func TestAFlushedRulesetLetsNothingThroughWhileTheDaemonIsAway(t *testing.T) {
 		editRuleset(t, node, (*nftables.Conn).FlushRuleset)
 		w.proxy.sync(t)
 
-		lab.Expect(t, lab.Deny(w.client, w.stranger, open...), w.toStranger.expect(w.client.Host, lab.Dropped), lab.Deny(w.stranger, w.server, open...))
+		lab.Expect(t, lab.Deny(w.client, w.untrusted, open...), w.toUntrusted.expect(w.client.Host, lab.Dropped), lab.Deny(w.untrusted, w.server, open...))
 		direct.expectAlive(t)
 		node.Start()
 		w.idle = direct
@@ -184,7 +184,7 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 		}
 		expectAllOpen := func() {
 			t.Helper()
-			lab.Expect(t, lab.Allow(w.stranger, w.server, open...), lab.Allow(w.server, w.client, open...), w.toStranger.expect(w.client.Host, lab.Allowed))
+			lab.Expect(t, lab.Allow(w.untrusted, w.server, open...), lab.Allow(w.server, w.client, open...), w.toUntrusted.expect(w.client.Host, lab.Allowed))
 		}
 		traffic := s.startTraffic(w.client.Host, w.server.Host)
 
@@ -197,7 +197,7 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 			t.Errorf("after a restart the node does not show as disabled (error: %v)", err)
 		}
 		w.idle = append(w.idle, s.hold(w.client.Host, w.server.Host)...)
-		forbidden := append(s.hold(w.stranger.Host, w.server.Host), s.hold(w.client.Host, w.stranger.Host)...)
+		forbidden := append(s.hold(w.untrusted.Host, w.server.Host), s.hold(w.client.Host, w.untrusted.Host)...)
 
 		run("enable")
 		w.expectWell(t)
@@ -224,7 +224,7 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 		if left, rules := pins(t, node), markRules(t, node); len(left)+len(rules)+len(records) > 0 || hasLatchTable(t, node) {
 			t.Errorf("teardown left the pins %q, the rules %v, the records %q, or the nftables table", left, rules, records)
 		}
-		must.NoError(t, w.stranger.Delete())
+		must.NoError(t, w.untrusted.Delete())
 	})
 }
 

@@ -16,24 +16,24 @@ import (
 )
 
 // A workload is a client and a server under policy on one node, with idle
-// connections between them, and a stranger who may talk with neither.
+// connections between them, and an untrusted pod that may talk with neither.
 type workload struct {
 	*site
-	node                     *lab.Node
-	client, server, stranger *lab.Pod
-	idle                     conns
-	// toStranger is a Service that only the verdict after NAT keeps the client from.
-	toServer, toStranger *service
-	proxy                kubeProxy
+	node                      *lab.Node
+	client, server, untrusted *lab.Pod
+	idle                      conns
+	// toUntrusted is a Service that only the verdict after NAT keeps the client from.
+	toServer, toUntrusted *service
+	proxy                 kubeProxy
 }
 
 func (s *site) workload(node *lab.Node) *workload {
 	s.t.Helper()
 	s.enforce(mayCall("client", "server"))
-	w := &workload{site: s, node: node, client: s.pod(node, "client"), server: s.pod(node, "server"), stranger: s.pod(node, "stranger")}
+	w := &workload{site: s, node: node, client: s.pod(node, "client"), server: s.pod(node, "server"), untrusted: s.pod(node, "untrusted")}
 	w.proxy = kubeProxy{node: node, mode: proxyModes[0]}
 	w.toServer = w.proxy.add(service{backends: []*lab.Host{w.server.Host}, targetPort: heldPort})
-	w.toStranger = w.proxy.add(service{backends: []*lab.Host{w.stranger.Host}, targetPort: closedPort})
+	w.toUntrusted = w.proxy.add(service{backends: []*lab.Host{w.untrusted.Host}, targetPort: closedPort})
 	w.proxy.sync(s.t)
 	w.idle = append(s.hold(w.client.Host, w.server.Host), s.holdVia(w.client.Host, w.toServer)...)
 	return w
@@ -54,7 +54,7 @@ func (s *site) patientNode(cfg lab.NodeConfig) *lab.Node {
 // stops a device for an instant as it adds one, which could cost a datagram.
 func (w *workload) addQdiscs() {
 	w.t.Helper()
-	for _, pod := range []*lab.Pod{w.client, w.server, w.stranger} {
+	for _, pod := range []*lab.Pod{w.client, w.server, w.untrusted} {
 		addClsact(w.t, pod)
 	}
 }
@@ -64,14 +64,14 @@ func (w *workload) busy() *traffic {
 	w.t.Helper()
 	traffic := w.startTraffic(w.client.Host, w.server.Host)
 	traffic.keepBusy(w.holdVia(w.client.Host, w.toServer))
-	traffic.forbid(w.t, w.stranger.Host, w.server.Host)
-	traffic.forbid(w.t, w.client.Host, w.stranger.Host, w.toStranger.frontend(lab.IPv4), w.toStranger.frontend(lab.IPv6))
+	traffic.forbid(w.t, w.untrusted.Host, w.server.Host)
+	traffic.forbid(w.t, w.client.Host, w.untrusted.Host, w.toUntrusted.frontend(lab.IPv4), w.toUntrusted.frontend(lab.IPv6))
 	return traffic
 }
 
 func (w *workload) enforced() error {
-	return lab.Verify(lab.Allow(w.client, w.server, open...), lab.Deny(w.stranger, w.server, open...),
-		lab.Deny(w.client, w.stranger, open...), w.toStranger.expect(w.client.Host, lab.Dropped))
+	return lab.Verify(lab.Allow(w.client, w.server, open...), lab.Deny(w.untrusted, w.server, open...),
+		lab.Deny(w.client, w.untrusted, open...), w.toUntrusted.expect(w.client.Host, lab.Dropped))
 }
 
 // expectWell checks the policy, the idle connections, and that each veth has one program each way.
@@ -81,7 +81,7 @@ func (w *workload) expectWell(t *testing.T) {
 		t.Error(err)
 	}
 	w.idle.expectAlive(t)
-	for _, pod := range []*lab.Pod{w.client, w.server, w.stranger} {
+	for _, pod := range []*lab.Pod{w.client, w.server, w.untrusted} {
 		if tags := programsOn(t, w.node, pod.HostVeth()); len(tags) != 2 {
 			t.Errorf("%s has %d programs on its veth, want 2", pod.Name, len(tags))
 		}
@@ -94,12 +94,12 @@ func (w *workload) expectWell(t *testing.T) {
 // expectChangesApply checks that a change of labels still reaches every veth. It cuts the idle connections.
 func (w *workload) expectChangesApply(t *testing.T) {
 	t.Helper()
-	w.relabel(w.stranger, "client")
-	w.relabel(w.client, "stranger")
-	lab.Expect(t, lab.Allow(w.stranger, w.server, open...), lab.Deny(w.client, w.server, open...),
-		lab.Deny(w.client, w.stranger, open...), lab.Deny(w.stranger, w.client, open...))
-	w.relabel(w.stranger, "stranger")
-	lab.Expect(t, lab.Allow(w.client, w.stranger, open...), lab.Allow(w.stranger, w.client, open...))
+	w.relabel(w.untrusted, "client")
+	w.relabel(w.client, "untrusted")
+	lab.Expect(t, lab.Allow(w.untrusted, w.server, open...), lab.Deny(w.client, w.server, open...),
+		lab.Deny(w.client, w.untrusted, open...), lab.Deny(w.untrusted, w.client, open...))
+	w.relabel(w.untrusted, "untrusted")
+	lab.Expect(t, lab.Allow(w.client, w.untrusted, open...), lab.Allow(w.untrusted, w.client, open...))
 	w.idle.expectCut(t, true)
 }
 
@@ -161,7 +161,7 @@ func TestLargerMapsHoldMoreFlows(t *testing.T) {
 	t.Parallel()
 	const small, flows = 256, 600
 	s := newSite(t, bestHooks)
-	node := s.patientNode(lab.NodeConfig{Flags: []string{noSeats, fmt.Sprint("--max-flows=", small)}})
+	node := s.patientNode(lab.NodeConfig{Flags: []string{noFlowTable, fmt.Sprint("--max-flows=", small)}})
 	pod, far := mutePuppet(t, s.pod(node, "pod").Host), mutePuppet(t, s.outside(1))
 	junk := newJunk(1)
 
@@ -181,7 +181,7 @@ func TestExpiredFlowsGiveBackTheirQuota(t *testing.T) {
 	const quota = 64
 	s := newSite(t, bestHooks)
 	node := s.node(lab.NodeConfig{Flags: []string{
-		noSeats, fmt.Sprint("--max-flows-per-pod=", quota), "--timeout-established=2s", "--timeout-datagram=2s", "--sweep-interval=200ms",
+		noFlowTable, fmt.Sprint("--max-flows-per-pod=", quota), "--timeout-established=2s", "--timeout-datagram=2s", "--sweep-interval=200ms",
 	}})
 	pod, far := mutePuppet(t, s.pod(node, "pod").Host), mutePuppet(t, s.outside(1))
 	junk := newJunk(1)
@@ -194,7 +194,7 @@ func TestExpiredFlowsGiveBackTheirQuota(t *testing.T) {
 	must.Become(t, "new flows found room again", func() bool { return fits(2) })
 }
 
-func TestALostRunFolderLosesNoPod(t *testing.T) {
+func TestALostRunDirectoryLosesNoPod(t *testing.T) {
 	underEachHookSet(t, func(t *testing.T, s *site) {
 		node := s.patientNode(lab.NodeConfig{})
 		w := s.workload(node)
@@ -207,9 +207,9 @@ func TestALostRunFolderLosesNoPod(t *testing.T) {
 		w.expectWell(t)
 		w.expectChangesApply(t)
 
-		must.NoError(t, w.stranger.Delete())
+		must.NoError(t, w.untrusted.Delete())
 		lab.Expect(t, lab.Allow(s.pod(node, "client-2"), w.server, open...))
-		// The container's ID went with the folder, so it is the veth's going that ends the endpoint.
+		// The container's ID went with the directory, so it is the veth's going that ends the endpoint.
 		must.Become(t, "one pod had gone and one had come", func() bool { return status(t, node).GetEndpoints() == 3 })
 	})
 }
@@ -228,7 +228,7 @@ func TestSelectorsReachAcrossNodesAfterAnUpgrade(t *testing.T) {
 		// What changes while the daemons are away must leave no trace.
 		here.Stop()
 		there.Kill()
-		s.relabel(former, "stranger")
+		s.relabel(former, "untrusted")
 		s.relabel(future, "client")
 		for _, node := range []*lab.Node{here, there} {
 			node.Latchd = nextRelease(t)
@@ -271,7 +271,7 @@ func TestANodeWithoutBPFFS(t *testing.T) {
 		runtime.LockOSThread()
 		must.NoError(t, unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_SYS_ADMIN, 0, 0, 0))
 		if out := node.ExecCmd(cmd); out.Code <= 0 || !strings.Contains(out.Stderr, node.BPFDir) || !strings.Contains(out.Stderr, "bpffs") {
-			t.Errorf("got %s, want a failure that names the folder and bpffs", out)
+			t.Errorf("got %s, want a failure that names the directory and bpffs", out)
 		}
 	})
 	t.Run("gets one", func(t *testing.T) {

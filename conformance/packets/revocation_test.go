@@ -36,7 +36,7 @@ func TestRevokedConnectionsAreCutAndOthersUntouched(t *testing.T) {
 		}{
 			{"the rule", func() { s.enforce(isolated("subject", pods("friend")), demoted) }},
 			{"the pod's labels", func() { s.relabel(subject, "demoted") }},
-			{"the peer's labels", func() { s.relabel(peer, "stranger") }},
+			{"the peer's labels", func() { s.relabel(peer, "untrusted") }},
 			{"the labels of the peer's namespace", func() { trust("no"); s.settle() }},
 		} {
 			t.Run(change.name, func(t *testing.T) {

@@ -23,11 +23,11 @@ type serviceSite struct {
 	node, farNode *lab.Node
 	outsider      *lab.Host
 
-	client        *lab.Pod // may call good and guarded, both nodes, and the cluster IPs as such
+	client        *lab.Pod // may call good and protected, both nodes, and the cluster IPs as such
 	free          *lab.Pod // is not isolated
 	good, farGood *lab.Pod
 	bad, farBad   *lab.Pod
-	guarded       *lab.Pod // admits the client and the outsider, and may call nothing
+	protected     *lab.Pod // admits the client and the outsider, and may call nothing
 }
 
 func TestServices(t *testing.T) {
@@ -37,10 +37,10 @@ func TestServices(t *testing.T) {
 		n.join(t, s.node, s.farNode)
 		s.enforce(
 			ingress("client"),
-			egress("client", pods("good"), pods("guarded"), hosts(s.node.Host, s.farNode.Host), blocks(serviceCIDRs...).anyPort()),
-			ingress("guarded", pods("client"), hosts(s.outsider)),
-			egress("guarded"))
-		s.client, s.free, s.guarded = s.pod(s.node, "client"), s.pod(s.node, "free"), s.pod(s.node, "guarded")
+			egress("client", pods("good"), pods("protected"), hosts(s.node.Host, s.farNode.Host), blocks(serviceCIDRs...).anyPort()),
+			ingress("protected", pods("client"), hosts(s.outsider)),
+			egress("protected"))
+		s.client, s.free, s.protected = s.pod(s.node, "client"), s.pod(s.node, "free"), s.pod(s.node, "protected")
 		s.good, s.bad = s.pod(s.node, "good"), s.pod(s.node, "bad")
 		s.farGood, s.farBad = s.pod(s.farNode, "good-far"), s.pod(s.farNode, "bad-far")
 
@@ -49,7 +49,7 @@ func TestServices(t *testing.T) {
 		}
 		last := proxyModes[len(proxyModes)-1]
 		t.Run(string(last)+" with tc_index erased", func(t *testing.T) {
-			classified := addLaterClassifier(t, s.client, s.free, s.guarded, s.good, s.bad)
+			classified := addLaterClassifier(t, s.client, s.free, s.protected, s.good, s.bad)
 			s.checkAll(t, last)
 			if classified() == 0 {
 				t.Error("no allowed packet went on to the next tc filter")
@@ -63,12 +63,12 @@ func (s *serviceSite) checkAll(t *testing.T, mode proxy.Mode) {
 		name string
 		run  func(*testing.T, *kubeProxy)
 	}{
-		{"the backend and target port are judged", s.checkVerdicts},
+		{"the backend and target port are evaluated", s.checkVerdicts},
 		{"of mixed backends only the allowed one is reached", s.checkMixedBackends},
 		{"without endpoints a client is refused", s.checkRefusal},
 		{"a UDP client follows the endpoint", s.checkFollowing},
 		{"a conntrack flush opens no way to a forbidden backend", s.checkFlush},
-		{"a frame to a neighbour is judged after translation", s.checkFrameToNeighbour},
+		{"a frame to a neighbour is evaluated after translation", s.checkFrameToNeighbour},
 	} {
 		t.Run(check.name, func(t *testing.T) { check.run(t, &kubeProxy{node: s.node, mode: mode}) })
 	}
@@ -81,7 +81,7 @@ func (s *serviceSite) local(backends ...*lab.Host) service {
 }
 
 func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
-	client, good, bad, guarded := s.client.Host, s.good.Host, s.bad.Host, s.guarded.Host
+	client, good, bad, protected := s.client.Host, s.good.Host, s.bad.Host, s.protected.Host
 	only := func(backend *lab.Host) []*lab.Host { return []*lab.Host{backend} }
 	nodePort := func(backend *lab.Host, masquerade bool) service {
 		return service{addrs: s.node.Addrs, backends: only(backend), masquerade: masquerade}
@@ -107,25 +107,25 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 		{"allowed backend on another node", client, backedBy(s.farGood.Host), lab.Allowed},
 		{"forbidden backend on another node", client, backedBy(s.farBad.Host), lab.Dropped},
 		{"allowed port, forbidden target port", client, service{backends: only(s.farGood.Host), port: openPort, targetPort: closedPort}, lab.Dropped},
-		{"backend that admits the client", client, s.local(guarded), bySelector},
-		{"backend that does not admit the client", s.free.Host, s.local(guarded), lab.Dropped},
-		{"hairpin", guarded, backedBy(guarded), lab.Allowed},
+		{"backend that admits the client", client, s.local(protected), bySelector},
+		{"backend that does not admit the client", s.free.Host, s.local(protected), lab.Dropped},
+		{"hairpin", protected, backedBy(protected), lab.Allowed},
 		{"masqueraded to an allowed backend", client, service{backends: only(s.farGood.Host), masquerade: true}, lab.Allowed},
 		{"masqueraded to a forbidden backend", client, service{backends: only(s.farBad.Host), masquerade: true}, lab.Dropped},
-		{"masqueraded does not count as the node", s.free.Host, service{backends: only(guarded), masquerade: true}, lab.Dropped},
-		{"the node itself", s.node.Host, service{backends: only(guarded), masquerade: true}, lab.Allowed},
-		{"node port from an admitted outsider", s.outsider, nodePort(guarded, false), lab.Allowed},
-		{"node port from another node", s.farNode.Host, nodePort(guarded, false), lab.Dropped},
-		{"masqueraded node port", s.outsider, nodePort(guarded, true), lab.Dropped},
+		{"masqueraded does not count as the node", s.free.Host, service{backends: only(protected), masquerade: true}, lab.Dropped},
+		{"the node itself", s.node.Host, service{backends: only(protected), masquerade: true}, lab.Allowed},
+		{"node port from an admitted outsider", s.outsider, nodePort(protected, false), lab.Allowed},
+		{"node port from another node", s.farNode.Host, nodePort(protected, false), lab.Dropped},
+		{"masqueraded node port", s.outsider, nodePort(protected, true), lab.Dropped},
 		{"node port to an allowed backend", client, nodePort(good, true), lab.Allowed},
 		{"node port to a forbidden backend", client, nodePort(bad, true), lab.Dropped},
-		{"host port from an admitted outsider", s.outsider, hostPort(guarded, false), lab.Allowed},
-		{"host port from another node", s.farNode.Host, hostPort(guarded, false), lab.Dropped},
+		{"host port from an admitted outsider", s.outsider, hostPort(protected, false), lab.Allowed},
+		{"host port from another node", s.farNode.Host, hostPort(protected, false), lab.Dropped},
 		{"host port of an allowed pod", client, hostPort(good, true), lab.Allowed},
 		{"host port of a forbidden pod", client, hostPort(bad, true), lab.Dropped},
 		{"host network backend", client, backedBy(s.node.Host), lab.Allowed},
 		{"host network backend on a forbidden port", client, service{backends: only(s.node.Host), targetPort: closedPort}, lab.Dropped},
-		{"host network backend of a pod that may call nothing", guarded, backedBy(s.node.Host), lab.Dropped},
+		{"host network backend of a pod that may call nothing", protected, backedBy(s.node.Host), lab.Dropped},
 		{"host network backend on another node", client, backedBy(s.farNode.Host), lab.Allowed},
 		{"host network backend there on a forbidden port", client, service{backends: only(s.farNode.Host), targetPort: closedPort}, lab.Dropped},
 	}
@@ -148,10 +148,10 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 			t.Error(err)
 		}
 	}
-	// In this order, so that whatever an allowed packet leaves behind has its chance to open a door.
+	// In this order, so that whatever an allowed packet leaves behind has its chance to let a forbidden one through.
 	verify(lab.Allowed)
 	// Masquerading changes the source port, by which the lab would know a leaked probe.
-	defer expectNothingAt(t, openPort, bad, s.farBad.Host, guarded)()
+	defer expectNothingAt(t, openPort, bad, s.farBad.Host, protected)()
 	verify(lab.Dropped)
 }
 
@@ -190,10 +190,10 @@ func (s *serviceSite) checkMixedBackends(t *testing.T, k *kubeProxy) {
 	}
 	// The Service does lead to both backends, in turn.
 	for _, c := range targets {
-		bad, good := len(c.bad.Visits()), len(c.good.Visits())
+		bad, good := len(c.bad.Sources()), len(c.good.Sources())
 		c.From = s.free
 		first, second := c.Run(), c.Run()
-		if len(c.bad.Visits()) == bad || len(c.good.Visits()) == good {
+		if len(c.bad.Sources()) == bad || len(c.good.Sources()) == good {
 			t.Fatalf("%s: two calls did not reach both backends: %+v, %+v", c.Probe, first, second)
 		}
 	}
@@ -216,7 +216,7 @@ func (s *serviceSite) checkRefusal(t *testing.T, k *kubeProxy) {
 	k.sync(t)
 	lab.Expect(t,
 		lab.Refuse(s.client, s.node, open...).Via(empty.port, empty.addrs...),
-		lab.Refuse(s.guarded, s.node, open...).Via(empty.port, empty.addrs...))
+		lab.Refuse(s.protected, s.node, open...).Via(empty.port, empty.addrs...))
 }
 
 func (s *serviceSite) checkFollowing(t *testing.T, k *kubeProxy) {
@@ -237,12 +237,12 @@ func (s *serviceSite) checkFollowing(t *testing.T, k *kubeProxy) {
 		svc.backends = []*lab.Host{backend.Host}
 		k.sync(t)
 		for _, socket := range sockets {
-			before := len(server.Visits())
+			before := len(server.Sources())
 			// IPVS itself drops the datagram that finds its server gone.
 			if k.mode == proxy.IPVS {
 				_ = socket.Echo(lab.Silence())
 			}
-			if err := socket.Alive(); err != nil || len(server.Visits()) == before {
+			if err := socket.Alive(); err != nil || len(server.Sources()) == before {
 				t.Fatalf("%s did not follow to %s (error: %v)", socket.LocalAddr(), backend.Name, err)
 			}
 		}
@@ -284,7 +284,8 @@ func (s *serviceSite) checkFrameToNeighbour(t *testing.T, k *kubeProxy) {
 	for _, f := range families {
 		mark := rand.Text()
 		must.NoError(t, client.SendIP(good.MAC(), wire.UDP(at(client.Host, f, freshPort()), forbidden.frontend(f), mark)))
-		if (lane{client, good, f}).flush(t); bad.saw(mark) {
+		lane{client, good, f}.flush(t)
+		if bad.saw(mark) {
 			t.Errorf("over %s the datagram reached the forbidden backend", f)
 		}
 	}

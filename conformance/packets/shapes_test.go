@@ -149,8 +149,8 @@ func checkReversedFragments(t *testing.T, node *lab.Node, l lane) {
 func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
 		node, outside := s.node(lab.NodeConfig{Primary: n.primary(t)}), s.outside(1)
-		s.enforce(mayCall("client", "server"), ingress("stranger"))
-		client, server, stranger := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "stranger")
+		s.enforce(mayCall("client", "server"), ingress("untrusted"))
+		client, server, untrusted := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "untrusted")
 		k := kubeProxy{node: node, mode: proxyModes[len(proxyModes)-1]}
 		backends := []*lab.Host{server.Host}
 		direct := &service{addrs: server.Addrs, port: openPort}
@@ -171,9 +171,9 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 			passes bool
 		}{
 			{"forwarded from outside", outside, direct, false},
-			{"forwarded from a pod", stranger.Host, direct, false},
-			{"translated", stranger.Host, clusterIP, false},
-			{"masqueraded from a pod", stranger.Host, masqueraded, false},
+			{"forwarded from a pod", untrusted.Host, direct, false},
+			{"translated", untrusted.Host, clusterIP, false},
+			{"masqueraded from a pod", untrusted.Host, masqueraded, false},
 			{"masqueraded from outside", outside, nodePort, false},
 			{"the node's own", node.Host, direct, true},
 			{"the node's own, translated", node.Host, hostPort, true},
@@ -186,7 +186,8 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 					if c.passes {
 						return echoLarge(c.from, c.to.frontend(f), mark, must.Patience())
 					}
-					if _ = echoLarge(c.from, c.to.frontend(f), mark, lab.Silence()); witness.Count(wire.Containing(mark)) > 0 {
+					_ = echoLarge(c.from, c.to.frontend(f), mark, lab.Silence())
+					if witness.Count(wire.Containing(mark)) > 0 {
 						return errors.New(f.String() + ": forbidden fragments arrived")
 					}
 					return nil

@@ -33,14 +33,14 @@ type hookSet struct {
 
 var (
 	bestHooks = hookSet{"best hooks", []string{"--tc-hook=auto", "--verdict-hook=auto"}}
-	// Without seats too, since few flows would otherwise reach the tables.
-	oldHooks = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf", noSeats}}
+	// Without the flow table too, since few flows would otherwise reach the hash maps.
+	oldHooks = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf", noFlowTable}}
 
 	families = []lab.Family{lab.IPv4, lab.IPv6}
 )
 
-// noSeats puts every flow in the tables, where quotas apply.
-const noSeats = "--seats=0"
+// noFlowTable puts every flow in the hash maps, where quotas apply.
+const noFlowTable = "--seats=0"
 
 // A site is a lab whose daemons use one hook set.
 type site struct {

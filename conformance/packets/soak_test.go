@@ -66,7 +66,7 @@ func (s *soak) run(t *testing.T, flags []string) {
 	s.node.Start()
 	startup := time.Since(began)
 	s.client, s.server = s.pod(s.node, "client"), s.pod(s.node, "server")
-	noisy, stranger := s.pod(s.node, "noisy"), s.pod(s.node, "stranger")
+	noisy, untrusted := s.pod(s.node, "noisy"), s.pod(s.node, "untrusted")
 	calmClient, calmServer := s.pod(s.node, "client-calm"), s.pod(s.node, "server-calm")
 	s.enforce(s.randomPolicies())
 
@@ -77,8 +77,8 @@ func (s *soak) run(t *testing.T, flags []string) {
 		}
 	}()
 	traffic := s.startTraffic(calmClient.Host, calmServer.Host)
-	traffic.forbid(t, stranger.Host, s.server.Host)
-	traffic.forbid(t, s.client.Host, stranger.Host)
+	traffic.forbid(t, untrusted.Host, s.server.Host)
+	traffic.forbid(t, s.client.Host, untrusted.Host)
 
 	junk, far := newJunk(*soakSeed), mutePuppet(t, s.outside)
 	client, server, noise := newPuppet(t, s.client.Host), newPuppet(t, s.server.Host), mutePuppet(t, noisy.Host)

@@ -33,7 +33,7 @@ func TestTCPState(t *testing.T) {
 			t.Run("a half-closed connection carries data", func(t *testing.T) {
 				l.dialogue(openPort).play(t, handshake+">FA <A <A >A <A <FA >A")
 			})
-			t.Run("a SYN is judged whatever flow it meets", func(t *testing.T) {
+			t.Run("a SYN is evaluated whatever flow it meets", func(t *testing.T) {
 				for _, ending := range []string{"", ">FA <FA >A", "<R"} {
 					d := l.dialogue(openPort)
 					d.play(t, handshake+ending)
@@ -165,7 +165,7 @@ func TestEachStageHasItsOwnTimeout(t *testing.T) {
 	}
 }
 
-func TestAStrangersResetDoesNotEndAConnection(t *testing.T) {
+func TestAThirdPartysResetDoesNotEndAConnection(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, bestHooks)
 	pod, far := s.puppets(s.node(lab.NodeConfig{Flags: []string{"--timeout-reset=1s", "--timeout-half-closed=1s"}}))

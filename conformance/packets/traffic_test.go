@@ -44,7 +44,8 @@ func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPor
 	})
 	tr.epilogue = append(tr.epilogue, func() {
 		leaked := witness.Count(wire.Calling(closedPort))
-		if t.Logf("%d of %d forbidden packets from %s reached %s", leaked, sent.Load(), from.Name, to.Name); leaked > 0 {
+		t.Logf("%d of %d forbidden packets from %s reached %s", leaked, sent.Load(), from.Name, to.Name)
+		if leaked > 0 {
 			t.Fail()
 		}
 	})

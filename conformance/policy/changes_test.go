@@ -37,7 +37,7 @@ func TestPolicyChangesApplyLive(t *testing.T) {
 	})
 }
 
-func TestFolderIsWatchedWithoutPrompting(t *testing.T) {
+func TestDirectoryIsWatchedWithoutPrompting(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	server, other := c.pod("server", "app=server"), c.pod("other")
 	c.Write("p.yml", lab.NetworkPolicy("p", serverAdmitsClients))
@@ -112,7 +112,7 @@ func TestTerminatingPodKeepsRightsAndLimits(t *testing.T) {
 
 func TestSuccessorInheritsNothing(t *testing.T) {
 	t.Parallel()
-	for _, name := range []string{"client", "stranger"} {
+	for _, name := range []string{"client", "untrusted"} {
 		t.Run("named "+name, func(t *testing.T) {
 			c := newCluster(t, lab.NodeConfig{})
 			c.policy("server", serverAdmitsClients)
@@ -147,8 +147,8 @@ func TestSuccessorInheritsNothing(t *testing.T) {
 				deny(successor, servers[0], web), deny(successor, servers[1], web),
 				allow(successor, other, web), allow(other, successor, web))
 			for _, server := range servers {
-				if visits := lab.Serve(t, server, udp(80)).Visits(); len(visits) != len(old.Addrs) {
-					t.Errorf("%s had datagrams from %v, want only the old pod's", server.Name, visits)
+				if sources := lab.Serve(t, server, udp(80)).Sources(); len(sources) != len(old.Addrs) {
+					t.Errorf("%s had datagrams from %v, want only the old pod's", server.Name, sources)
 				}
 			}
 		})
@@ -172,18 +172,18 @@ func TestFinishedPodGivesUpItsAddress(t *testing.T) {
 func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	server, client, other := c.pod("server", "app=server"), c.pod("client", "app=client"), c.pod("other")
-	c.policy("guard", serverAdmitsClients)
-	file := policyFile("guard")
+	c.policy("restrict", serverAdmitsClients)
+	file := policyFile("restrict")
 
 	for i, edit := range []struct {
 		text  string
 		words []string
 	}{
-		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{form: []}]`), []string{"default/guard", "form"}},
-		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{ports: [{port: 70000}]}]`), []string{"default/guard", "spec.ingress[0].ports[0].port"}},
-		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/33}}]}]`), []string{"default/guard", "ipBlock.cidr"}},
-		{lab.NetworkPolicy("guard", `podSelector: {}, ingress: everything`), []string{"default/guard", "spec.ingress"}},
-		{lab.NetworkPolicy("guard", `podSelector: {`), nil},
+		{lab.NetworkPolicy("restrict", `podSelector: {}, ingress: [{form: []}]`), []string{"default/restrict", "form"}},
+		{lab.NetworkPolicy("restrict", `podSelector: {}, ingress: [{ports: [{port: 70000}]}]`), []string{"default/restrict", "spec.ingress[0].ports[0].port"}},
+		{lab.NetworkPolicy("restrict", `podSelector: {}, ingress: [{from: [{ipBlock: {cidr: 10.0.0.0/33}}]}]`), []string{"default/restrict", "ipBlock.cidr"}},
+		{lab.NetworkPolicy("restrict", `podSelector: {}, ingress: everything`), []string{"default/restrict", "spec.ingress"}},
+		{lab.NetworkPolicy("restrict", `podSelector: {`), nil},
 	} {
 		c.Write(file, edit.text)
 		problems := strings.Join(c.node.Status().Source.Problems, "\n")
@@ -208,7 +208,7 @@ func TestBrokenEditLeavesTheLastGoodPolicy(t *testing.T) {
 	})
 	c.expect(allow(client, server, web), deny(other, server, web))
 
-	c.Write(file, lab.NetworkPolicy("guard", `podSelector: {}, ingress: [{}]`))
+	c.Write(file, lab.NetworkPolicy("restrict", `podSelector: {}, ingress: [{}]`))
 	c.expect(allow(other, server, web))
 	if problems := c.node.Status().Source.Problems; len(problems) > 0 {
 		t.Errorf("after the repair the status still has %q", problems)

@@ -40,8 +40,8 @@ func TestExplainAgreesWithThePackets(t *testing.T) {
 
 	verdicts := map[int]int{}
 	for i, probe := range probes {
-		question := []string{"explain", "--from", sources[i], "--to", probe.To.String(), "--port", probe.Port.String()}
-		live, offline := c.node.Ctl(question...), c.node.Ctl(append(question, "-f", c.node.ManifestDir)...)
+		query := []string{"explain", "--from", sources[i], "--to", probe.To.String(), "--port", probe.Port.String()}
+		live, offline := c.node.Ctl(query...), c.node.Ctl(append(query, "-f", c.node.ManifestDir)...)
 		word := map[int]string{0: "allow ", 1: "deny "}[live.Code]
 		if word == "" || !strings.HasPrefix(live.Stdout, word) || offline.Code != live.Code || !strings.HasPrefix(offline.Stdout, word) {
 			t.Fatalf("%s\nlive: %s\nwith -f: %s", probe, live, offline)

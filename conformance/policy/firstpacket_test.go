@@ -11,12 +11,12 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
+func TestNewPodsAreEvaluatedFromTheirFirstPacket(t *testing.T) {
 	const pods, atOnce = 200, 20
 	eachPrimary(t, func(t *testing.T, c *cluster) {
 		// The server admits by selector, so its rules too must know each new pod when ADD returns.
 		server := c.pod("server", "app=server")
-		// Only the sender's policy guards the one, and only its own the other.
+		// Only the sender's policy protects the one, and only its own the other.
 		bystander, vault := c.pod("bystander"), c.pod("vault", "app=vault")
 		c.policy("server", `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: job}}}]}]`)
 		c.policy("vault", `podSelector: {matchLabels: {app: vault}}, ingress: [{from: [{podSelector: {matchLabels: {shard: none}}}]}]`)
@@ -56,12 +56,12 @@ func TestNewPodsAreJudgedFromTheirFirstPacket(t *testing.T) {
 		}
 		must.NoError(t, group.Wait())
 
-		if got := len(lab.Serve(t, server, udp(80)).Visits()); got != 2*pods {
+		if got := len(lab.Serve(t, server, udp(80)).Sources()); got != 2*pods {
 			t.Errorf("the server got %d datagrams, want one from each pod over each family", got)
 		}
 		for _, s := range forbidden {
-			if visits := s.Visits(); len(visits) > 0 {
-				t.Errorf("a forbidden server was reached from %v", visits)
+			if sources := s.Sources(); len(sources) > 0 {
+				t.Errorf("a forbidden server was reached from %v", sources)
 			}
 		}
 	})

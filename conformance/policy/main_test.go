@@ -50,7 +50,7 @@ func (c *cluster) pod(name string, labels ...string) *lab.Pod {
 }
 
 // outside makes a host at an address of 198.51.100.0/24 or 203.0.113.0/24, and
-// at its twin: 198.51.100.7 is also 2001:db8::198.51.100.7.
+// at the IPv6 address that embeds it: 198.51.100.7 is also 2001:db8::198.51.100.7.
 func (c *cluster) outside(addr string) *lab.Host { return c.AddOutside(addr, "2001:db8::"+addr) }
 
 // policy puts in force the NetworkPolicy "name" or "namespace/name".

@@ -82,8 +82,8 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [
 			{to: [{podSelector: {matchLabels: {app: store}}}], ports: [{port: http}]},
 			{to: [{ipBlock: {cidr: 198.51.100.0/24}}, {ipBlock: {cidr: '2001:db8::198.51.100.0/120'}}]}]`)
-		// The client tests egress and ingress together, and the visitor ingress alone.
-		client, visitor := c.pod("client", "app=client"), c.pod("visitor")
+		// The client tests egress and ingress together, and the unisolated pod ingress alone.
+		client, unisolated := c.pod("client", "app=client"), c.pod("unisolated")
 		replica := func(node *lab.Node, name string, port uint16) *lab.Pod {
 			return node.AddPod(named(lab.Spec(name, "app=store"), "http", tcp(port)))
 		}
@@ -92,7 +92,7 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 			var all []lab.Expectation
 			for own, pods := range replicas {
 				for _, pod := range pods {
-					for _, from := range []*lab.Pod{client, visitor} {
+					for _, from := range []*lab.Pod{client, unisolated} {
 						all = append(all, allow(from, pod, tcp(own)), deny(from, pod, udp(own)))
 						for _, other := range []uint16{8080, 8081, 8082} {
 							if other != own {

@@ -60,22 +60,22 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 			install(t, here)
 			install(t, there)
 			client, near := s.addPod(t, here, "client", "client"), s.addPod(t, here, "near", "server")
-			stranger := s.addPod(t, here, "stranger", "none")
+			untrusted := s.addPod(t, here, "untrusted", "none")
 			l.Sync()
 			awaitAdoption(t, there, s.veths)
 
 			want := []lab.Expectation{
 				lab.Allow(client, friend, both(7000)...), lab.Deny(client, foe, both(7000)...),
-				lab.Allow(stranger, foe, both(7000)...), lab.Deny(stranger, client, lab.TCP(7000), lab.Ping),
+				lab.Allow(untrusted, foe, both(7000)...), lab.Deny(untrusted, client, lab.TCP(7000), lab.Ping),
 				lab.Allow(here, client, lab.TCP(7003)), lab.Deny(there, client, lab.TCP(7003)),
 			}
 			for _, server := range []*lab.Pod{near, far} {
 				want = append(want,
-					lab.Allow(client, server, both(7000)...), lab.Deny(stranger, server, both(7000)...),
+					lab.Allow(client, server, both(7000)...), lab.Deny(untrusted, server, both(7000)...),
 					lab.Deny(client, server, both(7001)...), lab.Deny(client, server, both(7002)...),
-					lab.Allow(server, stranger, both(7000)...))
+					lab.Allow(server, untrusted, both(7000)...))
 			}
-			lab.Expect(t, append(want, services(t, client, near, far, stranger)...)...)
+			lab.Expect(t, append(want, services(t, client, near, far, untrusted)...)...)
 
 			// The same name brings back the same veth name, and none of the rights.
 			must.NoError(t, client.Delete())
@@ -83,7 +83,7 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 			l.Sync()
 			lab.Expect(t, lab.Deny(again, near, both(7000)...), lab.Deny(again, far, both(7000)...), lab.Allow(again, foe, both(7000)...))
 
-			must.NoError(t, errors.Join(again.Delete(), near.Delete(), stranger.Delete(), far.Delete()))
+			must.NoError(t, errors.Join(again.Delete(), near.Delete(), untrusted.Delete(), far.Delete()))
 			for _, n := range nodes {
 				must.Eventually(t, func() error {
 					if len(n.Endpoints()) != 0 {
@@ -133,7 +133,7 @@ func services(t *testing.T, client *lab.Pod, pods ...*lab.Pod) (want []lab.Expec
 	return want
 }
 
-func TestUnlistedSecondVethIsGuarded(t *testing.T) {
+func TestASecondVethMissingFromTheResultIsEnforced(t *testing.T) {
 	t.Parallel()
 	l, s := lab.New(t), shapes["aws-ipv6"]
 	node := s.addNodes(t, l, 1)[0]
@@ -141,17 +141,17 @@ func TestUnlistedSecondVethIsGuarded(t *testing.T) {
 	friend, foe := l.AddOutside("198.51.100.7"), l.AddOutside("203.0.113.9")
 	l.Write("policies.yaml", policies)
 	install(t, node)
-	client, stranger := s.addPod(t, node, "client", "client"), s.addPod(t, node, "stranger", "none")
+	client, untrusted := s.addPod(t, node, "client", "client"), s.addPod(t, node, "untrusted", "none")
 	if client.Addr(lab.IPv4).IsValid() {
 		t.Fatalf("the result lists an IPv4 address: %v", client.Addrs)
 	}
 
 	// host-local counts up from the second address of the range.
 	first := egressRange.Addr().Next().Next()
-	client.Addrs, stranger.Addrs = []netip.Addr{first}, []netip.Addr{first.Next()}
+	client.Addrs, untrusted.Addrs = []netip.Addr{first}, []netip.Addr{first.Next()}
 	lab.Expect(t,
 		lab.Allow(client, friend, both(7000)...), lab.Deny(client, foe, both(7000)...),
-		lab.Allow(stranger, foe, both(7000)...), lab.Deny(stranger, client, both(7000)...),
+		lab.Allow(untrusted, foe, both(7000)...), lab.Deny(untrusted, client, both(7000)...),
 		lab.Allow(node, client, lab.TCP(7000)))
 }
 

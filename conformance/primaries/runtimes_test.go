@@ -21,7 +21,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// runtime starts pods from a node's folders as CRI-O does: with the first
+// runtime starts pods from a node's directories as CRI-O does: with the first
 // configuration and its drop-ins. It stops them with the list that it cached.
 type runtime struct {
 	*lab.Node
@@ -109,8 +109,8 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 			client, server := r.start(t, "client", "client"), r.start(t, "server", "server")
 			// This one meets a clean conflist, with no installer to repair it.
 			must.NoError(t, os.WriteFile(file, text, 0o644))
-			stranger := r.start(t, "stranger", "server")
-			lab.Expect(t, lab.Allow(client, server, both(7000)...), lab.Deny(server, stranger, both(7000)...))
+			untrusted := r.start(t, "untrusted", "server")
+			lab.Expect(t, lab.Allow(client, server, both(7000)...), lab.Deny(server, untrusted, both(7000)...))
 			if e := r.Endpoints(); len(e) != 3 || e[0].Adopted || e[1].Adopted || e[2].Adopted {
 				t.Errorf("endpoints = %+v, want three from ADD", e)
 			}
@@ -120,8 +120,8 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 			r.Kill()
 			r.remove(t)
 			must.NoError(t, held.Alive())
-			lab.Expect(t, lab.Allow(server, stranger, both(7000)...))
-			must.NoError(t, errors.Join(r.stop(client), r.stop(server), r.stop(stranger), r.stop(r.start(t, "late", "none"))))
+			lab.Expect(t, lab.Allow(server, untrusted, both(7000)...))
+			must.NoError(t, errors.Join(r.stop(client), r.stop(server), r.stop(untrusted), r.stop(r.start(t, "late", "none"))))
 
 			if now, err := os.ReadFile(file); err != nil || string(now) != string(text) {
 				t.Errorf("the configuration is %s (error %v), want %s", now, err, text)
@@ -132,7 +132,7 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 				}
 			}
 			if _, err := os.Stat(r.RunDir); err == nil {
-				t.Errorf("the run folder stays, with %q", names(t, r.RunDir))
+				t.Errorf("the run directory stays, with %q", names(t, r.RunDir))
 			}
 		})
 	}

@@ -156,7 +156,7 @@ func succeed(t *testing.T, out lab.Output) {
 	}
 }
 
-// runInstaller runs latch-install on folders of the node's own.
+// runInstaller runs latch-install on directories of the node's own.
 func runInstaller(t *testing.T, n *lab.Node, command string, flags ...string) {
 	t.Helper()
 	dirs := []string{command, "--conf-dir", n.Dir + "/net.d", "--bin-dir", n.Dir + "/bin", "--run-dir", n.RunDir}

@@ -111,7 +111,8 @@ func (c *cyclonusCluster) CreatePod(pod *corev1.Pod) (created *corev1.Pod, err e
 // five seconds at a time, and probe before the pod is in its Service.
 func (c *cyclonusCluster) GetPod(namespace, name string) (pod *corev1.Pod, err error) {
 	if waitErr := must.Poll(clusterlab.Patience, func() error {
-		if pod, err = c.Kubernetes.GetPod(namespace, name); err == nil && !clusterlab.IsReady(pod) {
+		pod, err = c.Kubernetes.GetPod(namespace, name)
+		if err == nil && !clusterlab.IsReady(pod) {
 			return fmt.Errorf("pod %s/%s is not ready", namespace, name)
 		}
 		return nil
@@ -168,7 +169,7 @@ func (c *cyclonusCluster) ExecuteRemoteCommand(namespace, pod, container string,
 	return string(text), "", nil, err
 }
 
-// destination mends a fault in cyclonus: it has no Service address for a pod
+// destination works around a fault in cyclonus: it has no Service address for a pod
 // that a case creates, and forgets that of a pod that a case relabels.
 func (c *cyclonusCluster) destination(request *worker.Request) (netip.AddrPort, error) {
 	if request.Host == "" {

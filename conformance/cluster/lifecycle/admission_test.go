@@ -35,7 +35,7 @@ func (r *release) admission(t *testing.T) {
 	pod := r.daemonPod(t, r.nodes[1])
 	daemon, unbound := r.asDaemon(t, &authenticationv1.BoundObjectReference{Kind: "Pod", Name: pod.Name}), r.asDaemon(t, nil)
 	pods := "namespaces/" + r.ns.Name + "/pods/"
-	ownPod, otherPod := pods+r.strangers[1].Name, pods+r.strangers[0].Name
+	ownPod, otherPod := pods+r.untrustedPods[1].Name, pods+r.untrustedPods[0].Name
 	ownNode, otherNode := "nodes/"+r.nodes[1].Name, "nodes/"+r.nodes[0].Name
 	condition := func(kind string) string {
 		return fmt.Sprintf(`{"status":{"conditions":[{"type":%q,"status":"False"}]}}`, kind)

@@ -21,24 +21,24 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// release is a cluster with a client, a server and a stranger on each node.
+// release is a cluster with a client, a server and an untrusted pod on each node.
 type release struct {
 	*cluster
-	clients, servers, strangers []*clusterlab.Pod
+	clients, servers, untrustedPods []*clusterlab.Pod
 }
 
 // Allowed traffic runs from before the install until after the uninstall.
 func TestHelmRelease(t *testing.T) {
 	r := &release{cluster: connect(t)}
 	var specs []clusterlab.PodSpec
-	for _, app := range []string{"client", "server", "stranger"} {
+	for _, app := range []string{"client", "server", "untrusted"} {
 		for _, n := range r.nodes {
 			specs = append(specs, clusterlab.PodSpec{Name: app + "-" + n.Name, App: app, Node: n.Name, Args: echo})
 		}
 	}
 	service := r.ns.Service("server", 90, echoPort)
 	pods := r.ns.Pods(specs...)
-	r.clients, r.servers, r.strangers = pods[0:2], pods[2:4], pods[4:6]
+	r.clients, r.servers, r.untrustedPods = pods[0:2], pods[2:4], pods[4:6]
 	allowed := newTraffic(t)
 	for i, client := range r.clients {
 		allowed.allowed(t, client, slices.Concat(r.servers[1-i].Port(echoPort), r.servers[i].Port(echoPort)[:1], service[i:i+1])...)
@@ -66,24 +66,24 @@ func TestHelmRelease(t *testing.T) {
 		r.helm(t, "uninstall", clusterlab.Release)
 		r.expectRemoved(t, before)
 		awaitDetached(t, links)
-		awaitOpen(t, r.strangers[0], r.servers[1])
-		awaitOpen(t, r.strangers[1], r.servers[0])
+		awaitOpen(t, r.untrustedPods[0], r.servers[1])
+		awaitOpen(t, r.untrustedPods[1], r.servers[0])
 	})
 }
 
-func (r *release) awaitGuarded(t *testing.T) {
+func (r *release) awaitEnforced(t *testing.T) {
 	t.Helper()
 	for i, server := range r.servers {
-		awaitGuarded(t, server, r.clients[i], r.strangers[i])
+		awaitEnforced(t, server, r.clients[i], r.untrustedPods[i])
 	}
 }
 
-// forbidden starts traffic that must never pass, from each stranger to each server.
+// forbidden starts traffic that must never pass, from each untrusted pod to each server.
 func (r *release) forbidden(t *testing.T) *traffic {
 	t.Helper()
 	tr := newTraffic(t)
-	for i, stranger := range r.strangers {
-		tr.forbidden(t, stranger, r.servers[0].Port(echoPort)[i], r.servers[1].Port(echoPort)[i])
+	for i, untrusted := range r.untrustedPods {
+		tr.forbidden(t, untrusted, r.servers[0].Port(echoPort)[i], r.servers[1].Port(echoPort)[i])
 	}
 	return tr
 }
@@ -123,10 +123,10 @@ func (r *release) install(t *testing.T) {
 	})
 	r.awaitCondition(t, "early", corev1.PodReady, "ReadinessGatesNotReady")
 	r.awaitCondition(t, "waiting", corev1.PodScheduled, corev1.PodReasonUnschedulable)
-	awaitOpen(t, r.strangers[0], r.servers[1])
+	awaitOpen(t, r.untrustedPods[0], r.servers[1])
 
 	must.NoError(t, r.lab.InstallChart(firstTag))
-	r.awaitGuarded(t)
+	r.awaitEnforced(t)
 	if !r.nodes[0].adopted(t, r.ns.WaitForPod("early")) {
 		t.Error("a pod from before the install is not reported as adopted")
 	}
@@ -221,15 +221,15 @@ func (r *release) breakGlass(t *testing.T) {
 	r.expectOpenAtOnce(t)
 	r.kubectl(t, "debug", "node/"+r.nodes[0].Name, "--profile=sysadmin", "--image="+clusterlab.ImageRepository+":"+firstTag, "--",
 		"latchd", "enable", "--run-dir", "/host/run/latch", "--bpf-dir", "/host/sys/fs/bpf/latch")
-	r.awaitGuarded(t)
+	r.awaitEnforced(t)
 }
 
 // expectOpenAtOnce wants the first node to pass a first datagram, and the second to enforce.
 func (r *release) expectOpenAtOnce(t *testing.T) {
 	t.Helper()
 	for i := range 2 {
-		must.NoError(t, ask(r.strangers[0], r.servers[0].Port(echoPort)[i], lossLimit))
-		must.NoError(t, guarded(r.servers[1].Port(echoPort)[i], r.clients[1], r.strangers[1]))
+		must.NoError(t, ask(r.untrustedPods[0], r.servers[0].Port(echoPort)[i], lossLimit))
+		must.NoError(t, checkEnforced(r.servers[1].Port(echoPort)[i], r.clients[1], r.untrustedPods[1]))
 	}
 }
 
@@ -251,7 +251,7 @@ func (r *release) outage(t *testing.T) {
 	n.latchdFromImage(t, "disable")
 	r.expectOpenAtOnce(t)
 	n.latchdFromImage(t, "enable")
-	r.awaitGuarded(t)
+	r.awaitEnforced(t)
 
 	forbidden = r.forbidden(t)
 	must.NoError(t, r.lab.StartAPIServer())
@@ -290,7 +290,7 @@ func (c *cluster) expectRemoved(t *testing.T, before []string) {
 	}
 	c.ns.Pods(clusterlab.PodSpec{Name: "late-0", Node: c.nodes[0].Name}, clusterlab.PodSpec{Name: "late-1", Node: c.nodes[1].Name})
 	// These started with the plugin, or after it.
-	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, "--selector", "app notin (client,server,stranger)", "--timeout", clusterlab.Patience.String())
+	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, "--selector", "app notin (client,server,untrusted)", "--timeout", clusterlab.Patience.String())
 	must.Within(t, clusterlab.Patience, func() error {
 		kinds := "pods,daemonsets,jobs,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
 		for object := range strings.FieldsSeq(c.kubectl(t, "get", kinds, "-o", "name")) {

@@ -122,17 +122,17 @@ func awaitOpen(t *testing.T, from, server *clusterlab.Pod) {
 	}
 }
 
-// awaitGuarded waits until a server answers the client and not the stranger.
-// The stranger asks first, so its answer would have come before the client's.
-func awaitGuarded(t *testing.T, server, client, stranger *clusterlab.Pod) {
+// awaitEnforced waits until a server answers the client and not the untrusted pod.
+// The untrusted pod asks first, so its answer would have come before the client's.
+func awaitEnforced(t *testing.T, server, client, untrusted *clusterlab.Pod) {
 	t.Helper()
 	for _, to := range server.Port(echoPort) {
-		must.Within(t, clusterlab.Patience, func() error { return guarded(to, client, stranger) })
+		must.Within(t, clusterlab.Patience, func() error { return checkEnforced(to, client, untrusted) })
 	}
 }
 
-func guarded(to netip.AddrPort, client, stranger *clusterlab.Pod) error {
-	conn, err := stranger.Dial(net.Dialer{}, "udp", to)
+func checkEnforced(to netip.AddrPort, client, untrusted *clusterlab.Pod) error {
+	conn, err := untrusted.Dial(net.Dialer{}, "udp", to)
 	if err != nil {
 		return err
 	}
@@ -144,7 +144,7 @@ func guarded(to netip.AddrPort, client, stranger *clusterlab.Pod) error {
 		return fmt.Errorf("%s to %s: %w", client.Name, to, err)
 	}
 	if err := exchange(conn, silence/5); !errors.Is(err, os.ErrDeadlineExceeded) {
-		return errors.Join(fmt.Errorf("%s to %s is not dropped", stranger.Name, to), err)
+		return errors.Join(fmt.Errorf("%s to %s is not dropped", untrusted.Name, to), err)
 	}
 	return nil
 }

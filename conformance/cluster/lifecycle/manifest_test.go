@@ -46,23 +46,23 @@ func TestRenderedManifest(t *testing.T) {
 		must.NoError(t, errors.Join(late.Reboot(), prompt.Reboot()))
 
 		pods := c.ns.Pods(
-			clusterlab.PodSpec{Name: "client", Node: late.Name}, clusterlab.PodSpec{Name: "stranger", Node: late.Name},
+			clusterlab.PodSpec{Name: "client", Node: late.Name}, clusterlab.PodSpec{Name: "untrusted", Node: late.Name},
 			clusterlab.PodSpec{Name: "server", Node: late.Name, Args: echo},
 			clusterlab.PodSpec{Name: "far-server", App: "server", Node: prompt.Name, Args: echo})
-		client, stranger, server, far := pods[0], pods[1], pods[2], pods[3]
-		awaitOpen(t, stranger, server)
-		awaitGuarded(t, far, client, stranger)
+		client, untrusted, server, far := pods[0], pods[1], pods[2], pods[3]
+		awaitOpen(t, untrusted, server)
+		awaitEnforced(t, far, client, untrusted)
 		allowed := newTraffic(t)
 		allowed.allowed(t, client, append(server.Port(echoPort), far.Port(echoPort)...)...)
 
-		// With the chain back and the run folder empty, a pod waits, and Latch's own does not.
+		// With the chain back and the run directory empty, a pod waits, and Latch's own does not.
 		must.NoError(t, os.WriteFile(late.path(t, clusterlab.ConflistPath), []byte(chained), 0o644))
 		c.create(t, clusterlab.PodSpec{Name: "patient", Node: late.Name}, func(*corev1.PodSpec) {})
 		c.kubectl(t, "label", "node", late.Name, "held-")
 		if late.adopted(t, c.ns.WaitForPod("patient")) {
 			t.Error("a pod started through a chain that had no daemon")
 		}
-		awaitGuarded(t, server, client, stranger)
+		awaitEnforced(t, server, client, untrusted)
 		late.awaitStatus(t, "three adopted pods", func(s *adminv1.StatusResponse) bool { return s.GetAdopted() == 3 })
 		allowed.check(t)
 		c.awaitRollout(t)

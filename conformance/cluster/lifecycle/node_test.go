@@ -63,7 +63,8 @@ func (n node) container(name string) (string, error) {
 func (n node) kill(t *testing.T, name string) (id string) {
 	t.Helper()
 	must.Within(t, clusterlab.Patience, func() (err error) {
-		if id, err = n.container(name); err == nil {
+		id, err = n.container(name)
+		if err == nil {
 			_, err = n.ctr("tasks", "kill", "--signal", "SIGKILL", id)
 		}
 		return err
@@ -107,7 +108,7 @@ func (n node) adopted(t *testing.T, pod *clusterlab.Pod) (adopted bool) {
 				return nil
 			}
 		}
-		return errors.Join(fmt.Errorf("%s does not guard %s", n.Name, pod.Name), err)
+		return errors.Join(fmt.Errorf("%s does not enforce policy on %s", n.Name, pod.Name), err)
 	})
 	return adopted
 }

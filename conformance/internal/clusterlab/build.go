@@ -18,7 +18,7 @@ var cniPlugins = []string{
 	"github.com/containernetworking/plugins/plugins/ipam/host-local",
 }
 
-// checkout returns the top folder of Latch's source, also to a suite in a module of its own.
+// checkout returns the top directory of Latch's source, also to a suite in a module of its own.
 var checkout = sync.OnceValues(func() (string, error) { return moduleDir(".", "github.com/latch-policy/latch") })
 
 func moduleDir(from, module string) (string, error) {
@@ -28,32 +28,32 @@ func moduleDir(from, module string) (string, error) {
 	return strings.TrimSpace(dir), err
 }
 
-// withBuilt builds the packages and calls use with the folder that holds their
-// programs. All labs share that folder, one at a time, so an unchanged program
+// withBuilt builds the packages and calls use with the directory that holds their
+// programs. All labs share that directory, one at a time, so an unchanged program
 // is not linked again.
-func withBuilt(packages []string, use func(folder string) error) error {
+func withBuilt(packages []string, use func(binDir string) error) error {
 	root, err := checkout()
 	if err != nil {
 		return err
 	}
-	folder := filepath.Join(root, ".cache", "clusterlab")
-	if err := os.MkdirAll(folder, 0o755); err != nil {
+	binDir := filepath.Join(root, ".cache", "clusterlab")
+	if err := os.MkdirAll(binDir, 0o755); err != nil {
 		return err
 	}
-	lock, err := lockFolder(folder, 0)
+	lock, err := lockDir(binDir, 0)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	build := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", folder + "/"}, packages...)...)
+	build := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", binDir + "/"}, packages...)...)
 	build.Dir, build.Env = root, append(os.Environ(), "CGO_ENABLED=0")
 	if _, err := output(build, (*exec.Cmd).Run); err != nil {
 		return err
 	}
-	return use(folder)
+	return use(binDir)
 }
 
-// gatherPrograms puts what the keeper and the nodes run into the lab's bin folder.
+// gatherPrograms puts what the keeper and the nodes run into the lab's bin directory.
 func gatherPrograms(dir labDir) error {
 	for _, name := range []string{"containerd", "ctr", "runc", "nsenter", "iptables", "nft"} {
 		if _, err := exec.LookPath(name); err != nil {
@@ -69,10 +69,10 @@ func gatherPrograms(dir labDir) error {
 			return err
 		}
 	}
-	return withBuilt(cniPlugins, func(folder string) error {
+	return withBuilt(cniPlugins, func(binDir string) error {
 		var errs []error
 		for _, plugin := range cniPlugins {
-			content, err := os.ReadFile(filepath.Join(folder, filepath.Base(plugin)))
+			content, err := os.ReadFile(filepath.Join(binDir, filepath.Base(plugin)))
 			errs = append(errs, err, os.WriteFile(dir.program(filepath.Base(plugin)), content, 0o755))
 		}
 		return errors.Join(errs...)

@@ -20,7 +20,7 @@ const cgroupRoot = "/sys/fs/cgroup"
 type hierarchy struct {
 	controllers string // empty for cgroup v2
 	mount       string
-	own         string // the folder of the cgroup that this process is in
+	own         string // the directory of the cgroup that this process is in
 }
 
 func hierarchies() ([]hierarchy, error) {
@@ -32,11 +32,11 @@ func hierarchies() ([]hierarchy, error) {
 	var found []hierarchy
 	for _, line := range lines {
 		fields := strings.SplitN(line, ":", 3)
-		folder := strings.TrimPrefix(fields[1], "name=")
-		if folder == "" && len(lines) > 1 {
-			folder = "unified"
+		subdir := strings.TrimPrefix(fields[1], "name=")
+		if subdir == "" && len(lines) > 1 {
+			subdir = "unified"
 		}
-		mount := filepath.Join(cgroupRoot, folder)
+		mount := filepath.Join(cgroupRoot, subdir)
 		if _, err := os.Stat(filepath.Join(mount, "cgroup.procs")); err == nil {
 			found = append(found, hierarchy{fields[1], mount, filepath.Join(mount, fields[2])})
 		}
@@ -46,7 +46,7 @@ func hierarchies() ([]hierarchy, error) {
 
 func (h hierarchy) isOnlyV2() bool { return h.mount == cgroupRoot }
 
-// cgroupParents returns, for each hierarchy, the folder in which to make a
+// cgroupParents returns, for each hierarchy, the directory in which to make a
 // node's cgroup. Under v1 that is the caller's own. Under v2 a cgroup with
 // processes cannot hand controllers down, so it is the nearest one that does.
 func cgroupParents() ([]string, error) {

@@ -27,7 +27,7 @@ func (d labDir) kubeconfig(user string) string { return d.path(user + ".kubeconf
 func (d labDir) log(name string) string        { return d.path(name + ".log") }
 func (d labDir) socket() string                { return d.path("keeper.sock") }
 
-// newLabDir returns a new folder and a lock on it. The folder counts as
+// newLabDir returns a new directory and a lock on it. The directory counts as
 // abandoned once no process holds that lock.
 func newLabDir() (labDir, *os.File, error) {
 	parents, err := cgroupParents()
@@ -39,7 +39,7 @@ func newLabDir() (labDir, *os.File, error) {
 		return "", nil, err
 	}
 	dir := labDir(path)
-	lock, err := lockFolder(path, 0)
+	lock, err := lockDir(path, 0)
 	if err != nil {
 		return "", nil, err
 	}
@@ -48,7 +48,7 @@ func newLabDir() (labDir, *os.File, error) {
 		os.Mkdir(dir.path("bin"), 0o755))
 }
 
-func lockFolder(path string, flags int) (*os.File, error) {
+func lockDir(path string, flags int) (*os.File, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -97,7 +97,7 @@ func removeAbandoned() error {
 		if unix.Lstat(string(dir), &info) != nil || int(info.Uid) != os.Geteuid() {
 			continue
 		}
-		if lock, err := lockFolder(string(dir), unix.LOCK_NB); err == nil {
+		if lock, err := lockDir(string(dir), unix.LOCK_NB); err == nil {
 			errs = append(errs, dir.remove(), lock.Close())
 		}
 	}

@@ -31,8 +31,8 @@ const (
 // WriteStandinImage builds the stand-in and writes its image to an archive.
 func WriteStandinImage(archive string) error {
 	var files []byte
-	err := withBuilt([]string{"./conformance/cmd/standin"}, func(folder string) (err error) {
-		files, err = standinFiles(filepath.Join(folder, "standin"))
+	err := withBuilt([]string{"./conformance/cmd/standin"}, func(binDir string) (err error) {
+		files, err = standinFiles(filepath.Join(binDir, "standin"))
 		return err
 	})
 	if err != nil {
@@ -51,7 +51,8 @@ func WriteStandinImage(archive string) error {
 	if err != nil {
 		return err
 	}
-	if image, err = mutate.AppendLayers(image, layer); err != nil {
+	image, err = mutate.AppendLayers(image, layer)
+	if err != nil {
 		return err
 	}
 	return tarball.MultiRefWriteToFile(archive, map[name.Reference]v1.Image{

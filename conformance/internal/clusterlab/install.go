@@ -22,9 +22,9 @@ func (l *Lab) LoadLatch(tags ...string) error {
 	packages := []string{"./plugins/latch", "./daemon/cmd/...", "./install/cmd/latch-install", "./install/cmd/latch-image"}
 	archive := l.dir.path("latch.tar")
 	for _, tag := range tags {
-		err := withBuilt(packages, func(folder string) error {
-			pack := exec.Command(filepath.Join(folder, "latch-image"),
-				"--name", ImageRepository+":"+tag, "--output", archive, runtime.GOARCH+"="+folder)
+		err := withBuilt(packages, func(binDir string) error {
+			pack := exec.Command(filepath.Join(binDir, "latch-image"),
+				"--name", ImageRepository+":"+tag, "--output", archive, runtime.GOARCH+"="+binDir)
 			_, err := output(pack, (*exec.Cmd).Run)
 			return err
 		})
@@ -84,10 +84,10 @@ func (l *Lab) InstallCRD() error {
 	return err
 }
 
-// Helm runs helm against the lab, in the checkout's top folder, and returns its output.
+// Helm runs helm against the lab, in the checkout's top directory, and returns its output.
 func (l *Lab) Helm(args ...string) (string, error) { return l.tool("helm", "", args...) }
 
-// Kubectl runs kubectl against the lab, in the checkout's top folder, and returns its output.
+// Kubectl runs kubectl against the lab, in the checkout's top directory, and returns its output.
 func (l *Lab) Kubectl(args ...string) (string, error) { return l.tool("kubectl", "", args...) }
 
 func (l *Lab) tool(name, stdin string, args ...string) (string, error) {

@@ -20,7 +20,7 @@ import (
 
 // runKeeper serves the lab until its standard input ends, then removes it.
 func runKeeper(dir labDir) error {
-	syscall.CloseOnExec(3) // the lock on the lab's folder
+	syscall.CloseOnExec(3) // the lock on the lab's directory
 	stop := make(chan os.Signal, 1)
 	signal.Notify(stop, syscall.SIGTERM, os.Interrupt)
 	go func() {

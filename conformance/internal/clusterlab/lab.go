@@ -28,13 +28,13 @@ import (
 
 // The environment variables that choose a cluster for the suites.
 const (
-	// EnvLab names the folder of a lab that is already up.
+	// EnvLab names the directory of a lab that is already up.
 	EnvLab = "LATCH_LAB"
 	// EnvKubeconfig names the kubeconfig of another cluster, which must have Latch installed.
 	EnvKubeconfig = "LATCH_KUBECONFIG"
 	// EnvImage names the stand-in image as that cluster's nodes know it.
 	EnvImage = "LATCH_STANDIN_IMAGE"
-	// EnvLogs names a folder to which a lab's logs are copied when its suite fails.
+	// EnvLogs names a directory to which a lab's logs are copied when its suite fails.
 	EnvLogs = "LATCH_LAB_LOGS"
 )
 
@@ -118,7 +118,8 @@ func (l *Lab) bringUp(ready io.Reader) (err error) {
 	if _, err := bufio.NewReader(ready).ReadString('\n'); err != nil {
 		return fmt.Errorf("wait for the keeper: %w", err)
 	}
-	if l.keeper, err = rpc.Dial("unix", l.dir.socket()); err != nil {
+	l.keeper, err = rpc.Dial("unix", l.dir.socket())
+	if err != nil {
 		return err
 	}
 	if err := gatherPrograms(l.dir); err != nil {
@@ -140,7 +141,7 @@ func (l *Lab) bringUp(ready io.Reader) (err error) {
 	})
 }
 
-// Open returns a handle on the lab whose folder is dir.
+// Open returns a handle on the lab whose directory is dir.
 func Open(dir string) (*Lab, error) {
 	keeper, err := rpc.Dial("unix", labDir(dir).socket())
 	if err != nil {
@@ -160,7 +161,7 @@ func (l *Lab) Close() error {
 	return l.stop()
 }
 
-// Dir returns the lab's folder. It holds the logs of its daemons.
+// Dir returns the lab's directory. It holds the logs of its daemons.
 func (l *Lab) Dir() string { return string(l.dir) }
 
 // Kubeconfig returns the path of an administrator's kubeconfig, which works
@@ -201,7 +202,7 @@ func inNetns(path string, f func() error) error {
 	return ns.WithNetNSPath(path, func(ns.NetNS) error { return f() })
 }
 
-// SaveLogs copies the logs of the lab's daemons and pods to a new folder below
+// SaveLogs copies the logs of the lab's daemons and pods to a new directory below
 // LATCH_LAB_LOGS, if that is set.
 func (l *Lab) SaveLogs() error {
 	parent := os.Getenv(EnvLogs)

@@ -17,7 +17,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// roleOwner makes this program own a lab, print its folder and wait to be killed.
+// roleOwner makes this program own a lab, print its directory and wait to be killed.
 const roleOwner = "latch-lab-owner"
 
 func TestMain(m *testing.M) {

@@ -21,7 +21,7 @@ var kubeletSysctls = map[string]string{
 }
 
 // mountNode turns a copy of the machine's mounts into a node's: the machine's
-// files are read-only, what a node keeps over a reboot is in its disk folder,
+// files are read-only, what a node keeps over a reboot is in its disk directory,
 // and /run and /sys/fs/bpf start empty.
 func mountNode(lab labDir, disk string, cgroups []hierarchy) error {
 	// Nothing that follows may run unless this has cut the copy off from the machine.

@@ -26,8 +26,8 @@ func formatDisk(lab labDir, node nodeSpec, caFile string) error {
 	disk := lab.disk(node.Name)
 	var files unix.Rlimit
 	errs := []error{unix.Getrlimit(unix.RLIMIT_NOFILE, &files)}
-	for _, folder := range []string{"var/lib", "var/log", "var/tmp", "opt/cni/bin", "cni/net.d", "etc-upper", "etc-work"} {
-		errs = append(errs, os.MkdirAll(filepath.Join(disk, folder), 0o755))
+	for _, subdir := range []string{"var/lib", "var/log", "var/tmp", "opt/cni/bin", "cni/net.d", "etc-upper", "etc-work"} {
+		errs = append(errs, os.MkdirAll(filepath.Join(disk, subdir), 0o755))
 	}
 	errs = append(errs, os.Symlink("/run", filepath.Join(disk, "var/run")))
 	for _, plugin := range cniPlugins {

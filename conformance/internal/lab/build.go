@@ -67,7 +67,7 @@ func built(pkgs ...string) (string, error) {
 	return file, once.(func() error)()
 }
 
-// build links into a folder that lasts, where Go leaves an unchanged program
+// build links into a directory that lasts, where Go leaves an unchanged program
 // alone, and takes a copy that no other process's build can replace.
 func build(pkgs []string) error {
 	root, err := ModuleRoot()
@@ -113,7 +113,7 @@ func writeProgram(file string, program []byte) error {
 	return replaceFile(file, program, 0o755)
 }
 
-// ModuleRoot returns the top folder of the checkout that holds the working folder.
+// ModuleRoot returns the top directory of the checkout that holds the working directory.
 func ModuleRoot() (string, error) {
 	dir, err := os.Getwd()
 	if err != nil {

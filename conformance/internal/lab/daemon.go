@@ -143,7 +143,7 @@ type Endpoint struct {
 	Adopted, IngressIsolated, EgressIsolated bool
 }
 
-// Endpoints returns the sandboxes that the daemon guards.
+// Endpoints returns the sandboxes on which the daemon enforces policy.
 func (n *Node) Endpoints() []Endpoint {
 	n.lab.t.Helper()
 	return ctlJSON[struct{ Endpoints []Endpoint }](n, "endpoints").Endpoints

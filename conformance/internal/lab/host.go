@@ -76,7 +76,7 @@ func (l *Lab) newHost(name, dir string) (*Host, error) {
 	file.Close()
 	h := &Host{Name: name, NetNS: file.Name(), servers: map[Port]*Server{}}
 	l.t.Cleanup(h.Destroy)
-	err = visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
+	err = onMovedThread(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
 		if err := unix.Mount("/proc/thread-self/ns/net", h.NetNS, "", unix.MS_BIND, ""); err != nil {
 			return err
 		}
@@ -126,7 +126,7 @@ func (h *Host) Addr(f Family) netip.Addr {
 // Do calls f inside the host. Sockets that f opens and programs that it starts
 // stay there; goroutines that it starts are outside.
 func (h *Host) Do(f func() error) error {
-	return visit(func() error {
+	return onMovedThread(func() error {
 		ns, err := netns.GetFromPath(h.NetNS)
 		if err != nil {
 			return fmt.Errorf("enter %s: %w", h.Name, err)
@@ -136,8 +136,8 @@ func (h *Host) Do(f func() error) error {
 	}, f)
 }
 
-// visit calls f on a thread that move has taken to another network namespace.
-func visit(move, f func() error) error {
+// onMovedThread calls f on a thread that move has taken to another network namespace.
+func onMovedThread(move, f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	home, err := netns.Get()

@@ -17,7 +17,7 @@
 //
 // The environment can change three things:
 //
-//	LATCH_BIN_DIR       a folder of prebuilt programs, used in place of building
+//	LATCH_BIN_DIR       a directory of prebuilt programs, used in place of building
 //	LATCH_DAEMON_FLAGS  more flags for every latchd
 //	LATCH_SLOW          a factor for every wait, on slow machines
 package lab
@@ -43,7 +43,7 @@ type T interface {
 
 // Lab is one network of hosts. It is taken down when its T ends.
 type Lab struct {
-	// Dir is a scratch folder that goes with the lab.
+	// Dir is a scratch directory that goes with the lab.
 	Dir string
 	// Router joins the nodes and the outside hosts.
 	Router *Host
@@ -53,7 +53,7 @@ type Lab struct {
 	mu        sync.Mutex
 	nodes     []*Node
 	uplinks   int
-	manifests map[string]string // what every node's folder holds
+	manifests map[string]string // what every node's directory holds
 }
 
 // New makes a lab that holds only its router.

@@ -56,8 +56,8 @@ func TestProbesTellOutcomesApart(t *testing.T) {
 	lab.Expect(t, lab.Refuse(pod, far, lab.TCP(81), lab.UDP(81)))
 
 	held := lab.Hold(t, far, pod, lab.IPv6, lab.TCP(80))
-	if visits := lab.Serve(t, pod, lab.TCP(80)).Visits(); len(visits) != 1 || visits[0].Addr() != far.Addr(lab.IPv6) {
-		t.Errorf("visits = %v, want one from %s", visits, far.Addr(lab.IPv6))
+	if sources := lab.Serve(t, pod, lab.TCP(80)).Sources(); len(sources) != 1 || sources[0].Addr() != far.Addr(lab.IPv6) {
+		t.Errorf("sources = %v, want one from %s", sources, far.Addr(lab.IPv6))
 	}
 
 	blackhole(t, l.Router, far.Addrs)

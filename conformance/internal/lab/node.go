@@ -38,7 +38,7 @@ type NodeConfig struct {
 type Node struct {
 	*Host
 	PodCIDRs []netip.Prefix
-	// Dir holds the folders below. BPFDir is the root of a bpffs.
+	// Dir holds the directories below. BPFDir is the root of a bpffs.
 	Dir, RunDir, BPFDir, ManifestDir, NetNSDir string
 
 	// Chain and CNIVersion make the conflist. They may be changed between calls.

@@ -112,7 +112,8 @@ func (p Probe) echo() (retransmits int, err error) {
 		return 0, conn.Echo(p.Wait)
 	}
 	// Counted before any data: on a busy machine TCP repeats data that was only slow.
-	if retransmits, err = conn.Retransmits(); err != nil || p.handshakeOnly {
+	retransmits, err = conn.Retransmits()
+	if err != nil || p.handshakeOnly {
 		return retransmits, err
 	}
 	if err := conn.Echo(must.Patience()); err != nil {

@@ -49,7 +49,7 @@ type Server struct {
 
 	mu      sync.Mutex
 	sockets []io.Closer
-	visits  []netip.AddrPort
+	sources []netip.AddrPort
 }
 
 // Serve returns the host's server on a port, which it starts if there is none.
@@ -76,12 +76,12 @@ func (h *Host) Listen(port Port) (*Server, error) {
 	return s, nil
 }
 
-// Visits returns the source of each connection, datagram or INIT so far. A
-// visit is recorded before it is echoed.
-func (s *Server) Visits() []netip.AddrPort {
+// Sources returns the source of each connection, datagram or INIT so far. Each
+// is recorded before it is echoed.
+func (s *Server) Sources() []netip.AddrPort {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Clone(s.visits)
+	return slices.Clone(s.sources)
 }
 
 // Close ends the server and its connections.
@@ -103,7 +103,7 @@ func (s *Server) Close() error {
 func (s *Server) record(from netip.AddrPort) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.visits = append(s.visits, netip.AddrPortFrom(from.Addr().Unmap(), from.Port()))
+	s.sources = append(s.sources, netip.AddrPortFrom(from.Addr().Unmap(), from.Port()))
 }
 
 func (s *Server) own(socket io.Closer) {

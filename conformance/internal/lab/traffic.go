@@ -78,19 +78,19 @@ func (tr *Traffic) Forbid(t T, from, to Peer, port Port) {
 	server := Serve(t, to, port)
 	probes, err := Deny(from, to, port).prepare()
 	must.NoError(t, err)
-	seen := len(server.Visits())
+	seen := len(server.Sources())
 	Repeat(tr, probes, Pause(), func(p Probe) error {
 		p.Wait, p.SourcePort = time.Nanosecond, forbiddenSource
 		if r := p.Run(); r.Outcome != Dropped {
 			return fmt.Errorf("a forbidden datagram %s was %s: %w", p, r.Outcome, r.Err)
 		}
-		visits := server.Visits()
-		for _, visit := range visits[seen:] {
-			if slices.Contains(from.host().Addrs, visit.Addr()) {
+		sources := server.Sources()
+		for _, source := range sources[seen:] {
+			if slices.Contains(from.host().Addrs, source.Addr()) {
 				return fmt.Errorf("a forbidden datagram from %s reached %s", from.host().Name, to.host().Name)
 			}
 		}
-		seen = len(visits)
+		seen = len(sources)
 		return nil
 	})
 }

@@ -64,7 +64,8 @@ func (l Lookup) Run() (LookupResult, error) {
 			Header:    dnsmessage.Header{ID: uint16(kind), RecursionDesired: true},
 			Questions: []dnsmessage.Question{{Name: name, Type: kind, Class: dnsmessage.ClassINET}},
 		}
-		if unanswered[query.ID], err = query.Pack(); err != nil {
+		unanswered[query.ID], err = query.Pack()
+		if err != nil {
 			return LookupResult{}, err
 		}
 	}

@@ -50,7 +50,8 @@ func dialStream(protocol int, to netip.AddrPort, timeout time.Duration) (int, er
 	if err != nil {
 		return -1, err
 	}
-	if err = unix.Connect(fd, address); errors.Is(err, unix.EINPROGRESS) {
+	err = unix.Connect(fd, address)
+	if errors.Is(err, unix.EINPROGRESS) {
 		err = awaitConnection(fd, time.Now().Add(timeout))
 	}
 	if err != nil {
