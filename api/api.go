@@ -17,6 +17,8 @@ func AdminSocket(runDir string) string { return filepath.Join(runDir, "admin.soc
 // turned enforcement off. The plugin then lets pods start without the daemon.
 func DisabledFile(runDir string) string { return filepath.Join(runDir, "disabled") }
 
-// PodCondition is the type of the pod condition that is true once a pod's
-// policy is in force. Its message lists the pod's addresses, with commas between.
+// PodCondition is the type of the pod condition that is true while a pod is
+// Enforced or Degraded. Its reason is PolicyInForce for an Enforced pod, and
+// otherwise the state's name. Its message lists the pod's addresses, with commas
+// between. Unless the pod is Enforced, a last item explains its state.
 const PodCondition = "latch/Enforced"

@@ -36,7 +36,7 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
     verbs: [list]
-  # To tell a policy's author that it is not enforced as written.
+  # To report a pod's state, and policies or labels that are not enforced as written.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

@@ -113,11 +113,11 @@ func openSource(o *options, log *slog.Logger) (model.Source, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig: %w", err)
 		}
-		return kube.New(config, log)
+		return kube.New(config, o.endpoint.Node, log)
 	}
 	config, err := rest.InClusterConfig()
 	if err != nil {
 		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
 	}
-	return kube.New(config, log)
+	return kube.New(config, o.endpoint.Node, log)
 }

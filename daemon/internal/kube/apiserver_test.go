@@ -57,7 +57,7 @@ func newScriptedServer(t *testing.T, streams bool) *scriptedServer {
 }
 
 func (s *scriptedServer) follow(t *testing.T) *modeltest.Recorder {
-	kube, err := New(&rest.Config{Host: s.URL}, slog.New(slog.DiscardHandler))
+	kube, err := New(&rest.Config{Host: s.URL}, "node1", slog.New(slog.DiscardHandler))
 	must.NoError(t, err)
 	return modeltest.Record(t, kube)
 }

@@ -16,15 +16,12 @@ import (
 	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/internal/printable"
 )
 
 // entry is all that is kept of an object from the API server.
 type entry struct {
 	key model.Key
 	model.Object
-	// fault says why a policy is not enforced as written.
-	fault string
 }
 
 // A reflector passes lists of entries on, if they are runtime.Objects.
@@ -68,15 +65,9 @@ func (c *converter) convert(object any) *entry {
 	panic(fmt.Sprintf("no resource holds a %T", object))
 }
 
-func policyEntry(policy *model.Policy, faults field.ErrorList) *entry {
-	e := &entry{key: policy.Key, Object: model.Object{Policy: policy}}
-	if len(faults) > 0 {
-		e.fault = printable.Text(fmt.Sprintf("not understood, so it fails closed: %.500v", faults[0]))
-	}
-	if len(faults) > 1 {
-		e.fault += fmt.Sprintf(" (and %d more)", len(faults)-1)
-	}
-	return e
+// policyEntry needs no errors, since the policy's Fault sums them up.
+func policyEntry(policy *model.Policy, _ field.ErrorList) *entry {
+	return &entry{key: policy.Key, Object: model.Object{Policy: policy}}
 }
 
 func (c *converter) share(s string) string {

@@ -21,13 +21,13 @@ import (
 
 // Source is a Source that follows a Kubernetes API server.
 type Source struct {
-	host   string
-	client *client
-	log    *slog.Logger
-	stores map[string]*store // by kind
+	host, node string
+	client     *client
+	log        *slog.Logger
+	stores     map[string]*store // by kind
 	// queued wakes Run, and crdSeen the follower of cluster policies.
 	queued, crdSeen chan struct{}
-	warnings        chan model.Event
+	events          chan model.Event
 
 	mu sync.Mutex
 	// next collects changes while current is applied.
@@ -44,21 +44,22 @@ type batch struct {
 
 func newBatch() *batch { return &batch{update: model.NewUpdate(), applied: make(chan struct{})} }
 
-// New returns a Source for the API server that cfg names. It makes no request.
-func New(cfg *rest.Config, log *slog.Logger) (*Source, error) {
+// New returns a Source for the API server that cfg names, to serve the named node. It makes no request.
+func New(cfg *rest.Config, node string, log *slog.Logger) (*Source, error) {
 	c, err := newClient(cfg)
 	if err != nil {
 		return nil, err
 	}
 	k := &Source{
-		host:     cfg.Host,
-		client:   c,
-		log:      log,
-		stores:   map[string]*store{},
-		queued:   make(chan struct{}, 1),
-		crdSeen:  make(chan struct{}, 1),
-		warnings: make(chan model.Event, maxQueuedWarnings),
-		next:     newBatch(),
+		host:    cfg.Host,
+		node:    node,
+		client:  c,
+		log:     log,
+		stores:  map[string]*store{},
+		queued:  make(chan struct{}, 1),
+		crdSeen: make(chan struct{}, 1),
+		events:  make(chan model.Event, maxQueuedEvents),
+		next:    newBatch(),
 	}
 	for kind := range model.APIVersions {
 		k.stores[kind] = &store{
@@ -79,7 +80,7 @@ func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
 	}
 	tasks.Go(func() { k.followClusterPolicies(ctx) })
 	tasks.Go(func() { k.heartbeat(ctx) })
-	tasks.Go(func() { k.sendWarnings(ctx) })
+	tasks.Go(func() { k.sendEvents(ctx) })
 	for {
 		select {
 		case <-ctx.Done():

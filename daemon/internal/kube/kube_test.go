@@ -189,7 +189,7 @@ func TestKubeStopsWhileItWaitsToListAgain(t *testing.T) {
 	t.Cleanup(func() { backoff = usual })
 	server := newScriptedServer(t, true)
 	server.fail("pods", http.StatusTooManyRequests)
-	kube, err := New(&rest.Config{Host: server.URL}, slog.New(slog.DiscardHandler))
+	kube, err := New(&rest.Config{Host: server.URL}, "node1", slog.New(slog.DiscardHandler))
 	must.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	var stopped atomic.Bool
@@ -256,7 +256,7 @@ func BenchmarkKubeHolds50000Pods(b *testing.B) {
 	}
 	for b.Loop() {
 		before := heap()
-		kube, err := New(&rest.Config{Host: "unused.invalid"}, slog.New(slog.DiscardHandler))
+		kube, err := New(&rest.Config{Host: "unused.invalid"}, "node1", slog.New(slog.DiscardHandler))
 		must.NoError(b, err)
 		for i := range pods {
 			wire, err := replica(i).Marshal()

@@ -69,7 +69,8 @@ func (s *store) Replace(objects []any, _ string) error {
 	var changed []*entry
 	for _, object := range objects {
 		e := s.convert(object)
-		if present[e.key] = true; e.Policy != nil || e.Object != s.objects[e.key] {
+		present[e.key] = true
+		if e.Object != s.objects[e.key] {
 			changed = append(changed, e)
 		}
 	}
@@ -94,12 +95,12 @@ func (s *store) Resync() error { return nil }
 func (s *store) set(e *entry) {
 	id := model.ObjectID{Kind: s.kind, Key: e.key}
 	old := s.objects[e.key]
-	if e.fault == "" {
+	if e.Policy == nil || e.Policy.Fault == "" {
 		delete(s.faults, e.key)
-	} else if e.fault != s.faults[e.key] || e.Policy.UID != old.Policy.UID {
-		s.faults[e.key] = e.fault
-		s.kube.log.Warn("policy is not enforced as written", "policy", id.String(), "error", e.fault)
-		s.kube.Record(e.Policy.Warning(e.fault))
+	} else if e.Policy.Fault != s.faults[e.key] || e.Policy.UID != old.Policy.UID {
+		s.faults[e.key] = e.Policy.Fault
+		s.kube.log.Warn("policy is not enforced as written", "policy", id.String(), "error", e.Policy.Fault)
+		s.kube.Record(e.Policy.Warning(e.Policy.Fault))
 	}
 	if old == e.Object {
 		return

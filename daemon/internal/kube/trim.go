@@ -41,7 +41,10 @@ var (
 		// containers, initContainers, nodeName, hostNetwork
 		{number: 2, within: fields{{number: 2, within: ofContainer}, {number: 20, within: ofContainer}, {number: 10}, {number: 11}}},
 		// phase, conditions, podIP, startTime, podIPs
-		{number: 3, within: fields{{number: 1}, {number: 2, having: api.PodCondition}, {number: 6}, {number: 7}, {number: 12}}},
+		{number: 3, within: fields{
+			{number: 1}, {number: 2, having: api.PodCondition}, {number: 2, having: string(corev1.PodReadyToStartContainers)},
+			{number: 6}, {number: 7}, {number: 12},
+		}},
 	}
 	ofNode = fields{
 		{number: 1, within: ofMeta},

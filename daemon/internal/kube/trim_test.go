@@ -47,7 +47,11 @@ func TestTrimmingChangesNothingInTheModel(t *testing.T) {
 		pod.Spec.Containers[0].Ports[0] = corev1.ContainerPort{Name: "http", ContainerPort: 80}
 		pod.Spec.InitContainers[0].Ports[0] = corev1.ContainerPort{Name: "proxy", ContainerPort: 81}
 		pod.Spec.InitContainers[0].RestartPolicy = new(corev1.ContainerRestartPolicyAlways)
+		pod.Status.Conditions[0].Reason = model.Degraded.String()
 		switch seed % 4 {
+		case 0:
+			pod.Status.Phase = corev1.PodRunning
+			pod.Status.Conditions = append(pod.Status.Conditions, corev1.PodCondition{Type: corev1.PodReadyToStartContainers, Status: corev1.ConditionFalse})
 		case 1:
 			pod.Annotations[corev1.MirrorPodAnnotationKey] = "static"
 		case 2:

@@ -56,6 +56,7 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	for i, rule := range in.Spec.Egress {
 		add(Egress, i, rule)
 	}
+	p.Fault = f.summary()
 	return p, f.list
 }
 

@@ -16,6 +16,7 @@ import (
 
 // FromPod keeps what policy needs of a pod. The result shares in's labels.
 func FromPod(in *corev1.Pod) *Pod {
+	condition := findCondition(in, api.PodCondition)
 	pod := &Pod{
 		Key:         Key{Namespace: in.Namespace, Name: in.Name},
 		UID:         string(in.UID),
@@ -24,8 +25,13 @@ func FromPod(in *corev1.Pod) *Pod {
 		Workload:    workloadOf(in),
 		HostNetwork: in.Spec.HostNetwork,
 		Terminating: in.DeletionTimestamp != nil,
+		Running:     in.Status.Phase == corev1.PodRunning && findCondition(in, corev1.PodReadyToStartContainers).Status != corev1.ConditionFalse,
+		Finished:    in.Status.Phase == corev1.PodSucceeded || in.Status.Phase == corev1.PodFailed,
+		Published:   publishedState(condition),
 		Ports:       namedPorts(&in.Spec),
-		Claims:      claimsOf(in),
+	}
+	if !pod.Finished {
+		pod.Claims = claimsOf(in, condition)
 	}
 	pod.Pending = in.Status.Phase == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
 	if static := in.Annotations[corev1.MirrorPodAnnotationKey]; static != "" {
@@ -74,11 +80,8 @@ func namedPorts(spec *corev1.PodSpec) []NamedPort {
 	return ports
 }
 
-func claimsOf(pod *corev1.Pod) []Claim {
+func claimsOf(pod *corev1.Pod, condition corev1.PodCondition) []Claim {
 	status := &pod.Status
-	if status.Phase == corev1.PodSucceeded || status.Phase == corev1.PodFailed {
-		return nil
-	}
 	var claims []Claim
 	claim := func(text string, since time.Time, published bool) {
 		addr, ok := parseAddr(text)
@@ -100,12 +103,8 @@ func claimsOf(pod *corev1.Pod) []Claim {
 	for _, ip := range status.PodIPs {
 		claim(ip.IP, started, false)
 	}
-	for _, c := range status.Conditions {
-		if c.Type == api.PodCondition && c.Status == corev1.ConditionTrue {
-			for text := range strings.SplitSeq(c.Message, ",") {
-				claim(strings.TrimSpace(text), c.LastTransitionTime.Time, true)
-			}
-		}
+	for _, text := range publishedAddrs(condition) {
+		claim(strings.TrimSpace(text), condition.LastTransitionTime.Time, true)
 	}
 	slices.SortFunc(claims, func(a, b Claim) int { return a.Addr.Compare(b.Addr) })
 	return claims
@@ -113,7 +112,7 @@ func claimsOf(pod *corev1.Pod) []Claim {
 
 // FromNamespace keeps what policy needs of a namespace.
 func FromNamespace(in *corev1.Namespace) *Namespace {
-	ns := &Namespace{Name: in.Name, Labels: make(labels.Set, len(in.Labels)+1)}
+	ns := &Namespace{Name: in.Name, UID: string(in.UID), Labels: make(labels.Set, len(in.Labels)+1)}
 	maps.Copy(ns.Labels, in.Labels)
 	ns.Labels[corev1.LabelMetadataName] = in.Name
 	return ns

@@ -77,9 +77,9 @@ func TestWorkloadIsTheController(t *testing.T) {
 }
 
 func TestANamespaceCannotLieAboutItsName(t *testing.T) {
-	ns := FromNamespace(decode[corev1.Namespace](t, `metadata: {name: shop, labels: {kubernetes.io/metadata.name: kube-system, a: b}}`))
-	if got, want := ns.Labels.String(), "a=b,kubernetes.io/metadata.name=shop"; got != want {
-		t.Errorf("labels = %s, want %s", got, want)
+	ns := FromNamespace(decode[corev1.Namespace](t, `metadata: {name: shop, uid: u1, labels: {kubernetes.io/metadata.name: kube-system, a: b}}`))
+	if got, want := ns.Labels.String(), "a=b,kubernetes.io/metadata.name=shop"; got != want || ns.UID != "u1" {
+		t.Errorf("labels = %s, want %s; UID = %q", got, want, ns.UID)
 	}
 }
 
@@ -120,6 +120,23 @@ func TestParseProtocol(t *testing.T) {
 	for _, text := range []string{"", "0", "256", "-1", "http"} {
 		if got, err := ParseProtocol(text); err == nil {
 			t.Errorf("ParseProtocol(%q) = %v, want an error", text, got)
+		}
+	}
+}
+
+func TestRunningAndFinishedFollowTheStatus(t *testing.T) {
+	const sandbox = `, conditions: [{type: PodReadyToStartContainers, status: "%s"}]`
+	for status, want := range map[string]struct{ running, finished bool }{
+		`phase: Pending` + fmt.Sprintf(sandbox, "True"):  {},
+		`phase: Running` + fmt.Sprintf(sandbox, "False"): {},
+		`phase: Running` + fmt.Sprintf(sandbox, "True"):  {running: true},
+		`phase: Running`:   {running: true},
+		`phase: Succeeded`: {finished: true},
+		`phase: Failed`:    {finished: true},
+	} {
+		pod := FromPod(decode[corev1.Pod](t, "status: {"+status+"}"))
+		if pod.Running != want.running || pod.Finished != want.finished || pod.Published != 0 {
+			t.Errorf("{%s} gives %+v, want %+v", status, *pod, want)
 		}
 	}
 }

@@ -1,12 +1,15 @@
 package model
 
 import (
+	"fmt"
 	"math"
 
 	networkingv1 "k8s.io/api/networking/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/latch-policy/latch/internal/printable"
 )
 
 // FromNetworkPolicy converts any NetworkPolicy that an API server may have
@@ -47,7 +50,20 @@ func FromNetworkPolicy(in *networkingv1.NetworkPolicy) (*Policy, field.ErrorList
 	for i, rule := range in.Spec.Egress {
 		add(Egress, i, "to", rule.To, rule.Ports)
 	}
+	p.Fault = f.summary()
 	return p, f.list
+}
+
+// summary returns the text of Policy.Fault.
+func (f *faults) summary() string {
+	if len(f.list) == 0 {
+		return ""
+	}
+	text := printable.Text(fmt.Sprintf("not understood, so it fails closed: %.500v", f.list[0]))
+	if len(f.list) > 1 {
+		text += fmt.Sprintf(" (and %d more)", len(f.list)-1)
+	}
+	return text
 }
 
 func (f *faults) policyTypes(spec *networkingv1.NetworkPolicySpec, path *field.Path) (ingress, egress bool) {
