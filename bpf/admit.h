@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// Packets that no flow vouches for: judging them, and opening their flows.
+// Packets that belong to no flow: evaluating them, and opening their flows.
 #pragma once
 
 #include "flows.h"
@@ -13,105 +13,105 @@ static __always_inline enum stage first_stage(__u8 protocol)
 	return brief ? STAGE_DATAGRAM : STAGE_OTHER;
 }
 
-static __always_inline bool same_question(const struct question *a, const struct question *b)
+static __always_inline bool same_query(const struct query *a, const struct query *b)
 {
 	return a->direction == b->direction && a->port == b->port && a->relation == b->relation &&
 	       same_addr(&a->peer, &b->peer);
 }
 
-static __noinline int open_flow(const struct visit *v, const struct question *q, const struct ruling *r)
+static __noinline int open_flow(const struct packet_ctx *c, const struct query *q, const struct result *r)
 {
 	struct flow flow = {
 		.epoch = r->epoch,
-		.opened = v->now,
-		.seen = v->now,
-		.owner = v->owner,
+		.opened = c->now,
+		.seen = c->now,
+		.owner = c->owner,
 		.peer_owner = r->peer_owner,
-		.question = *q,
+		.query = *q,
 		.stage = first_stage(q->protocol),
 	};
 	if (!has_handshake(q->protocol) && q->direction == EGRESS)
 		flow.sent[EGRESS] = SENT_ACK;
 	else if (!has_handshake(q->protocol))
 		flow.sent[INGRESS] = SENT_ACK;
-	put_waiting(v, &flow);
+	put_unanswered(c, &flow);
 	return 0;
 }
 
-// admit judges a packet that no flow vouches for, and opens a flow if it is
-// of a kind that may. Any other packet could be a reply as well as a request,
-// so it passes on its own merits and earns nothing for the other direction.
-static __noinline bool admit(const struct visit *v, const struct question *q)
+// admit evaluates a packet that belongs to no flow, and opens a flow if the packet
+// is of a kind that may. Any other packet could be a reply as well as a request, so it
+// passes only if policy allows it, and allows nothing in the other direction.
+static __noinline bool admit(const struct packet_ctx *c, const struct query *q)
 {
 	struct found old = {};
-	bool syn = v->packet.flags == SYN;
+	bool syn = c->packet.flags == SYN;
 	if (syn) {
 		// An answered flow on the same ports stays until the SYN is accepted.
-		find_opening(v, &old);
+		find_opening(c, &old);
 		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && !old.flow->cut &&
-		    old.flow->epoch == READ_ONCE(v->state->epoch) && same_question(&old.flow->question, q)) {
-			old.flow->seen = v->now;
+		    old.flow->epoch == READ_ONCE(c->state->epoch) && same_query(&old.flow->query, q)) {
+			old.flow->seen = c->now;
 			return true;
 		}
 	}
 
-	struct ruling r;
-	bool allowed = judge(v, q, false, &r);
-	if (!allowed && !lenient(v)) {
-		report(v, OUTCOME_DENIED, q, &r);
+	struct result r;
+	bool allowed = evaluate(c, q, false, &r);
+	if (!allowed && !permissive(c)) {
+		report(c, OUTCOME_DENIED, q, &r);
 		return false;
 	}
-	if (!v->packet.opens)
+	if (!c->packet.opens)
 		return true;
 	if (allowed)
-		report(v, OUTCOME_ALLOWED, q, &r);
-	if (lenient(v))
+		report(c, OUTCOME_ALLOWED, q, &r);
+	if (permissive(c))
 		r.epoch = 0;
 
 	if (!syn)
-		find(v, &old);
+		find(c, &old);
 	if (syn || !old.flow) {
 		if (old.flow)
-			forget(v, &old);
-		open_flow(v, q, &r);
-	} else if (old.flow->question.direction == EGRESS && q->direction == EGRESS) {
+			delete_flow(c, &old);
+		open_flow(c, q, &r);
+	} else if (old.flow->query.direction == EGRESS && q->direction == EGRESS) {
 		// kube-proxy has chosen another backend.
-		old.flow->question = *q;
+		old.flow->query = *q;
 		old.flow->peer_owner = r.peer_owner;
 		old.flow->cut = false;
 		old.flow->epoch = r.epoch;
-		old.flow->seen = v->now;
+		old.flow->seen = c->now;
 	}
 	return true;
 }
 
 // Without its first, a fragment passes only where a protocol without ports would.
-static __noinline bool admit_orphan(const struct visit *v, const struct question *asked)
+static __noinline bool admit_orphan(const struct packet_ctx *c, const struct query *original)
 {
-	struct question q = *asked;
-	struct ruling r;
+	struct query q = *original;
+	struct result r;
 	q.protocol = q.port = 0;
-	if (judge(v, &q, false, &r) || lenient(v))
+	if (evaluate(c, &q, false, &r) || permissive(c))
 		return true;
-	report(v, OUTCOME_ORPHAN_FRAGMENT, asked, &r);
+	report(c, OUTCOME_ORPHAN_FRAGMENT, original, &r);
 	return false;
 }
 
-static __always_inline bool admit_packet(const struct visit *v, const struct question *q)
+static __always_inline bool admit_packet(const struct packet_ctx *c, const struct query *q)
 {
-	return v->packet.kind == KIND_LATER_FRAGMENT ? admit_orphan(v, q) : admit(v, q);
+	return c->packet.kind == KIND_LATER_FRAGMENT ? admit_orphan(c, q) : admit(c, q);
 }
 
-// ask_egress asks about the destination that the packet has at this hook.
-static __always_inline void ask_egress(const struct visit *v, struct question *q)
+// egress_query builds the query for the destination that the packet has at this hook.
+static __always_inline void egress_query(const struct packet_ctx *c, struct query *q)
 {
-	struct local *local = bpf_map_lookup_elem(&locals, &v->packet.dst);
-	*q = (struct question){
-		.peer = v->packet.dst,
-		.port = policy_port(&v->packet),
-		.protocol = v->packet.protocol,
+	struct local *local = bpf_map_lookup_elem(&locals, &c->packet.dst);
+	*q = (struct query){
+		.peer = c->packet.dst,
+		.port = policy_port(&c->packet),
+		.protocol = c->packet.protocol,
 		.direction = EGRESS,
-		.relation = local && local->owner == v->owner ? RELATION_SELF : RELATION_PEER,
+		.relation = local && local->owner == c->owner ? RELATION_SELF : RELATION_PEER,
 	};
-	blur(*q);
+	hide_from_verifier(*q);
 }

@@ -6,7 +6,7 @@
 #include <linux/pkt_cls.h>
 
 #include "fragments.h"
-#include "store.h"
+#include "tables.h"
 
 #define DNS_PORT 53
 #define DNS_RELEASED_MARK 0x1a7c0000 // on answers that the daemon sends on
@@ -20,41 +20,41 @@ static __always_inline bool released(const struct __sk_buff *skb)
 }
 
 // Only a flow that the pod opened counts: the daemon's copy of any other packet
-// would be judged as the node's own.
-static __noinline bool answers_pod(const struct visit *v)
+// would be allowed as the node's own.
+static __noinline bool answers_pod(const struct packet_ctx *c)
 {
-	const struct packet *p = &v->packet;
+	const struct packet *p = &c->packet;
 	if (p->sport != DNS_PORT || p->flags == SYN || (p->protocol != IPPROTO_UDP && p->protocol != IPPROTO_TCP))
 		return false;
 	// The daemon finds the veth by the address.
 	struct local *local = bpf_map_lookup_elem(&locals, &p->dst);
-	if (!local || local->ifindex != v->ifindex)
+	if (!local || local->ifindex != c->ifindex)
 		return false;
-	struct flow *flow = seated(&v->key) ?: find_in(&answered, &v->key);
-	flow = flow ?: find_in(&pending, &v->key) ?: find_in(&overflow, &v->key);
-	return flow && flow->question.direction == EGRESS;
+	struct flow *flow = direct_lookup(&c->key) ?: find_in(&answered, &c->key);
+	flow = flow ?: find_in(&pending, &c->key) ?: find_in(&overflow, &c->key);
+	return flow && flow->query.direction == EGRESS;
 }
 
 // The daemon's device goes when it dies, and then the copy fails.
-static __noinline bool copied_to_daemon(struct __sk_buff *skb, const struct visit *v)
+static __noinline bool copied_to_daemon(struct __sk_buff *skb, const struct packet_ctx *c)
 {
-	__u32 tap = v->state->dns_ifindex;
-	if (!tap || older_than(v, v->state->dns_lease, DNS_CATCH_UP_SECONDS * v->state->hz))
+	__u32 tap = c->state->dns_ifindex;
+	if (!tap || older_than(c, c->state->dns_lease, DNS_CATCH_UP_SECONDS * c->state->hz))
 		return false;
-	struct usage *used = pod_usage(v);
+	struct usage *used = pod_usage(c);
 	return used && used->dns_answers++ < DNS_ANSWERS_PER_SECOND && !bpf_clone_redirect(skb, tap, 0);
 }
 
 // A later fragment goes to the daemon if its first did.
-static __noinline bool fragment_copied(struct __sk_buff *skb, const struct visit *v)
+static __noinline bool fragment_copied(struct __sk_buff *skb, const struct packet_ctx *c)
 {
 	struct flow_key key;
-	fragment_key(v, &key);
+	fragment_key(c, &key);
 	key.protocol = DNS_FRAGMENT;
-	if (v->packet.kind == KIND_LATER_FRAGMENT)
-		return bpf_map_lookup_elem(&fragments, &key) && copied_to_daemon(skb, v);
-	if (answers_pod(v) && copied_to_daemon(skb, v)) {
-		bpf_map_update_elem(&fragments, &key, &v->now, BPF_ANY);
+	if (c->packet.kind == KIND_LATER_FRAGMENT)
+		return bpf_map_lookup_elem(&fragments, &key) && copied_to_daemon(skb, c);
+	if (answers_pod(c) && copied_to_daemon(skb, c)) {
+		bpf_map_update_elem(&fragments, &key, &c->now, BPF_ANY);
 		return true;
 	}
 	bpf_map_delete_elem(&fragments, &key);
@@ -63,20 +63,20 @@ static __noinline bool fragment_copied(struct __sk_buff *skb, const struct visit
 
 // held_for_daemon reports whether the daemon has a copy of the packet and will
 // deliver it. A daemon that hangs loses its lease.
-static __noinline bool held_for_daemon(struct __sk_buff *skb, const struct visit *v)
+static __noinline bool held_for_daemon(struct __sk_buff *skb, const struct packet_ctx *c)
 {
 	if (released(skb))
 		return false;
-	bool copied = v->packet.fragment ? fragment_copied(skb, v) : answers_pod(v) && copied_to_daemon(skb, v);
-	return copied && !v->state->disabled && !older_than(v, v->state->dns_lease, 0);
+	bool copied = c->packet.fragment ? fragment_copied(skb, c) : answers_pod(c) && copied_to_daemon(skb, c);
+	return copied && !c->state->disabled && !older_than(c, c->state->dns_lease, 0);
 }
 
-// hand_to_pod returns the action for a packet that may enter its pod.
-static __always_inline int hand_to_pod(struct __sk_buff *skb, const struct visit *v)
+// deliver_to_pod returns the action for a packet that may enter its pod.
+static __always_inline int deliver_to_pod(struct __sk_buff *skb, const struct packet_ctx *c)
 {
 	// A redirect to nowhere frees the packet in silence. A drop is reported to the
 	// sender, which then gives up the other fragments or counts a segment as unsent.
-	if (v->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, v))
+	if (c->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, c))
 		return bpf_redirect(0, 0);
 	return TC_ACT_UNSPEC;
 }

@@ -2,7 +2,7 @@
 // Counters and events. Neither can hold a packet up or change its fate.
 #pragma once
 
-#include "visit.h"
+#include "context.h"
 
 static __always_inline void count(enum outcome outcome)
 {
@@ -13,15 +13,15 @@ static __always_inline void count(enum outcome outcome)
 
 // report counts an outcome and sends its event. Each pod has one budget for
 // drops and one for the rest, so that a flood hides little but itself.
-static __noinline int report(const struct visit *v, enum outcome outcome, const struct question *question,
-			     const struct ruling *ruling)
+static __noinline int report(const struct packet_ctx *c, enum outcome outcome, const struct query *query,
+			     const struct result *result)
 {
 	count(outcome);
-	struct usage *used = pod_usage(v);
+	struct usage *used = pod_usage(c);
 	struct event *event = NULL;
 	if (used) {
 		__u32 *spent = outcome == OUTCOME_ALLOWED ? &used->events[1] : &used->events[0];
-		if (*spent < v->state->event_rate) {
+		if (*spent < c->state->event_rate) {
 			++*spent;
 			event = bpf_ringbuf_reserve(&events, sizeof(*event), 0);
 		}
@@ -31,24 +31,24 @@ static __noinline int report(const struct visit *v, enum outcome outcome, const 
 		return 0;
 	}
 	event->time = bpf_ktime_get_ns();
-	event->ruling = *ruling;
-	event->question = *question;
-	event->key = v->key;
+	event->result = *result;
+	event->query = *query;
+	event->key = c->key;
 	event->outcome = outcome;
 	// The daemon polls: waking it would cost the packet more than all the rest.
 	bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
 	return 0;
 }
 
-// report_unjudged is for a drop that no rule decided.
-static __noinline int report_unjudged(const struct visit *v, enum outcome outcome)
+// report_invalid is for a drop that no rule decided.
+static __noinline int report_invalid(const struct packet_ctx *c, enum outcome outcome)
 {
-	struct question question = {
-		.peer = v->key.remote,
-		.port = policy_port(&v->packet),
-		.protocol = v->packet.protocol,
-		.direction = v->way,
+	struct query query = {
+		.peer = c->key.remote,
+		.port = policy_port(&c->packet),
+		.protocol = c->packet.protocol,
+		.direction = c->dir,
 	};
-	struct ruling ruling = {.enforced = NO_DECISION, .audited = NO_DECISION};
-	return report(v, outcome, &question, &ruling);
+	struct result result = {.enforced = NO_DECISION, .audited = NO_DECISION};
+	return report(c, outcome, &query, &result);
 }

@@ -1,34 +1,35 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// An open flow's life: answered, judged again, closed.
+// Connection tracking: a flow's stages, and its evaluation after a policy change.
 #pragma once
 
 #include "policy.h"
-#include "store.h"
+#include "tables.h"
 
-// How far from the pod's last acknowledgement a FIN or RST is believed.
+// A FIN or RST from outside counts only this close to the pod's last acknowledgement.
 #define SEQUENCE_WINDOW (1 << 20)
 
-// review judges a flow again if anything has changed since it last was. It
-// may cut the flow, mend a cut one, or end one whose peer's address has moved on.
-static __noinline int review(const struct visit *v, struct found *found)
+// reevaluate evaluates a flow again if the epoch has changed since it last was. It may cut
+// the flow, restore a cut one, or delete one whose peer's address has a new owner.
+static __noinline int reevaluate(const struct packet_ctx *c, struct found *found)
 {
 	struct flow *flow = found->flow;
-	if (!flow || flow->epoch == READ_ONCE(v->state->epoch) || lenient(v))
+	if (!flow || flow->epoch == READ_ONCE(c->state->epoch) || permissive(c))
 		return 0;
-	struct question q = flow->question;
-	struct ruling r;
-	bool allowed = judge(v, &q, true, &r);
-	if (found->home == SEATED && !seated(&v->key)) {
+	struct query q = flow->query;
+	struct result r;
+	bool allowed = evaluate(c, &q, true, &r);
+	if (found->table == IN_DIRECT && !direct_lookup(&c->key)) {
 		found->flow = NULL;
 		return 0;
 	}
 	if (r.peer_owner && flow->peer_owner && r.peer_owner != flow->peer_owner) {
 		if (!allowed || q.direction == EGRESS || !has_handshake(q.protocol)) {
-			forget(v, found);
+			delete_flow(c, found);
 			return 0;
 		}
-		// The new owner may have connected before we heard of it. It has to say so itself.
-		if (v->way == EGRESS) {
+		// The new owner may have opened this connection before the node learned of it.
+		// Only a packet from it proves that.
+		if (c->dir == EGRESS) {
 			found->flow = NULL;
 			return 0;
 		}
@@ -36,8 +37,8 @@ static __noinline int review(const struct visit *v, struct found *found)
 	if (r.peer_owner)
 		flow->peer_owner = r.peer_owner;
 	if (!allowed && !flow->cut) {
-		report(v, OUTCOME_CUT, &q, &r);
-		flow->seen = v->now;
+		report(c, OUTCOME_CUT, &q, &r);
+		flow->seen = c->now;
 	}
 	flow->cut = !allowed;
 	// Other CPUs trust cut once they see the epoch.
@@ -46,39 +47,39 @@ static __noinline int review(const struct visit *v, struct found *found)
 	return 0;
 }
 
-static __always_inline bool is_cut(const struct visit *v, const struct flow *flow)
+static __always_inline bool is_cut(const struct packet_ctx *c, const struct flow *flow)
 {
-	return flow->cut && !lenient(v);
+	return flow->cut && !permissive(c);
 }
 
-// touch is all that an ordinary packet does to an answered flow.
-static __always_inline void touch(const struct visit *v, struct flow *flow, enum direction way)
+// touch updates an answered flow for a packet that does not change its stage.
+static __always_inline void touch(const struct packet_ctx *c, struct flow *flow, enum direction dir)
 {
-	if (flow->seen != v->now) {
-		flow->seen = v->now;
-		// As in the kernel, an exchange that goes on is more than a query.
-		if (flow->stage == STAGE_DATAGRAM && v->packet.protocol == IPPROTO_UDP &&
-		    flow->sent[INGRESS] & flow->sent[EGRESS] && older_than(v, flow->opened, 2 * v->state->hz))
+	if (flow->seen != c->now) {
+		flow->seen = c->now;
+		// As in conntrack, UDP that is still in use after two seconds gets the longer timeout.
+		if (flow->stage == STAGE_DATAGRAM && c->packet.protocol == IPPROTO_UDP &&
+		    flow->sent[INGRESS] & flow->sent[EGRESS] && older_than(c, flow->opened, 2 * c->state->hz))
 			flow->stage = STAGE_STREAM;
 	}
-	if (way == EGRESS && v->packet.flags & ACK)
-		flow->acked = v->packet.ack;
+	if (dir == EGRESS && c->packet.flags & ACK)
+		flow->acked = c->packet.ack;
 }
 
-// The pod may end its own flows. A stranger who guesses the ports may not.
-static __always_inline bool believable(const struct visit *v, const struct flow *flow)
+// may_close keeps a sender that has only guessed the ports from ending a connection.
+static __always_inline bool may_close(const struct packet_ctx *c, const struct flow *flow)
 {
-	if (v->way == EGRESS || v->packet.protocol != IPPROTO_TCP || !(flow->sent[EGRESS] & SENT_ACK))
+	if (c->dir == EGRESS || c->packet.protocol != IPPROTO_TCP || !(flow->sent[EGRESS] & SENT_ACK))
 		return true;
-	return v->packet.seq - flow->acked + SEQUENCE_WINDOW < 2 * SEQUENCE_WINDOW;
+	return c->packet.seq - flow->acked + SEQUENCE_WINDOW < 2 * SEQUENCE_WINDOW;
 }
 
-// advance moves a connection through its stages. After a reset both ends must
-// speak again before it counts as established, which they do if it was ignored.
-static __always_inline void advance(const struct visit *v, struct flow *flow, __u8 *sent)
+// advance moves a connection through its stages. After a reset it is established
+// again once both ends have acknowledged, as they do if they ignored the reset.
+static __always_inline void advance(const struct packet_ctx *c, struct flow *flow, __u8 *sent)
 {
-	__u8 flags = v->packet.flags;
-	if (flags & (FIN | RST) && !believable(v, flow))
+	__u8 flags = c->packet.flags;
+	if (flags & (FIN | RST) && !may_close(c, flow))
 		return;
 	if (flags & RST) {
 		flow->sent[INGRESS] = flow->sent[EGRESS] = 0;
@@ -94,50 +95,50 @@ static __always_inline void advance(const struct visit *v, struct flow *flow, __
 }
 
 // track records a packet in its flow, and moves the flow to the table where it now belongs.
-static __noinline int track(const struct visit *v, struct found *found)
+static __noinline int track(const struct packet_ctx *c, struct found *found)
 {
 	struct flow *flow = found->flow;
 	if (!flow)
 		return 0;
 	bool was_live = is_live(flow);
-	__u8 *sent = v->way == EGRESS ? &flow->sent[EGRESS] : &flow->sent[INGRESS];
-	if (has_handshake(v->packet.protocol))
-		advance(v, flow, sent);
+	__u8 *sent = c->dir == EGRESS ? &flow->sent[EGRESS] : &flow->sent[INGRESS];
+	if (has_handshake(c->packet.protocol))
+		advance(c, flow, sent);
 	else
 		*sent = SENT_ACK;
-	touch(v, flow, v->way);
+	touch(c, flow, c->dir);
 
 	bool live = is_live(flow);
-	if (live && !was_live && found->home == SEATED) {
-		note_answer(pod_usage(v));
-	} else if (live && found->home == WAITING) {
-		if (put_answered(v, flow)) {
-			forget_waiting(v);
+	if (live && !was_live && found->table == IN_DIRECT) {
+		count_answer(pod_usage(c));
+	} else if (live && found->table == IN_EVICTABLE) {
+		if (put_answered(c, flow)) {
+			delete_evictable(c);
 		} else if (!flow->over_quota) {
 			flow->over_quota = true;
 			count(OUTCOME_OVER_QUOTA);
 		}
-	} else if (!live && (found->home == ANSWERED || (found->home == SEATED && flow->challenged))) {
-		// A closed connection makes way at once, and lingers for stragglers.
-		put_in(&overflow, &v->key, flow, BPF_ANY);
-		forget(v, found);
+	} else if (!live && (found->table == IN_ANSWERED || (found->table == IN_DIRECT && flow->superseded))) {
+		// A closed connection frees its place at once. Its late packets find it in overflow.
+		put_in(&overflow, &c->key, flow, BPF_ANY);
+		delete_flow(c, found);
 	}
 	return 0;
 }
 
-// find_for_packet looks up the flow that v's packet continues.
-static __always_inline void find_for_packet(const struct visit *v, struct found *found)
+// find_for_packet looks up the flow that the packet continues.
+static __always_inline void find_for_packet(const struct packet_ctx *c, struct found *found)
 {
-	if (v->packet.flags == (SYN | ACK)) {
+	if (c->packet.flags == (SYN | ACK)) {
 		// The answer to a new SYN proves that an older connection on its ports is over.
-		find_opening(v, found);
-		if (found->flow && found->flow->stage == STAGE_HANDSHAKE && found->flow->question.direction != v->way) {
-			if (found->home == WAITING) {
-				vacate(&v->key);
-				forget_answered(v);
+		find_opening(c, found);
+		if (found->flow && found->flow->stage == STAGE_HANDSHAKE && found->flow->query.direction != c->dir) {
+			if (found->table == IN_EVICTABLE) {
+				direct_delete(&c->key);
+				delete_answered(c);
 			}
 			return;
 		}
 	}
-	find(v, found);
+	find(c, found);
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// The programs' entry points. docs/architecture.md shows where each is attached.
+// The programs' entry points. The architecture page shows where each is attached.
 
 #include "control.h"
 #include "verdict.h"
@@ -25,7 +25,7 @@ int latch_to_pod(struct __sk_buff *skb)
 SEC("tc")
 int latch_control(struct __sk_buff *skb)
 {
-	return obey(skb);
+	return run_command(skb);
 }
 
 // The verdict as a netfilter link. The loader finds these fields in the running kernel.
@@ -48,7 +48,7 @@ struct bpf_nf_ctx {
 extern int bpf_dynptr_from_skb(struct __sk_buff *skb, __u64 flags, struct bpf_dynptr *to) __ksym;
 extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym;
 
-// In place, without a call: netfilter has the IP header in linear memory.
+// Reads the IP header without a helper call: netfilter keeps it in linear memory.
 #define HEADER(skb, type) ((const type *)bpf_rdonly_cast((skb)->data, bpf_core_type_id_kernel(type)))
 
 #define NFPROTO_IPV4 2

@@ -42,8 +42,8 @@ struct row {
 
 // Pods' identities are odd. This one's rows serve pods that have none of their own.
 #define ANY_POD 1
-// In nets, this rule set has the addresses for which there was no room, and an identity for each.
-#define UNLISTED 2
+// In nets, this rule set maps the addresses that did not fit in addresses to their overflow identity.
+#define OVERFLOW_NETS 2
 // The low bits of a rule set's number say if it denies anything, and if it names domains.
 #define RESTRICTS 1
 #define NAMES_DOMAINS 2
@@ -114,7 +114,7 @@ struct name_key {
 	struct addr addr;
 };
 
-// Port tables. The second also counts names whose time is up, which keep open flows alive.
+// Port tables. The second includes expired names, which still allow open flows.
 struct name_tables {
 	__u64 opening;
 	__u64 ongoing;
@@ -159,8 +159,8 @@ enum sent {
 	SENT_FIN = 2,
 };
 
-// What policy is asked about a flow.
-struct question {
+// The input of a policy lookup.
+struct query {
 	struct addr peer; // behind a Service, the backend
 	__u16 port;       // the destination port there
 	__u8 protocol;
@@ -170,24 +170,24 @@ struct question {
 };
 
 struct flow {
-	__u64 epoch;  // when it was last judged; zero if never
+	__u64 epoch;  // of its last evaluation; zero if it has had none
 	__u64 opened; // in jiffies
 	__u64 seen;
 	__u64 owner;
 	__u64 peer_owner;
-	struct question question;
+	struct query query;
 	__u32 acked;  // the pod's latest TCP acknowledgement
 	__u8 sent[2]; // by the packets' direction: two CPUs never share a byte
 	__u8 stage;
 	__u8 cut; // now forbidden; kept so that neither end can reopen it
 	__u8 over_quota;
-	__u8 challenged; // seated, and a SYN on its ports waits in a table
+	__u8 superseded; // in the direct table, while a SYN on its ports waits in a hash table
 	__u8 pad[6];
 };
 
-// A place for one of the flows whose keys hash to it. It is empty while key.pod is zero.
-struct seat {
-	__u32 claims; // CPUs that are trying to fill it
+// An entry of the direct-mapped flow table. It is empty while key.pod is zero.
+struct direct_entry {
+	__u32 lockers; // CPUs that hold it or are trying to; see try_lock
 	struct flow_key key;
 	struct flow flow;
 };
@@ -201,8 +201,8 @@ struct usage {
 	__u32 dns_answers;
 };
 
-// What from_pod saw of a packet, before any translation.
-struct origin {
+// A pre-NAT tuple: a packet as from_pod saw it, before any translation.
+struct prenat {
 	__u64 seen;
 	struct flow_key key;
 	__u32 ifindex;
@@ -210,11 +210,11 @@ struct origin {
 	__u32 pad;
 };
 
-// An origin that is kept only until the verdict has had its packet.
-struct note {
-	__u32 claims; // CPUs that are trying to fill it
-	__u32 slot;   // the packet's; zero once the verdict has used that
-	struct origin origin;
+// A sender's pre-NAT tuple, kept until the verdict program has seen its packet.
+struct sender_entry {
+	__u32 lockers; // CPUs that hold it or are trying to; see try_lock
+	__u32 index;   // the packet's index in the ring; zero while the entry is free
+	struct prenat tuple;
 };
 
 // ---- Shared with the daemon through memory
@@ -224,18 +224,19 @@ struct state {
 	__u32 disabled;
 	__u32 hz;
 	__u32 timeouts[STAGES]; // in jiffies
-	__u32 slots_per_cpu;
-	__u32 unjudged_mark;
+	__u32 ring_per_cpu;
+	__u32 deferred_mark;
 	__u32 pod_quota;     // answered flows that a pod may have
-	__u32 pod_reserve;   // and may have even when the table is crowded
-	__u32 crowded;       // the total at which it is
+	__u32 pod_reserve;   // and may have even above the high-water mark
+	__u32 high_water;       // the total from which pods are held to their reserve
 	__u32 pending_share; // unanswered flows a second before a pod counts as flooding
 	__u32 event_rate;
 	__u32 dns_ifindex; // the daemon's tap device
 	__u64 dns_lease;   // until when the daemon promises to pass answers on
 	__u8 salt[16];     // keys the daemon's hashes
-	__u32 open_seats;  // how many of the seats may be taken
-	__u32 gap[5];      // keeps the total off the cache lines that every packet reads
+	__u32 direct_entries;  // how many entries of the direct table new flows may take
+	__u32 by_address; // nonzero if any endpoint is enforced by address
+	__u32 gap[4];      // keeps the total off the cache lines that every packet reads
 	__s64 flows;
 };
 
@@ -255,8 +256,8 @@ enum outcome {
 	OUTCOMES,
 };
 
-// Policy's answer to a question.
-struct ruling {
+// The output of a policy lookup.
+struct result {
 	__u64 epoch;
 	__u64 ruleset;
 	__u64 peer_owner;
@@ -266,8 +267,8 @@ struct ruling {
 
 struct event {
 	__u64 time; // CLOCK_MONOTONIC
-	struct ruling ruling;
-	struct question question;
+	struct result result;
+	struct query query;
 	struct flow_key key;
 	__u32 outcome;
 };

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // The maps. The daemon pins them all, and sets the sizes that are 1 here.
+// Their names are part of the pin format.
 #pragma once
 
 #include <linux/bpf.h>
@@ -33,7 +34,7 @@ MAP(nets, LPM_TRIE, struct net_key, __u64, 1, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct name_key, struct name_tables, 131072, BPF_F_NO_PREALLOC);
 MAP(ports, LPM_TRIE, struct port_key, struct row, 1, BPF_F_NO_PREALLOC);
 
-// A flow table sits behind a pointer, so that it can be replaced under running
+// A hash table of flows sits behind a pointer, so that it can be replaced under running
 // programs. While it is, the former table is read too.
 enum generation {
 	CURRENT,
@@ -55,23 +56,25 @@ enum generation {
 	} name SEC(".maps")
 
 FLOW_TABLE(answered, HASH, BPF_F_NO_PREALLOC); // never evicts
-FLOW_TABLE(pending, LRU_HASH, 0);              // unanswered flows of calm pods
+FLOW_TABLE(pending, LRU_HASH, 0);              // unanswered flows of pods that are not flooding
 FLOW_TABLE(overflow, LRU_HASH, 0);             // floods, and flows that are closing
 
-// Being mappable aligns the seats to cache lines.
-#define SEAT_BITS 16
-MAP(seats, ARRAY, __u32, struct seat, 1 << SEAT_BITS, BPF_F_MMAPABLE);
+// The direct-mapped flow table (direct.h). Being mappable aligns its entries to cache lines.
+#define DIRECT_BITS 16
+MAP(seats, ARRAY, __u32, struct direct_entry, 1 << DIRECT_BITS, BPF_F_MMAPABLE);
 
 MAP(usage, HASH, __u32, struct usage, 16384, BPF_F_NO_PREALLOC);
 MAP(fragments, LRU_HASH, struct flow_key, __u64, 8192, 0);
 
-#define SLOTS 16384
-MAP(slots, ARRAY, __u32, struct origin, SLOTS, 0);
+// Pre-NAT tuples (prenat.h). slots is the ring and cursor each CPU's place in it. By source there
+// are notes, with one entry for each sender, and origins. senders has when each last saved one.
+#define RING_SIZE 16384
+MAP(slots, ARRAY, __u32, struct prenat, RING_SIZE, 0);
 MAP(cursor, PERCPU_ARRAY, __u32, __u32, 1, 0);
-MAP(origins, LRU_HASH, struct flow_key, struct origin, 8192, 0);
+MAP(origins, LRU_HASH, struct flow_key, struct prenat, 8192, 0);
 #define SENDER_BITS 12
 MAP(senders, ARRAY, __u32, __u64, 1 << SENDER_BITS, 0);
-MAP(notes, ARRAY, __u32, struct note, 1 << SENDER_BITS, 0);
+MAP(notes, ARRAY, __u32, struct sender_entry, 1 << SENDER_BITS, 0);
 MAP(hairpins, LRU_HASH, struct flow_key, __u64, 8192, 0);
 
 MAP(counters, PERCPU_ARRAY, __u32, __u64, 32, 0);
@@ -80,18 +83,18 @@ struct {
 	__uint(max_entries, 1 << 21);
 } events SEC(".maps");
 
-// blur changes nothing, but has the verifier forget what it knows of an object.
-// Old kernels would check all that follows once for each pattern of zeroes in it.
-#define blur(object)                                                      \
-	do {                                                              \
-		__u32 unknown = bpf_jiffies64();                          \
-		_Pragma("unroll") for (int i = 0; i < sizeof(object) / 4; i++) \
-		{                                                         \
-			volatile __u32 *word = (__u32 *)&(object) + i;    \
-			__u32 blurred = *word ^ unknown;                  \
-			asm volatile("" : "+r"(blurred));                 \
-			*word = blurred ^ unknown;                        \
-		}                                                         \
+// hide_from_verifier leaves an object unchanged, but makes the verifier forget its value.
+// Old kernels would otherwise check all later code once for each pattern of zeroes in it.
+#define hide_from_verifier(object)                                                \
+	do {                                                                      \
+		__u32 noise = bpf_jiffies64();                                    \
+		_Pragma("unroll") for (int i = 0; i < sizeof(object) / 4; i++)    \
+		{                                                                 \
+			volatile __u32 *word = (__u32 *)&(object) + i;            \
+			__u32 masked = *word ^ noise;                             \
+			asm volatile("" : "+r"(masked));                          \
+			*word = masked ^ noise;                                   \
+		}                                                                 \
 	} while (0)
 
 static __always_inline void *array_at(void *map, __u32 index)
@@ -101,15 +104,15 @@ static __always_inline void *array_at(void *map, __u32 index)
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
 
-// claim reports whether this CPU is alone at an entry. Either way, release must
-// follow. Linux 5.10 has no other atomic operation than adding.
-static __always_inline bool claim(__u32 *claims)
+// try_lock reports whether this CPU has exclusive use of an entry. Either way, unlock
+// must follow. Linux 5.10 has no other atomic operation than adding.
+static __always_inline bool try_lock(__u32 *lockers)
 {
-	__sync_fetch_and_add(claims, 1);
-	return READ_ONCE(*claims) == 1;
+	__sync_fetch_and_add(lockers, 1);
+	return READ_ONCE(*lockers) == 1;
 }
 
-static __always_inline void release(__u32 *claims)
+static __always_inline void unlock(__u32 *lockers)
 {
-	__sync_fetch_and_add(claims, -1);
+	__sync_fetch_and_add(lockers, -1);
 }

@@ -29,7 +29,7 @@ struct packet {
 	__u32 seq, ack;    // for UDP, seq is the datagram's length
 	__u32 fragment_id;
 	__u32 serial; // IPv4's identification, or IPv6's flow label
-	__u16 sport, dport; // an echo's identifier stands on the asker's side
+	__u16 sport, dport; // an echo's identifier is the requester's port
 	__u16 payload;
 	__u8 protocol;
 	__u8 kind;
@@ -85,7 +85,7 @@ static __always_inline __u16 policy_port(const struct packet *p)
 	return has_handshake(p->protocol) || p->protocol == IPPROTO_UDP ? p->dport : 0;
 }
 
-// Where the transport header lies, by the network header's account.
+// Where the transport header lies, according to the network header.
 struct extent {
 	__u32 start, end;
 	__u8 hops;
@@ -93,8 +93,8 @@ struct extent {
 	bool unbounded; // a length of zero, as a packet that is too large for the field has
 };
 
-// holds reports whether the next bytes are the packet's own. Padding is not what the receiver will read.
-static __always_inline bool holds(const struct packet *p, const struct extent *at, __u32 len)
+// within_length reports whether the next bytes are within the IP length. The receiver ignores padding.
+static __always_inline bool within_length(const struct packet *p, const struct extent *at, __u32 len)
 {
 	return at->start + len <= at->end || (at->unbounded && !p->fragment);
 }
@@ -128,7 +128,7 @@ static __always_inline bool parse_ipv4(enum reader reader, void *from, struct pa
 	at->end = at->start + bpf_ntohs(ip.tot_len);
 	at->unbounded = !ip.tot_len;
 	at->start += ip.ihl * 4;
-	// A fragment at offset 8 could rewrite the TCP flags that were judged.
+	// A fragment at offset 8 could rewrite the TCP flags that were evaluated.
 	return ip.protocol != IPPROTO_TCP || (ip.frag_off & bpf_htons(0x1fff)) != bpf_htons(1);
 }
 
@@ -171,8 +171,8 @@ static __always_inline bool skip_extensions(enum reader reader, void *from, stru
 			at->later_fragment = header.offset & bpf_htons(0xfff8);
 		}
 		p->protocol = header.next;
-		blur(*at);
-		blur(*p);
+		hide_from_verifier(*at);
+		hide_from_verifier(*p);
 		if (at->later_fragment || !is_extension(p->protocol))
 			return true;
 	}
@@ -266,7 +266,7 @@ static __always_inline enum kind parse_transport(enum reader reader, void *from,
 	__u32 len = 8;
 	if (!quoted && has_handshake(p->protocol))
 		len = p->protocol == IPPROTO_TCP ? 20 : 16;
-	if ((!quoted && !holds(p, at, len)) || !load(reader, from, at->start, &h, len))
+	if ((!quoted && !within_length(p, at, len)) || !load(reader, from, at->start, &h, len))
 		return KIND_MALFORMED;
 
 	if (icmp) {
@@ -288,7 +288,7 @@ static __always_inline void parse(enum reader reader, void *from, const struct p
 		p->kind = KIND_MALFORMED;
 	else if (!ipv4 && is_extension(p->protocol) && !skip_extensions(reader, from, p, &at))
 		p->kind = KIND_MALFORMED;
-	else if (!error && !holds(p, &at, 0))
+	else if (!error && !within_length(p, &at, 0))
 		p->kind = KIND_MALFORMED;
 	else if (at.later_fragment)
 		p->kind = KIND_LATER_FRAGMENT;
@@ -309,7 +309,7 @@ PARSER(parse_tc, READ_TC)
 PARSER(parse_socket_filter, READ_SOCKET_FILTER)
 PARSER(parse_dynptr, READ_DYNPTR)
 
-static __always_inline bool parse_usual_transport(struct packet *p, const union transport *h, const void *end, long claimed)
+static __always_inline bool parse_transport_in_place(struct packet *p, const union transport *h, const void *end, long claimed)
 {
 	if (p->protocol == IPPROTO_TCP && (void *)(h + 1) <= end && claimed >= 20)
 		take_ports(p, IPPROTO_TCP, h);
@@ -323,7 +323,7 @@ static __always_inline bool parse_usual_transport(struct packet *p, const union 
 
 // parse_usual reads whole TCP and UDP packets with bare IP headers in place,
 // which saves three calls. It leaves the rest to parse_tc, which may start from what it wrote.
-static __always_inline bool parse_usual(struct __sk_buff *skb, bool ipv4, struct packet *p)
+static __always_inline bool parse_in_place(struct __sk_buff *skb, bool ipv4, struct packet *p)
 {
 	void *start = (void *)(long)skb->data + ETH_HEADER, *end = (void *)(long)skb->data_end;
 	if (ipv4) {
@@ -331,23 +331,23 @@ static __always_inline bool parse_usual(struct __sk_buff *skb, bool ipv4, struct
 		if ((void *)(ip + 1) > end || ip->version != 4 || ip->ihl != 5 || ip->frag_off & bpf_htons(0x3fff))
 			return false;
 		take_ipv4(p, ip);
-		return parse_usual_transport(p, (void *)(ip + 1), end, bpf_ntohs(ip->tot_len) - (long)sizeof(*ip));
+		return parse_transport_in_place(p, (void *)(ip + 1), end, bpf_ntohs(ip->tot_len) - (long)sizeof(*ip));
 	}
 	const struct ipv6hdr *ip = start;
 	return (void *)(ip + 1) <= end && ip->version == 6 && take_ipv6(p, ip) &&
-	       parse_usual_transport(p, (void *)(ip + 1), end, bpf_ntohs(ip->payload_len));
+	       parse_transport_in_place(p, (void *)(ip + 1), end, bpf_ntohs(ip->payload_len));
 }
 
 // key_for names p's flow for the pod that it is entering or leaving.
-static __always_inline void key_for(struct flow_key *key, __u32 pod, const struct packet *p, enum direction way)
+static __always_inline void key_for(struct flow_key *key, __u32 pod, const struct packet *p, enum direction dir)
 {
 	*key = (struct flow_key){
 		.pod = pod,
-		.local = way == EGRESS ? p->src : p->dst,
-		.remote = way == EGRESS ? p->dst : p->src,
-		.local_port = way == EGRESS ? p->sport : p->dport,
-		.remote_port = way == EGRESS ? p->dport : p->sport,
+		.local = dir == EGRESS ? p->src : p->dst,
+		.remote = dir == EGRESS ? p->dst : p->src,
+		.local_port = dir == EGRESS ? p->sport : p->dport,
+		.remote_port = dir == EGRESS ? p->dport : p->sport,
 		.protocol = p->protocol,
-		.echo = p->echo ? 1 + (p->opens ? way : !way) : 0,
+		.echo = p->echo ? 1 + (p->opens ? dir : !dir) : 0,
 	};
 }

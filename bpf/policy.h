@@ -1,21 +1,21 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
-// Questions to rulings, in a fixed number of lookups.
+// Policy evaluation, in a fixed number of map lookups.
 #pragma once
 
-#include "visit.h"
+#include "context.h"
 
 #define KEY_BITS(key) (8 * (sizeof(key) - sizeof((key).prefixlen)))
 
-// lower has no branch, since the verifier would follow every combination of them.
-static __always_inline __u32 lower(__u32 a, __u32 b)
+// min_u32 has no branch, since the verifier would follow every combination of them.
+static __always_inline __u32 min_u32(__u32 a, __u32 b)
 {
 	__s64 difference = (__s64)a - b, negative = difference >> 63;
 	asm volatile("" : "+r"(negative));
 	return b + (difference & negative);
 }
 
-// merge lets the row that table has for the question compete with the best so far.
-static __noinline int merge(struct row *best, const __u64 *table, const struct question *q)
+// match_port looks the query up in a port table, and keeps in best the decisions that take precedence.
+static __noinline int match_port(struct row *best, const __u64 *table, const struct query *q)
 {
 	if (!table)
 		return 0;
@@ -28,10 +28,10 @@ static __noinline int merge(struct row *best, const __u64 *table, const struct q
 	struct row *row = bpf_map_lookup_elem(&ports, &key);
 	if (!row)
 		return 0;
-	best->enforced.admin = lower(best->enforced.admin, row->enforced.admin);
-	best->enforced.lower = lower(best->enforced.lower, row->enforced.lower);
-	best->audited.admin = lower(best->audited.admin, row->audited.admin);
-	best->audited.lower = lower(best->audited.lower, row->audited.lower);
+	best->enforced.admin = min_u32(best->enforced.admin, row->enforced.admin);
+	best->enforced.lower = min_u32(best->enforced.lower, row->enforced.lower);
+	best->audited.admin = min_u32(best->audited.admin, row->audited.admin);
+	best->audited.lower = min_u32(best->audited.lower, row->audited.lower);
 	return 0;
 }
 
@@ -53,27 +53,27 @@ static __always_inline __u64 *table_by_net(__u64 ruleset, const struct addr *add
 	return bpf_map_lookup_elem(&nets, &key);
 }
 
-static __always_inline __u64 *table_by_name(const struct visit *v, __u64 ruleset, const struct addr *addr, bool ongoing)
+static __always_inline __u64 *table_by_name(const struct packet_ctx *c, __u64 ruleset, const struct addr *addr, bool ongoing)
 {
 	if (!(ruleset & NAMES_DOMAINS))
 		return NULL;
-	struct name_key key = {ruleset, v->owner, *addr};
+	struct name_key key = {ruleset, c->owner, *addr};
 	struct name_tables *tables = bpf_map_lookup_elem(&names, &key);
 	if (!tables)
 		return NULL;
 	return ongoing ? &tables->ongoing : &tables->opening;
 }
 
-static __always_inline __u32 settle(const struct decisions *d)
+static __always_inline __u32 final_decision(const struct decisions *d)
 {
 	return ACTION_OF(d->admin) == ACTION_PASS ? d->lower : d->admin;
 }
 
-// consult answers q as of r->epoch. Whatever is missing leaves NO_DECISION, which denies.
-static __noinline int consult(const struct visit *v, const struct question *q, bool ongoing, struct ruling *r)
+// lookup_policy answers q as of r->epoch. Whatever is missing leaves NO_DECISION, which denies.
+static __noinline int lookup_policy(const struct packet_ctx *c, const struct query *q, bool ongoing, struct result *r)
 {
 	r->ruleset = r->peer_owner = 0;
-	struct endpoint *endpoint = bpf_map_lookup_elem(&endpoints, &v->ifindex);
+	struct endpoint *endpoint = bpf_map_lookup_elem(&endpoints, &c->ifindex);
 	if (endpoint) {
 		const __u64 *rulesets = r->epoch >= endpoint->since ? endpoint->now : endpoint->before;
 		r->ruleset = rulesets[q->direction & 1];
@@ -87,35 +87,35 @@ static __noinline int consult(const struct visit *v, const struct question *q, b
 		r->peer_owner = binding->owner;
 	}
 	if (!identity) {
-		const __u64 *unlisted = table_by_net(UNLISTED, &q->peer);
-		identity = unlisted ? *unlisted : 0;
+		const __u64 *overflowed = table_by_net(OVERFLOW_NETS, &q->peer);
+		identity = overflowed ? *overflowed : 0;
 	}
 
 	struct row best = {{NO_DECISION, NO_DECISION}, {NO_DECISION, NO_DECISION}};
-	blur(best);
-	blur(*r);
-	merge(&best, table_by_identity(r->ruleset, identity), q);
-	merge(&best, table_by_net(r->ruleset, &q->peer), q);
-	merge(&best, table_by_name(v, r->ruleset, &q->peer, ongoing), q);
-	r->enforced = settle(&best.enforced);
-	r->audited = settle(&best.audited);
+	hide_from_verifier(best);
+	hide_from_verifier(*r);
+	match_port(&best, table_by_identity(r->ruleset, identity), q);
+	match_port(&best, table_by_net(r->ruleset, &q->peer), q);
+	match_port(&best, table_by_name(c, r->ruleset, &q->peer, ongoing), q);
+	r->enforced = final_decision(&best.enforced);
+	r->audited = final_decision(&best.audited);
 	return 0;
 }
 
-// judge reports whether policy allows q, for a new or an ongoing flow, and says why in r.
-static __noinline bool judge(const struct visit *v, const struct question *q, bool ongoing, struct ruling *r)
+// evaluate reports whether policy allows q, for a new or an ongoing flow, and says why in r.
+static __noinline bool evaluate(const struct packet_ctx *c, const struct query *q, bool ongoing, struct result *r)
 {
-	*r = (struct ruling){READ_ONCE(v->state->epoch), 0, 0, ACTION_ACCEPT, ACTION_ACCEPT};
-	// The daemon collects old rows as soon as it has raised the epoch, so an
-	// answer counts only if the epoch stood still meanwhile.
+	*r = (struct result){READ_ONCE(c->state->epoch), 0, 0, ACTION_ACCEPT, ACTION_ACCEPT};
+	// The daemon deletes old rows as soon as it has raised the epoch, so a
+	// result counts only if the epoch did not change meanwhile.
 #pragma nounroll
 	for (int tries = 0; tries < 3 && q->relation != RELATION_NODE; tries++) {
-		r->epoch = READ_ONCE(v->state->epoch);
-		consult(v, q, ongoing, r);
-		if (r->epoch == READ_ONCE(v->state->epoch))
+		r->epoch = READ_ONCE(c->state->epoch);
+		lookup_policy(c, q, ongoing, r);
+		if (r->epoch == READ_ONCE(c->state->epoch))
 			break;
 	}
-	blur(*r);
+	hide_from_verifier(*r);
 	enum action action = ACTION_OF(r->enforced);
 	return action == ACTION_ACCEPT || (action == ACTION_ISOLATE && q->relation == RELATION_SELF);
 }

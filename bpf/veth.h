@@ -9,300 +9,301 @@
 #include "dns.h"
 #include "sender.h"
 
-// What the flow tables say of a packet.
-enum standing {
-	UNKNOWN,
-	VOUCHED,
-	HAIRPIN, // vouched, and on its way back to the pod that sends it
-	FORBIDDEN,
+// The result of looking a packet up in the flow tables.
+enum flow_match {
+	NO_FLOW,
+	FLOW_ALLOWED,
+	FLOW_HAIRPIN, // allowed, and on its way back to the pod that sends it
+	FLOW_CUT,
 };
 
 // An error belongs to the flow that it quotes, if it goes to that packet's sender.
-static __noinline bool key_for_quoted(struct __sk_buff *skb, struct visit *v)
+static __noinline bool key_for_quoted(struct __sk_buff *skb, struct packet_ctx *c)
 {
 	struct packet quoted = {};
-	parse_tc(skb, &v->packet, is_ipv4(&v->packet.src), &quoted);
-	blur(quoted);
-	if (quoted.kind != KIND_PLAIN || !same_addr(&quoted.src, &v->packet.dst))
+	parse_tc(skb, &c->packet, is_ipv4(&c->packet.src), &quoted);
+	hide_from_verifier(quoted);
+	if (quoted.kind != KIND_PLAIN || !same_addr(&quoted.src, &c->packet.dst))
 		return false;
-	key_for(&v->key, v->key.pod, &quoted, !v->way);
-	blur(v->key);
+	key_for(&c->key, c->key.pod, &quoted, !c->dir);
+	hide_from_verifier(c->key);
 	return true;
 }
 
-static __noinline enum standing error_standing(struct __sk_buff *skb, struct visit *v)
+static __noinline enum flow_match match_icmp_error(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	if (!key_for_quoted(skb, v))
-		return UNKNOWN;
+	if (!key_for_quoted(skb, c))
+		return NO_FLOW;
 	struct found found;
-	find(v, &found);
-	review(v, &found);
-	key_for(&v->key, v->key.pod, &v->packet, v->way);
-	blur(v->key);
-	return found.flow && !is_cut(v, found.flow) ? VOUCHED : UNKNOWN;
+	find(c, &found);
+	reevaluate(c, &found);
+	key_for(&c->key, c->key.pod, &c->packet, c->dir);
+	hide_from_verifier(c->key);
+	return found.flow && !is_cut(c, found.flow) ? FLOW_ALLOWED : NO_FLOW;
 }
 
-static __noinline enum standing flow_standing(struct __sk_buff *skb, struct visit *v)
+static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	if (v->packet.flags == SYN)
-		return UNKNOWN;
+	if (c->packet.flags == SYN)
+		return NO_FLOW;
 	struct found found;
-	find_for_packet(v, &found);
-	review(v, &found);
+	find_for_packet(c, &found);
+	reevaluate(c, &found);
 	if (!found.flow)
-		return UNKNOWN;
-	if (v->way == INGRESS && needs_its_sender(found.flow, INGRESS) && from_another_sender(skb, v, found.flow)) {
-		// The pod's answers would now go to the newcomer. A connection stays: nothing could reopen it.
-		if (!has_handshake(v->packet.protocol))
-			forget(v, &found);
-		return UNKNOWN;
+		return NO_FLOW;
+	if (c->dir == INGRESS && bound_to_sender(found.flow, INGRESS) && from_another_sender(skb, c, found.flow)) {
+		// The pod's answers would go to the other sender, so the flow ends. A connection
+		// is kept, because nothing could reopen it.
+		if (!has_handshake(c->packet.protocol))
+			delete_flow(c, &found);
+		return NO_FLOW;
 	}
-	// The pod's own datagrams can meet another backend next time.
-	bool may_move = v->way == EGRESS && v->packet.opens && found.flow->question.direction == EGRESS;
-	if (is_cut(v, found.flow)) {
+	// NAT may send the pod's next datagram to another backend.
+	bool may_move = c->dir == EGRESS && c->packet.opens && found.flow->query.direction == EGRESS;
+	if (is_cut(c, found.flow)) {
 		if (may_move)
-			return UNKNOWN;
+			return NO_FLOW;
 		count(OUTCOME_DENIED);
-		return FORBIDDEN;
+		return FLOW_CUT;
 	}
 	if (may_move)
-		leave_by_source(v, 0);
-	bool hairpin = v->way == EGRESS && needs_its_sender(found.flow, EGRESS);
+		save_by_source(c, 0);
+	bool hairpin = c->dir == EGRESS && bound_to_sender(found.flow, EGRESS);
 	if (hairpin)
-		leave_hairpin(v, &found.flow->question, HAIRPIN_EXPECTED);
-	track(v, &found);
-	return hairpin ? HAIRPIN : VOUCHED;
+		save_hairpin(c, &found.flow->query, HAIRPIN_EXPECTED);
+	track(c, &found);
+	return hairpin ? FLOW_HAIRPIN : FLOW_ALLOWED;
 }
 
-static __always_inline enum standing standing(struct __sk_buff *skb, struct visit *v)
+static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	switch (v->packet.kind) {
+	switch (c->packet.kind) {
 	case KIND_LATER_FRAGMENT:
-		return first_fragment_passed(v) ? VOUCHED : UNKNOWN;
+		return first_fragment_passed(c) ? FLOW_ALLOWED : NO_FLOW;
 	case KIND_ICMP_ERROR:
-		return error_standing(skb, v);
+		return match_icmp_error(skb, c);
 	default:
-		return flow_standing(skb, v);
+		return match_flow(skb, c);
 	}
 }
 
-static __always_inline bool owns_source(const struct visit *v)
+static __always_inline bool owns_source(const struct packet_ctx *c)
 {
-	const struct addr *src = &v->packet.src;
+	const struct addr *src = &c->packet.src;
 	struct local *local = bpf_map_lookup_elem(&locals, src);
-	if ((local && local->owner == v->owner) || v->flags & ENDPOINT_ROUTES)
+	if ((local && local->owner == c->owner) || c->flags & ENDPOINT_ROUTES)
 		return true;
 	bool link_local = (src->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
 	bool unspecified = !(src->word[0] | src->word[1] | src->word[2] | src->word[3]);
-	return link_local || (unspecified && v->packet.kind == KIND_NEIGHBOUR);
+	return link_local || (unspecified && c->packet.kind == KIND_NEIGHBOUR);
 }
 
 // A frame for another port of the bridge may never see netfilter.
-static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct visit *v)
+static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct packet_ctx *c)
 {
-	if (!(v->flags & ENDPOINT_BRIDGED))
+	if (!(c->flags & ENDPOINT_BRIDGED))
 		return true;
 	__u16 mac[3];
-	return !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == v->bridge_mac[0] &&
-	       mac[1] == v->bridge_mac[1] && mac[2] == v->bridge_mac[2];
+	return !bpf_skb_load_bytes(skb, 0, mac, sizeof(mac)) && mac[0] == c->bridge_mac[0] &&
+	       mac[1] == c->bridge_mac[1] && mac[2] == c->bridge_mac[2];
 }
 
-// A connection keeps its backend for life, so only datagrams and hairpins need a slot.
-static __always_inline void tag_known(struct __sk_buff *skb, const struct visit *v, enum standing known)
+// A connection keeps its backend for life, so only datagrams and hairpins need their pre-NAT tuple.
+static __always_inline void tag_known(struct __sk_buff *skb, const struct packet_ctx *c, enum flow_match match)
 {
-	skb->tc_index = TAG_KNOWN | (v->packet.opens || known == HAIRPIN ? leave_slot(v) : 0);
+	skb->tc_index = TAG_KNOWN | (c->packet.opens || match == FLOW_HAIRPIN ? save_in_ring(c) : 0);
 }
 
-static __noinline int defer(struct __sk_buff *skb, const struct visit *v)
+static __noinline int defer_to_verdict(struct __sk_buff *skb, const struct packet_ctx *c)
 {
-	__u16 slot = leave_slot(v);
-	skb->tc_index = slot;
-	return leave_by_source(v, slot);
+	__u16 index = save_in_ring(c);
+	skb->tc_index = index;
+	return save_by_source(c, index);
 }
 
-static __always_inline bool leaving(struct __sk_buff *skb, struct visit *v)
+static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	bool poses_as_router = v->packet.kind == KIND_ROUTER && !(v->flags & ENDPOINT_ROUTES);
-	if (poses_as_router || !owns_source(v)) {
-		report_unjudged(v, OUTCOME_SPOOFED);
+	bool poses_as_router = c->packet.kind == KIND_ROUTER && !(c->flags & ENDPOINT_ROUTES);
+	if (poses_as_router || !owns_source(c)) {
+		report_invalid(c, OUTCOME_SPOOFED);
 		return false;
 	}
-	// The verdict stops discovery that the node forwards.
-	if (v->packet.kind == KIND_NEIGHBOUR) {
-		defer(skb, v);
+	// The verdict program stops discovery that the node forwards.
+	if (c->packet.kind == KIND_NEIGHBOUR) {
+		defer_to_verdict(skb, c);
 		return true;
 	}
 
-	enum standing known = standing(skb, v);
-	if (known == FORBIDDEN)
+	enum flow_match match = match_packet(skb, c);
+	if (match == FLOW_CUT)
 		return false;
-	if (known == UNKNOWN && v->packet.kind != KIND_ICMP_ERROR && meets_netfilter(skb, v)) {
-		defer(skb, v);
-		if (v->egress_rules & RESTRICTS && !lenient(v))
-			skb->mark |= v->state->unjudged_mark;
+	if (match == NO_FLOW && c->packet.kind != KIND_ICMP_ERROR && meets_netfilter(skb, c)) {
+		defer_to_verdict(skb, c);
+		if (c->egress_rules & RESTRICTS && !permissive(c))
+			skb->mark |= c->state->deferred_mark;
 		return true;
 	}
-	if (known == UNKNOWN) {
-		struct question q;
-		ask_egress(v, &q);
-		if (!admit_packet(v, &q))
+	if (match == NO_FLOW) {
+		struct query q;
+		egress_query(c, &q);
+		if (!admit_packet(c, &q))
 			return false;
 	}
-	tag_known(skb, v, known);
+	tag_known(skb, c, match);
 	return true;
 }
 
-static __always_inline bool arriving(struct __sk_buff *skb, struct visit *v)
+static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	if (v->packet.kind == KIND_NEIGHBOUR || v->packet.kind == KIND_ROUTER)
+	if (c->packet.kind == KIND_NEIGHBOUR || c->packet.kind == KIND_ROUTER)
 		return true;
-	enum standing known = standing(skb, v);
-	if (known != UNKNOWN)
-		return known == VOUCHED;
+	enum flow_match match = match_packet(skb, c);
+	if (match != NO_FLOW)
+		return match == FLOW_ALLOWED;
 	// An answer that has outlived its flow must not pass for the node's own packet.
 	if (released(skb))
 		return false;
-	struct question q = {
-		.peer = v->packet.src,
-		.port = policy_port(&v->packet),
-		.protocol = v->packet.protocol,
+	struct query q = {
+		.peer = c->packet.src,
+		.port = policy_port(&c->packet),
+		.protocol = c->packet.protocol,
 		.direction = INGRESS,
-		.relation = sender(skb, v),
+		.relation = sender(skb, c),
 	};
 	if (q.relation == RELATION_SELF)
-		q.peer = v->packet.dst; // its source has been masqueraded
-	blur(q);
-	return admit_packet(v, &q);
+		q.peer = c->packet.dst; // its source has been masqueraded
+	hide_from_verifier(q);
+	return admit_packet(c, &q);
 }
 
-// suffices reports whether a flow vouches for a whole packet, with no further question.
-static __always_inline bool suffices(const struct __sk_buff *skb, const struct visit *v, const struct flow *flow, enum direction way)
+// flow_suffices reports whether a flow allows an unfragmented packet with no further check.
+static __always_inline bool flow_suffices(const struct __sk_buff *skb, const struct packet_ctx *c, const struct flow *flow, enum direction dir)
 {
-	return flow && READ_ONCE(flow->epoch) == READ_ONCE(v->state->epoch) && !flow->cut && !expired(v, flow) &&
-	       !(needs_its_sender(flow, way) && skb->ingress_ifindex);
+	return flow && READ_ONCE(flow->epoch) == READ_ONCE(c->state->epoch) && !flow->cut && !expired(c, flow) &&
+	       !(bound_to_sender(flow, dir) && skb->ingress_ifindex);
 }
 
-// A SYN is always judged, and a DNS answer may have to go to the daemon. Other packets need no more
-// than their flow: its key has the pod's address, which was checked when the pod first sent from it.
-static __always_inline bool needs_examining(const struct visit *v, enum direction way)
+// A SYN is always evaluated, and a DNS answer may have to go to the daemon. Other packets need only
+// their flow: its key has the pod's address, which was checked when the pod first sent from it.
+static __always_inline bool needs_slow_path(const struct packet_ctx *c, enum direction dir)
 {
-	return v->packet.flags == SYN || (way == INGRESS && v->packet.sport == DNS_PORT);
+	return c->packet.flags == SYN || (dir == INGRESS && c->packet.sport == DNS_PORT);
 }
 
-// routine passes TCP in mid-course. Its visit is its own, and no call sees it,
-// so the compiler keeps it in registers. A seated flow needs no call at all.
-static __always_inline bool routine(struct __sk_buff *skb, bool ipv4, enum direction way)
+// tcp_fast_path passes the segments of an established connection. No call sees its context,
+// so the compiler keeps that in registers. A flow in the direct table needs no call at all.
+static __always_inline bool tcp_fast_path(struct __sk_buff *skb, bool ipv4, enum direction dir)
 {
-	struct visit v = {};
-	if (!parse_usual(skb, ipv4, &v.packet) || v.packet.protocol != IPPROTO_TCP ||
-	    v.packet.flags & (FIN | SYN | RST) || needs_examining(&v, way))
+	struct packet_ctx c = {};
+	if (!parse_in_place(skb, ipv4, &c.packet) || c.packet.protocol != IPPROTO_TCP ||
+	    c.packet.flags & (FIN | SYN | RST) || needs_slow_path(&c, dir))
 		return false;
 	struct flow_key key;
-	key_for(&key, skb->ifindex, &v.packet, way);
+	key_for(&key, skb->ifindex, &c.packet, dir);
 	barrier(); // or the addresses would be kept twice
-	struct flow *flow = seated(&key) ?: lookup(&answered, CURRENT, &key);
-	if (!begin(&v) || !suffices(skb, &v, flow, way) || !is_live(flow))
+	struct flow *flow = direct_lookup(&key) ?: lookup(&answered, CURRENT, &key);
+	if (!init_ctx(&c) || !flow_suffices(skb, &c, flow, dir) || !is_live(flow))
 		return false;
-	touch(&v, flow, way);
-	if (way == EGRESS)
-		tag_known(skb, &v, VOUCHED);
+	touch(&c, flow, dir);
+	if (dir == EGRESS)
+		tag_known(skb, &c, FLOW_ALLOWED);
 	return true;
 }
 
-// established passes the other packets that need no more than their flow.
-static __always_inline bool established(const struct __sk_buff *skb, const struct visit *v, enum direction way)
+// flow_fast_path passes the other packets that need only their flow.
+static __always_inline bool flow_fast_path(const struct __sk_buff *skb, const struct packet_ctx *c, enum direction dir)
 {
-	__u8 flags = v->packet.flags;
-	if (needs_examining(v, way))
+	__u8 flags = c->packet.flags;
+	if (needs_slow_path(c, dir))
 		return false;
 	bool ordinary = !(flags & (FIN | SYN | RST));
-	struct found found = {seated(&v->key), SEATED};
+	struct found found = {direct_lookup(&c->key), IN_DIRECT};
 	if (!found.flow && ordinary)
-		found = (struct found){lookup(&answered, CURRENT, &v->key), ANSWERED};
+		found = (struct found){lookup(&answered, CURRENT, &c->key), IN_ANSWERED};
 	struct flow *flow = found.flow;
-	if (!suffices(skb, v, flow, way))
+	if (!flow_suffices(skb, c, flow, dir))
 		return false;
 	if (ordinary && is_live(flow)) {
-		touch(v, flow, way);
+		touch(c, flow, dir);
 		return true;
 	}
-	// The rest of a seated connection's handshake, and its close.
-	bool checked = way == INGRESS || flow->question.direction == EGRESS || flow->sent[EGRESS];
-	if (v->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
+	// The rest of the handshake, and the close, of a connection in the direct table.
+	bool checked = dir == INGRESS || flow->query.direction == EGRESS || flow->sent[EGRESS];
+	if (c->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
 	barrier();
-	if (!seated(&v->key))
+	if (!direct_lookup(&c->key))
 		return false;
-	track(v, &found);
+	track(c, &found);
 	return true;
 }
 
-// examine is for all other packets.
-static __always_inline bool examine(struct __sk_buff *skb, struct visit *v, enum direction way)
+// slow_path handles all other packets.
+static __always_inline bool slow_path(struct __sk_buff *skb, struct packet_ctx *c, enum direction dir)
 {
-	blur(v->packet);
-	blur(v->key);
-	if (!enter(v, skb->ifindex)) {
+	hide_from_verifier(c->packet);
+	hide_from_verifier(c->key);
+	if (!load_endpoint(c, skb->ifindex)) {
 		count(OUTCOME_NO_ENDPOINT);
 		return false;
 	}
-	if (v->packet.kind == KIND_MALFORMED) {
-		report_unjudged(v, OUTCOME_MALFORMED);
+	if (c->packet.kind == KIND_MALFORMED) {
+		report_invalid(c, OUTCOME_MALFORMED);
 		return false;
 	}
-	bool passed = way == EGRESS ? leaving(skb, v) : arriving(skb, v);
-	if (v->packet.fragment && v->packet.kind != KIND_LATER_FRAGMENT)
-		note_first_fragment(v, passed);
+	bool passed = dir == EGRESS ? check_egress(skb, c) : check_ingress(skb, c);
+	if (c->packet.fragment && c->packet.kind != KIND_LATER_FRAGMENT)
+		save_first_fragment(c, passed);
 	return passed;
 }
 
-// Inline, an old verifier would check these again for each way out of established.
-static __noinline bool examine_leaving(struct __sk_buff *skb, struct visit *v)
+// If these were inline, an old verifier would check them again for each way out of flow_fast_path.
+static __noinline bool slow_path_egress(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	return examine(skb, v, EGRESS);
+	return slow_path(skb, c, EGRESS);
 }
 
-static __noinline bool examine_arriving(struct __sk_buff *skb, struct visit *v)
+static __noinline bool slow_path_ingress(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	return examine(skb, v, INGRESS);
+	return slow_path(skb, c, INGRESS);
 }
 
 // The kernel has taken a VLAN tag out of a pod's frame by now.
-static __always_inline __be16 ethertype(const struct __sk_buff *skb, enum direction way)
+static __always_inline __be16 ethertype(const struct __sk_buff *skb, enum direction dir)
 {
-	return way == EGRESS && skb->vlan_present ? bpf_htons(ETH_P_8021Q) : skb->protocol;
+	return dir == EGRESS && skb->vlan_present ? bpf_htons(ETH_P_8021Q) : skb->protocol;
 }
 
-static __always_inline bool passes(struct __sk_buff *skb, struct visit *v, enum direction way)
+static __always_inline bool passes(struct __sk_buff *skb, struct packet_ctx *c, enum direction dir)
 {
-	__be16 type = ethertype(skb, way);
+	__be16 type = ethertype(skb, dir);
 	if (type == bpf_htons(ETH_P_ARP))
 		return true;
 	bool ipv4 = type == bpf_htons(ETH_P_IP), ip = ipv4 || type == bpf_htons(ETH_P_IPV6);
-	if (ip && !parse_usual(skb, ipv4, &v->packet))
-		parse_tc(skb, NULL, ipv4, &v->packet);
-	key_for(&v->key, skb->ifindex, &v->packet, way);
-	if (v->packet.kind == KIND_PLAIN && !v->packet.fragment && established(skb, v, way)) {
-		if (way == EGRESS)
-			tag_known(skb, v, VOUCHED);
+	if (ip && !parse_in_place(skb, ipv4, &c->packet))
+		parse_tc(skb, NULL, ipv4, &c->packet);
+	key_for(&c->key, skb->ifindex, &c->packet, dir);
+	if (c->packet.kind == KIND_PLAIN && !c->packet.fragment && flow_fast_path(skb, c, dir)) {
+		if (dir == EGRESS)
+			tag_known(skb, c, FLOW_ALLOWED);
 		return true;
 	}
-	return way == EGRESS ? examine_leaving(skb, v) : examine_arriving(skb, v);
+	return dir == EGRESS ? slow_path_egress(skb, c) : slow_path_ingress(skb, c);
 }
 
-static __always_inline int on_veth(struct __sk_buff *skb, enum direction way)
+static __always_inline int on_veth(struct __sk_buff *skb, enum direction dir)
 {
 	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
-	__be16 type = ethertype(skb, way);
-	if (type == bpf_htons(ETH_P_IP) ? routine(skb, true, way) : type == bpf_htons(ETH_P_IPV6) && routine(skb, false, way))
+	__be16 type = ethertype(skb, dir);
+	if (type == bpf_htons(ETH_P_IP) ? tcp_fast_path(skb, true, dir) : type == bpf_htons(ETH_P_IPV6) && tcp_fast_path(skb, false, dir))
 		return TC_ACT_UNSPEC;
 
-	struct visit v = {.way = way, .ifindex = skb->ifindex};
-	if (way == EGRESS)
+	struct packet_ctx c = {.dir = dir, .ifindex = skb->ifindex};
+	if (dir == EGRESS)
 		skb->tc_index = 0; // whatever the pod put there
-	if (!begin(&v))
+	if (!init_ctx(&c))
 		return TC_ACT_SHOT;
-	if (!passes(skb, &v, way) && !v.state->disabled)
+	if (!passes(skb, &c, dir) && !c.state->disabled)
 		return TC_ACT_SHOT;
-	return way == INGRESS ? hand_to_pod(skb, &v) : TC_ACT_UNSPEC;
+	return dir == INGRESS ? deliver_to_pod(skb, &c) : TC_ACT_UNSPEC;
 }

@@ -81,7 +81,7 @@ func command() *cobra.Command {
 	f.Uint32Var(&d.MaxAddresses, "max-addresses", d.MaxAddresses, "addresses of pods and nodes in the cluster")
 	f.Uint32Var(&d.MaxRows, "max-rows", d.MaxRows, "rows in each table of compiled rules")
 	f.Uint32Var(&d.EventRate, "event-rate", d.EventRate, "flow records a second for one pod, for drops and for new flows each")
-	f.Uint32Var(&d.Seats, "seats", d.Seats, "seats that flows may take")
+	f.Uint32Var(&d.DirectEntries, "seats", d.DirectEntries, "entries of the direct-mapped flow table that flows may take")
 	f.Lookup("seats").Hidden = true // only tests have a reason to close any
 	for stage := range datapath.Stages {
 		f.DurationVar(&d.Timeouts[stage], "timeout-"+stage.String(), d.Timeouts[stage], "how long a flow in the "+stage.String()+" stage lives idle")

@@ -211,7 +211,7 @@ func (s subject) tally(d, audited policy.Decision, direction model.Direction) {
 }
 
 // lookUp reads the tables the slow way, as they are meant.
-func lookUp(t tables.Tables, ifindex int, q Query) Ruling {
+func lookUp(t tables.Tables, ifindex int, q Query) Result {
 	endpoint := t.Endpoints[ifindex]
 	set := endpoint.RuleSets[bit[uint8](q.Egress)]
 	identity := t.Addresses[q.Peer].Identity
@@ -248,5 +248,5 @@ func lookUp(t tables.Tables, ifindex int, q Query) Ruling {
 		}
 		return d.Admin
 	}
-	return Ruling{set, settle(best.Enforced), settle(best.Audited)}
+	return Result{set, settle(best.Enforced), settle(best.Audited)}
 }

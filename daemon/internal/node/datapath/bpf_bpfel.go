@@ -37,7 +37,7 @@ type bpfCommand struct {
 	Operation uint32
 	Ifindex   uint32
 	Now       uint64
-	Ruling    bpfRuling
+	Result    bpfResult
 	Flow      bpfFlow
 	Key       bpfFlowKey
 	Pad       uint32
@@ -47,6 +47,13 @@ type bpfDecisions struct {
 	_     structs.HostLayout
 	Admin uint32
 	Lower uint32
+}
+
+type bpfDirectEntry struct {
+	_       structs.HostLayout
+	Lockers uint32
+	Key     bpfFlowKey
+	Flow    bpfFlow
 }
 
 type bpfEndpoint struct {
@@ -70,12 +77,12 @@ const (
 )
 
 type bpfEvent struct {
-	_        structs.HostLayout
-	Time     uint64
-	Ruling   bpfRuling
-	Question bpfQuestion
-	Key      bpfFlowKey
-	Outcome  uint32
+	_       structs.HostLayout
+	Time    uint64
+	Result  bpfResult
+	Query   bpfQuery
+	Key     bpfFlowKey
+	Outcome uint32
 }
 
 type bpfFlow struct {
@@ -85,13 +92,13 @@ type bpfFlow struct {
 	Seen       uint64
 	Owner      uint64
 	PeerOwner  uint64
-	Question   bpfQuestion
+	Query      bpfQuery
 	Acked      uint32
 	Sent       [2]uint8
 	Stage      uint8
 	Cut        uint8
 	OverQuota  uint8
-	Challenged uint8
+	Superseded uint8
 	Pad        [6]uint8
 }
 
@@ -142,32 +149,16 @@ type bpfNetKey struct {
 	Addr      bpfAddr
 }
 
-type bpfNote struct {
-	_      structs.HostLayout
-	Claims uint32
-	Slot   uint32
-	Origin bpfOrigin
-}
-
 type bpfOperation uint32
 
 const (
-	bpfOperationOPERATION_CLOCK bpfOperation = 0
-	bpfOperationOPERATION_JUDGE bpfOperation = 1
-	bpfOperationOPERATION_REAP  bpfOperation = 2
-	bpfOperationOPERATION_SEED  bpfOperation = 3
-	bpfOperationOPERATION_CARRY bpfOperation = 4
-	bpfOperationOPERATION_FIND  bpfOperation = 5
+	bpfOperationOPERATION_CLOCK    bpfOperation = 0
+	bpfOperationOPERATION_EVALUATE bpfOperation = 1
+	bpfOperationOPERATION_EXPIRE   bpfOperation = 2
+	bpfOperationOPERATION_SEED     bpfOperation = 3
+	bpfOperationOPERATION_MIGRATE  bpfOperation = 4
+	bpfOperationOPERATION_FIND     bpfOperation = 5
 )
-
-type bpfOrigin struct {
-	_           structs.HostLayout
-	Seen        uint64
-	Key         bpfFlowKey
-	Ifindex     uint32
-	Fingerprint uint32
-	Pad         uint32
-}
 
 type bpfOutcome uint32
 
@@ -200,7 +191,16 @@ type bpfPortKey struct {
 	Pad       [5]uint8
 }
 
-type bpfQuestion struct {
+type bpfPrenat struct {
+	_           structs.HostLayout
+	Seen        uint64
+	Key         bpfFlowKey
+	Ifindex     uint32
+	Fingerprint uint32
+	Pad         uint32
+}
+
+type bpfQuery struct {
 	_         structs.HostLayout
 	Peer      bpfAddr
 	Port      uint16
@@ -218,13 +218,7 @@ const (
 	bpfRelationRELATION_SELF bpfRelation = 2
 )
 
-type bpfRow struct {
-	_        structs.HostLayout
-	Enforced bpfDecisions
-	Audited  bpfDecisions
-}
-
-type bpfRuling struct {
+type bpfResult struct {
 	_         structs.HostLayout
 	Epoch     uint64
 	Ruleset   uint64
@@ -233,11 +227,17 @@ type bpfRuling struct {
 	Audited   uint32
 }
 
-type bpfSeat struct {
-	_      structs.HostLayout
-	Claims uint32
-	Key    bpfFlowKey
-	Flow   bpfFlow
+type bpfRow struct {
+	_        structs.HostLayout
+	Enforced bpfDecisions
+	Audited  bpfDecisions
+}
+
+type bpfSenderEntry struct {
+	_       structs.HostLayout
+	Lockers uint32
+	Index   uint32
+	Tuple   bpfPrenat
 }
 
 type bpfSent uint32
@@ -262,24 +262,25 @@ const (
 )
 
 type bpfState struct {
-	_            structs.HostLayout
-	Epoch        uint64
-	Disabled     uint32
-	Hz           uint32
-	Timeouts     [8]uint32
-	SlotsPerCpu  uint32
-	UnjudgedMark uint32
-	PodQuota     uint32
-	PodReserve   uint32
-	Crowded      uint32
-	PendingShare uint32
-	EventRate    uint32
-	DnsIfindex   uint32
-	DnsLease     uint64
-	Salt         [16]uint8
-	OpenSeats    uint32
-	Gap          [5]uint32
-	Flows        int64
+	_             structs.HostLayout
+	Epoch         uint64
+	Disabled      uint32
+	Hz            uint32
+	Timeouts      [8]uint32
+	RingPerCpu    uint32
+	DeferredMark  uint32
+	PodQuota      uint32
+	PodReserve    uint32
+	HighWater     uint32
+	PendingShare  uint32
+	EventRate     uint32
+	DnsIfindex    uint32
+	DnsLease      uint64
+	Salt          [16]uint8
+	DirectEntries uint32
+	ByAddress     uint32
+	Gap           [4]uint32
+	Flows         int64
 }
 
 type bpfUsage struct {

@@ -44,7 +44,7 @@ func (s Stage) String() string {
 
 // Config is what an operator can choose. Any of it may differ from the last start.
 type Config struct {
-	// Dir is a folder on a BPF file system.
+	// Dir is a directory on a BPF file system.
 	Dir string
 	// NoMount is for a container, whose own mount would end with it and take the pins along.
 	NoMount             bool
@@ -52,8 +52,9 @@ type Config struct {
 
 	MaxFlows, MaxFlowsPerPod, MaxPendingFlows uint32
 	MaxAddresses, MaxRows                     uint32
-	// Seats is how many seats flows may take. Tests close some, to reach the tables behind them.
-	Seats uint32
+	// DirectEntries is how many entries of the direct-mapped flow table new flows may take.
+	// Tests lower it to reach the hash tables.
+	DirectEntries uint32
 	// EventRate caps a pod's events a second, for drops and for new flows each.
 	EventRate uint32
 	Timeouts  [Stages]time.Duration
@@ -66,7 +67,7 @@ func DefaultConfig() Config {
 		TCHook: Auto, VerdictHook: Auto,
 		MaxFlows: 1 << 18, MaxFlowsPerPod: 1 << 16, MaxPendingFlows: 1 << 15,
 		MaxAddresses: 1 << 19, MaxRows: 1 << 19,
-		Seats: 1 << 16, EventRate: 200,
+		DirectEntries: 1 << 16, EventRate: 200,
 		Timeouts: [Stages]time.Duration{
 			Handshake: 2 * time.Minute, Established: 5 * 24 * time.Hour, HalfClosed: time.Hour,
 			Closed: 2 * time.Minute, Reset: 10 * time.Second,

@@ -21,7 +21,7 @@ const (
 	Self     = Relation(bpfRelationRELATION_SELF)
 )
 
-// Query is what policy is asked about one side of a connection.
+// Query is a policy lookup for one side of a connection.
 type Query struct {
 	Egress bool
 	// Peer and Port, the destination's, are the backend's behind a Service.
@@ -31,34 +31,34 @@ type Query struct {
 	Relation Relation
 }
 
-// Ruling is the kernel's answer. What the node sends is accepted with no RuleSet.
-type Ruling struct {
+// Result is the kernel's answer. What the node sends is accepted with no RuleSet.
+type Result struct {
 	RuleSet           tables.RuleSet
 	Enforced, Audited tables.Decision
 }
 
-// Allows reports whether a decision lets a question's packet pass.
+// Allows reports whether a decision lets the query's packet pass.
 func (q Query) Allows(d tables.Decision) bool {
 	return d.Action() == tables.Accept || d.Action() == tables.Isolate && q.Relation == Self
 }
 
-func (q Query) encode() bpfQuestion {
-	return bpfQuestion{Peer: encodeAddr(q.Peer), Port: q.Port, Protocol: q.Protocol, Direction: bit[uint8](q.Egress), Relation: uint8(q.Relation)}
+func (q Query) encode() bpfQuery {
+	return bpfQuery{Peer: encodeAddr(q.Peer), Port: q.Port, Protocol: q.Protocol, Direction: bit[uint8](q.Egress), Relation: uint8(q.Relation)}
 }
 
-func (q *bpfQuestion) decode() Query {
+func (q *bpfQuery) decode() Query {
 	return Query{Egress: q.Direction != 0, Peer: q.Peer.decode(), Port: q.Port, Protocol: q.Protocol, Relation: Relation(q.Relation)}
 }
 
-func (r *bpfRuling) decode() Ruling {
-	return Ruling{RuleSet: tables.RuleSet(r.Ruleset), Enforced: tables.Decision(r.Enforced), Audited: tables.Decision(r.Audited)}
+func (r *bpfResult) decode() Result {
+	return Result{RuleSet: tables.RuleSet(r.Ruleset), Enforced: tables.Decision(r.Enforced), Audited: tables.Decision(r.Audited)}
 }
 
-// Evaluate puts a question about an endpoint to the code that judges its packets.
-func (d *Datapath) Evaluate(ifindex int, q Query) (allowed bool, _ Ruling, _ error) {
-	c := bpfCommand{Ifindex: uint32(ifindex), Flow: bpfFlow{Question: q.encode()}}
-	allowed, err := d.run(bpfOperationOPERATION_JUDGE, &c)
-	return allowed, c.Ruling.decode(), err
+// Evaluate runs a query about an endpoint through the code that evaluates its packets.
+func (d *Datapath) Evaluate(ifindex int, q Query) (allowed bool, _ Result, _ error) {
+	c := bpfCommand{Ifindex: uint32(ifindex), Flow: bpfFlow{Query: q.encode()}}
+	allowed, err := d.run(bpfOperationOPERATION_EVALUATE, &c)
+	return allowed, c.Result.decode(), err
 }
 
 // now returns the kernel's count of jiffies.

@@ -92,7 +92,7 @@ func (d *Datapath) start() (err error) {
 		return err
 	}
 	// Only now is every hook sure to look there.
-	atomic.StoreUint32(&d.state.OpenSeats, d.config.Seats)
+	atomic.StoreUint32(&d.state.DirectEntries, d.config.DirectEntries)
 	return nil
 }
 

@@ -40,7 +40,7 @@ func testConfig(t testing.TB) Config {
 	c := DefaultConfig()
 	c.Dir = sandboxed.BPFDir(t)
 	c.MaxFlows, c.MaxPendingFlows, c.MaxAddresses, c.MaxRows = 4096, 4096, 4096, 1<<15
-	c.Seats = 0 // seats_test.go shows that they change no verdict
+	c.DirectEntries = 0 // direct_test.go shows that they change no verdict
 	return c
 }
 

@@ -116,10 +116,12 @@ func (t *DNSTap) read() (n int, err error) {
 		return 0, err
 	}
 	waitErr := device.Read(func(fd uintptr) (done bool) {
-		if n, err = unix.Read(int(fd), t.buffer[:]); !errors.Is(err, unix.EAGAIN) {
+		n, err = unix.Read(int(fd), t.buffer[:])
+		if !errors.Is(err, unix.EAGAIN) {
 			return true
 		}
-		if err = nil; time.Since(t.renewed) > dnsRenewal {
+		err = nil
+		if time.Since(t.renewed) > dnsRenewal {
 			t.renewed, err = time.Now(), t.lease(dnsLease)
 		}
 		return err != nil

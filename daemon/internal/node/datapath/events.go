@@ -58,7 +58,7 @@ type Event struct {
 	Outcome Outcome
 	Tuple   Tuple
 	Query   Query
-	Ruling  Ruling
+	Result  Result
 }
 
 // pollInterval is the longest that an event waits. The programs wake nobody.
@@ -82,7 +82,7 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 			return fmt.Errorf("read events: %w", err)
 		}
 		if took := time.Since(since); took >= time.Second {
-			rate := rationEvents(atomic.LoadUint32(&d.state.EventRate), d.config.EventRate, float64(count)/took.Seconds())
+			rate := nextEventRate(atomic.LoadUint32(&d.state.EventRate), d.config.EventRate, float64(count)/took.Seconds())
 			atomic.StoreUint32(&d.state.EventRate, rate)
 			count, since = 0, time.Now()
 		}
@@ -94,10 +94,10 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 	}
 }
 
-// rationEvents returns the pods' next cap, given how many events a second came
+// nextEventRate returns the pods' next cap, given how many events a second came
 // under the present one. It holds the node to about three times a pod's limit,
 // at the cost of the busiest pods alone.
-func rationEvents(present, limit uint32, perSecond float64) uint32 {
+func nextEventRate(present, limit uint32, perSecond float64) uint32 {
 	next := float64(present) * min(3*float64(limit)/max(perSecond, 1), 2)
 	return uint32(min(max(next, 1), float64(limit)))
 }
@@ -117,7 +117,7 @@ func drainEvents(ctx context.Context, reader *ringbuf.Reader, f func(Event)) err
 		}
 		var e bpfEvent
 		copy(unsafe.Slice((*byte)(unsafe.Pointer(&e)), unsafe.Sizeof(e)), record.RawSample)
-		f(Event{boot.Add(time.Duration(e.Time)), Outcome(e.Outcome), e.Key.decode(), e.Question.decode(), e.Ruling.decode()})
+		f(Event{boot.Add(time.Duration(e.Time)), Outcome(e.Outcome), e.Key.decode(), e.Query.decode(), e.Result.decode()})
 	}
 	return nil
 }

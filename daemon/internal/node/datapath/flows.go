@@ -48,14 +48,14 @@ type Flow struct {
 
 var flowTables = []string{bpfMapAnswered, bpfMapPending, bpfMapOverflow}
 
-// eachFlow calls f with every flow in a map, be it of seats or a table.
+// eachFlow calls f with every flow in a map, be it the direct table or a hash table.
 func (d *Datapath) eachFlow(name string, f func(*bpfFlowKey, *bpfFlow)) error {
 	if name != bpfMapSeats {
 		return each(d.flows[name], f)
 	}
-	return each(d.maps[name], func(_ *uint32, seat *bpfSeat) {
-		if seat.Key.Pod != 0 {
-			f(&seat.Key, &seat.Flow)
+	return each(d.maps[name], func(_ *uint32, entry *bpfDirectEntry) {
+		if entry.Key.Pod != 0 {
+			f(&entry.Key, &entry.Flow)
 		}
 	})
 }
@@ -66,11 +66,11 @@ func (d *Datapath) Flows(f func(Flow)) error {
 	if err != nil {
 		return err
 	}
-	const spoken = uint8(bpfSentSENT_ACK)
+	const acked = uint8(bpfSentSENT_ACK)
 	for _, name := range append([]string{bpfMapSeats}, flowTables...) {
 		err := d.eachFlow(name, func(key *bpfFlowKey, raw *bpfFlow) {
 			if flow, ok := live(key, raw); ok {
-				flow.Answered = name == bpfMapAnswered || name == bpfMapSeats && raw.Sent[0]&raw.Sent[1]&spoken != 0 && flow.Stage != Closed
+				flow.Answered = name == bpfMapAnswered || name == bpfMapSeats && raw.Sent[0]&raw.Sent[1]&acked != 0 && flow.Stage != Closed
 				f(flow)
 			}
 		})
@@ -81,11 +81,11 @@ func (d *Datapath) Flows(f func(Flow)) error {
 	return nil
 }
 
-// Query returns what policy was asked about a UDP, TCP or SCTP flow.
+// Query returns the policy query of a UDP, TCP or SCTP flow.
 func (d *Datapath) Query(t Tuple) (Query, bool) {
 	c := bpfCommand{Ifindex: uint32(t.Pod), Key: t.encode()}
 	found, err := d.run(bpfOperationOPERATION_FIND, &c)
-	return c.Flow.Question.decode(), found && err == nil
+	return c.Flow.Query.decode(), found && err == nil
 }
 
 // liveness returns a function that decodes a flow, and says if it is live as of this call.
@@ -100,7 +100,7 @@ func (d *Datapath) liveness() (func(*bpfFlowKey, *bpfFlow) (Flow, bool), error) 
 	}
 	return func(key *bpfFlowKey, raw *bpfFlow) (Flow, bool) {
 		flow := Flow{
-			Tuple: key.decode(), Query: raw.Question.decode(), Stage: Stage(raw.Stage) % Stages, Cut: raw.Cut != 0,
+			Tuple: key.decode(), Query: raw.Query.decode(), Stage: Stage(raw.Stage) % Stages, Cut: raw.Cut != 0,
 			Age: max(d.between(raw.Opened, now), 0), Idle: max(d.between(raw.Seen, now), 0),
 		}
 		flow.Lifetime = d.config.Timeouts[flow.Stage] - flow.Idle
@@ -111,7 +111,7 @@ func (d *Datapath) liveness() (func(*bpfFlowKey, *bpfFlow) (Flow, bool), error) 
 	}, nil
 }
 
-// Sweep frees the seated and answered flows that have expired or lost their
+// Sweep frees the direct and answered flows that have expired or lost their
 // pod. The kernel already ignores them, and checks each again before it goes.
 func (d *Datapath) Sweep() error {
 	live, err := d.liveness()
@@ -119,20 +119,20 @@ func (d *Datapath) Sweep() error {
 		return err
 	}
 	var failed error
-	reap := func(key *bpfFlowKey, raw *bpfFlow) {
+	expire := func(key *bpfFlowKey, raw *bpfFlow) {
 		if _, ok := live(key, raw); !ok && failed == nil {
-			_, failed = d.run(bpfOperationOPERATION_REAP, &bpfCommand{Ifindex: key.Pod, Key: *key})
+			_, failed = d.run(bpfOperationOPERATION_EXPIRE, &bpfCommand{Ifindex: key.Pod, Key: *key})
 		}
 	}
-	err = errors.Join(d.eachFlow(bpfMapSeats, reap), d.eachFlow(bpfMapAnswered, reap))
-	if err := errors.Join(err, failed, d.closeAccounts()); err != nil {
+	err = errors.Join(d.eachFlow(bpfMapSeats, expire), d.eachFlow(bpfMapAnswered, expire))
+	if err := errors.Join(err, failed, d.deleteUsage()); err != nil {
 		return fmt.Errorf("sweep flows: %w", err)
 	}
 	return nil
 }
 
-// closeAccounts deletes the usage of pods that are gone and have no flows left.
-func (d *Datapath) closeAccounts() error {
+// deleteUsage deletes the usage of pods that are gone and have no flows left.
+func (d *Datapath) deleteUsage() error {
 	d.accounts.Lock()
 	defer d.accounts.Unlock()
 	var failed error
@@ -146,7 +146,7 @@ func (d *Datapath) closeAccounts() error {
 }
 
 // Seed adds a connection that was open before its pod was tracked. Its next
-// packet has it judged. A flow that has been judged is left as it is.
+// packet has it evaluated. A flow that has been evaluated is left as it is.
 func (d *Datapath) Seed(t Tuple, q Query) error {
 	stage := Stream
 	if t.Protocol == unix.IPPROTO_TCP || t.Protocol == unix.IPPROTO_SCTP {
@@ -156,7 +156,7 @@ func (d *Datapath) Seed(t Tuple, q Query) error {
 	_, err := d.run(bpfOperationOPERATION_SEED, &bpfCommand{
 		Ifindex: uint32(t.Pod),
 		Key:     t.encode(),
-		Flow:    bpfFlow{Question: q.encode(), Stage: uint8(stage), Sent: [2]uint8{answered, answered}},
+		Flow:    bpfFlow{Query: q.encode(), Stage: uint8(stage), Sent: [2]uint8{answered, answered}},
 	})
 	return err
 }

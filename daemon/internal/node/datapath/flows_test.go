@@ -52,8 +52,8 @@ func TestAConnectionHoldsQuotaOnlyWhileItIsOpen(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	must.NoError(t, d.Apply(admitting(ifindex, 0)))
 	c := friendly(t, d, ifindex, 40000)
-	blind := c
-	blind.seq += 1 << 30
+	outOfWindow := c
+	outOfWindow.seq += 1 << 30
 	for i, step := range []struct {
 		from     conversation
 		fromPod  bool
@@ -64,8 +64,8 @@ func TestAConnectionHoldsQuotaOnlyWhileItIsOpen(t *testing.T) {
 		{c, out, syn, Handshake, false},
 		{c, in, syn | ack, Handshake, false},
 		{c, out, ack, Established, true},
-		{blind, in, rst, Established, true},
-		{blind, in, fin | ack, Established, true},
+		{outOfWindow, in, rst, Established, true},
+		{outOfWindow, in, fin | ack, Established, true},
 		{c, in, rst, Reset, false},
 		{c, out, ack, Reset, false}, // the pod did not believe it
 		{c, in, ack, Established, true},
@@ -158,46 +158,46 @@ func TestAFlowThatWasLetInForItsSenderCarriesNoOthersSegments(t *testing.T) {
 	endpoint := routed.Endpoints[ifindex]
 	endpoint.Bridge = [6]byte{}
 	routed.Endpoints[ifindex] = endpoint
-	for _, config := range []Config{testConfig(t), withSeats(t)} {
+	for _, config := range []Config{testConfig(t), withDirectTable(t)} {
 		d := mustOpen(t, config)
 		must.NoError(t, d.Apply(routed))
 		for i, sender := range []string{"the node", "the pod itself"} {
-			stranger := friendly(t, d, ifindex, uint16(80+i))
-			c := stranger
+			other := friendly(t, d, ifindex, uint16(80+i))
+			c := other
 			c.fromNode, c.hairpin = i == 0, i == 1
 			if !c.send(in, syn) || !c.send(out, syn|ack) || !c.send(in, ack) {
 				t.Fatalf("the handshake of %s failed", sender)
 			}
 			for _, flags := range []byte{ack, fin | ack, rst} {
-				if stranger.send(in, flags) {
-					t.Errorf("%d seats: a stranger's flags %#x passed on a flow of %s", config.Seats, flags, sender)
+				if other.send(in, flags) {
+					t.Errorf("%d direct entries: another sender's flags %#x passed on a flow of %s", config.DirectEntries, flags, sender)
 				}
 			}
 			if !c.send(in, ack) || !c.send(out, ack) {
-				t.Errorf("%d seats: the connection of %s died", config.Seats, sender)
+				t.Errorf("%d direct entries: the connection of %s died", config.DirectEntries, sender)
 			}
 			c.want(Established, true)
 		}
 	}
 }
 
-func TestAStrangerOnTheNodesDatagramFlowGetsNoneOfItsAnswers(t *testing.T) {
+func TestAnotherSenderOnTheNodesDatagramFlowGetsNoneOfItsAnswers(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	isolated := admitting(ifindex, 0)
 	endpoint := isolated.Endpoints[ifindex]
 	endpoint.RuleSets[1] = endpoint.RuleSets[0]
 	isolated.Endpoints[ifindex] = endpoint
 	must.NoError(t, d.Apply(isolated))
-	stranger := friendly(t, d, ifindex, 80)
-	stranger.protocol = unix.IPPROTO_UDP
-	node := stranger
+	other := friendly(t, d, ifindex, 80)
+	other.protocol = unix.IPPROTO_UDP
+	node := other
 	node.fromNode = true
 	for range 2 {
 		if !node.send(in, 0) || !node.send(out, 0) {
 			t.Fatal("the node's datagram or its answer died")
 		}
-		if stranger.send(in, 0) || stranger.send(out, 0) {
-			t.Fatal("the stranger's datagram or an answer to it passed")
+		if other.send(in, 0) || other.send(out, 0) {
+			t.Fatal("the other sender's datagram or an answer to it passed")
 		}
 	}
 }

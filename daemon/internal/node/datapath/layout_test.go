@@ -25,7 +25,7 @@ func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
 	}
 	for _, layout := range []any{
 		bpfAddress{}, bpfBinding{}, bpfDecisions{}, bpfEndpoint{}, bpfEvent{}, bpfFlow{}, bpfFlowKey{}, bpfLocal{}, bpfNameKey{}, bpfNameTables{},
-		bpfNetKey{}, bpfNote{}, bpfOrigin{}, bpfPeerKey{}, bpfPortKey{}, bpfQuestion{}, bpfRow{}, bpfRuling{}, bpfSeat{}, bpfState{}, bpfUsage{},
+		bpfNetKey{}, bpfSenderEntry{}, bpfPrenat{}, bpfPeerKey{}, bpfPortKey{}, bpfQuery{}, bpfRow{}, bpfResult{}, bpfDirectEntry{}, bpfState{}, bpfUsage{},
 	} {
 		typ := reflect.TypeOf(layout)
 		fmt.Fprint(&now, typ.Name(), ":")

@@ -70,22 +70,22 @@ type fate struct {
 	passed, reported bool
 	outcome          Outcome
 	tuple            Tuple
-	question         Query
+	query            Query
 }
 
 func (r reading) fate(program string, allow bool, ifindex int) fate {
 	egress, verdict := program != bpfProgLatchToPod, program == bpfProgLatchMatchNew
 	src, dst := netip.AddrPortFrom(r.src, r.srcPort), netip.AddrPortFrom(r.dst, r.dstPort)
 	f := fate{passed: allow, reported: true, outcome: Denied, tuple: Tuple{ifindex, src, dst, uint8(r.protocol)}}
-	f.question = Query{Egress: egress, Peer: r.dst, Protocol: uint8(r.protocol)}
+	f.query = Query{Egress: egress, Peer: r.dst, Protocol: uint8(r.protocol)}
 	if !egress {
-		f.tuple.Local, f.tuple.Remote, f.question.Peer = dst, src, r.src
+		f.tuple.Local, f.tuple.Remote, f.query.Peer = dst, src, r.src
 	}
 	if r.hasPorts {
-		f.question.Port = r.dstPort
+		f.query.Port = r.dstPort
 	}
 	if egress && r.src == r.dst {
-		f.question.Relation = Self
+		f.query.Relation = Self
 	}
 	switch {
 	case r.shape == malformed:
@@ -132,8 +132,9 @@ func (r *rig) run(t *testing.T, program string, allow bool, own netip.Addr, fram
 		if got.reported {
 			t.Errorf("a second event: %+v", e)
 		}
-		if got.reported, got.outcome = true, e.Outcome; e.Outcome != Malformed {
-			got.tuple, got.question = e.Tuple, e.Query
+		got.reported, got.outcome = true, e.Outcome
+		if e.Outcome != Malformed {
+			got.tuple, got.query = e.Tuple, e.Query
 		}
 	}))
 	// These outlast a pod.

@@ -99,7 +99,8 @@ func readIPv6(b []byte) (d datagram) {
 		}
 		length := 8 + 8*int(d.body[1])
 		if fragmenting {
-			if length, d.fragment = 8, true; be.Uint16(d.body[2:])>>3 > 0 {
+			length, d.fragment = 8, true
+			if be.Uint16(d.body[2:])>>3 > 0 {
 				d.shape = laterFragment
 			}
 		}

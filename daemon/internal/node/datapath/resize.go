@@ -82,8 +82,9 @@ func (d *Datapath) drain(pointers *ebpf.Map) error {
 		if failed != nil {
 			return
 		}
-		var carried bool
-		if carried, failed = d.run(bpfOperationOPERATION_CARRY, &bpfCommand{Key: *key}); failed == nil && !carried {
+		var copied bool
+		copied, failed = d.run(bpfOperationOPERATION_MIGRATE, &bpfCommand{Key: *key})
+		if failed == nil && !copied {
 			failed = errors.New("no memory for a flow in the larger table")
 		}
 	})

@@ -59,9 +59,9 @@ func (d *Datapath) openState() error {
 		s.Timeouts[stage] = uint32(d.jiffies(timeout))
 	}
 	// A short ring stays in the cache.
-	s.SlotsPerCpu = min((d.maps[bpfMapSlots].MaxEntries()-1)/uint32(cpus), 1024)
+	s.RingPerCpu = min((d.maps[bpfMapSlots].MaxEntries()-1)/uint32(cpus), 1024)
 	// A quarter of the table is kept back, which gives 256 pods their reserve.
-	s.PodQuota, s.Crowded, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
+	s.PodQuota, s.HighWater, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
 	s.PendingShare = max(c.MaxPendingFlows/128, 1)
 	s.EventRate = c.EventRate
 	atomic.StoreUint32(&s.DnsIfindex, 0)
@@ -83,10 +83,16 @@ func (d *Datapath) Salt() [16]byte { return d.state.Salt }
 // Epoch counts the changes that have taken effect.
 func (d *Datapath) Epoch() uint64 { return atomic.LoadUint64(&d.state.Epoch) }
 
+// SetByAddress says whether any endpoint has ByAddress set. The verdict program looks for
+// such endpoints only then, so set it before the first is written and clear it after the last is gone.
+func (d *Datapath) SetByAddress(present bool) {
+	atomic.StoreUint32(&d.state.ByAddress, bit[uint32](present))
+}
+
 // Disabled reports whether an operator has turned enforcement off.
 func (d *Datapath) Disabled() bool { return atomic.LoadUint32(&d.state.Disabled) != 0 }
 
-// SetDisabled turns enforcement off or on at once. Flows are tracked meanwhile, and judged afterwards.
+// SetDisabled turns enforcement off or on at once. Flows are tracked meanwhile, and evaluated afterwards.
 func (d *Datapath) SetDisabled(disabled bool) {
 	atomic.StoreUint32(&d.state.Disabled, bit[uint32](disabled))
 }
@@ -109,5 +115,5 @@ func SetDisabled(dir string, disabled bool) error {
 	return memory.Close()
 }
 
-// ErrNoPins means that Latch has pinned nothing in a folder.
+// ErrNoPins means that Latch has pinned nothing in a directory.
 var ErrNoPins = errors.New("no pins of Latch's are there")

@@ -76,7 +76,7 @@ func (d *Datapath) AttachVerdict() (missing bool, _ error) {
 		return missing, nil
 	}
 	// The mark may be set only while our table is there to clear it.
-	atomic.StoreUint32(&d.state.UnjudgedMark, unjudgedMark*bit[uint32](d.verdict.kind() == XtBPF))
+	atomic.StoreUint32(&d.state.DeferredMark, deferredMark*bit[uint32](d.verdict.kind() == XtBPF))
 	if err := d.otherVerdict.detach(); err != nil {
 		return false, fmt.Errorf("detach the verdict from %s: %w", d.otherVerdict.kind(), err)
 	}

@@ -26,8 +26,8 @@ type xtables struct {
 	id                 ebpf.ProgramID // matchNew's
 }
 
-// unjudgedMark is a bit that kube-proxy, portmap, Calico and AWS's CNI leave alone.
-const unjudgedMark = 0x40
+// deferredMark is a bit that kube-proxy, portmap, Calico and AWS's CNI leave alone.
+const deferredMark = 0x40
 
 var nftTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: "latch"}
 
@@ -45,10 +45,11 @@ func (x *xtables) attach() (missing bool, _ error) {
 	}
 	defer conn.CloseLasting() //nolint:errcheck // every change has been acknowledged
 	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", x.id))
-	if missing = !x.intact(conn, comment); missing {
+	missing = !x.intact(conn, comment)
+	if missing {
 		loadMatch()
 		// Starting over is for a table that someone has reshaped: it unhooks the chains for a moment.
-		if x.write(conn, comment, false) != nil || !x.intact(conn, comment) {
+		if err := x.write(conn, comment, false); err != nil || !x.intact(conn, comment) {
 			if err := x.write(conn, comment, true); err != nil {
 				return true, fmt.Errorf("write nftables table inet latch (needs the modules nft_compat, nft_ct and xt_bpf): %w", err)
 			}
@@ -65,7 +66,7 @@ func (x *xtables) attach() (missing bool, _ error) {
 	return missing, nil
 }
 
-// loadMatch has the kernel load xt_bpf, which it does for a question about
+// loadMatch has the kernel load xt_bpf, which it does for a request about
 // IPv4 but not for a rule in an inet table. If it cannot, the rule will fail.
 func loadMatch() {
 	ask := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFT_COMPAT<<8, unix.NLM_F_ACK) // its only message
@@ -116,15 +117,15 @@ func (x *xtables) chains() []nftChain {
 	chain := func(name string, hook *nftables.ChainHook, priority nftables.ChainPriority, rules ...[]expr.Any) nftChain {
 		return nftChain{&nftables.Chain{Table: nftTable, Name: name, Type: nftables.ChainTypeFilter, Hooknum: hook, Priority: &priority}, rules}
 	}
-	judge := [][]expr.Any{dropIf(expr.CmpOpNeq, x.matchNew), dropIf(expr.CmpOpEq, x.matchOld)}
+	rules := [][]expr.Any{dropIf(expr.CmpOpNeq, x.matchNew), dropIf(expr.CmpOpEq, x.matchOld)}
 	return []nftChain{
 		chain("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw, []expr.Any{
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
-			mask(^uint32(unjudgedMark)),
+			mask(^uint32(deferredMark)),
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
 		}),
-		chain("postrouting", nftables.ChainHookPostrouting, postroutingPriority, judge...),
-		chain("input", nftables.ChainHookInput, inputPriority, judge...),
+		chain("postrouting", nftables.ChainHookPostrouting, postroutingPriority, rules...),
+		chain("input", nftables.ChainHookInput, inputPriority, rules...),
 	}
 }
 
@@ -153,7 +154,7 @@ func blackholes() []*netlink.Rule {
 	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
 		rule := netlink.NewRule()
 		rule.Family, rule.Priority, rule.Type = family, 1, unix.RTN_BLACKHOLE
-		rule.Mark, rule.Mask = unjudgedMark, new(uint32(unjudgedMark))
+		rule.Mark, rule.Mask = deferredMark, new(uint32(deferredMark))
 		rules = append(rules, rule)
 	}
 	return rules

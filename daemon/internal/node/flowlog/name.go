@@ -45,16 +45,16 @@ func (n *Namer) refresh() {
 func (n *Namer) Flows(events []datapath.Event) []*adminv1.Flow {
 	n.refresh()
 	// The manager cannot be asked from inside its view.
-	origins := map[datapath.Ruling][2]*compile.Origin{}
+	origins := map[datapath.Result][2]*compile.Origin{}
 	for _, e := range events {
-		if _, known := origins[e.Ruling]; !known {
-			origins[e.Ruling] = [2]*compile.Origin{n.origin(e.Ruling.RuleSet, e.Ruling.Enforced), n.origin(e.Ruling.RuleSet, e.Ruling.Audited)}
+		if _, known := origins[e.Result]; !known {
+			origins[e.Result] = [2]*compile.Origin{n.origin(e.Result.RuleSet, e.Result.Enforced), n.origin(e.Result.RuleSet, e.Result.Audited)}
 		}
 	}
 	flows := make([]*adminv1.Flow, len(events))
 	n.Manager.View(func(s *model.State) {
 		for i, e := range events {
-			flows[i] = n.flow(s, e, origins[e.Ruling][0], origins[e.Ruling][1])
+			flows[i] = n.flow(s, e, origins[e.Result][0], origins[e.Result][1])
 		}
 	})
 	return flows
@@ -79,10 +79,10 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 	if e.Outcome == datapath.Cut {
 		f.Verdict = adminv1.VerdictCut
 	}
-	d := decision(s, e.Query, e.Ruling.Enforced, enforced)
+	d := decision(s, e.Query, e.Result.Enforced, enforced)
 	f.Reason, f.Rule, f.Isolating = d.Reason, d.Rule, d.Isolating
-	if e.Query.Allows(e.Ruling.Audited) != e.Query.Allows(e.Ruling.Enforced) {
-		f.Audit = decision(s, e.Query, e.Ruling.Audited, audited)
+	if e.Query.Allows(e.Result.Audited) != e.Query.Allows(e.Result.Enforced) {
+		f.Audit = decision(s, e.Query, e.Result.Audited, audited)
 	}
 	return f
 }

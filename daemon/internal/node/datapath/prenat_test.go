@@ -13,7 +13,7 @@ import (
 // untagged returns a node with one routed pod, which may send anywhere. A test run
 // carries no tag from one program to the next, as if a classifier had erased it.
 func untagged(t *testing.T, ifindex int) *Datapath {
-	config := withSeats(t)
+	config := withDirectTable(t)
 	config.VerdictHook = XtBPF
 	d, routed := mustOpen(t, config), admitting(ifindex, 0)
 	e := routed.Endpoints[ifindex]
@@ -45,7 +45,7 @@ func TestQueuedSYNsWithoutTagsOpenTheFlowsThatWereDialled(t *testing.T) {
 			t.Fatalf("the verdict dropped the SYN of %v", c.tuple())
 		}
 		if q, _ := d.Query(c.tuple()); q.Peer != backend.Addr() || q.Port != backend.Port() || !c.send(in, syn|ack) {
-			t.Errorf("%v was judged as %+v, or lost its answer", c.tuple(), q)
+			t.Errorf("%v was evaluated as %+v, or lost its answer", c.tuple(), q)
 		}
 	}
 }

@@ -15,29 +15,29 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-func withSeats(t *testing.T) Config {
+func withDirectTable(t *testing.T) Config {
 	c := testConfig(t)
-	c.Seats, c.MaxPendingFlows = DefaultConfig().Seats, 1<<17 // so large that the pod stays calm
+	c.DirectEntries, c.MaxPendingFlows = DefaultConfig().DirectEntries, 1<<17 // so large that the pod does not count as flooding
 	return c
 }
 
-func seatsTaken(t failer, d *Datapath) map[uint32]Tuple {
+func directFlows(t failer, d *Datapath) map[uint32]Tuple {
 	taken := map[uint32]Tuple{}
-	must.NoError(t, each(d.maps[bpfMapSeats], func(number *uint32, seat *bpfSeat) {
-		if seat.Key.Pod != 0 {
-			taken[*number] = seat.Key.decode()
+	must.NoError(t, each(d.maps[bpfMapSeats], func(index *uint32, entry *bpfDirectEntry) {
+		if entry.Key.Pod != 0 {
+			taken[*index] = entry.Key.decode()
 		}
 	}))
 	return taken
 }
 
-// rivals returns two local ports whose connections want the same seat.
-func rivals(t *testing.T, ifindex int) (first, second uint16) {
-	config := withSeats(t)
+// collidingPorts returns two local ports whose connections want the same entry.
+func collidingPorts(t *testing.T, ifindex int) (first, second uint16) {
+	config := withDirectTable(t)
 	config.MaxPendingFlows = 256 // quick to search
 	d := mustOpen(t, config)
 	must.NoError(t, d.Apply(admitting(ifindex, 0)))
-	// A connection that closes gives its seat up to the next.
+	// A connection that closes gives its entry up to the next.
 	for port := uint16(1); port != 0; port++ {
 		c := friendly(t, d, ifindex, port)
 		c.connect()
@@ -47,30 +47,30 @@ func rivals(t *testing.T, ifindex int) (first, second uint16) {
 			return first, port
 		}
 	}
-	t.Fatal("no two ports share a seat")
+	t.Fatal("no two ports share an entry")
 	return 0, 0
 }
 
-func TestASeatIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testing.T) {
+func TestADirectEntryIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testing.T) {
 	ifindex := mustVeths(t, 1)[0]
-	first, second := rivals(t, ifindex)
-	d := mustOpen(t, withSeats(t))
+	first, second := collidingPorts(t, ifindex)
+	d := mustOpen(t, withDirectTable(t))
 	must.NoError(t, d.Apply(admitting(ifindex, 0)))
 	a, b := friendly(t, d, ifindex, first), friendly(t, d, ifindex, second)
-	wantSeated := func(want ...Tuple) {
+	wantDirect := func(want ...Tuple) {
 		t.Helper()
 		var got []Tuple
-		for _, tuple := range seatsTaken(t, d) {
+		for _, tuple := range directFlows(t, d) {
 			got = append(got, tuple)
 		}
 		if !slices.Equal(got, want) {
-			t.Fatalf("the seats hold %v, want %v", got, want)
+			t.Fatalf("the direct table holds %v, want %v", got, want)
 		}
 	}
 
 	a.connect()
 	b.connect()
-	wantSeated(a.tuple())
+	wantDirect(a.tuple())
 	a.want(Established, true)
 	b.want(Established, true)
 	for _, c := range []conversation{a, b} {
@@ -78,20 +78,20 @@ func TestASeatIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testing.T) {
 		c.send(in, fin|ack)
 	}
 	b.connect()
-	wantSeated(b.tuple())
+	wantDirect(b.tuple())
 	a.want(Closed, false)
 	b.want(Established, true)
 	if !a.send(in, fin|ack) {
-		t.Error("a connection that gave up its seat lost a repeated FIN")
+		t.Error("a connection that gave up its entry lost a repeated FIN")
 	}
 
 	must.NoError(t, d.Apply(tables.Tables{Endpoints: map[int]tables.Endpoint{ifindex: {}}}))
 	must.NoError(t, d.Sweep())
-	wantSeated()
+	wantDirect()
 }
 
-func TestAdoptionCompletesAFlowThatWasSeatedInMidCourse(t *testing.T) {
-	d, ifindex := mustOpen(t, withSeats(t)), mustVeths(t, 1)[0]
+func TestAdoptionCompletesAFlowThatEnteredTheDirectTableInMidCourse(t *testing.T) {
+	d, ifindex := mustOpen(t, withDirectTable(t)), mustVeths(t, 1)[0]
 	learning := admitting(ifindex, 0)
 	e := learning.Endpoints[ifindex]
 	e.Learning = true
@@ -104,13 +104,13 @@ func TestAdoptionCompletesAFlowThatWasSeatedInMidCourse(t *testing.T) {
 	c.want(Stream, true)
 }
 
-// Any packets and changes have the same outcome with seats as in the tables alone.
-func TestSeatsChangeNoVerdict(t *testing.T) {
+// Any packets and changes have the same outcome with the direct table as in the hash tables alone.
+func TestTheDirectTableChangesNoVerdict(t *testing.T) {
 	ifindex := mustVeths(t, 1)[0]
-	first, second := rivals(t, ifindex)
-	without := withSeats(t)
-	without.Seats = 0
-	both := []*Datapath{mustOpen(t, withSeats(t)), mustOpen(t, without)}
+	first, second := collidingPorts(t, ifindex)
+	without := withDirectTable(t)
+	without.DirectEntries = 0
+	both := []*Datapath{mustOpen(t, withDirectTable(t)), mustOpen(t, without)}
 	var owner tables.Owner
 	rapid.Check(t, func(t *rapid.T) {
 		owner += 4 // a new pod has no flows
@@ -139,14 +139,14 @@ func TestSeatsChangeNoVerdict(t *testing.T) {
 			}
 			fromPod := rapid.Bool().Draw(t, "from the pod")
 			flags := rapid.SampledFrom([]byte{ack, syn, syn | ack, fin | ack, rst}).Draw(t, "flags")
-			seated, listed := c, c
-			seated.d, listed.d = both[0], both[1]
-			if with, without := seated.send(fromPod, flags), listed.send(fromPod, flags); with != without {
-				t.Fatalf("with seats the packet passed: %v; without: %v", with, without)
+			direct, hashed := c, c
+			direct.d, hashed.d = both[0], both[1]
+			if with, without := direct.send(fromPod, flags), hashed.send(fromPod, flags); with != without {
+				t.Fatalf("with the direct table the packet passed: %v; without: %v", with, without)
 			}
 		}
 		if with, without := stages(t, both[0]), stages(t, both[1]); !slices.Equal(with, without) {
-			t.Fatalf("with seats the flows are %v; without: %v", with, without)
+			t.Fatalf("with the direct table the flows are %v; without: %v", with, without)
 		}
 		must.NoError(t, both[0].Sweep())
 	})
