@@ -46,6 +46,9 @@ func (m *Map[K, V]) Clone() Map[K, V] {
 	return *m
 }
 
+// Fork is Clone for a map that will never be written again. It only reads m.
+func (m *Map[K, V]) Fork() Map[K, V] { return Map[K, V]{root: m.root, len: m.len} }
+
 // Lookup returns a key's value, and whether it has one.
 func (m *Map[K, V]) Lookup(key K) (value V, ok bool) {
 	n := m.root

@@ -21,10 +21,11 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	f := faults{stored: in.ResourceVersion != ""}
 	spec := field.NewPath("spec")
 	p := &Policy{
-		Key:      Key{Name: in.Name},
-		UID:      string(in.UID),
-		Priority: in.Spec.Priority,
-		Audit:    in.Labels[ModeLabel] == ModeAudit,
+		Key:         Key{Name: in.Name},
+		UID:         string(in.UID),
+		Priority:    in.Spec.Priority,
+		Audit:       IsAudit(in.Labels),
+		ModeProblem: ModeProblem(in.Labels),
 	}
 	if p.Priority < 0 || p.Priority > maxPriority {
 		f.add(field.Invalid(spec.Child("priority"), p.Priority, "must be from 0 to 1000"))

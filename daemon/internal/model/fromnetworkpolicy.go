@@ -19,11 +19,12 @@ func FromNetworkPolicy(in *networkingv1.NetworkPolicy) (*Policy, field.ErrorList
 	f := faults{stored: in.ResourceVersion != ""}
 	spec := field.NewPath("spec")
 	p := &Policy{
-		Key:     Key{Namespace: in.Namespace, Name: in.Name},
-		UID:     string(in.UID),
-		Tier:    TierNetworkPolicy,
-		Audit:   in.Labels[ModeLabel] == ModeAudit,
-		Subject: PodSelector{Namespace: in.Namespace, Namespaces: labels.Everything()},
+		Key:         Key{Namespace: in.Namespace, Name: in.Name},
+		UID:         string(in.UID),
+		Tier:        TierNetworkPolicy,
+		Audit:       IsAudit(in.Labels),
+		ModeProblem: ModeProblem(in.Labels),
+		Subject:     PodSelector{Namespace: in.Namespace, Namespaces: labels.Everything()},
 	}
 	subjectKnown := f.clean(func() { p.Subject.Pods = f.selector(&in.Spec.PodSelector, spec.Child("podSelector")) })
 	if !subjectKnown {

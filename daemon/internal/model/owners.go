@@ -3,7 +3,6 @@ package model
 import (
 	"cmp"
 	"iter"
-	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -18,7 +17,7 @@ type Sandbox struct {
 	Since time.Time
 }
 
-// Party is one end of a connection: a pod, a node, or with neither, a stranger.
+// Party is one end of a connection: a pod, a node, or with neither, an external address.
 type Party struct {
 	Addr netip.Addr
 	// Pod is never on the host's network: such a pod counts as its node.
@@ -44,7 +43,7 @@ type claimant struct {
 	since   time.Time
 }
 
-// Same reports whether p and q are versions of one pod, not just namesakes.
+// Same reports whether p and q are versions of one pod, not just two pods of one name.
 func (p *Pod) Same(q *Pod) bool {
 	return p != nil && q != nil && p.Key == q.Key && p.UID == q.UID
 }
@@ -56,27 +55,27 @@ func (p *Pod) Lists(addr netip.Addr) bool {
 
 // Owner returns who has addr now.
 func (s *State) Owner(addr netip.Addr) Party {
-	if pod := s.sole[Pack(addr)]; pod != nil {
+	if pod := s.sole.Get(Pack(addr)); pod != nil {
 		return Party{Addr: addr, Pod: pod}
 	}
-	claimants := s.claimants[addr]
+	claimants := s.claimants.Get(addr)
 	if len(claimants) == 0 {
 		return Party{Addr: addr}
 	}
 	best := slices.MinFunc(claimants, func(a, b claimant) int {
-		return cmp.Or(cmp.Compare(a.doubt(claimants), b.doubt(claimants)), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
+		return cmp.Or(cmp.Compare(a.rank(claimants), b.rank(claimants)), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
 	})
 	return Party{Addr: addr, Pod: best.pod, Node: best.node}
 }
 
-// doubt ranks claims from first-hand to likely stale.
-func (c claimant) doubt(rivals []claimant) int {
+// rank orders claims from first-hand to likely stale.
+func (c claimant) rank(others []claimant) int {
 	switch {
 	case c.sandbox != nil:
 		return 0
 	case c.node != nil:
 		// A cloud provider may list the addresses that a node has lent to its pods.
-		if slices.ContainsFunc(rivals, func(r claimant) bool { return r.pod != nil && r.pod.Node == c.node.Name }) {
+		if slices.ContainsFunc(others, func(r claimant) bool { return r.pod != nil && r.pod.Node == c.node.Name }) {
 			return 4
 		}
 		return 1
@@ -97,12 +96,12 @@ func (c claimant) name() string {
 // Addrs yields every address that has an owner, in no order.
 func (s *State) Addrs() iter.Seq[netip.Addr] {
 	return func(yield func(netip.Addr) bool) {
-		for packed := range s.sole {
+		for packed := range s.sole.Keys() {
 			if !yield(packed.Addr()) {
 				return
 			}
 		}
-		for addr := range s.claimants {
+		for addr := range s.claimants.Keys() {
 			if !yield(addr) {
 				return
 			}
@@ -125,29 +124,29 @@ func (s *State) AddrsOf(pod *Pod) []netip.Addr {
 }
 
 // Sandbox returns the sandbox with this id, or nil.
-func (s *State) Sandbox(id string) *Sandbox { return s.sandboxes[id] }
+func (s *State) Sandbox(id string) *Sandbox { return s.sandboxes.Get(id) }
 
 // Sandboxes yields this node's sandboxes by id, in no order.
-func (s *State) Sandboxes() iter.Seq2[string, *Sandbox] { return maps.All(s.sandboxes) }
+func (s *State) Sandboxes() iter.Seq2[string, *Sandbox] { return s.sandboxes.All() }
 
 // SetSandbox adds or replaces a sandbox, or with nil removes it.
 func (s *State) SetSandbox(id string, sandbox *Sandbox) {
-	old := s.sandboxes[id]
-	set(s.sandboxes, id, sandbox)
+	old := s.sandboxes.Get(id)
+	set(&s.sandboxes, id, sandbox)
 	s.changes.Sandboxes = true
 	if old != nil {
-		s.house(old.Pod.Namespace, nil, func(r *Residents) { delete(r.sandboxes, id) })
+		s.editMembers(old.Pod.Namespace, nil, func(m *Members) { m.sandboxes.Delete(id) })
 		for _, addr := range old.Addrs {
 			s.withdraw(addr, func(c claimant) bool { return c.sandbox == old })
 		}
-		s.restate(old.Pod.Key, s.Pod(old.Pod.Key))
+		s.storePod(old.Pod.Key, s.Pod(old.Pod.Key))
 	}
 	if sandbox != nil {
-		s.house(sandbox.Pod.Namespace, sandbox.Pod, func(r *Residents) { r.sandboxes[id] = sandbox })
+		s.editMembers(sandbox.Pod.Namespace, sandbox.Pod, func(m *Members) { m.sandboxes.Set(id, sandbox) })
 		for _, addr := range sandbox.Addrs {
 			s.claim(addr, claimant{pod: sandbox.Pod, sandbox: sandbox, since: sandbox.Since})
 		}
-		s.restate(sandbox.Pod.Key, s.Pod(sandbox.Pod.Key))
+		s.storePod(sandbox.Pod.Key, s.Pod(sandbox.Pod.Key))
 	}
 }
 
@@ -159,7 +158,7 @@ func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
 		return nil
 	}
 	var found map[string]*Sandbox
-	for id, sandbox := range s.Residents(pod.Namespace).sandboxes {
+	for id, sandbox := range s.Members(pod.Namespace).sandboxes.All() {
 		if sandbox.Pod.Same(pod) {
 			if found == nil {
 				found = map[string]*Sandbox{}
@@ -172,32 +171,35 @@ func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
 
 func (s *State) setPod(key Key, pod *Pod) {
 	s.changes.Sandboxes = s.changes.Sandboxes || s.expects(pod) || s.expects(s.Pod(key))
-	s.restate(key, pod)
-	s.countPodsHere()
+	s.storePod(key, pod)
+	s.countLocalPods()
 	for id, sandbox := range s.sandboxesOf(pod) {
 		s.SetSandbox(id, &Sandbox{Pod: pod, Addrs: sandbox.Addrs, Since: sandbox.Since})
 	}
 }
 
-// restate stores pod under key, and renews what its status claims. The status
+// storePod stores pod under key, and renews what its status claims. The status
 // counts only while the pod has no sandbox here, which would know better.
-func (s *State) restate(key Key, pod *Pod) {
+func (s *State) storePod(key Key, pod *Pod) {
 	if old := s.Pod(key); old != nil {
 		for _, claim := range old.Claims {
 			s.withdraw(claim.Addr, func(c claimant) bool { return c.pod == old && c.sandbox == nil })
 		}
-		if delete(s.podsOn[old.Node], old); len(s.podsOn[old.Node]) == 0 {
-			delete(s.podsOn, old.Node)
+		if s.isLocal(old) {
+			s.localPods.Delete(key)
+		} else if old.Node == "" {
+			s.unbound.Delete(key)
 		}
 	}
-	s.house(key.Namespace, pod, func(r *Residents) { set(r.pods, key.Name, pod) })
+	s.editMembers(key.Namespace, pod, func(m *Members) { set(&m.pods, key.Name, pod) })
 	if pod == nil {
 		return
 	}
-	if s.podsOn[pod.Node] == nil {
-		s.podsOn[pod.Node] = map[*Pod]bool{}
+	if s.isLocal(pod) {
+		s.localPods.Set(key, pod)
+	} else if pod.Node == "" && s.Here != "" && !pod.HostNetwork {
+		s.unbound.Set(key, pod)
 	}
-	s.podsOn[pod.Node][pod] = true
 	if pod.HostNetwork || s.HasSandbox(pod) {
 		return
 	}
@@ -207,12 +209,12 @@ func (s *State) restate(key Key, pod *Pod) {
 }
 
 func (s *State) setNode(name string, node *Node) {
-	if old := s.nodes[name]; old != nil {
+	if old := s.nodes.Get(name); old != nil {
 		for _, addr := range old.Addrs {
 			s.withdraw(addr, func(c claimant) bool { return c.node == old })
 		}
 	}
-	set(s.nodes, name, node)
+	set(&s.nodes, name, node)
 	if node != nil {
 		for _, addr := range node.Addrs {
 			s.claim(addr, claimant{node: node})
@@ -220,30 +222,31 @@ func (s *State) setNode(name string, node *Node) {
 	}
 }
 
+// claim and withdraw never change a list of claimants in place, since clones share it.
 func (s *State) claim(addr netip.Addr, c claimant) {
 	s.changes.Addrs[addr] = true
-	rivals := s.claimants[addr]
-	if pod := s.sole[Pack(addr)]; pod != nil {
-		delete(s.sole, Pack(addr))
+	others := s.claimants.Get(addr)
+	if pod := s.sole.Get(Pack(addr)); pod != nil {
+		s.sole.Delete(Pack(addr))
 		first := slices.IndexFunc(pod.Claims, func(c Claim) bool { return c.Addr == addr })
-		rivals = []claimant{{pod: pod, since: pod.Claims[first].Since}}
+		others = []claimant{{pod: pod, since: pod.Claims[first].Since}}
 	}
-	if rivals == nil && c.sandbox == nil && c.node == nil {
-		s.sole[Pack(addr)] = c.pod
+	if others == nil && c.sandbox == nil && c.node == nil {
+		s.sole.Set(Pack(addr), c.pod)
 	} else {
-		s.claimants[addr] = append(rivals, c)
+		s.claimants.Set(addr, append(slices.Clip(others), c))
 	}
 }
 
 func (s *State) withdraw(addr netip.Addr, match func(claimant) bool) {
 	s.changes.Addrs[addr] = true
-	if pod := s.sole[Pack(addr)]; pod != nil {
+	if pod := s.sole.Get(Pack(addr)); pod != nil {
 		if match(claimant{pod: pod}) {
-			delete(s.sole, Pack(addr))
+			s.sole.Delete(Pack(addr))
 		}
-	} else if rest := slices.DeleteFunc(s.claimants[addr], match); len(rest) > 0 {
-		s.claimants[addr] = rest
+	} else if others := slices.DeleteFunc(slices.Clone(s.claimants.Get(addr)), match); len(others) > 0 {
+		s.claimants.Set(addr, others)
 	} else {
-		delete(s.claimants, addr)
+		s.claimants.Delete(addr)
 	}
 }

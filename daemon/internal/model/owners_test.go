@@ -175,7 +175,7 @@ func TestOwnersDependOnWhatIsThereAndEveryChangeIsReported(t *testing.T) {
 				before = after
 
 				fresh := NewState()
-				fresh.Apply(Update{Namespaces: s.namespaces, Nodes: s.nodes})
+				fresh.Apply(Update{Namespaces: maps.Collect(s.namespaces.All()), Nodes: maps.Collect(s.nodes.All())})
 				for id, sandbox := range s.Sandboxes() {
 					fresh.SetSandbox(id, sandbox)
 				}

@@ -7,12 +7,6 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// A policy or namespace labelled ModeLabel: ModeAudit is watched, not enforced.
-const (
-	ModeLabel = "latch-mode"
-	ModeAudit = "audit"
-)
-
 // Direction is the side of a connection that a pod is on.
 type Direction uint8
 
@@ -50,6 +44,8 @@ type Policy struct {
 	Priority int32
 	// Audit reflects the policy's own label. State.Audited has the whole answer.
 	Audit bool
+	// ModeProblem is what ModeProblem says of its labels.
+	ModeProblem string
 	// Fault says what of it was not understood, and so fails closed.
 	Fault   string
 	Subject PodSelector
@@ -75,7 +71,7 @@ type Rule struct {
 	Ports            []Port
 }
 
-// LinkLocal has addresses that any neighbour may use, and that so name nobody.
+// LinkLocal has addresses that any neighbour may use, so they identify no pod.
 var LinkLocal = netip.MustParsePrefix("fe80::/10")
 
 // DeniesLinkLocal reports whether the rule denies some pods or nodes. It then

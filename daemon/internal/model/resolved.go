@@ -2,12 +2,11 @@ package model
 
 import (
 	"iter"
-	"maps"
 	"net/netip"
 	"strings"
 )
 
-// PodID tells a pod from every other, namesakes included.
+// PodID tells a pod from every other, those of the same name included.
 type PodID struct {
 	Key
 	UID string
@@ -31,21 +30,23 @@ type Names struct {
 
 // SetResolved records what led to an address, or with nil forgets it.
 func (s *State) SetResolved(r Resolution, names *Names) {
-	if s.resolved[r.Pod] == nil {
-		s.resolved[r.Pod] = map[netip.Addr]*Names{}
-	}
-	set(s.resolved[r.Pod], r.Addr, names)
-	if len(s.resolved[r.Pod]) == 0 {
-		delete(s.resolved, r.Pod)
-	}
+	set(&s.resolved, r, names)
 	s.changes.Resolved[r] = true
 }
 
 // Resolved returns the names that led to an address, or nil.
-func (s *State) Resolved(r Resolution) *Names { return s.resolved[r.Pod][r.Addr] }
+func (s *State) Resolved(r Resolution) *Names { return s.resolved.Get(r) }
 
 // ResolvedBy yields the addresses that a pod has had from DNS, in no order.
-func (s *State) ResolvedBy(pod PodID) iter.Seq[netip.Addr] { return maps.Keys(s.resolved[pod]) }
+func (s *State) ResolvedBy(pod PodID) iter.Seq[netip.Addr] {
+	return func(yield func(netip.Addr) bool) {
+		for r := range s.resolved.Keys() {
+			if r.Pod == pod && !yield(r.Addr) {
+				return
+			}
+		}
+	}
+}
 
 // MatchesDomain reports whether the peer covers a name. A star spans one or more labels.
 func (p Peer) MatchesDomain(name string) bool {

@@ -9,28 +9,57 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/latch-policy/latch/daemon/internal/cow"
 )
 
-// State is the cluster as one node knows it. It is not safe for concurrent use.
+// State is the cluster as one node knows it. One goroutine may change it. Any
+// number may read and clone a clone that nobody changes.
 type State struct {
 	// AuditAll puts every policy in audit mode. Set it before the first change.
 	AuditAll bool
 	// Here is this node's name, if it is to expect pods. Set it as early.
 	Here string
 
-	residents  map[string]*Residents // by namespace
-	policies   map[Key]*Policy
-	ordered    map[string][]*Policy     // by namespace, in the order of evaluation; "" holds the cluster's
-	podsOn     map[string]map[*Pod]bool // by node
-	namespaces map[string]*Namespace
-	nodes      map[string]*Node
-	sandboxes  map[string]*Sandbox
+	generation *generation
+	members    cow.Map[string, *Members] // by namespace
+	policies   cow.Map[Key, *Policy]
+	ordered    cow.Map[string, *policyList] // by namespace; "" holds the cluster's
+	localPods  cow.Map[Key, *Pod]           // bound to Here
+	unbound    cow.Map[Key, *Pod]           // bound to no node, as in a manifest
+	namespaces cow.Map[string, *Namespace]
+	nodes      cow.Map[string, *Node]
+	sandboxes  cow.Map[string, *Sandbox]
 	// Nearly every address is listed by one pod's status alone. The others are in claimants.
-	sole      map[Packed]*Pod
-	claimants map[netip.Addr][]claimant
-	resolved  map[PodID]map[netip.Addr]*Names
-	swamped   bool // by pods bound to this node, so that none is expected
-	changes   Changes
+	sole      cow.Map[Packed, *Pod]
+	claimants cow.Map[netip.Addr, []claimant]
+	resolved  cow.Map[Resolution, *Names]
+	// tooManyPods is set while so many are bound to this node that none is expected.
+	tooManyPods bool
+	changes     Changes
+}
+
+// A generation marks the parts of a State that no clone shares, and that it may so change in place.
+type generation struct{ _ byte } // values of size zero may have one address
+
+func (s *State) current() *generation {
+	if s.generation == nil {
+		s.generation = &generation{}
+	}
+	return s.generation
+}
+
+// policyList is in the order of evaluation.
+type policyList struct {
+	generation *generation
+	policies   []*Policy
+}
+
+func (s *State) policiesIn(namespace string) []*Policy {
+	if list := s.ordered.Get(namespace); list != nil {
+		return list.policies
+	}
+	return nil
 }
 
 // Changes says what to look at again.
@@ -48,56 +77,29 @@ type Changes struct {
 }
 
 // NewState returns an empty cluster.
-func NewState() *State {
-	s := &State{
-		residents:  map[string]*Residents{},
-		policies:   map[Key]*Policy{},
-		ordered:    map[string][]*Policy{},
-		sole:       map[Packed]*Pod{},
-		podsOn:     map[string]map[*Pod]bool{},
-		namespaces: map[string]*Namespace{},
-		nodes:      map[string]*Node{},
-		sandboxes:  map[string]*Sandbox{},
-		claimants:  map[netip.Addr][]claimant{},
-		resolved:   map[PodID]map[netip.Addr]*Names{},
+func NewState() *State { return &State{changes: newChanges()} }
+
+// Clone returns a copy in constant time. The two share what neither has changed since.
+func (s *State) Clone() *State {
+	if s.generation != nil {
+		s.generation = nil
 	}
-	s.TakeChanges()
-	return s
+	return &State{
+		AuditAll: s.AuditAll, Here: s.Here, tooManyPods: s.tooManyPods, changes: newChanges(),
+		members: s.members.Clone(), policies: s.policies.Clone(), ordered: s.ordered.Clone(), localPods: s.localPods.Clone(),
+		unbound: s.unbound.Clone(), namespaces: s.namespaces.Clone(), nodes: s.nodes.Clone(), sandboxes: s.sandboxes.Clone(),
+		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(),
+	}
 }
 
-// Clone returns a copy that can be read or changed while s moves on.
-func (s *State) Clone() *State {
-	c := NewState()
-	c.AuditAll, c.Here, c.swamped = s.AuditAll, s.Here, s.swamped
-	c.namespaces, c.nodes, c.sandboxes = maps.Clone(s.namespaces), maps.Clone(s.nodes), maps.Clone(s.sandboxes)
-	c.policies, c.sole = maps.Clone(s.policies), maps.Clone(s.sole)
-	for ns, residents := range s.residents {
-		c.residents[ns] = residents.clone()
-	}
-	for node, pods := range s.podsOn {
-		c.podsOn[node] = maps.Clone(pods)
-	}
-	for ns, policies := range s.ordered {
-		c.ordered[ns] = slices.Clone(policies)
-	}
-	for addr, claimants := range s.claimants {
-		c.claimants[addr] = slices.Clone(claimants)
-	}
-	for pod, names := range s.resolved {
-		c.resolved[pod] = maps.Clone(names)
-	}
-	return c
+func newChanges() Changes {
+	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}, Resolved: map[Resolution]bool{}}
 }
 
 // TakeChanges returns what has changed since it was last called.
 func (s *State) TakeChanges() Changes {
 	taken := s.changes
-	s.changes = Changes{
-		Addrs:      map[netip.Addr]bool{},
-		Policies:   map[Key]*Policy{},
-		Namespaces: map[string]bool{},
-		Resolved:   map[Resolution]bool{},
-	}
+	s.changes = newChanges()
 	return taken
 }
 
@@ -118,21 +120,26 @@ func (s *State) Apply(u Update) {
 }
 
 func (s *State) setPolicy(key Key, policy *Policy) {
-	old, ordered := s.policies[key], s.ordered[key.Namespace]
+	old := s.policies.Get(key)
 	if _, seen := s.changes.Policies[key]; !seen {
 		s.changes.Policies[key] = old
 	}
-	set(s.policies, key, policy)
+	set(&s.policies, key, policy)
+	list := s.ordered.Get(key.Namespace)
+	if list == nil || list.generation != s.current() {
+		list = &policyList{s.current(), slices.Clone(s.policiesIn(key.Namespace))}
+		s.ordered.Set(key.Namespace, list)
+	}
 	if old != nil {
-		i, _ := slices.BinarySearchFunc(ordered, old, precedence)
-		ordered = slices.Delete(ordered, i, i+1)
+		i, _ := slices.BinarySearchFunc(list.policies, old, precedence)
+		list.policies = slices.Delete(list.policies, i, i+1)
 	}
 	if policy != nil {
-		i, _ := slices.BinarySearchFunc(ordered, policy, precedence)
-		ordered = slices.Insert(ordered, i, policy)
+		i, _ := slices.BinarySearchFunc(list.policies, policy, precedence)
+		list.policies = slices.Insert(list.policies, i, policy)
 	}
-	if s.ordered[key.Namespace] = ordered; len(ordered) == 0 {
-		delete(s.ordered, key.Namespace)
+	if len(list.policies) == 0 {
+		s.ordered.Delete(key.Namespace)
 	}
 }
 
@@ -142,32 +149,32 @@ func precedence(a, b *Policy) int {
 
 func (s *State) setNamespace(name string, ns *Namespace) {
 	before := s.Namespace(name)
-	set(s.namespaces, name, ns)
+	set(&s.namespaces, name, ns)
 	if maps.Equal(before.Labels, s.Namespace(name).Labels) {
 		return
 	}
 	s.changes.Namespaces[name] = true
-	for _, addr := range s.Residents(name).Claims() {
+	for _, addr := range s.Members(name).Claims() {
 		s.changes.Addrs[addr] = true
 	}
 }
 
-func set[K comparable, V any](m map[K]*V, key K, v *V) {
+func set[K comparable, V any](m *cow.Map[K, *V], key K, v *V) {
 	if v == nil {
-		delete(m, key)
+		m.Delete(key)
 	} else {
-		m[key] = v
+		m.Set(key, v)
 	}
 }
 
 // Pod returns the pod that the source has under key, or nil.
-func (s *State) Pod(key Key) *Pod { return s.Residents(key.Namespace).pods[key.Name] }
+func (s *State) Pod(key Key) *Pod { return s.Members(key.Namespace).pods.Get(key.Name) }
 
 // Pods yields the source's pods in no order.
 func (s *State) Pods() iter.Seq[*Pod] {
 	return func(yield func(*Pod) bool) {
-		for _, residents := range s.residents {
-			for _, pod := range residents.pods {
+		for members := range s.members.Values() {
+			for pod := range members.pods.Values() {
 				if !yield(pod) {
 					return
 				}
@@ -176,64 +183,70 @@ func (s *State) Pods() iter.Seq[*Pod] {
 	}
 }
 
-// PodsOn yields the source's pods that are bound to a node, or with "" to none.
-func (s *State) PodsOn(node string) iter.Seq[*Pod] { return maps.Keys(s.podsOn[node]) }
+// LocalPods yields the source's pods that are bound to this node, less those on the host's network.
+func (s *State) LocalPods() iter.Seq[*Pod] { return s.localPods.Values() }
 
-// mostExpected is far more pods than a node can run. Anyone can bind more to it than that.
-const mostExpected = 1024
+// UnboundPods yields the source's pods that name no node, and so may run on this one.
+func (s *State) UnboundPods() iter.Seq[*Pod] { return s.unbound.Values() }
+
+func (s *State) isLocal(pod *Pod) bool {
+	return pod != nil && pod.Node == s.Here && s.Here != "" && !pod.HostNetwork
+}
+
+// maxExpected is far more pods than a node can run. Anyone can bind more to it than that.
+const maxExpected = 1024
 
 // Expected yields the pods whose ADD should come soon.
 func (s *State) Expected() iter.Seq[*Pod] {
 	return func(yield func(*Pod) bool) {
-		if s.swamped {
+		if s.tooManyPods {
 			return
 		}
-		for pod := range s.podsOn[s.Here] {
-			if s.expects(pod) && !yield(pod) {
+		for pod := range s.LocalPods() {
+			if pod.Pending && !yield(pod) {
 				return
 			}
 		}
 	}
 }
 
-func (s *State) expects(pod *Pod) bool {
-	return pod != nil && pod.Pending && pod.Node == s.Here && s.Here != "" && !s.swamped
-}
+func (s *State) expects(pod *Pod) bool { return s.isLocal(pod) && pod.Pending && !s.tooManyPods }
 
-// countPodsHere has two thresholds, so that one pod cannot have all the others compiled again and again.
-func (s *State) countPodsHere() {
-	n := len(s.podsOn[s.Here])
-	if swamped := n > mostExpected || s.swamped && n > mostExpected/2; swamped != s.swamped {
-		s.swamped, s.changes.Sandboxes = swamped, true
+// countLocalPods has two thresholds, so that one pod cannot have all the others compiled again and again.
+func (s *State) countLocalPods() {
+	n := s.localPods.Len()
+	tooMany := n > maxExpected || s.tooManyPods && n > maxExpected/2
+	if tooMany != s.tooManyPods {
+		s.tooManyPods, s.changes.Sandboxes = tooMany, true
 	}
 }
 
 // Node returns the named node, or nil.
-func (s *State) Node(name string) *Node { return s.nodes[name] }
+func (s *State) Node(name string) *Node { return s.nodes.Get(name) }
 
 // Nodes yields the nodes in no order.
-func (s *State) Nodes() iter.Seq[*Node] { return maps.Values(s.nodes) }
+func (s *State) Nodes() iter.Seq[*Node] { return s.nodes.Values() }
 
 // HasNamespace reports whether the source has described the namespace.
-func (s *State) HasNamespace(name string) bool { return s.namespaces[name] != nil }
+func (s *State) HasNamespace(name string) bool { return s.namespaces.Get(name) != nil }
 
 // Namespace returns the named namespace. One that the source has not
 // described has only the label that every namespace has.
 func (s *State) Namespace(name string) *Namespace {
-	if ns := s.namespaces[name]; ns != nil {
+	if ns := s.namespaces.Get(name); ns != nil {
 		return ns
 	}
 	return &Namespace{Name: name, Labels: labels.Set{corev1.LabelMetadataName: name}}
 }
 
 // Namespaces yields the described namespaces in no order.
-func (s *State) Namespaces() iter.Seq[*Namespace] { return maps.Values(s.namespaces) }
+func (s *State) Namespaces() iter.Seq[*Namespace] { return s.namespaces.Values() }
 
 // Policy returns the policy under key, or nil.
-func (s *State) Policy(key Key) *Policy { return s.policies[key] }
+func (s *State) Policy(key Key) *Policy { return s.policies.Get(key) }
 
 // Policies yields all policies in no order.
-func (s *State) Policies() iter.Seq[*Policy] { return maps.Values(s.policies) }
+func (s *State) Policies() iter.Seq[*Policy] { return s.policies.Values() }
 
 // PoliciesFor returns the policies whose subject is pod, in the order of
 // evaluation: by tier, then priority, then name.
@@ -243,9 +256,9 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 	}
 	ns := s.Namespace(pod.Namespace)
 	var found []*Policy
-	all := s.ordered[""]
+	all := s.policiesIn("")
 	lower, _ := slices.BinarySearchFunc(all, TierBaseline, func(p *Policy, tier Tier) int { return cmp.Compare(p.Tier, tier) })
-	for _, tier := range [][]*Policy{all[:lower], s.ordered[pod.Namespace], all[lower:]} {
+	for _, tier := range [][]*Policy{all[:lower], s.policiesIn(pod.Namespace), all[lower:]} {
 		for _, p := range tier {
 			if p.Subject.Matches(ns, pod.Labels) {
 				found = append(found, p)
@@ -255,8 +268,8 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 	return found
 }
 
-// Audited reports whether p is watched and not enforced. A namespace's label
+// Audited reports whether p is in audit mode, and so not enforced. A namespace's label
 // never covers a cluster policy, which its tenants must not be able to lift.
 func (s *State) Audited(p *Policy) bool {
-	return s.AuditAll || p.Audit || p.Namespace != "" && s.Namespace(p.Namespace).Labels[ModeLabel] == ModeAudit
+	return s.AuditAll || p.Audit || p.Namespace != "" && IsAudit(s.Namespace(p.Namespace).Labels)
 }

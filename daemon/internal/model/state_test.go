@@ -56,14 +56,30 @@ func TestChangesHoldAPolicyAsItWasWhenLastTaken(t *testing.T) {
 	}
 }
 
-func TestACloneStandsApart(t *testing.T) {
-	s, pod := NewState(), podAt("web", "1", 1, addrA)
+func TestACloneIsIndependent(t *testing.T) {
+	s, pod, later := NewState(), podAt("web", "1", 1, addrA), podAt("later", "2", 2, addrA)
 	s.put(pod)
+	s.put(later)
+	s.putPolicies(forAll(Key{"", "first"}, TierAdmin, 1), forAll(Key{"", "last"}, TierAdmin, 3))
 	clone := s.Clone()
-	s.delete(pod)
-	clone.putPolicies(forAll(Key{"", "p"}, TierAdmin, 1))
-	wantOwner(t, clone, addrA, pod)
-	if clone.Pod(pod.Key) != pod || s.Policy(Key{"", "p"}) != nil {
+	s.delete(later)
+	s.Apply(Update{Policies: map[Key]*Policy{{"", "first"}: nil}})
+	clone.putPolicies(forAll(Key{"", "middle"}, TierAdmin, 2))
+	wantOwner(t, clone, addrA, later)
+	wantOwner(t, s, addrA, pod)
+	if clone.Pod(later.Key) != later || len(clone.PoliciesFor(pod)) != 3 || len(s.PoliciesFor(pod)) != 1 {
 		t.Error("a change to one showed in the other")
+	}
+}
+
+func TestTheModeLabelIgnoresLetterCase(t *testing.T) {
+	for value, audit := range map[string]bool{"audit": true, "Audit": true, "AUDIT": true, "audti": false, "enforce": false, "": false} {
+		set := labels.Set{ModeLabel: value}
+		if IsAudit(set) != audit || (ModeProblem(set) == "") != audit {
+			t.Errorf("%q: audit is %t, with the problem %q", value, IsAudit(set), ModeProblem(set))
+		}
+	}
+	if IsAudit(nil) || ModeProblem(nil) != "" {
+		t.Error("an object without the label is audited or reported")
 	}
 }

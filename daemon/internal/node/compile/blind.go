@@ -76,7 +76,7 @@ func (c *Compiler) blind(state *model.State, home string, stale map[netip.Addr]b
 			continue
 		}
 		if c.blinded[home].askers == nil {
-			c.blinded[home] = blindness{map[*selector]string{}, state.Residents(home).Count()}
+			c.blinded[home] = blindness{map[*selector]string{}, state.Members(home).Count()}
 		}
 		for _, selector := range s.selectors {
 			c.blinded[home].askers[selector] = s.askers
@@ -161,7 +161,7 @@ func (c *Compiler) unblind(s *selector) {
 // unblindShrunk lets all try again at the namespaces that have lost half their pods.
 func (c *Compiler) unblindShrunk(state *model.State) {
 	for home, b := range c.blinded {
-		if state.Residents(home).Count() <= b.pods/2 {
+		if state.Members(home).Count() <= b.pods/2 {
 			c.unbound[home], c.limitsChanged = true, true
 			delete(c.blinded, home)
 		}

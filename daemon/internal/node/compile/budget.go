@@ -91,7 +91,7 @@ func (c *Compiler) fillWithinBudget(state *model.State, stale map[netip.Addr]boo
 		}
 		if selected, ok := c.settle(state); ok {
 			for namespace := range c.unbound {
-				for _, addr := range state.Residents(namespace).Claims() {
+				for _, addr := range state.Members(namespace).Claims() {
 					selected = append(selected, addr)
 				}
 			}

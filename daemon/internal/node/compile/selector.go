@@ -196,7 +196,7 @@ func (c *Compiler) leftBy(state *model.State, gone []*selector) (found []netip.A
 		return append(found, c.boundTo(obsolete)...)
 	}
 	for name := range homes {
-		for _, addr := range state.Residents(name).Claims() {
+		for _, addr := range state.Members(name).Claims() {
 			if obsolete[c.identities[c.bindings[model.Pack(addr)].Identity]] {
 				found = append(found, addr)
 			}
@@ -225,7 +225,7 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 			c.charge(s.payer, cost{steps: steps})
 		}
 	}
-	visit := func(name string, residents *model.Residents) {
+	visit := func(name string, residents *model.Members) {
 		ns := state.Namespace(name)
 		for pod, addr := range residents.Claims() {
 			had := len(found)
@@ -245,14 +245,14 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 		}
 	}
 	for name := range index.within {
-		visit(name, state.Residents(name))
+		visit(name, state.Members(name))
 	}
 	if wide != nil {
 		// Every one is tried on every namespace, which is paid for beforehand.
 		for _, s := range wide {
-			work(s, s.weight*state.CountInhabited())
+			work(s, s.weight*state.CountNamespacesWithPods())
 		}
-		for name, residents := range state.Inhabited() {
+		for name, residents := range state.AllMembers() {
 			var ns *model.Namespace
 			reaches := func(s *selector) bool {
 				if !mayHave(residents, s.required) {
@@ -278,7 +278,7 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 	return found
 }
 
-func mayHave(residents *model.Residents, required []labelValues) bool {
+func mayHave(residents *model.Members, required []labelValues) bool {
 	for _, r := range required {
 		if !slices.ContainsFunc(r.values, func(value string) bool { return residents.MayHave(r.key, value) }) {
 			return false

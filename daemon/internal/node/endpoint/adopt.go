@@ -34,8 +34,8 @@ func adoptedID(ifindex int) string { return fmt.Sprint("adopted-", ifindex) }
 // localPods yields the pods that may have a sandbox here, under mu.
 func (m *Manager) localPods() iter.Seq[*model.Pod] {
 	return func(yield func(*model.Pod) bool) {
-		for _, node := range []string{m.config.Node, ""} {
-			for pod := range m.state.PodsOn(node) {
+		for _, pods := range []iter.Seq[*model.Pod]{m.state.LocalPods(), m.state.UnboundPods()} {
+			for pod := range pods {
 				if !pod.HostNetwork && !yield(pod) {
 					return
 				}
