@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
@@ -36,14 +35,14 @@ func (o *adminOptions) addFlags(f *pflag.FlagSet) {
 }
 
 // serveAdmin runs the admin service, the flow records and the metrics until ctx ends or one fails.
-func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts server.Admin, metrics *server.Metrics, log *slog.Logger) error {
+func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts server.Admin, metrics *server.Metrics) error {
 	history := flowlog.NewHistory(o.admin.flowHistory)
 	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.Node, Manager: parts.Manager}, history, metrics.CountFlow)
 	if err != nil {
 		return err
 	}
 	if o.admin.flowLog.Path != "" {
-		if metrics.Shipper, err = o.admin.shipper(history, log); err != nil {
+		if metrics.Shipper, err = o.admin.shipper(history, func(err error) { parts.Manager.Note("flow log", err) }); err != nil {
 			return err
 		}
 		stop := metrics.Shipper.Start()
@@ -60,7 +59,7 @@ func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts serve
 	return group.Wait()
 }
 
-func (o *adminOptions) shipper(history *flowlog.History, log *slog.Logger) (*flowlog.Shipper, error) {
+func (o *adminOptions) shipper(history *flowlog.History, report func(error)) (*flowlog.Shipper, error) {
 	filter, err := flowlog.NewFilter(&adminv1.FlowFilter{Verdicts: o.flowVerdicts})
 	if err != nil {
 		return nil, fmt.Errorf("--flow-log-verdicts: %w", err)
@@ -70,8 +69,6 @@ func (o *adminOptions) shipper(history *flowlog.History, log *slog.Logger) (*flo
 		// Otherwise a collector that goes away would take the daemon with it.
 		signal.Ignore(syscall.SIGPIPE)
 		out = os.Stdout
-	} else if _, err := out.Write(nil); err != nil {
-		return nil, fmt.Errorf("--flow-log: %w", err)
 	}
-	return flowlog.NewShipper(history, filter, out, log), nil
+	return flowlog.NewShipper(history, filter, out, report), nil
 }

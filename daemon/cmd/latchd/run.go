@@ -63,7 +63,7 @@ func run(ctx context.Context, o *options) error {
 	group.Go(func() error { return manager.Run(ctx) })
 	group.Go(func() error { names.Run(ctx); return nil })
 	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
-	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics, log) })
+	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics) })
 	return group.Wait()
 }
 

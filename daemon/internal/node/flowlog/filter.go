@@ -1,6 +1,7 @@
 package flowlog
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -28,17 +29,14 @@ type traffic interface {
 }
 
 // NewFilter checks spec, which may be nil.
-func NewFilter(spec *adminv1.FlowFilter) (f *Filter, err error) {
-	f = &Filter{spec: spec}
-	if f.from, err = partyFilter(spec.GetFrom()); err != nil {
+func NewFilter(spec *adminv1.FlowFilter) (*Filter, error) {
+	from, fromErr := partyFilter(spec.GetFrom())
+	to, toErr := partyFilter(spec.GetTo())
+	either, eitherErr := partyFilter(spec.GetEither())
+	if err := cmp.Or(fromErr, toErr, eitherErr); err != nil {
 		return nil, err
 	}
-	if f.to, err = partyFilter(spec.GetTo()); err != nil {
-		return nil, err
-	}
-	if f.either, err = partyFilter(spec.GetEither()); err != nil {
-		return nil, err
-	}
+	f := &Filter{spec: spec, from: from, to: to, either: either}
 	if spec.GetProtocol() != "" {
 		protocol, err := model.ParseProtocol(spec.Protocol)
 		if err != nil {

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 func TestFilters(t *testing.T) {
@@ -27,9 +28,7 @@ func TestFilters(t *testing.T) {
 	} {
 		for _, text := range specs {
 			spec := &adminv1.FlowFilter{}
-			if err := prototext.Unmarshal([]byte(text), spec); err != nil {
-				t.Fatal(err)
-			}
+			must.NoError(t, prototext.Unmarshal([]byte(text), spec))
 			got := "miss"
 			if f, err := NewFilter(spec); err != nil {
 				got = "error"

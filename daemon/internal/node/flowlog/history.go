@@ -1,8 +1,6 @@
 package flowlog
 
 import (
-	"cmp"
-	"iter"
 	"slices"
 	"sync"
 	"time"
@@ -12,17 +10,17 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 )
 
-// History keeps the latest records. Readers pull from it at their own pace, so
-// none can hold the writer up: one that is overtaken loses records, and is told.
+// History keeps the latest records. Readers pull from it, so none can delay
+// the writer. A reader that is overtaken loses records, and is told how many.
 type History struct {
 	mu sync.Mutex
-	// Plain allowances have a ring of their own, so that ordinary traffic
-	// cannot push out the denials that someone will come looking for.
+	// Allowed flows have a ring of their own, so that ordinary traffic cannot
+	// push out the denials and audit records.
 	rings [2]ring
 	added uint64
 	// lost counts records that never got here.
 	lost    uint64
-	losses  []loss // the latest rises of lost
+	losses  []loss // the latest increases of lost
 	changed chan struct{}
 }
 
@@ -31,7 +29,7 @@ type loss struct {
 	total uint64
 }
 
-// keptLosses covers an hour of losses without a break, which are noted once a second.
+// keptLosses covers an hour of continuous losses, which are noted once a second.
 const keptLosses = 3600
 
 type ring struct {
@@ -40,13 +38,35 @@ type ring struct {
 	next    uint64 // how many were ever added
 }
 
+func (r *ring) oldest() uint64 { return r.next - uint64(len(r.entries)) }
+
+func (r *ring) at(n uint64) entry { return r.entries[n%r.size] }
+
+func (r *ring) add(e entry) {
+	if r.next < r.size {
+		r.entries = append(r.entries, e)
+	} else {
+		r.entries[r.next%r.size] = e
+	}
+	r.next++
+}
+
 // entry holds a record in wire form, a fraction of its size as a message.
 type entry struct {
 	order  uint64
 	record []byte
 }
 
-// NewHistory returns a History of size allowances and size other records.
+func (e entry) flow() *adminv1.Flow {
+	flow := &adminv1.Flow{}
+	_ = proto.Unmarshal(e.record, flow) // Add encoded it
+	return flow
+}
+
+// A position is a point between two records: the number of the next one in each ring.
+type position [2]uint64
+
+// NewHistory returns a History of size allowed flows and size other records.
 func NewHistory(size int) *History {
 	r := ring{size: uint64(max(size, 1))}
 	return &History{rings: [2]ring{r, r}, changed: make(chan struct{})}
@@ -59,101 +79,87 @@ func (h *History) Add(flows []*adminv1.Flow, lost uint64) {
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.lost += lost; lost > 0 {
-		h.losses = append(h.losses[max(0, len(h.losses)-keptLosses):], loss{time.Now(), h.lost})
-	}
 	for _, flow := range flows {
 		record, err := proto.Marshal(flow)
 		if err != nil {
-			h.lost++
+			lost++
 			continue
 		}
 		r := &h.rings[0]
 		if flow.Verdict != adminv1.VerdictAllow || flow.Audit != nil {
 			r = &h.rings[1]
 		}
-		if e := (entry{h.added, record}); r.next < r.size {
-			r.entries = append(r.entries, e)
-		} else {
-			r.entries[r.next%r.size] = e
-		}
-		r.next++
+		r.add(entry{h.added, record})
 		h.added++
+	}
+	if lost > 0 {
+		h.lost += lost
+		h.losses = append(h.losses[max(0, len(h.losses)-keptLosses):], loss{time.Now(), h.lost})
 	}
 	close(h.changed)
 	h.changed = make(chan struct{})
 }
 
-// Reader is one place in a History. It is not safe for concurrent use.
-type Reader struct {
-	history *History
-	next    [2]uint64
-	lost    uint64
+// head is the newest end of a History at one moment.
+type head struct {
+	position position
+	lost     uint64
+	// changed is closed by the next Add.
 	changed <-chan struct{}
 }
 
-// Reader returns a reader that starts at the oldest record still held.
-func (h *History) Reader() *Reader {
+func (h *History) head() head {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	r := &Reader{history: h}
-	for i := range h.rings {
-		r.next[i] = h.rings[i].oldest()
-	}
-	return r
+	return head{position{h.rings[0].next, h.rings[1].next}, h.lost, h.changed}
 }
 
-func (r *ring) oldest() uint64 { return r.next - uint64(len(r.entries)) }
-
-// Losses counts records that a Reader will never see.
-type Losses struct {
-	// Upstream never reached the history. Overtaken had left it before they were read.
-	Upstream, Overtaken uint64
-}
-
-// Read returns the records that r has not seen, oldest first, and how many it
-// never will. It does not wait.
-func (r *Reader) Read() (flows iter.Seq[*adminv1.Flow], lost Losses) {
-	entries, lost := r.advance()
-	slices.SortFunc(entries, func(a, b entry) int { return cmp.Compare(a.order, b.order) })
-	return func(yield func(*adminv1.Flow) bool) {
-		for _, e := range entries {
-			flow := &adminv1.Flow{}
-			if proto.Unmarshal(e.record, flow) == nil && !yield(flow) {
-				return
-			}
-		}
-	}, lost
-}
-
-func (r *Reader) advance() (entries []entry, lost Losses) {
-	h := r.history
+// forward moves p past the next record before end, and returns that record.
+// Overtaken counts the records on the way that have been overwritten.
+func (h *History) forward(p *position, end position) (e entry, overtaken uint64, ok bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	lost.Upstream, r.lost, r.changed = h.lost-r.lost, h.lost, h.changed
+	var from int
 	for i := range h.rings {
-		ring := &h.rings[i]
-		from := max(r.next[i], ring.oldest())
-		lost.Overtaken += from - r.next[i]
-		for n := from; n < ring.next; n++ {
-			entries = append(entries, ring.entries[n%ring.size])
+		r := &h.rings[i]
+		held := min(max(p[i], r.oldest()), end[i])
+		overtaken += held - p[i]
+		p[i] = held
+		if held < end[i] && (!ok || r.at(held).order < e.order) {
+			e, from, ok = r.at(held), i, true
 		}
-		r.next[i] = ring.next
 	}
-	return entries, lost
+	if ok {
+		p[from]++
+	}
+	return e, overtaken, ok
 }
 
-// LostSince returns how many of the upstream losses that r has read were noted after a time.
-func (r *Reader) LostSince(t time.Time) uint64 {
-	r.history.mu.Lock()
-	defer r.history.mu.Unlock()
-	for _, l := range slices.Backward(r.history.losses) {
+// backward moves p before the previous record, and returns that record.
+func (h *History) backward(p *position) (e entry, ok bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var from int
+	for i := range h.rings {
+		r := &h.rings[i]
+		if p[i] > r.oldest() && (!ok || r.at(p[i]-1).order > e.order) {
+			e, from, ok = r.at(p[i]-1), i, true
+		}
+	}
+	if ok {
+		p[from]--
+	}
+	return e, ok
+}
+
+// lostBy returns how many records had been noted as lost by a time.
+func (h *History) lostBy(t time.Time) uint64 {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, l := range slices.Backward(h.losses) {
 		if !l.noted.After(t) {
-			return r.lost - min(l.total, r.lost)
+			return l.total
 		}
 	}
-	return r.lost
+	return 0
 }
-
-// Changed is closed once there is news since the last Read.
-func (r *Reader) Changed() <-chan struct{} { return r.changed }

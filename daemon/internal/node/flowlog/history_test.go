@@ -1,68 +1,223 @@
 package flowlog
 
 import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"runtime"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/encoding/prototext"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/internal/must"
 )
 
-// add records one flow for each word: a denial if it starts with d.
-func add(h *History, words string, lost uint64) {
-	var flows []*adminv1.Flow
-	for _, word := range strings.Fields(words) {
+// flows makes one record for each word: a denial if it starts with d.
+func flows(words string) (made []*adminv1.Flow) {
+	for word := range strings.FieldsSeq(words) {
 		flow := &adminv1.Flow{Node: word, Verdict: adminv1.VerdictAllow}
 		if word[0] == 'd' {
 			flow.Verdict = adminv1.VerdictDeny
 		}
-		flows = append(flows, flow)
+		made = append(made, flow)
 	}
-	h.Add(flows, lost)
+	return made
 }
 
-func mustRead(t *testing.T, r *Reader, want string, wantLost Losses) {
+// numbered returns n words, of which every third is a denial.
+func numbered(n int) (words []string) {
+	for i := range n {
+		words = append(words, fmt.Sprintf("%c%d", "daa"[i%3], i))
+	}
+	return words
+}
+
+// answer is what a stream has sent.
+type answer struct {
+	words []string
+	lost  uint64
+}
+
+func (a *answer) take(resp *adminv1.StreamFlowsResponse) error {
+	for _, flow := range resp.Flows {
+		a.words = append(a.words, flow.Node)
+	}
+	a.lost += resp.Lost
+	return nil
+}
+
+func (a *answer) expect(t *testing.T, what, words string, lost uint64) {
 	t.Helper()
-	flows, lost := r.Read()
-	var words []string
-	for flow := range flows {
-		words = append(words, flow.Node)
+	if got := strings.Join(a.words, " "); got != words || a.lost != lost {
+		t.Errorf("%s: got %.200q and lost %d, want %.200q and %d", what, got, a.lost, words, lost)
 	}
-	if got := strings.Join(words, " "); got != want || lost != wantLost {
-		t.Errorf("read %q and lost %+v, want %q and %+v", got, lost, want, wantLost)
-	}
+}
+
+func query(t *testing.T, request string) Query {
+	t.Helper()
+	req := &adminv1.StreamFlowsRequest{}
+	must.NoError(t, prototext.Unmarshal([]byte(request), req))
+	return must.Get(NewQuery(req))
+}
+
+func expectAnswer(t *testing.T, h *History, request, words string, lost uint64) {
+	t.Helper()
+	var got answer
+	must.NoError(t, h.Stream(t.Context(), query(t, request), got.take))
+	got.expect(t, request, words, lost)
 }
 
 func TestAllowedTrafficDoesNotPushOutDenials(t *testing.T) {
 	h := NewHistory(2)
-	add(h, "a1 d1 a2 a3 a4 d2 a5", 0)
-	mustRead(t, h.Reader(), "d1 a4 d2 a5", Losses{})
+	h.Add(flows("a1 d1 a2 a3 a4 d2 a5"), 0)
+	expectAnswer(t, h, "", "d1 a4 d2 a5", 0)
 }
 
-func TestAnOvertakenReaderIsToldWhatItLost(t *testing.T) {
-	h := NewHistory(2)
-	slow, quick := h.Reader(), h.Reader()
-	add(h, "a1 a2", 0)
-	mustRead(t, quick, "a1 a2", Losses{})
-	add(h, "a3 a4", 10)
-	mustRead(t, quick, "a3 a4", Losses{Upstream: 10})
-	mustRead(t, slow, "a3 a4", Losses{Upstream: 10, Overtaken: 2})
-	mustRead(t, slow, "", Losses{})
-}
-
-func TestAReaderIsWokenOnlyByNews(t *testing.T) {
-	h := NewHistory(2)
-	r := h.Reader()
-	for _, words := range []string{"", "a1", ""} {
-		r.Read()
-		add(h, words, 0)
-		woken := false
-		select {
-		case <-r.Changed():
-			woken = true
-		default:
+func TestLastAndSinceSelectRecordsAndTheLossesOfTheirPeriod(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := NewHistory(8)
+		h.Add(nil, 1)
+		// A record every two seconds, each followed by twice the last loss.
+		for i, flow := range flows("a1 d1 a2 d2 a3") {
+			time.Sleep(time.Second)
+			flow.Time = timestamppb.Now()
+			h.Add([]*adminv1.Flow{flow}, 0)
+			time.Sleep(time.Second)
+			h.Add(nil, 2<<i)
 		}
-		if woken != (words != "") {
-			t.Errorf("after %q: woken is %v", words, woken)
+		expectAnswer(t, h, "", "a1 d1 a2 d2 a3", 62)
+		expectAnswer(t, h, "last:9", "a1 d1 a2 d2 a3", 62)
+		expectAnswer(t, h, "last:2", "d2 a3", 48)
+		expectAnswer(t, h, "last:0", "", 0)
+		expectAnswer(t, h, "since{seconds:5}", "a2 d2 a3", 56)
+		expectAnswer(t, h, "since{seconds:5} last:1", "a3", 32)
+		expectAnswer(t, h, `filter{verdicts:"deny"} last:1`, "d2", 48)
+		expectAnswer(t, h, `filter{verdicts:"deny"} last:2`, "d1 d2", 62)
+	})
+}
+
+func TestALongAnswerKeepsItsOrderAcrossBatches(t *testing.T) {
+	words := numbered(9000)
+	h := NewHistory(len(words))
+	h.Add(flows(strings.Join(words, " ")), 0)
+	expectAnswer(t, h, "", strings.Join(words, " "), 0)
+	expectAnswer(t, h, "last:5000", strings.Join(words[4000:], " "), 0)
+}
+
+func TestASlowAnswerEndsAndCountsWhatWasOverwritten(t *testing.T) {
+	words := numbered(9000)
+	h := NewHistory(6000)
+	h.Add(flows(strings.Join(words, " ")), 0)
+	var got answer
+	must.NoError(t, h.Stream(t.Context(), query(t, ""), func(resp *adminv1.StreamFlowsResponse) error {
+		h.Add(flows(strings.Repeat("a d ", 7000)), 5)
+		return got.take(resp)
+	}))
+	sent := len(got.words)
+	if sent == 0 || sent >= len(words) {
+		t.Fatalf("%d records were sent, want one batch", sent)
+	}
+	got.expect(t, "overtaken", strings.Join(words[:sent], " "), uint64(len(words)-sent))
+}
+
+func TestAnOvertakenFollowerIsToldWhatItLost(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		h, q := NewHistory(2), query(t, "follow:true")
+		var quick, slow answer
+		resume := make(chan struct{})
+		for _, send := range []func(*adminv1.StreamFlowsResponse) error{
+			quick.take,
+			func(resp *adminv1.StreamFlowsResponse) error { <-resume; return slow.take(resp) },
+		} {
+			go func() {
+				if err := h.Stream(ctx, q, send); !errors.Is(err, context.Canceled) {
+					t.Errorf("the stream ended with %v", err)
+				}
+			}()
+		}
+		for _, words := range []string{"a1", "a2 a3", "a4 a5"} {
+			synctest.Wait()
+			h.Add(flows(words), 10)
+		}
+		synctest.Wait()
+		close(resume)
+		synctest.Wait()
+		quick.expect(t, "quick", "a1 a2 a3 a4 a5", 30)
+		slow.expect(t, "slow", "a1 a4 a5", 32)
+	})
+}
+
+// flowServer serves a History, and counts the calls to Send: those under way, and all.
+type flowServer struct {
+	adminv1.UnimplementedAdminServiceServer
+	history        *History
+	sending, sends atomic.Int64
+}
+
+func (s *flowServer) StreamFlows(req *adminv1.StreamFlowsRequest, stream adminv1.AdminService_StreamFlowsServer) error {
+	return s.history.Stream(stream.Context(), must.Get(NewQuery(req)), func(resp *adminv1.StreamFlowsResponse) error {
+		s.sends.Add(1)
+		s.sending.Add(1)
+		defer s.sending.Add(-1)
+		return stream.Send(resp)
+	})
+}
+
+func liveHeap() int64 {
+	// The second collection empties the buffer pools.
+	runtime.GC()
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}
+
+// The figure includes the clients' own buffers, since they share the process.
+func TestAStalledReaderRetainsUnderOneMiB(t *testing.T) {
+	const readers, size = 8, 16384
+	party := &adminv1.Party{Kind: "pod", Address: "10.244.1.17", Port: 40000, Namespace: "shop", Pod: "web-7d9f8b6c5-x2x9q", Workload: "Deployment/web", Node: "node1"}
+	policy := &adminv1.PolicyRef{Namespace: "shop", Name: "default-deny"}
+	for _, policies := range []int{1, 20} {
+		flow := &adminv1.Flow{Time: timestamppb.Now(), Verdict: "deny", Source: party, Destination: party, Isolating: slices.Repeat([]*adminv1.PolicyRef{policy}, policies)}
+		service := &flowServer{history: NewHistory(size)}
+		fill := func() { service.history.Add(slices.Repeat([]*adminv1.Flow{flow}, size), 0) }
+		fill()
+		socket := t.TempDir() + "/admin.sock"
+		listener := must.Get(net.Listen("unix", socket))
+		server := grpc.NewServer()
+		adminv1.RegisterAdminServiceServer(server, service)
+		go func() { _ = server.Serve(listener) }()
+		t.Cleanup(server.Stop)
+
+		before := liveHeap()
+		for range readers {
+			conn := must.Get(grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithStaticStreamWindowSize(64<<10)))
+			t.Cleanup(func() { conn.Close() })
+			must.Get(adminv1.NewAdminServiceClient(conn).StreamFlows(t.Context(), &adminv1.StreamFlowsRequest{Follow: true}))
+		}
+		must.Become(t, "every stream is stalled", func() bool {
+			sends := service.sends.Load()
+			time.Sleep(50 * time.Millisecond)
+			return service.sending.Load() == readers && service.sends.Load() == sends
+		})
+		// Readers must not keep overwritten records alive either.
+		fill()
+		each := (liveHeap() - before) / readers
+		t.Logf("with %d policies in a record, a reader retains %d KiB", policies, each>>10)
+		if each >= 1<<20 {
+			t.Error("want under 1 MiB")
 		}
 	}
 }

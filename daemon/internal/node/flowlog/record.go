@@ -92,12 +92,11 @@ func (r *Recorder) noteLosses() {
 	}
 }
 
-// Reader returns a reader of the history, once verdicts given before the call
-// have had time to reach it.
-func (r *Recorder) Reader(ctx context.Context) *Reader {
+// Stream is History.Stream, once verdicts given before the call have had time to reach the history.
+func (r *Recorder) Stream(ctx context.Context, q Query, send func(*adminv1.StreamFlowsResponse) error) error {
 	pause(ctx, settleTime)
 	r.noteLosses()
-	return r.history.Reader()
+	return r.history.Stream(ctx, q, send)
 }
 
 func pause(ctx context.Context, d time.Duration) {

@@ -1,48 +1,60 @@
 package flowlog
 
 import (
-	"errors"
 	"io"
-	"log/slog"
-	"os"
 	"sync/atomic"
 	"time"
 
+	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
-// shipBytes is about the most that one write holds.
-const shipBytes = 64 << 10
+const (
+	// retryInterval is the longest wait before a failed write is tried again.
+	retryInterval = time.Second
+	// stopTimeout is how long stopping waits for an output that is stuck.
+	stopTimeout = 2 * time.Second
+)
 
-// Shipper writes records as JSON lines, for a log collector. If its output is
-// slow or broken it loses records, and nothing else suffers.
+// Shipper writes records as JSON lines, for a log collector. A slow or broken
+// output loses records, and affects nothing else.
 type Shipper struct {
-	out     io.Writer
-	filter  *Filter
-	reader  *Reader
-	log     *slog.Logger
-	failing bool
-	lost    atomic.Uint64
+	out    io.Writer
+	reader reader
+	report func(error)
+	// unwritten is the remainder of a batch whose write failed. Writing it first
+	// completes any partial line, and shows that the output works again.
+	unwritten []byte
+	failure   error
+	lost      atomic.Uint64
 }
 
-// NewShipper returns a Shipper of the records in h that filter selects.
-func NewShipper(h *History, filter *Filter, out io.Writer, log *slog.Logger) *Shipper {
-	return &Shipper{out: out, filter: filter, reader: h.Reader(), log: log}
+// NewShipper returns a Shipper of the records that are added to h and that
+// filter selects. It calls report with the cause when writing fails, and with
+// nil when writing works again.
+func NewShipper(h *History, filter *Filter, out io.Writer, report func(error)) *Shipper {
+	return &Shipper{out: out, reader: reader{history: h, selects: filter.Flow, next: h.head().position}, report: report}
 }
 
-// Lost counts the records that reached the history but not the output.
+// Lost counts the records that reached the history and will not reach the output.
 func (s *Shipper) Lost() uint64 { return s.lost.Load() }
 
-// Start ships in the background. Stopping writes the last records, but does
-// not wait long for an output that is stuck.
+// Start ships in the background. Stopping writes the last records.
 func (s *Shipper) Start() (stop func()) {
 	stopping, stopped := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(stopped)
+		// An empty write reports a file that cannot be opened, without waiting for a record.
+		s.flush()
 		for {
-			s.ship()
+			changed := s.ship()
+			var retry <-chan time.Time
+			if s.failure != nil {
+				retry = time.After(retryInterval)
+			}
 			select {
-			case <-s.reader.Changed():
+			case <-changed:
+			case <-retry:
 			case <-stopping:
 				s.ship()
 				return
@@ -53,69 +65,49 @@ func (s *Shipper) Start() (stop func()) {
 		close(stopping)
 		select {
 		case <-stopped:
-		case <-time.After(2 * time.Second):
+		case <-time.After(stopTimeout):
 		}
 	}
 }
 
-func (s *Shipper) ship() {
-	flows, lost := s.reader.Read()
-	s.lost.Add(lost.Overtaken)
-	var lines []byte
-	var count uint64
-	for flow := range flows {
-		if !s.filter.Flow(flow) {
-			continue
+// ship writes the records that have come so far. The channel is closed when there are more.
+func (s *Shipper) ship() <-chan struct{} {
+	if s.failure != nil {
+		s.flush()
+	}
+	end := s.reader.history.head()
+	for {
+		flows, overtaken := s.reader.read(end.position)
+		s.lost.Add(overtaken)
+		switch {
+		case len(flows) == 0:
+			return end.changed
+		case len(s.unwritten) > 0:
+			s.lost.Add(uint64(len(flows)))
+		default:
+			s.unwritten = s.encode(flows)
+			s.flush()
 		}
+	}
+}
+
+func (s *Shipper) encode(flows []*adminv1.Flow) (lines []byte) {
+	for _, flow := range flows {
 		line, err := wire.Line(flow)
 		if err != nil {
 			s.lost.Add(1)
 			continue
 		}
-		if lines, count = append(lines, line...), count+1; len(lines) >= shipBytes {
-			s.write(lines, count)
-			lines, count = lines[:0], 0
-		}
+		lines = append(lines, line...)
 	}
-	if count > 0 {
-		s.write(lines, count)
-	}
+	return lines
 }
 
-func (s *Shipper) write(lines []byte, count uint64) {
-	if s.failing {
-		// The failed write may have left half a line.
-		lines = append([]byte{'\n'}, lines...)
+func (s *Shipper) flush() {
+	n, err := s.out.Write(s.unwritten)
+	s.unwritten = s.unwritten[n:]
+	if err != nil || s.failure != nil {
+		s.report(err)
 	}
-	_, err := s.out.Write(lines)
-	if err != nil {
-		s.lost.Add(count)
-		if !s.failing {
-			s.log.Error("cannot write the flow log", "error", err)
-		}
-	}
-	s.failing = err != nil
-}
-
-// File is a log file that stays bounded, and that others may rotate too.
-type File struct {
-	Path string
-	// MaxBytes is the size at which the file is renamed to Path.1, or 0 for never.
-	MaxBytes int64
-}
-
-// Write appends p. It opens the file anew each time, which is cheap once a
-// batch, and follows any renaming or deletion.
-func (f File) Write(p []byte) (int, error) {
-	if info, err := os.Lstat(f.Path); err == nil && info.Mode().IsRegular() && f.MaxBytes > 0 && info.Size() >= f.MaxBytes {
-		if err := os.Rename(f.Path, f.Path+".1"); err != nil {
-			return 0, err
-		}
-	}
-	file, err := os.OpenFile(f.Path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
-	if err != nil {
-		return 0, err
-	}
-	n, err := file.Write(p)
-	return n, errors.Join(err, file.Close())
+	s.failure = err
 }
