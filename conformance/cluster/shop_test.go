@@ -3,7 +3,6 @@
 package cluster
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
 	"net"
@@ -82,7 +81,7 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 		must.Within(t, clusterlab.Patience, func() error { return request(silence) })
 	}
 	pool := hold(t, apis()[0], app.db)
-	app.requests = append(app.requests, func(patience time.Duration) error { return exchange(pool, patience) })
+	app.requests = append(app.requests, func(patience time.Duration) error { return clusterlab.Exchange(pool, patience) })
 	return app
 }
 
@@ -129,15 +128,8 @@ func hold(t *testing.T, from, db *clusterlab.Pod) net.Conn {
 	conn, err := from.Dial(net.Dialer{Timeout: clusterlab.Patience}, "tcp", db.Port(5432)[0])
 	must.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	must.NoError(t, exchange(conn, clusterlab.Patience))
+	must.NoError(t, clusterlab.Exchange(conn, clusterlab.Patience))
 	return conn
-}
-
-func exchange(conn net.Conn, patience time.Duration) error {
-	_, errWrite := fmt.Fprintln(conn, "ping")
-	errDeadline := conn.SetReadDeadline(time.Now().Add(patience))
-	_, errRead := bufio.NewReader(conn).ReadString('\n')
-	return errors.Join(errWrite, errDeadline, errRead)
 }
 
 // start makes rounds of requests until the test ends, and fails it for each that fails.

@@ -25,9 +25,9 @@ func TestAnswersFromDnsmasq(t *testing.T) {
 	}
 	file := filepath.Join(n.Dir, "dnsmasq.conf")
 	must.NoError(t, os.WriteFile(file, []byte(config), 0o600))
-	server := n.pod("kube-system/dnsmasq", "k8s-app=kube-dns")
+	server := n.Pod("kube-system/dnsmasq", "k8s-app=kube-dns")
 	n.Spawn(server, exec.Command("dnsmasq", "--no-daemon", "--conf-file="+file))
-	n.serve(n.node, 53, server)
+	n.serve(n.Node, 53, server)
 
 	unmatched := lookup{client, "tcp", clusterIPs[0], lab.IPv4, "unmatched.example"}
 	must.Eventually(t, func() error {
@@ -35,10 +35,10 @@ func TestAnswersFromDnsmasq(t *testing.T) {
 		return err
 	})
 	for i := range count {
-		l := lookup{client, []string{"udp", "tcp"}[i%2], clusterIPs[i/4%2], families[i/2%2], fmt.Sprintf("host%d.allowed.example", i)}
+		l := lookup{client, []string{"udp", "tcp"}[i%2], clusterIPs[i/4%2], lab.Families[i/2%2], fmt.Sprintf("host%d.allowed.example", i)}
 		if err := lab.Verify(n.open(client, n.ask(l)...)); err != nil {
 			t.Fatalf("attempt %d, after asking %s over %s: %v", i, l.server, l.network, err)
 		}
 	}
-	n.expect(n.shut(client, n.ask(unmatched)...))
+	n.Expect(n.shut(client, n.ask(unmatched)...))
 }

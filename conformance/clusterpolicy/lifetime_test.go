@@ -41,22 +41,22 @@ func TestAnOpenConnectionOutlivesTheTTL(t *testing.T) {
 				t.Fatalf("%s, the connection died: %v", when, err)
 			}
 		}
-		n.expect(n.shut(client, addrs...))
+		n.Expect(n.shut(client, addrs...))
 	}
 
-	n.expectSoon(n.shut(client, addrs...))
+	n.ExpectSoon(n.shut(client, addrs...))
 	onlyOpenOnesPass("after the TTL")
 	n.explains("deny", client, addrs[0], https)
 	n.allowNames("*.allowed.example", "other.example")
 	onlyOpenOnesPass("after an edit of the policy")
 	n.exceedQuota(client)
 	onlyOpenOnesPass("after a trim")
-	n.node.Kill()
-	n.node.Start()
+	n.Node.Kill()
+	n.Node.Start()
 	onlyOpenOnesPass("after a restart")
 
 	n.allowNames("other.example")
-	lab.ExpectCut(n.t, n.world, conns...)
+	lab.ExpectCut(n.T, n.world, conns...)
 }
 
 func TestTheMinimumTTLCoversClientsThatCache(t *testing.T) {
@@ -64,18 +64,18 @@ func TestTheMinimumTTLCoversClientsThatCache(t *testing.T) {
 	n.publish(0, 1, "uncached.allowed.example")
 	addrs := n.resolveAt(clusterIPs, client, "udp", "uncached.allowed.example")
 	// An address learned later, under no minimum, shows when the first would have ended.
-	n.node.Restart("--dns-min-ttl=0")
+	n.Node.Restart("--dns-min-ttl=0")
 	n.publish(0, 1, "later.allowed.example")
 	later := n.resolveAt(clusterIPs, client, "udp", "later.allowed.example")
-	n.expectSoon(n.shut(client, later...))
-	n.expect(n.open(client, addrs...))
+	n.ExpectSoon(n.shut(client, later...))
+	n.Expect(n.open(client, addrs...))
 }
 
 const podLimit = 4096
 
 // exceedQuota has a pod resolve twice its limit of addresses, and returns once a trim has removed some.
 func (n *internet) exceedQuota(client *lab.Pod) (oldest netip.Addr) {
-	n.t.Helper()
+	n.T.Helper()
 	const count = 512
 	for i := range 2 * podLimit / count {
 		n.publish(longTTL, count, "many.allowed.example")
@@ -84,12 +84,12 @@ func (n *internet) exceedQuota(client *lab.Pod) (oldest netip.Addr) {
 			oldest = addrs[0]
 		}
 		// The map holds other pods' few addresses too.
-		if rows := n.learned(); rows > podLimit+len(families) {
-			n.t.Fatalf("the kernel holds %d learned addresses", rows)
+		if rows := n.learned(); rows > podLimit+len(lab.Families) {
+			n.T.Fatalf("the kernel holds %d learned addresses", rows)
 		}
 	}
-	must.Eventually(n.t, func() error {
-		if rows := n.learned(); rows < podLimit/2 || rows > podLimit*3/4+len(families) {
+	must.Eventually(n.T, func() error {
+		if rows := n.learned(); rows < podLimit/2 || rows > podLimit*3/4+len(lab.Families) {
 			return fmt.Errorf("the kernel holds %d learned addresses", rows)
 		}
 		return nil
@@ -99,24 +99,24 @@ func (n *internet) exceedQuota(client *lab.Pod) (oldest netip.Addr) {
 
 // learned counts the kernel's rows in one call, since the daemon may be changing them.
 func (n *internet) learned() int {
-	n.t.Helper()
-	m, err := ebpf.LoadPinnedMap(filepath.Join(n.node.BPFDir, "v1/maps/names"), nil)
-	must.NoError(n.t, err)
+	n.T.Helper()
+	m, err := ebpf.LoadPinnedMap(filepath.Join(n.Node.BPFDir, "v1/maps/names"), nil)
+	must.NoError(n.T, err)
 	defer m.Close()
 	keys, values := make([][32]byte, 4*podLimit), make([][16]byte, 4*podLimit)
 	count, err := m.BatchLookup(new(ebpf.MapBatchCursor), keys, values, nil)
 	if count == 0 {
-		n.t.Fatalf("read the learned addresses: %v", err)
+		n.T.Fatalf("read the learned addresses: %v", err)
 	}
 	return count
 }
 
 func TestAPodThatLearnsTooMuchLosesOnlyItsOwnOldestAddresses(t *testing.T) {
 	n, client := withClient(onOnePath(t))
-	sibling := n.pod("sibling", "app=client")
+	sibling := n.Pod("sibling", "app=client")
 	siblings := n.fresh(sibling, "api.allowed.example")
 	oldest := n.exceedQuota(client)
-	n.expect(n.shut(client, oldest), n.open(sibling, siblings...), n.open(client, n.fresh(client, "new.allowed.example")...))
+	n.Expect(n.shut(client, oldest), n.open(sibling, siblings...), n.open(client, n.fresh(client, "new.allowed.example")...))
 }
 
 func TestDNSAndKnownAddressesOutlastTheDaemon(t *testing.T) {
@@ -126,18 +126,18 @@ func TestDNSAndKnownAddressesOutlastTheDaemon(t *testing.T) {
 		meanwhile := func() []netip.Addr {
 			t.Helper()
 			addrs := append(n.freshAt(clusterIPs, client, "udp", "udp.allowed.example"), n.freshAt(clusterIPs, client, "tcp", "tcp.allowed.example")...)
-			n.expect(n.open(client, known...), n.shut(client, addrs...))
+			n.Expect(n.open(client, known...), n.shut(client, addrs...))
 			return addrs
 		}
 
-		for _, end := range []func(){n.node.Kill, n.node.Stop} {
+		for _, end := range []func(){n.Node.Kill, n.Node.Stop} {
 			end()
 			meanwhile()
-			n.node.Start()
-			n.expect(n.open(client, known...), n.open(client, n.fresh(client, "new.allowed.example")...))
+			n.Node.Start()
+			n.Expect(n.open(client, known...), n.open(client, n.fresh(client, "new.allowed.example")...))
 		}
 
-		must.NoError(t, n.node.Daemon.Signal(syscall.SIGSTOP))
+		must.NoError(t, n.Node.Daemon.Signal(syscall.SIGSTOP))
 		// Answers wait until its lease has run out.
 		time.Sleep(2 * time.Second)
 		must.Eventually(t, func() error {
@@ -145,8 +145,8 @@ func TestDNSAndKnownAddressesOutlastTheDaemon(t *testing.T) {
 			return err
 		})
 		missed := meanwhile()
-		must.NoError(t, n.node.Daemon.Signal(syscall.SIGCONT))
-		n.expectSoon(n.open(client, missed[:len(families)]...))
+		must.NoError(t, n.Node.Daemon.Signal(syscall.SIGCONT))
+		n.ExpectSoon(n.open(client, missed[:len(lab.Families)]...))
 		// Answers wait for it again once it has caught up.
 		must.Eventually(t, func() error { return lab.Verify(n.open(client, n.fresh(client, "new.allowed.example")...)) })
 	})
@@ -159,7 +159,7 @@ func TestWithoutItsTapTheDaemonSaysSoAndDNSFlows(t *testing.T) {
 	reported := func(want bool) {
 		t.Helper()
 		must.Eventually(t, func() error {
-			if problems := n.node.Status().Problems; strings.Contains(fmt.Sprint(problems), "/dev/net/tun") != want {
+			if problems := n.Node.Status().Problems; strings.Contains(fmt.Sprint(problems), "/dev/net/tun") != want {
 				return fmt.Errorf("the problems are %q", problems)
 			}
 			return nil
@@ -168,24 +168,24 @@ func TestWithoutItsTapTheDaemonSaysSoAndDNSFlows(t *testing.T) {
 	must.NoError(t, unix.Mount("tmpfs", "/dev/net", "tmpfs", 0, ""))
 	reveal := sync.OnceValue(func() error { return unix.Unmount("/dev/net", 0) })
 	t.Cleanup(func() { must.NoError(t, reveal()) })
-	must.NoError(t, n.node.Link("latch-dns0", netlink.LinkDel))
+	must.NoError(t, n.Node.Link("latch-dns0", netlink.LinkDel))
 	reported(true)
-	n.expect(n.open(client, known...), n.shut(client, n.fresh(client, "missed.allowed.example")...))
+	n.Expect(n.open(client, known...), n.shut(client, n.fresh(client, "missed.allowed.example")...))
 
 	must.NoError(t, reveal())
 	reported(false)
-	n.expect(n.open(client, n.fresh(client, "new.allowed.example")...))
+	n.Expect(n.open(client, n.fresh(client, "new.allowed.example")...))
 }
 
 func TestNamesAreLearnedWhileEnforcementIsOff(t *testing.T) {
 	n, client := withClient(onOnePath(t))
 	run := func(command string) {
-		if out := n.node.Subcommand(command); out.Code != 0 {
+		if out := n.Node.Subcommand(command); out.Code != 0 {
 			t.Fatalf("latchd %s: %s", command, out)
 		}
 	}
 	run("disable")
 	listed, unmatched := n.fresh(client, "api.allowed.example"), n.fresh(client, "unmatched.example")
 	run("enable")
-	n.expectSoon(n.open(client, listed...), n.shut(client, unmatched...))
+	n.ExpectSoon(n.open(client, listed...), n.shut(client, unmatched...))
 }

@@ -20,7 +20,7 @@ import (
 func withClient(c *cluster) (*internet, *lab.Pod) {
 	n := newInternet(c)
 	n.allowNames("*.allowed.example")
-	return n, n.pod("client", "app=client")
+	return n, n.Pod("client", "app=client")
 }
 
 func TestTheFirstSYNAfterAnAnswerPasses(t *testing.T) {
@@ -28,13 +28,13 @@ func TestTheFirstSYNAfterAnAnswerPasses(t *testing.T) {
 		n, client := withClient(c)
 		servers := slices.Concat(clusterIPs, n.replicas[0].Addrs)
 		for i := range 1000 {
-			l := lookup{client, []string{"udp", "tcp"}[i%2], servers[i/4%4], families[i/2%2], fmt.Sprintf("host%d.allowed.example", i)}
+			l := lookup{client, []string{"udp", "tcp"}[i%2], servers[i/4%4], lab.Families[i/2%2], fmt.Sprintf("host%d.allowed.example", i)}
 			n.publish(longTTL, 1, l.name)
 			if err := lab.Verify(n.open(client, n.ask(l)...)); err != nil {
 				t.Fatalf("attempt %d, after asking %s over %s: %v", i, l.server, l.network, err)
 			}
 		}
-		n.expect(n.shut(client, n.fresh(client, "unmatched.example")...))
+		n.Expect(n.shut(client, n.fresh(client, "unmatched.example")...))
 	})
 }
 
@@ -48,14 +48,14 @@ func TestEveryAddressOfALargeAnswerCounts(t *testing.T) {
 
 // checkLargeAnswers asks for answers that take three or more fragments, or segments.
 func (n *internet) checkLargeAnswers(client *lab.Pod, servers []netip.Addr) {
-	n.t.Helper()
+	n.T.Helper()
 	const count = 200
 	for _, network := range []string{"udp", "tcp"} {
 		for _, server := range servers {
 			n.publish(longTTL, count, "large.allowed.example")
 			addrs := n.ask(lookup{client, network, server, lab.FamilyOf(server), "large.allowed.example"})
 			if err := lab.Verify(n.open(client, addrs[count-1], addrs[count/2], addrs[0])); err != nil {
-				n.t.Fatalf("after asking %s over %s: %v", server, network, err)
+				n.T.Fatalf("after asking %s over %s: %v", server, network, err)
 			}
 		}
 	}
@@ -64,7 +64,7 @@ func (n *internet) checkLargeAnswers(client *lab.Pod, servers []netip.Addr) {
 func TestWhichNamesMatch(t *testing.T) {
 	n := newInternet(onOnePath(t))
 	n.allowNames("exact.example", "*.wild.example.")
-	client := n.pod("client", "app=client")
+	client := n.Pod("client", "app=client")
 	var expectations []lab.Expectation
 	for chain, allowed := range map[string]bool{
 		"exact.example":                               true,
@@ -88,75 +88,75 @@ func TestWhichNamesMatch(t *testing.T) {
 		t.Logf("%s: %v", chain, addrs)
 		expectations = append(expectations, expect(client, addrs...))
 	}
-	n.expect(expectations...)
+	n.Expect(expectations...)
 }
 
 func TestAnAnswerOpensOnlyItsRulesPortsAndOnlyForItsPod(t *testing.T) {
 	n, client := withClient(onOnePath(t))
-	sibling := n.pod("sibling", "app=client")
+	sibling := n.Pod("sibling", "app=client")
 	addrs := n.fresh(client, "api.allowed.example")
-	n.expect(n.open(client, addrs...), n.shut(sibling, addrs...), deny(client, n.world, tcp(80), udp(443), lab.Ping).Via(0, addrs...))
+	n.Expect(n.open(client, addrs...), n.shut(sibling, addrs...), deny(client, n.world, tcp(80), udp(443), lab.Ping).Via(0, addrs...))
 	for _, addr := range addrs {
 		n.explains("allow", client, addr, https, "by-name", "api.allowed.example")
 		n.explains("deny", client, addr, tcp(80), "the-rest")
 		n.explains("deny", sibling, addr, https, "the-rest")
 	}
 
-	n.clusterPolicy("block", `tier: Admin, priority: 1, subject: `+app("client")+`, egress: [{action: Deny, to: [{networks: [198.18.0.0/15]}]}]`)
-	n.expect(n.shut(client, addrs[0]), n.open(client, addrs[1]))
+	n.ClusterPolicy("block", `tier: Admin, priority: 1, subject: `+app("client")+`, egress: [{action: Deny, to: [{networks: [198.18.0.0/15]}]}]`)
+	n.Expect(n.shut(client, addrs[0]), n.open(client, addrs[1]))
 	n.Remove("block.yaml")
 
 	must.NoError(t, client.Delete())
 	again := lab.Spec("client", "app=client")
 	again.Addrs = client.Addrs
-	namesake := n.node.AddPod(again)
-	n.expect(n.shut(namesake, addrs...))
-	n.expect(n.open(namesake, n.resolveAt(clusterIPs, namesake, "udp", "api.allowed.example")...))
+	namesake := n.Node.AddPod(again)
+	n.Expect(n.shut(namesake, addrs...))
+	n.Expect(n.open(namesake, n.resolveAt(clusterIPs, namesake, "udp", "api.allowed.example")...))
 }
 
 func TestByDefaultOnlyTheClustersDNSPodsAreTrusted(t *testing.T) {
 	n, client := withClient(onOnePath(t))
-	impostor, neighbour := n.pod("impostor", "k8s-app=kube-dns"), n.pod("kube-system/neighbour")
+	impostor, neighbour := n.Pod("impostor", "k8s-app=kube-dns"), n.Pod("kube-system/neighbour")
 	var untrusted []netip.Addr
-	for _, host := range []*lab.Host{impostor.Host, neighbour.Host, n.world, n.node.Host} {
-		n.runResolver(host)
+	for _, host := range []*lab.Host{impostor.Host, neighbour.Host, n.world, n.Node.Host} {
+		n.zone.Serve(n.T, host)
 		for _, network := range []string{"udp", "tcp"} {
 			untrusted = append(untrusted, n.freshAt(host.Addrs, client, network, "api.allowed.example")...)
 		}
 	}
 	far := n.AddNode(lab.NodeConfig{NoLatch: true, NoDaemon: true}).AddPod(lab.Spec("kube-system/far", "k8s-app=kube-dns"))
-	n.runResolver(far.Host)
-	n.serve(n.node, 53, far)
+	n.zone.Serve(n.T, far.Host)
+	n.serve(n.Node, 53, far)
 	trusted := n.fresh(client, "api.allowed.example")
-	n.serve(n.node, 53, impostor)
+	n.serve(n.Node, 53, impostor)
 	untrusted = append(untrusted, n.fresh(client, "api.allowed.example")...)
-	n.expect(n.shut(client, untrusted...), n.open(client, trusted...))
+	n.Expect(n.shut(client, untrusted...), n.open(client, trusted...))
 }
 
 func TestTheOperatorChoosesTheResolvers(t *testing.T) {
 	n, client := withClient(onOnePath(t))
-	n.runResolver(n.world)
-	n.runResolver(n.node.Host)
-	n.node.Restart(fmt.Sprintf("--trusted-resolvers=198.51.100.0/24,2001:db8::7,%s,%s,%s,%s",
-		clusterIPs[0], clusterIPs[1], n.node.Addrs[0], n.node.Addrs[1]))
-	for _, servers := range [][]netip.Addr{n.world.Addrs, clusterIPs, n.node.Addrs} {
+	n.zone.Serve(n.T, n.world)
+	n.zone.Serve(n.T, n.Node.Host)
+	n.Node.Restart(fmt.Sprintf("--trusted-resolvers=198.51.100.0/24,2001:db8::7,%s,%s,%s,%s",
+		clusterIPs[0], clusterIPs[1], n.Node.Addrs[0], n.Node.Addrs[1]))
+	for _, servers := range [][]netip.Addr{n.world.Addrs, clusterIPs, n.Node.Addrs} {
 		n.checkLargeAnswers(client, servers)
 	}
 	// A tenant that takes over a trusted address gains nothing.
-	impostor := n.pod("impostor")
-	n.runResolver(impostor.Host)
-	n.serve(n.node, 53, impostor)
-	n.expect(n.shut(client, n.fresh(client, "api.allowed.example")...))
+	impostor := n.Pod("impostor")
+	n.zone.Serve(n.T, impostor.Host)
+	n.serve(n.Node, 53, impostor)
+	n.Expect(n.shut(client, n.fresh(client, "api.allowed.example")...))
 	// The list takes the place of the default.
-	n.expect(n.shut(client, n.freshAt(n.replicas[0].Addrs, client, "udp", "api.allowed.example")...))
+	n.Expect(n.shut(client, n.freshAt(n.replicas[0].Addrs, client, "udp", "api.allowed.example")...))
 }
 
 func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
 	n, client := withClient(onOnePath(t))
-	n.networkPolicy("isolated", `podSelector: {matchLabels: {app: isolated}}, egress: [{ports: [{protocol: UDP, port: 53}, {port: 53}]}]`)
-	free, isolated := n.pod("free"), n.pod("isolated", "app=isolated")
+	n.Policy("isolated", `podSelector: {matchLabels: {app: isolated}}, egress: [{ports: [{protocol: UDP, port: 53}, {port: 53}]}]`)
+	free, isolated := n.Pod("free"), n.Pod("isolated", "app=isolated")
 	frames := func() (count uint64) {
-		must.NoError(t, n.node.Link("latch-dns0", func(tap netlink.Link) error {
+		must.NoError(t, n.Node.Link("latch-dns0", func(tap netlink.Link) error {
 			count = tap.Attrs().Statistics.TxPackets
 			return nil
 		}))
@@ -172,7 +172,7 @@ func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
 		n.fresh(client, "api.allowed.example")
 	}
 	// The kernel sends a few multicast reports of its own through a new device.
-	if got, held := frames()-before, uint64(rounds*len(families)); got < held || got > held+10 {
+	if got, held := frames()-before, uint64(rounds*len(lab.Families)); got < held || got > held+10 {
 		t.Errorf("the daemon read %d frames, of which %d were for the pod under the rule", got, held)
 	}
 }
@@ -188,8 +188,8 @@ func TestAConnectionFromPort53IsEvaluatedLikeAnyOther(t *testing.T) {
 			conns = append(conns, conn)
 		}
 	}
-	n.networkPolicy("closed", `podSelector: {}`)
-	lab.ExpectCut(n.t, client, conns...)
+	n.Policy("closed", `podSelector: {}`)
+	lab.ExpectCut(n.T, client, conns...)
 }
 
 // A resolver sends its A and AAAA queries back to back from one socket, so both
@@ -197,8 +197,8 @@ func TestAConnectionFromPort53IsEvaluatedLikeAnyOther(t *testing.T) {
 func TestPairedLookupsLoseNoMoreThanWithoutLatch(t *testing.T) {
 	onEachPath(t, func(t *testing.T, c *cluster) {
 		n, client := withClient(c)
-		n.networkPolicy("ingress-only", `podSelector: {}`)
-		plain := n.AddNode(lab.NodeConfig{Primary: c.config.Primary, NoLatch: true, NoDaemon: true})
+		n.Policy("ingress-only", `podSelector: {}`)
+		plain := n.AddNode(lab.NodeConfig{Primary: c.Config.Primary, NoLatch: true, NoDaemon: true})
 		without := n.lostLookups(plain.AddPod(lab.Spec("plain")), n.clusterDNS(plain))
 		if without == tooManyLost {
 			t.Fatal("the kernel loses lookups without Latch, which leaves nothing to compare")
@@ -215,15 +215,15 @@ const tooManyLost = 3
 
 func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) {
 	for i := 0; i < 1000 && lost < tooManyLost; i++ {
-		if i%10 < len(families) {
+		if i%10 < len(lab.Families) {
 			n.forgetNeighbours(client.Node.Host, client.Host, replicas[0].Host, replicas[1].Host)
 		}
 		l := lookup{from: client, network: "udp", server: clusterIPs[i%2], name: fmt.Sprintf("host%d.allowed.example", i)}
 		n.publish(longTTL, 1, l.name)
 		conn, err := l.dial()
-		must.NoError(n.t, err)
-		for _, l.family = range families {
-			must.NoError(n.t, l.send(conn))
+		must.NoError(n.T, err)
+		for _, l.family = range lab.Families {
+			must.NoError(n.T, l.send(conn))
 		}
 		// A resolver waits five seconds before it asks again.
 		deadline := time.Now().Add(must.Scale(5 * time.Second))
@@ -235,9 +235,9 @@ func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) 
 			lost++
 			continue
 		}
-		must.NoError(n.t, err)
-		if i%10 < len(families) {
-			must.NoError(n.t, lab.Verify(n.open(client, first[0], second[0])))
+		must.NoError(n.T, err)
+		if i%10 < len(lab.Families) {
+			must.NoError(n.T, lab.Verify(n.open(client, first[0], second[0])))
 		}
 	}
 	return lost
@@ -245,7 +245,7 @@ func (n *internet) lostLookups(client *lab.Pod, replicas []*lab.Pod) (lost int) 
 
 func (c *cluster) forgetNeighbours(hosts ...*lab.Host) {
 	for _, host := range hosts {
-		must.NoError(c.t, host.Do(func() error {
+		must.NoError(c.T, host.Do(func() error {
 			neighbours, err := netlink.NeighList(0, netlink.FAMILY_ALL)
 			for _, neighbour := range neighbours {
 				if neighbour.State != netlink.NUD_NOARP {
@@ -260,7 +260,7 @@ func (c *cluster) forgetNeighbours(hosts ...*lab.Host) {
 // BenchmarkLookup measures what holding adds to a UDP lookup through the Service.
 func BenchmarkLookup(b *testing.B) {
 	n, client := withClient(newCluster(b, lab.NodeConfig{}))
-	free := n.pod("free")
+	free := n.Pod("free")
 	for _, c := range []struct {
 		name, domain string
 		from         *lab.Pod

@@ -11,8 +11,6 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
-var families = []lab.Family{lab.IPv4, lab.IPv6}
-
 // attempt is one connection, tried over each family.
 type attempt struct {
 	from, to *lab.Host
@@ -36,7 +34,7 @@ func (d *demo) send(attempts []attempt) {
 	var wg sync.WaitGroup
 	for i, a := range attempts {
 		var probes []lab.Probe
-		for _, f := range families {
+		for _, f := range lab.Families {
 			probes = append(probes, lab.Probe{From: a.from, To: a.to.Addr(f), Port: a.port, Wait: 2 * lab.Silence()})
 		}
 		wg.Go(func() { attempts[i].results = lab.RunAll(probes...) })
@@ -48,7 +46,7 @@ func (d *demo) send(attempts []attempt) {
 func (d *demo) report(attempts []attempt) {
 	for _, a := range attempts {
 		var printed string
-		for i, f := range families {
+		for i, f := range lab.Families {
 			answer, result := d.explain(a, f), a.results[i]
 			line := fmt.Sprintf("   %-8s %-14s -> %-9s %-9s %s\n", label(result.Outcome), a.from.Name, a.to.Name, a.port, why(answer))
 			if line != printed {

@@ -22,7 +22,7 @@ func (r *rig) expectRefusal(runDir, bpfDir, words string, args ...string) {
 		args = []string{"--node-name", r.Name, "--manifests", r.t.TempDir()}
 	}
 	daemon := r.lab.Spawn(r, exec.Command(lab.Build(r.t, lab.Latchd), append(args, "--run-dir", runDir, "--bpf-dir", bpfDir)...))
-	await(r.t, "latchd gave up", daemon.Exited)
+	must.Become(r.t, "latchd gave up", daemon.Exited)
 	if daemon.End(0) == nil || !strings.Contains(daemon.Log(), words) {
 		r.t.Errorf("latchd %s said %q, want a failure with %q", args[0], daemon.Log(), words)
 	}

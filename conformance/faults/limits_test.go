@@ -94,7 +94,7 @@ func TestCallsPastTheLimitsAreRefused(t *testing.T) {
 	// The plugin tries again until there is room.
 	late := r.NewPod(spec("server-late"))
 	added := start(1, late.Add)
-	await(t, "the plugin was refused", func() bool {
+	must.Become(t, "the plugin was refused", func() bool {
 		page, _ := get(t, r.Host, netip.MustParseAddr("127.0.0.1"), "/metrics")
 		_, rest, _ := strings.Cut(page, `latch_cni_duration_seconds_count{code="ResourceExhausted",method="Add"}`)
 		var refused int

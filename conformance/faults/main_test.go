@@ -161,17 +161,7 @@ func expectError(t *testing.T, err error, words string) {
 	}
 }
 
-func await(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	must.Eventually(t, func() error {
-		if !holds() {
-			return fmt.Errorf("waited in vain until %s", what)
-		}
-		return nil
-	})
-}
-
 func (r *rig) awaitLog(words string) {
 	r.t.Helper()
-	await(r.t, "the log said: "+words, func() bool { return strings.Contains(r.Daemon.Log(), words) })
+	must.Become(r.t, "the log said: "+words, func() bool { return strings.Contains(r.Daemon.Log(), words) })
 }

@@ -39,14 +39,14 @@ func TestPodsOlderThanLatchKeepTheirAllowedConnections(t *testing.T) {
 		awaitAdoption(t, node, 3)
 		traffic.stop(t)
 		w.expectWell(t)
-		forbidden.expectCut(t, true)
+		forbidden.ExpectCut(t, true)
 		for _, e := range node.Endpoints() {
 			if !e.Adopted || e.IngressIsolated != (e.Name != "untrusted") {
 				t.Errorf("latchctl reports %+v", e)
 			}
 		}
 
-		w.idle = w.idle[:len(w.idle)-len(families)*len(protocols)] // the node's own stay allowed
+		w.idle = w.idle[:len(w.idle)-2*len(lab.Families)] // the node's own stay allowed
 		w.expectChangesApply(t)
 	})
 }
@@ -57,18 +57,18 @@ func TestAdoptionWithoutConntrack(t *testing.T) {
 		node := s.patientNode(lab.NodeConfig{NoLatch: true, NoDaemon: true})
 		s.enforce(mayCall("client", "server"))
 		client, server := s.pod(node, "client"), s.pod(node, "server")
-		var allowed, forbidden conns
-		for _, f := range families {
-			allowed = append(allowed, s.connect("tcp", client.Host, server.Host, at(server.Host, f, heldPort)))
-			forbidden = append(forbidden, s.connect("tcp", server.Host, client.Host, at(client.Host, f, heldPort)))
+		var allowed, forbidden lab.Pairs
+		for _, f := range lab.Families {
+			allowed = append(allowed, s.connectTCP(client.Host, server.Host, at(server.Host, f, heldPort)))
+			forbidden = append(forbidden, s.connectTCP(server.Host, client.Host, at(client.Host, f, heldPort)))
 		}
 		resolver := lab.Hold(t, client, server, lab.IPv4, lab.UDP(openPort))
 
 		node.Start()
 		awaitAdoption(t, node, 2)
-		allowed.expectAlive(t)
+		allowed.ExpectAlive(t)
 		must.NoError(t, resolver.Alive())
-		forbidden.expectCut(t, false)
+		forbidden.ExpectCut(t, false)
 	})
 }
 
@@ -90,9 +90,9 @@ func TestAPodThatStartsWhileTheChainLacksLatchIsFound(t *testing.T) {
 		must.NoError(t, client.Publish())
 
 		awaitAdoption(t, node, 1)
-		early.expectAlive(t)
-		forbidden.expectCut(t, false)
-		s.holdVia(client.Host, toServer).expectAlive(t)
+		early.ExpectAlive(t)
+		forbidden.ExpectCut(t, false)
+		s.holdVia(client.Host, toServer).ExpectAlive(t)
 		lab.Expect(t, lab.Deny(client, untrusted, open...), lab.Deny(untrusted, client, open...))
 
 		// Its DEL comes through the repaired chain, which never saw its ADD.

@@ -47,7 +47,7 @@ func newJunk(seed uint64) *junk { return &junk{random: rand.New(rand.NewPCG(seed
 // the far end plays along, so that they look like real ones.
 func (j *junk) flood(from, to *puppet, n int, answered bool) error {
 	for range n {
-		f := families[j.random.IntN(2)]
+		f := lab.Families[j.random.IntN(2)]
 		src, dst := at(from.Host, f, uint16(firstJunkPort+j.made%junkPorts)), at(to.Host, f, uint16(firstJunkPort+j.made/junkPorts))
 		j.made++
 		script := []wire.Packet{wire.UDP(src, dst, "")}
@@ -105,7 +105,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 				lab.Expect(t, lab.Allow(client, server, open...))
 			}
 			must.NoError(t, <-done)
-			idle.expectAlive(t)
+			idle.ExpectAlive(t)
 		}
 		overQuota := watchCounter(t, node, "over_quota")
 		for _, f := range []struct {
@@ -130,7 +130,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 		}
 
 		t.Run("a pod past its quota still connects, and is still isolated", func(t *testing.T) {
-			s.hold(loud.Host, friend).expectAlive(t)
+			s.hold(loud.Host, friend).ExpectAlive(t)
 			lab.Expect(t, lab.Deny(friend, loud, open...))
 		})
 		t.Run("pods that fill the table leave a newcomer its reserve", func(t *testing.T) {
@@ -139,7 +139,7 @@ func TestFloodsEvictNothingAndStarveNobody(t *testing.T) {
 			}
 			idle = append(idle, s.hold(newcomer.Host, friend)...)
 			must.NoError(t, junk.flood(noisy[3], far, 2*quota, true))
-			idle.expectAlive(t)
+			idle.ExpectAlive(t)
 		})
 	})
 }

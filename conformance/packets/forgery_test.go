@@ -26,7 +26,7 @@ func TestAPodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 		gateway := deafPuppet(t, s.pod(node, "vpn/gateway").Host)
 		remote := &lab.Host{Addrs: []netip.Addr{netip.MustParseAddr("192.0.2.9"), netip.MustParseAddr("2001:db8:9::9")}}
 
-		for _, f := range families {
+		for _, f := range lab.Families {
 			from := func(src *lab.Host, port uint16) func(string) wire.Packet {
 				return func(mark string) wire.Packet { return wire.UDP(at(src, f, freshPort()), at(far.Host, f, port), mark) }
 			}

@@ -34,8 +34,8 @@ func TestSCTPAssociations(t *testing.T) {
 		s.enforce(mayCall("client", "server"))
 		client, server, untrusted := s.pod(node, "client"), s.pod(node, "server"), s.pod(node, "untrusted")
 
-		var held conns
-		for _, f := range families {
+		var held lab.Pairs
+		for _, f := range lab.Families {
 			listener := sctpSocket(t, server.Host, at(server.Host, f, heldPort))
 			must.NoError(t, unix.Listen(listener, 1))
 			associate := func(from *lab.Pod, wait time.Duration) (int, error) {
@@ -52,13 +52,13 @@ func TestSCTPAssociations(t *testing.T) {
 			called, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC)
 			must.NoError(t, err)
 			t.Cleanup(func() { unix.Close(called) })
-			held = append(held, conn{streamConn(t, calling), streamConn(t, called)})
+			held = append(held, lab.Pair{Client: streamConn(t, calling), Server: streamConn(t, called)})
 		}
-		held.expectAlive(t)
+		held.ExpectAlive(t)
 		node.Restart()
-		held.expectAlive(t)
+		held.ExpectAlive(t)
 		s.relabel(client, "untrusted")
-		held.expectCut(t, true)
+		held.ExpectCut(t, true)
 	})
 }
 

@@ -39,7 +39,7 @@ func newHairpin(s *site, n network) hairpin {
 
 // sender returns a function that sends equal datagrams from one socket, and waits for each one's echo.
 func (h hairpin) sender(t *testing.T, f lab.Family, padding int) func(what string, count int) {
-	socket, err := dial(h.pod.Host, "udp", nil, h.open.frontend(f))
+	socket, err := lab.Dial(h.pod.Host, "udp", nil, h.open.frontend(f))
 	must.NoError(t, err)
 	t.Cleanup(func() { socket.Close() })
 	return func(what string, count int) {
@@ -62,8 +62,8 @@ func TestAnIsolatedPodKeepsReachingItself(t *testing.T) {
 	onEach(t, []network{routed, bridged, unfilteredBridge}, func(t *testing.T, s *site, n network) {
 		h := newHairpin(s, n)
 		check := func(t *testing.T) {
-			s.holdVia(h.pod.Host, h.held).expectAlive(t)
-			for _, f := range families {
+			s.holdVia(h.pod.Host, h.held).ExpectAlive(t)
+			for _, f := range lab.Families {
 				for _, padding := range []int{0, fragmented} {
 					if padding > 0 && f == lab.IPv6 && n == bridged && h.mode == proxy.IPVS {
 						continue // Linux 5.10 calls these too big, with or without Latch
@@ -97,15 +97,15 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 			})
 		}))
 		denied := watchCounter(t, h.node, "denied")
-		for _, f := range families {
+		for _, f := range lab.Families {
 			send := h.sender(t, f, 1000)
 			send("the first datagram", 1)
 			send("a burst", 20)
 
-			c, data := s.connect("tcp", h.pod.Host, h.pod.Host, h.held.frontend(f)), make([]byte, 10_000)
-			_, err := c.client.Write(data)
-			must.NoError(t, errors.Join(err, c.server.SetReadDeadline(time.Now().Add(must.Patience()))))
-			_, err = io.ReadFull(c.server, data)
+			c, data := s.connectTCP(h.pod.Host, h.pod.Host, h.held.frontend(f)), make([]byte, 10_000)
+			_, err := c.Client.Write(data)
+			must.NoError(t, errors.Join(err, c.Server.SetReadDeadline(time.Now().Add(must.Patience()))))
+			_, err = io.ReadFull(c.Server, data)
 			must.NoError(t, err)
 		}
 		if n := denied(); n > 0 {
@@ -120,7 +120,7 @@ func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
 		h := newHairpin(s, n)
 		neighbour := s.pod(h.node, "neighbour")
 		must.NoError(t, errors.Join(h.pod.Sysctl("net/ipv6/auto_flowlabels=0"), neighbour.Sysctl("net/ipv6/auto_flowlabels=0")))
-		own, err := dial(h.pod.Host, "udp", nil, h.open.frontend(lab.IPv6))
+		own, err := lab.Dial(h.pod.Host, "udp", nil, h.open.frontend(lab.IPv6))
 		must.NoError(t, err)
 		defer own.Close()
 		must.NoError(t, lab.Say(own, own, must.Patience()))

@@ -42,7 +42,7 @@ func TestICMP(t *testing.T) {
 		t.Run("an error about a flow goes only to that flow's peer", func(t *testing.T) {
 			other := deafPuppet(t, s.outside(2))
 			s.enforce(isolated("puppet", hosts(far.Host, other.Host)))
-			for _, f := range families {
+			for _, f := range lab.Families {
 				reply := lane{pod, far, f}.converse(t, openPort)
 				l := lane{pod, other, f}
 				l.expect(t, false, func(mark string) wire.Packet {
@@ -121,10 +121,10 @@ func TestUploadAcrossANarrowerLink(t *testing.T) {
 		svc := k.add(service{backends: []*lab.Host{backend}, targetPort: heldPort, masquerade: true})
 		k.sync(t)
 
-		for _, f := range families {
-			for _, c := range []conn{
-				s.connect("tcp", client.Host, direct, at(direct, f, heldPort)),
-				s.connect("tcp", client.Host, backend, svc.frontend(f)),
+		for _, f := range lab.Families {
+			for _, c := range []lab.Pair{
+				s.connectTCP(client.Host, direct, at(direct, f, heldPort)),
+				s.connectTCP(client.Host, backend, svc.frontend(f)),
 			} {
 				upload(t, c, 1<<20)
 				if mtu := pathMTU(t, c); mtu != narrowMTU {
@@ -135,18 +135,18 @@ func TestUploadAcrossANarrowerLink(t *testing.T) {
 	})
 }
 
-func upload(t *testing.T, c conn, size int) {
+func upload(t *testing.T, c lab.Pair, size int) {
 	t.Helper()
-	go func() { _, _ = c.client.Write(make([]byte, size)) }()
-	must.NoError(t, c.server.SetReadDeadline(time.Now().Add(must.Patience())))
-	if n, err := io.CopyN(io.Discard, c.server, int64(size)); err != nil {
+	go func() { _, _ = c.Client.Write(make([]byte, size)) }()
+	must.NoError(t, c.Server.SetReadDeadline(time.Now().Add(must.Patience())))
+	if n, err := io.CopyN(io.Discard, c.Server, int64(size)); err != nil {
 		t.Errorf("%s: only %d of %d bytes arrived: %v", c, n, size, err)
 	}
 }
 
-func pathMTU(t *testing.T, c conn) uint32 {
+func pathMTU(t *testing.T, c lab.Pair) uint32 {
 	t.Helper()
-	raw, err := c.client.(syscall.Conn).SyscallConn()
+	raw, err := c.Client.(syscall.Conn).SyscallConn()
 	must.NoError(t, err)
 	var info *unix.TCPInfo
 	must.NoError(t, raw.Control(func(fd uintptr) { info, err = unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO) }))

@@ -51,9 +51,9 @@ func TestASecondVethIsEnforcedToo(t *testing.T) {
 		held := s.hold(pod.Host, outside)
 		node.Latchd = nextRelease(t)
 		node.Restart()
-		held.expectAlive(t)
+		held.ExpectAlive(t)
 		s.relabel(pod, "callee")
-		held.expectCut(t, true)
+		held.ExpectCut(t, true)
 		lab.Expect(t, lab.Deny(pod, outside, open...), lab.Allow(outside, pod, open...).Via(0, second...),
 			// In by the first veth; a TCP server answers by the second.
 			lab.Allow(outside, pod, lab.TCP(openPort)), lab.Deny(outside, pod, closed...))

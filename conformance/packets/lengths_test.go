@@ -15,7 +15,7 @@ import (
 func TestPacketsThatLookDifferentAtTheVerdict(t *testing.T) {
 	onEach(t, []network{routed, bridged}, func(t *testing.T, s *site, n network) {
 		pod, far := s.puppets(s.node(lab.NodeConfig{Primary: n.primary(t)}))
-		for _, f := range families {
+		for _, f := range lab.Families {
 			l := lane{pod, far, f}
 			denied := func(t *testing.T, mark string) {
 				l.flush(t)

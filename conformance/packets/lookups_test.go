@@ -33,10 +33,10 @@ func lostLookups(t *testing.T, s *site, node *lab.Node) (lost int) {
 	dns := serve(t, node, service{backends: replicas, port: 53})
 
 	for i := 0; i < lookups && lost < tooMany; i++ {
-		if i%10 < len(families) {
+		if i%10 < len(lab.Families) {
 			forgetNeighbours(t, node.Host, client.Host, replicas[0], replicas[1])
 		}
-		socket, err := dial(client.Host, "udp", nil, dns.frontend(families[i%2]))
+		socket, err := lab.Dial(client.Host, "udp", nil, dns.frontend(lab.Families[i%2]))
 		must.NoError(t, err)
 		for _, query := range []string{"A", "AAAA"} {
 			_, err := socket.Write([]byte(query))

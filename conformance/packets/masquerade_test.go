@@ -28,7 +28,7 @@ func TestAMasqueradedSenderInheritsNoFlow(t *testing.T) {
 		lab.Expect(t, svc.expect(outsider, lab.Dropped), svc.expect(neighbour, lab.Dropped))
 
 		for _, sender := range []*lab.Host{node.Host, protected} {
-			for _, f := range families {
+			for _, f := range lab.Families {
 				arrivals := tap(t, protected, "eth0")
 				// The last datagram is the sender's, so all before it have been evaluated when it arrives.
 				send := func(from *lab.Host, count int, text string) {

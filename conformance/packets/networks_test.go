@@ -130,14 +130,13 @@ func (k *kubeProxy) sync(t *testing.T) {
 	t.Helper()
 	var all []proxy.Service
 	for _, s := range k.services {
-		for _, f := range families {
-			one := proxy.Service{Frontend: s.frontend(f), Masquerade: s.masquerade, HostPort: s.hostPort}
-			for _, backend := range s.backends {
-				one.Backends = append(one.Backends, at(backend, f, s.targetPort))
-			}
-			for _, one.Protocol = range []uint8{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
-				all = append(all, one)
-			}
+		var backends []netip.AddrPort
+		for _, backend := range s.backends {
+			backends = append(backends, lab.At(s.targetPort, backend.Addrs...)...)
+		}
+		for _, one := range proxy.TCPAndUDP(lab.At(s.port, s.addrs...), backends) {
+			one.Masquerade, one.HostPort = s.masquerade, s.hostPort
+			all = append(all, one)
 		}
 	}
 	must.NoError(t, k.node.Do(func() error { return proxy.Sync(k.mode, all) }))
@@ -164,14 +163,9 @@ func (s *service) expect(from *lab.Host, want lab.Outcome) lab.Expectation {
 }
 
 // holdVia is hold through a service whose target port is heldPort.
-func (s *site) holdVia(from *lab.Host, svc *service) (held conns) {
+func (s *site) holdVia(from *lab.Host, svc *service) lab.Pairs {
 	s.t.Helper()
-	for _, f := range families {
-		for _, protocol := range protocols {
-			held = append(held, s.connect(protocol, from, svc.backends[0], svc.frontend(f)))
-		}
-	}
-	return held
+	return lab.ConnectAll(s.t, from, svc.backends[0], heldPort, lab.At(svc.port, svc.addrs...)...)
 }
 
 func flushConntrack(t *testing.T, node *lab.Node) {

@@ -149,7 +149,7 @@ func (l lane) expectAll(t *testing.T, passes bool, build func(mark string) []wir
 // eachLane runs a test in both families, from each of two puppets to the other.
 func eachLane(t *testing.T, pod, far *puppet, test func(*testing.T, lane)) {
 	t.Helper()
-	for _, f := range families {
+	for _, f := range lab.Families {
 		t.Run(f.String()+" out", func(t *testing.T) { test(t, lane{pod, far, f}) })
 		t.Run(f.String()+" in", func(t *testing.T) { test(t, lane{far, pod, f}) })
 	}

@@ -149,7 +149,7 @@ func TestRepairsDoNotWaitForTheNextCheck(t *testing.T) {
 				t.Error("no repair was reported")
 			}
 			s.enforce(ingress("early"))
-			missed.expectAlive(t)
+			missed.ExpectAlive(t)
 			lab.Expect(t, lab.Deny(outside, early, open...))
 		})
 	})
@@ -165,7 +165,7 @@ func TestAFlushedRulesetLetsNothingThroughWhileTheDaemonIsAway(t *testing.T) {
 		w.proxy.sync(t)
 
 		lab.Expect(t, lab.Deny(w.client, w.untrusted, open...), w.toUntrusted.expect(w.client.Host, lab.Dropped), lab.Deny(w.untrusted, w.server, open...))
-		direct.expectAlive(t)
+		direct.ExpectAlive(t)
 		node.Start()
 		w.idle = direct
 		w.expectWell(t)
@@ -201,7 +201,7 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 
 		run("enable")
 		w.expectWell(t)
-		forbidden.expectCut(t, true)
+		forbidden.ExpectCut(t, true)
 
 		for _, bpfDir := range []string{node.BPFDir, node.BPFDir + "/mistaken"} {
 			if out := node.Subcommand("teardown", "--bpf-dir", bpfDir); out.Code == 0 {
@@ -219,7 +219,7 @@ func TestBreakGlassAndTeardown(t *testing.T) {
 		traffic.stop(t)
 		must.Become(t, "no program was left", func() bool { return len(programsOn(t, node, w.client.HostVeth())) == 0 })
 		expectAllOpen()
-		w.idle.expectAlive(t)
+		w.idle.ExpectAlive(t)
 		records, _ := filepath.Glob(filepath.Join(node.RunDir, "endpoints", "*"))
 		if left, rules := pins(t, node), markRules(t, node); len(left)+len(rules)+len(records) > 0 || hasLatchTable(t, node) {
 			t.Errorf("teardown left the pins %q, the rules %v, the records %q, or the nftables table", left, rules, records)

@@ -35,62 +35,62 @@ func TestReplies(t *testing.T) {
 				s.settle()
 			}
 			traffic.stop(t)
-			held.expectAlive(t)
+			held.ExpectAlive(t)
 		})
 
 		t.Run("follow the direction of a pod's very first connections", func(t *testing.T) {
 			free := s.pod(node, "free")
 			addrs := []netip.Addr{netip.MustParseAddr("10.244.1.200"), netip.MustParseAddr("fd00:244:1::200")}
 			newborn := node.NewPod(lab.PodSpec{Name: "newborn", Labels: lab.Labels{"app": "newborn"}, Addrs: addrs})
-			s.listener(free.Host)
+			must.Get(free.Listener(heldPort))
 			early := callUntilAnswered(t, free.Host, netip.AddrPortFrom(addrs[0], heldPort))
 			must.NoError(t, newborn.Add())
-			listener := s.listener(newborn.Host)
+			listener := must.Get(newborn.Listener(heldPort))
 			opened := s.hold(newborn.Host, free.Host)
-			accepted := conns{early(listener)}
+			accepted := lab.Pairs{early(listener)}
 			must.NoError(t, newborn.Publish())
 
 			s.enforce(policies, ingress("newborn", pods("free")), egress("newborn", pods("free")))
-			opened.expectAlive(t)
-			accepted.expectAlive(t)
+			opened.ExpectAlive(t)
+			accepted.ExpectAlive(t)
 			s.enforce(policies, ingress("newborn"))
-			opened.expectAlive(t)
-			accepted.expectCut(t, true)
+			opened.ExpectAlive(t)
+			accepted.ExpectCut(t, true)
 		})
 	})
 }
 
 // callUntilAnswered dials a pod that does not have its address yet. The
 // function returned waits for the first connection that it accepts.
-func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*net.TCPListener) conn {
+func callUntilAnswered(t *testing.T, from *lab.Host, to netip.AddrPort) func(*net.TCPListener) lab.Pair {
 	var (
 		wg  sync.WaitGroup
-		c   conn
+		c   lab.Pair
 		err error
 	)
 	wg.Go(func() {
 		deadline := time.Now().Add(must.Patience())
-		for c.client == nil && time.Now().Before(deadline) {
+		for c.Client == nil && time.Now().Before(deadline) {
 			err = from.Do(func() (err error) {
-				c.client, err = net.DialTimeout("tcp", to.String(), must.Scale(5*time.Millisecond))
+				c.Client, err = net.DialTimeout("tcp", to.String(), must.Scale(5*time.Millisecond))
 				return err
 			})
 			time.Sleep(time.Millisecond)
 		}
 	})
-	return func(listener *net.TCPListener) conn {
+	return func(listener *net.TCPListener) lab.Pair {
 		t.Helper()
 		wg.Wait()
 		must.NoError(t, err)
 		must.NoError(t, listener.SetDeadline(time.Now().Add(must.Patience())))
 		// Attempts that timed out just as they succeeded may be waiting too.
-		for c.server == nil || c.server.RemoteAddr().String() != c.client.LocalAddr().String() {
+		for c.Server == nil || c.Server.RemoteAddr().String() != c.Client.LocalAddr().String() {
 			server, err := listener.Accept()
 			must.NoError(t, err)
 			t.Cleanup(func() { server.Close() })
-			c.server = server
+			c.Server = server
 		}
-		t.Cleanup(c.close)
+		t.Cleanup(c.Close)
 		return c
 	}
 }
@@ -105,6 +105,6 @@ func TestNodeReachesAPodThatDeniesEverything(t *testing.T) {
 		forgetNeighbours(t, node.Host, pod.Host)
 		lab.Expect(t, lab.Allow(node, pod, ports...))
 		lab.Expect(t, lab.Deny(other, pod, ports...), lab.Deny(pod, node, ports...))
-		s.hold(node.Host, pod.Host).expectAlive(t)
+		s.hold(node.Host, pod.Host).ExpectAlive(t)
 	})
 }

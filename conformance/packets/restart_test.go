@@ -21,7 +21,7 @@ type workload struct {
 	*site
 	node                      *lab.Node
 	client, server, untrusted *lab.Pod
-	idle                      conns
+	idle                      lab.Pairs
 	// toUntrusted is a Service that only the verdict after NAT keeps the client from.
 	toServer, toUntrusted *service
 	proxy                 kubeProxy
@@ -80,7 +80,7 @@ func (w *workload) expectWell(t *testing.T) {
 	if err := w.enforced(); err != nil {
 		t.Error(err)
 	}
-	w.idle.expectAlive(t)
+	w.idle.ExpectAlive(t)
 	for _, pod := range []*lab.Pod{w.client, w.server, w.untrusted} {
 		if tags := programsOn(t, w.node, pod.HostVeth()); len(tags) != 2 {
 			t.Errorf("%s has %d programs on its veth, want 2", pod.Name, len(tags))
@@ -100,7 +100,7 @@ func (w *workload) expectChangesApply(t *testing.T) {
 		lab.Deny(w.client, w.untrusted, open...), lab.Deny(w.untrusted, w.client, open...))
 	w.relabel(w.untrusted, "untrusted")
 	lab.Expect(t, lab.Allow(w.client, w.untrusted, open...), lab.Allow(w.untrusted, w.client, open...))
-	w.idle.expectCut(t, true)
+	w.idle.ExpectCut(t, true)
 }
 
 func TestRestartsAndUpgradesChangeNoVerdict(t *testing.T) {
@@ -238,7 +238,7 @@ func TestSelectorsReachAcrossNodesAfterAnUpgrade(t *testing.T) {
 			lab.Deny(client, server, closed...), lab.Deny(server, client, open...),
 			// A client on the host's network is its node, which no selector admits.
 			lab.Deny(there, server, open...))
-		doomed.expectCut(t, true)
+		doomed.ExpectCut(t, true)
 
 		// Neither audit mode nor a talkative log may cost a packet.
 		here.Restart("--audit", "--log-level=debug")

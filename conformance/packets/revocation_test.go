@@ -40,7 +40,7 @@ func TestRevokedConnectionsAreCutAndOthersUntouched(t *testing.T) {
 			{"the labels of the peer's namespace", func() { trust("no"); s.settle() }},
 		} {
 			t.Run(change.name, func(t *testing.T) {
-				var held [2]conns
+				var held [2]lab.Pairs
 				for i := range held {
 					held[i] = append(held[i], s.hold(subject.Host, peer.Host)...)
 					held[i] = append(held[i], s.hold(peer.Host, subject.Host)...)
@@ -48,8 +48,8 @@ func TestRevokedConnectionsAreCutAndOthersUntouched(t *testing.T) {
 				}
 				cut := watchCounter(t, node, "cut")
 				change.revoke()
-				held[0].expectCut(t, true)
-				held[1].expectCut(t, false)
+				held[0].ExpectCut(t, true)
+				held[1].ExpectCut(t, false)
 				if want := uint64(2 * len(held[0])); cut() < want {
 					t.Errorf("%d cuts were counted, want %d", cut(), want)
 				}
@@ -80,13 +80,13 @@ func TestAnAddressThatChangesOwnerEndsItsFlows(t *testing.T) {
 			t.Run("a peer on "+on.Name, func(t *testing.T) {
 				pod, first := start(on, "owner-1"+on.Name, nil)
 				replies := map[lab.Family]func(string) wire.Packet{}
-				for _, f := range families {
+				for _, f := range lab.Families {
 					replies[f] = lane{client, first, f}.converse(t, openPort)
 				}
 				first.Close()
 				must.NoError(t, pod.Delete())
 				_, second := start(on, "owner-2"+on.Name, pod.Addrs)
-				for _, f := range families {
+				for _, f := range lab.Families {
 					// A flow of its own shows that the new owner's packets do get there.
 					own := lane{client, second, f}.converse(t, openPort)
 					must.NoError(t, second.send(replies[f]("inherited"+on.Name)))
@@ -101,14 +101,14 @@ func TestAnAddressThatChangesOwnerEndsItsFlows(t *testing.T) {
 		t.Run("the pod itself", func(t *testing.T) {
 			pod, first := start(node, "testator", nil)
 			replies := map[lab.Family]func(string) wire.Packet{}
-			for _, f := range families {
+			for _, f := range lab.Families {
 				replies[f] = lane{first, control, f}.converse(t, openPort)
 			}
 			first.Close()
 			must.NoError(t, pod.Delete())
 			s.enforce(ingress("heir", pods("control")))
 			_, heir := start(node, "heir", pod.Addrs)
-			for _, f := range families {
+			for _, f := range lab.Families {
 				lane{control, heir, f}.expect(t, false, replies[f])
 			}
 		})

@@ -135,7 +135,7 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 	k.sync(t)
 
 	verify := func(want lab.Outcome) {
-		err := each(rows, func(r row) error {
+		err := lab.Each(rows, func(r row) error {
 			if r.want != want {
 				return nil
 			}
@@ -200,7 +200,7 @@ func (s *serviceSite) checkMixedBackends(t *testing.T, k *kubeProxy) {
 
 	defer expectNothingAt(t, openPort, s.bad.Host, s.farBad.Host)()
 	must.Eventually(t, func() error {
-		return each(targets, func(c target) error {
+		return lab.Each(targets, func(c target) error {
 			c.From, c.Wait = s.client, lab.Silence()
 			results := lab.RunAll(c.Probe, c.Probe, c.Probe, c.Probe)
 			if !slices.ContainsFunc(results, func(r lab.Result) bool { return r.Outcome == lab.Allowed }) {
@@ -223,8 +223,8 @@ func (s *serviceSite) checkFollowing(t *testing.T, k *kubeProxy) {
 	svc := k.add(s.local())
 	k.sync(t)
 	var sockets []*lab.Conn
-	for _, f := range families {
-		socket, err := dial(s.client.Host, "udp", nil, svc.frontend(f))
+	for _, f := range lab.Families {
+		socket, err := lab.Dial(s.client.Host, "udp", nil, svc.frontend(f))
 		must.NoError(t, err)
 		defer socket.Close()
 		sockets = append(sockets, &lab.Conn{Conn: socket})
@@ -254,10 +254,10 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	k.sync(t)
 	held := s.holdVia(s.client.Host, svc)
 	// Only a packet from the client makes conntrack translate the connection again.
-	resume := func(c conn) error { return errors.Join(lab.Say(c.client, c.server, must.Patience()), c.exchange()) }
+	resume := func(c lab.Pair) error { return errors.Join(lab.Say(c.Client, c.Server, must.Patience()), c.Exchange()) }
 
 	flushConntrack(t, s.node)
-	must.NoError(t, each(held, resume))
+	must.NoError(t, lab.Each(held, resume))
 
 	defer expectNothingAt(t, heldPort, s.farBad.Host)()
 	svc.backends = []*lab.Host{s.farBad.Host}
@@ -265,14 +265,14 @@ func (s *serviceSite) checkFlush(t *testing.T, k *kubeProxy) {
 	flushConntrack(t, s.node)
 	// IPVS picks anew only at the second datagram, and leaves TCP to the node, which resets it.
 	for range 2 {
-		_ = each(held, func(c conn) error { return lab.Say(c.client, c.server, lab.Silence()) })
+		_ = lab.Each(held, func(c lab.Pair) error { return lab.Say(c.Client, c.Server, lab.Silence()) })
 	}
 	for _, c := range held {
 		// The Service ends with this test, and nothing must go on calling it.
-		if tcp, ok := c.client.(*net.TCPConn); ok {
+		if tcp, ok := c.Client.(*net.TCPConn); ok {
 			must.NoError(t, tcp.SetLinger(0))
 		}
-		c.close()
+		c.Close()
 	}
 }
 
@@ -281,7 +281,7 @@ func (s *serviceSite) checkFrameToNeighbour(t *testing.T, k *kubeProxy) {
 	forbidden := k.add(backedBy(s.bad.Host))
 	k.sync(t)
 	client, good, bad := newPuppet(t, s.client.Host), newPuppet(t, s.good.Host), newPuppet(t, s.bad.Host)
-	for _, f := range families {
+	for _, f := range lab.Families {
 		mark := rand.Text()
 		must.NoError(t, client.SendIP(good.MAC(), wire.UDP(at(client.Host, f, freshPort()), forbidden.frontend(f), mark)))
 		lane{client, good, f}.flush(t)

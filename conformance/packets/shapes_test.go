@@ -181,7 +181,7 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 			{"a client's, translated", client.Host, passable, true},
 		} {
 			t.Run(c.name, func(t *testing.T) {
-				err := each(families, func(f lab.Family) error {
+				err := lab.Each(lab.Families, func(f lab.Family) error {
 					mark := rand.Text()
 					if c.passes {
 						return echoLarge(c.from, c.to.frontend(f), mark, must.Patience())
@@ -202,7 +202,7 @@ func TestLargeDatagramsKeepTheirSender(t *testing.T) {
 
 // echoLarge sends a datagram of several fragments, and waits for its echo.
 func echoLarge(from *lab.Host, to netip.AddrPort, mark string, wait time.Duration) error {
-	socket, err := dial(from, "udp", nil, to)
+	socket, err := lab.Dial(from, "udp", nil, to)
 	if err != nil {
 		return err
 	}

@@ -3,7 +3,7 @@ package packets
 import (
 	"context"
 	"fmt"
-	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -34,9 +34,7 @@ type hookSet struct {
 var (
 	bestHooks = hookSet{"best hooks", []string{"--tc-hook=auto", "--verdict-hook=auto"}}
 	// Without the flow table too, since few flows would otherwise reach the hash maps.
-	oldHooks = hookSet{"old hooks", []string{"--tc-hook=clsact", "--verdict-hook=xt_bpf", noFlowTable}}
-
-	families = []lab.Family{lab.IPv4, lab.IPv6}
+	oldHooks = hookSet{"old hooks", append([]string{noFlowTable}, lab.OldHooks...)}
 )
 
 // noFlowTable puts every flow in the hash maps, where quotas apply.
@@ -45,14 +43,13 @@ const noFlowTable = "--seats=0"
 // A site is a lab whose daemons use one hook set.
 type site struct {
 	*lab.Lab
-	t         *testing.T
-	hooks     hookSet
-	listeners map[*lab.Host]*net.TCPListener
+	t     *testing.T
+	hooks hookSet
 }
 
 func newSite(t *testing.T, hooks hookSet) *site {
 	t.Helper()
-	return &site{Lab: lab.New(t), t: t, hooks: hooks, listeners: map[*lab.Host]*net.TCPListener{}}
+	return &site{Lab: lab.New(t), t: t, hooks: hooks}
 }
 
 // underEachHookSet runs a test in parallel with others, in one site for each hook set.
@@ -113,6 +110,18 @@ func (s *site) start(pod *lab.Pod) *lab.Pod {
 	must.NoError(s.t, pod.Publish())
 	s.settle()
 	return pod
+}
+
+// hold opens a connection over each protocol and family to a host's heldPort.
+func (s *site) hold(from, to *lab.Host) lab.Pairs {
+	s.t.Helper()
+	return lab.ConnectAll(s.t, from, to, heldPort, lab.At(heldPort, to.Addrs...)...)
+}
+
+// connectTCP dials an address that leads to a host's heldPort.
+func (s *site) connectTCP(from, to *lab.Host, via netip.AddrPort) lab.Pair {
+	s.t.Helper()
+	return lab.Connect(s.t, from, to, lab.TCP(heldPort), via)
 }
 
 // enforce makes these the site's only policies.

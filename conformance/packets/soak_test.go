@@ -103,7 +103,7 @@ func (s *soak) run(t *testing.T, flags []string) {
 	traffic.stop(t)
 
 	for batch := range slices.Chunk(idle, 100) {
-		if err := each(batch, (*lab.Conn).Alive); err != nil {
+		if err := lab.Each(batch, (*lab.Conn).Alive); err != nil {
 			t.Fatalf("idle connections died:\n%v", err)
 		}
 	}
@@ -199,7 +199,7 @@ func (s *soak) openIdleConnections(t *testing.T) (idle []*lab.Conn) {
 	must.Become(t, "the server listened", func() bool { return strings.Contains(server.Log(), "listening") })
 
 	for i := range s.size.connections {
-		socket, err := dial(s.client.Host, "tcp", nil, at(s.server.Host, families[i%2], heldPort))
+		socket, err := lab.Dial(s.client.Host, "tcp", nil, at(s.server.Host, lab.Families[i%2], heldPort))
 		must.NoError(t, err)
 		idle = append(idle, &lab.Conn{Conn: socket})
 		must.NoError(t, idle[i].Alive())
@@ -211,7 +211,7 @@ const echoServerVar = "LATCH_SOAK_SERVER"
 
 // runEchoServer never returns.
 func runEchoServer() {
-	listener, err := listenOnHeldPort()
+	listener, err := lab.ListenTCP("tcp", heldPort)
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -151,7 +151,7 @@ func TestEachStageHasItsOwnTimeout(t *testing.T) {
 		}
 		node.Restart(flags...)
 
-		l := lane{pod, far, families[round%2]}
+		l := lane{pod, far, lab.Families[round%2]}
 		var replies []func(string) wire.Packet
 		for _, stage := range stages {
 			replies = append(replies, stage.reach(t, l))

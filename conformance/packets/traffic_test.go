@@ -25,7 +25,9 @@ func (s *site) startTraffic(from, to *lab.Host) *traffic {
 	return tr
 }
 
-func (tr *traffic) keepBusy(held conns) { lab.Repeat(tr.Traffic, held, lab.Pause(), conn.exchange) }
+func (tr *traffic) keepBusy(held lab.Pairs) {
+	lab.Repeat(tr.Traffic, held, lab.Pause(), lab.Pair.Exchange)
+}
 
 // forbid has a host send to another's closedPort all the time, by way of each address given.
 func (tr *traffic) forbid(t *testing.T, from, to *lab.Host, via ...netip.AddrPort) {

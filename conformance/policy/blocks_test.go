@@ -21,7 +21,7 @@ func eachWay(t *testing.T, cfg lab.NodeConfig, test func(*cluster, way)) {
 	for _, w := range []way{{rules: "egress", peers: "to", policyType: "Egress"}, {rules: "ingress", peers: "from", policyType: "Ingress"}} {
 		t.Run(w.rules, func(t *testing.T) {
 			w.c = newCluster(t, cfg)
-			w.pod = w.c.pod("subject", "subject=yes")
+			w.pod = w.c.Pod("subject", "subject=yes")
 			test(w.c, w)
 		})
 	}
@@ -30,12 +30,12 @@ func eachWay(t *testing.T, cfg lab.NodeConfig, test func(*cluster, way)) {
 type rule struct{ peers, ports string }
 
 func (w way) policy(name string, rules ...rule) {
-	w.c.t.Helper()
+	w.c.T.Helper()
 	var list string
 	for _, r := range rules {
 		list += fmt.Sprintf("{%s: [%s], ports: [%s]}, ", w.peers, r.peers, r.ports)
 	}
-	w.c.policy(name, fmt.Sprintf("podSelector: {matchLabels: {subject: 'yes'}}, policyTypes: [%s], %s: [%s]", w.policyType, w.rules, list))
+	w.c.Policy(name, fmt.Sprintf("podSelector: {matchLabels: {subject: 'yes'}}, policyTypes: [%s], %s: [%s]", w.policyType, w.rules, list))
 }
 
 func (w way) allow(peer lab.Peer, ports ...lab.Port) lab.Expectation {
@@ -63,12 +63,12 @@ func TestExceptNarrowsOnlyItsOwnBlock(t *testing.T) {
 			rule{everywhere, `{protocol: UDP, port: 5300}`},
 			rule{peers: `{ipBlock: {cidr: 0.0.0.0/0, except: [198.51.100.0/24]}},
 				{ipBlock: {cidr: '::/0', except: ['2001:db8::198.51.100.0/120']}}`})
-		c.expect(
+		c.Expect(
 			w.allow(excepted, udp(5300)), w.deny(excepted, tcp(7000), tcp(5300), udp(7000), lab.Ping),
 			w.allow(other, tcp(7000), udp(5300), lab.Ping))
 
 		w.policy("back-in", rule{blocks(excepted.Addrs), `{port: 7000}`})
-		c.expect(w.allow(excepted, udp(5300), tcp(7000)), w.deny(excepted, tcp(5300)))
+		c.Expect(w.allow(excepted, udp(5300), tcp(7000)), w.deny(excepted, tcp(5300)))
 	})
 }
 
@@ -77,7 +77,7 @@ func TestNestedBlocksAddUp(t *testing.T) {
 		inner, outer := c.outside("198.51.100.70"), c.outside("198.51.100.10")
 		w.policy("one", rule{wideBlock, `{port: 7100}`})
 		w.policy("two", rule{`{ipBlock: {cidr: 198.51.100.64/28}}, {ipBlock: {cidr: '2001:db8::198.51.100.64/124'}}`, `{port: 7200}`})
-		c.expect(w.allow(inner, tcp(7100), tcp(7200)), w.allow(outer, tcp(7100)), w.deny(outer, tcp(7200)))
+		c.Expect(w.allow(inner, tcp(7100), tcp(7200)), w.allow(outer, tcp(7100)), w.deny(outer, tcp(7200)))
 	})
 }
 
@@ -86,20 +86,20 @@ func TestBlockAndSelectorAddUp(t *testing.T) {
 		netip.MustParsePrefix("198.51.100.0/24"), netip.MustParsePrefix("2001:db8::198.51.100.0/120"),
 	}}
 	eachWay(t, podsInBlock, func(c *cluster, w way) {
-		selected, other := c.pod("selected", "app=selected"), c.pod("other")
+		selected, other := c.Pod("selected", "app=selected"), c.Pod("other")
 		w.policy("one", rule{wideBlock, `{port: 7100}`})
 		w.policy("two", rule{`{podSelector: {matchLabels: {app: selected}}}`, `{port: 7200}`})
-		c.expect(w.allow(selected, tcp(7100), tcp(7200)), w.allow(other, tcp(7100)), w.deny(other, tcp(7200)))
+		c.Expect(w.allow(selected, tcp(7100), tcp(7200)), w.allow(other, tcp(7100)), w.deny(other, tcp(7200)))
 	})
 }
 
 func TestBlockCoversOneFamily(t *testing.T) {
 	eachWay(t, lab.NodeConfig{}, func(c *cluster, w way) {
-		for _, peer := range []lab.Peer{c.outside("198.51.100.7"), c.pod("peer")} {
+		for _, peer := range []lab.Peer{c.outside("198.51.100.7"), c.Pod("peer")} {
 			w.policy("p", rule{peers: `{ipBlock: {cidr: 0.0.0.0/0}}`})
-			c.expect(w.allow(peer, web).Over(lab.IPv4), w.deny(peer, web).Over(lab.IPv6))
+			c.Expect(w.allow(peer, web).Over(lab.IPv4), w.deny(peer, web).Over(lab.IPv6))
 			w.policy("p", rule{peers: `{ipBlock: {cidr: '::/0'}}`})
-			c.expect(w.deny(peer, web).Over(lab.IPv4), w.allow(peer, web).Over(lab.IPv6))
+			c.Expect(w.deny(peer, web).Over(lab.IPv4), w.allow(peer, web).Over(lab.IPv6))
 		}
 	})
 }

@@ -10,16 +10,16 @@ import (
 func TestExplainAgreesWithThePackets(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
 	c.Namespace("data", lab.Labels{"tier": "data"})
-	front := c.pod("front", "app=front")
-	db := c.node.AddPod(named(lab.Spec("data/db", "app=db"), "sql", tcp(5432)))
+	front := c.Pod("front", "app=front")
+	db := c.Node.AddPod(named(lab.Spec("data/db", "app=db"), "sql", tcp(5432)))
 	outside := c.outside("198.51.100.7")
-	c.policy("front", `podSelector: {matchLabels: {app: front}},
+	c.Policy("front", `podSelector: {matchLabels: {app: front}},
 		ingress: [{from: [{ipBlock: {cidr: 198.51.100.0/24}}]}],
 		egress: [{to: [`+wideBlock+`], ports: [{protocol: UDP, port: 50, endPort: 60}]}, {to: [{namespaceSelector: {matchLabels: {tier: data}}}]}]`)
-	c.policy("data/db", `podSelector: {}, ingress: [{from: [{namespaceSelector: {}}], ports: [{port: sql}]}]`)
+	c.Policy("data/db", `podSelector: {}, ingress: [{from: [{namespaceSelector: {}}], ports: [{port: sql}]}]`)
 
 	ports := []lab.Port{tcp(5432), udp(53), lab.Ping}
-	hosts := []*lab.Host{front.Host, db.Host, outside, c.node.Host}
+	hosts := []*lab.Host{front.Host, db.Host, outside, c.Node.Host}
 	var probes []lab.Probe
 	var sources []string
 	for i, from := range hosts {
@@ -41,7 +41,7 @@ func TestExplainAgreesWithThePackets(t *testing.T) {
 	verdicts := map[int]int{}
 	for i, probe := range probes {
 		query := []string{"explain", "--from", sources[i], "--to", probe.To.String(), "--port", probe.Port.String()}
-		live, offline := c.node.Ctl(query...), c.node.Ctl(append(query, "-f", c.node.ManifestDir)...)
+		live, offline := c.Node.Ctl(query...), c.Node.Ctl(append(query, "-f", c.Node.ManifestDir)...)
 		word := map[int]string{0: "allow ", 1: "deny "}[live.Code]
 		if word == "" || !strings.HasPrefix(live.Stdout, word) || offline.Code != live.Code || !strings.HasPrefix(offline.Stdout, word) {
 			t.Fatalf("%s\nlive: %s\nwith -f: %s", probe, live, offline)
@@ -70,11 +70,11 @@ func TestExplainAgreesWithThePackets(t *testing.T) {
 
 func TestExplainNamesWhatDecides(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
-	c.pod("server", "app=server")
-	c.pod("client", "app=client")
-	c.policy("deny-all", `podSelector: {}`)
-	c.policy("admit", `podSelector: {matchLabels: {app: server}}, ingress: [{ports: [{port: 1}]}, {ports: [{port: 80}]}]`)
-	c.policy("leave", `podSelector: {matchLabels: {app: client}}, policyTypes: [Egress], egress: [{}]`)
+	c.Pod("server", "app=server")
+	c.Pod("client", "app=client")
+	c.Policy("deny-all", `podSelector: {}`)
+	c.Policy("admit", `podSelector: {matchLabels: {app: server}}, ingress: [{ports: [{port: 1}]}, {ports: [{port: 80}]}]`)
+	c.Policy("leave", `podSelector: {matchLabels: {app: client}}, policyTypes: [Egress], egress: [{}]`)
 
 	ask := func(source ...string) {
 		t.Helper()
@@ -88,7 +88,7 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 			{"default/nobody", "80/tcp", 2, []string{"default/nobody"}},
 			{"default/server", "80/quic", 2, []string{"80/quic"}},
 		} {
-			out := c.node.Ctl(append([]string{"explain", "--from", "default/client", "--to", q.to, "--port", q.port}, source...)...)
+			out := c.Node.Ctl(append([]string{"explain", "--from", "default/client", "--to", q.to, "--port", q.port}, source...)...)
 			for _, word := range q.words {
 				if out.Code != q.code || !strings.Contains(out.Stdout+out.Stderr, word) {
 					t.Errorf("explain %v to %s %s: want exit %d and %q, got %s", source, q.to, q.port, q.code, word, out)
@@ -97,6 +97,6 @@ func TestExplainNamesWhatDecides(t *testing.T) {
 		}
 	}
 	ask()
-	c.node.Stop()
-	ask("-f", c.node.ManifestDir)
+	c.Node.Stop()
+	ask("-f", c.Node.ManifestDir)
 }

@@ -15,16 +15,16 @@ func TestNewPodsAreEvaluatedFromTheirFirstPacket(t *testing.T) {
 	const pods, atOnce = 200, 20
 	eachPrimary(t, func(t *testing.T, c *cluster) {
 		// The server admits by selector, so its rules too must know each new pod when ADD returns.
-		server := c.pod("server", "app=server")
+		server := c.Pod("server", "app=server")
 		// Only the sender's policy protects the one, and only its own the other.
-		bystander, vault := c.pod("bystander"), c.pod("vault", "app=vault")
-		c.policy("server", `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: job}}}]}]`)
-		c.policy("vault", `podSelector: {matchLabels: {app: vault}}, ingress: [{from: [{podSelector: {matchLabels: {shard: none}}}]}]`)
-		c.policy("jobs", `podSelector: {matchLabels: {app: job}},
+		bystander, vault := c.Pod("bystander"), c.Pod("vault", "app=vault")
+		c.Policy("server", `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: job}}}]}]`)
+		c.Policy("vault", `podSelector: {matchLabels: {app: vault}}, ingress: [{from: [{podSelector: {matchLabels: {shard: none}}}]}]`)
+		c.Policy("jobs", `podSelector: {matchLabels: {app: job}},
 			egress: [{to: [{podSelector: {matchExpressions: [{key: app, operator: In, values: [server, vault]}]}}]}]`)
 		// Selecting on the shard makes many of the pods the first of their kind.
 		for shard := range 10 {
-			c.policy(fmt.Sprint("shard-", shard), fmt.Sprintf(`podSelector: {matchLabels: {shard: s%d}},
+			c.Policy(fmt.Sprint("shard-", shard), fmt.Sprintf(`podSelector: {matchLabels: {shard: s%d}},
 				ingress: [{from: [{podSelector: {matchLabels: {shard: s%[1]d}}}], ports: [{port: %d}]}]`, shard, 9000+shard))
 		}
 		var forbidden []*lab.Server
@@ -37,7 +37,7 @@ func TestNewPodsAreEvaluatedFromTheirFirstPacket(t *testing.T) {
 		group.SetLimit(atOnce)
 		for i := range pods {
 			group.Go(func() error {
-				pod, err := c.node.NewSandbox(lab.Spec(fmt.Sprint("job-", i), "app=job", fmt.Sprint("shard=s", i/10%10)))
+				pod, err := c.Node.NewSandbox(lab.Spec(fmt.Sprint("job-", i), "app=job", fmt.Sprint("shard=s", i/10%10)))
 				if err != nil {
 					return err
 				}

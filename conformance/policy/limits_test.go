@@ -25,54 +25,54 @@ var enormous = fmt.Sprintf(`podSelector: {}, ingress: [{ports: [{port: 80}, %s]}
 const fromWeb = `podSelector: {}, ingress: [{from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: web}}}]}]`
 
 func (c *cluster) expectProblem(want string) {
-	c.t.Helper()
-	problems := strings.Join(c.node.Status().Problems, "\n")
+	c.T.Helper()
+	problems := strings.Join(c.Node.Status().Problems, "\n")
 	if !strings.Contains(problems, want) || want == "" && problems != "" {
-		c.t.Fatalf("the problems are %q, want %q", problems, want)
+		c.T.Fatalf("the problems are %q, want %q", problems, want)
 	}
 }
 
 func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
-	client, greedy, modest := c.pod("client", "app=web"), c.pod("greedy/server"), c.pod("modest/server")
-	c.policy("modest/from-web", fromWeb)
-	held := c.hold(client, modest, 80)
+	client, greedy, modest := c.Pod("client", "app=web"), c.Pod("greedy/server"), c.Pod("modest/server")
+	c.Policy("modest/from-web", fromWeb)
+	held := lab.HoldAll(c.T, client, modest, 80)
 
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
-	late := c.pod("modest/late")
+	late := c.Pod("modest/late")
 	c.expectProblem("NetworkPolicy greedy/enormous: its namespace's rules need more rows")
-	c.expect(deny(client, greedy, web), allow(client, modest, web), allow(client, late, web), deny(greedy, late, web))
-	c.expectAlive(held)
-	why := c.node.Ctl("explain", "--from", client.Name, "--to", greedy.Name, "--port", "80")
+	c.Expect(deny(client, greedy, web), allow(client, modest, web), allow(client, late, web), deny(greedy, late, web))
+	lab.ExpectAlive(c.T, held...)
+	why := c.Node.Ctl("explain", "--from", client.Name, "--to", greedy.Name, "--port", "80")
 	if !strings.Contains(why.Stdout, "says deny") || !strings.Contains(why.Stdout, "NetworkPolicy greedy/enormous: its namespace's rules need more rows") {
 		t.Errorf("explain does not say why the kernel denies: %s", why)
 	}
 
 	// The tenant now rests, which must not leave a new pod of its own with the old policy.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 84}", 1)))
-	c.pod("modest/later")
+	c.Pod("modest/later")
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
-	c.expect(allow(client, c.pod("greedy/late"), web), allow(client, greedy, web))
+	c.Expect(allow(client, c.Pod("greedy/late"), web), allow(client, greedy, web))
 
 	// Not even if the policy that closes the pod comes while its ADD is under way.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
-	c.pod("modest/latest")
-	awaited, err := c.node.NewSandbox(lab.Spec("greedy/awaited", "app=web"))
+	c.Pod("modest/latest")
+	awaited, err := c.Node.NewSandbox(lab.Spec("greedy/awaited", "app=web"))
 	must.NoError(t, err)
 	added := make(chan error)
 	go func() { added <- awaited.Add() }()
 	time.Sleep(time.Second)
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 85}", 1)))
-	c.pod("modest/very-latest")
+	c.Pod("modest/very-latest")
 	c.Write("closed.yaml", lab.NetworkPolicy("greedy/closed", `podSelector: {matchLabels: {app: web}}, policyTypes: [Egress]`))
 	must.NoError(t, awaited.WriteObject())
 	must.NoError(t, <-added)
-	c.expect(deny(awaited, modest, web))
+	c.Expect(deny(awaited, modest, web))
 	c.Apply("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 
 	// Nor does its next change need anyone to ask for it.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", enormous))
-	c.pod("modest/last")
+	c.Pod("modest/last")
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
 	lab.Serve(t, greedy, udp(80))
 	must.Eventually(t, func() error {
@@ -87,26 +87,26 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 
 func TestATenantWithTooManyIdentitiesClosesOnlyItsOwnPods(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{Flags: []string{"--max-rows=1200"}})
-	client, open := c.pod("client", "app=web"), c.pod("open/server")
+	client, open := c.Pod("client", "app=web"), c.Pod("open/server")
 	var victims []*lab.Pod
 	for n := range 6 {
-		victims = append(victims, c.pod(fmt.Sprint("victim-", n, "/server")))
-		c.policy(fmt.Sprint("victim-", n, "/from-web"), fromWeb)
+		victims = append(victims, c.Pod(fmt.Sprint("victim-", n, "/server")))
+		c.Policy(fmt.Sprint("victim-", n, "/from-web"), fromWeb)
 	}
 	c.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: open}}},
 		ingress: [{action: Deny, from: [{pods: {namespaceSelector: {}, podSelector: {matchLabels: {rogue: "yes"}}}}]}]`))
 
 	// Its own policy tells all its pods apart, and each then needs a row of every victim's.
-	c.pod("churn/splitter")
-	c.policy("churn/split", fmt.Sprintf(`podSelector: {}, ingress: [{from: [%s]}]`, repeat(150, "{podSelector: {matchLabels: {id: n%d}}}")))
+	c.Pod("churn/splitter")
+	c.Policy("churn/split", fmt.Sprintf(`podSelector: {}, ingress: [{from: [%s]}]`, repeat(150, "{podSelector: {matchLabels: {id: n%d}}}")))
 	remote := repeat(150, `{apiVersion: v1, kind: Pod, metadata: {namespace: churn, name: p%[1]d, labels: {app: web, id: n%[1]d}},
  spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIP: 10.99.0.%[1]d}}`)
 	c.Write("churn.yaml", "{apiVersion: v1, kind: List, items: ["+remote+"]}")
 	c.expectProblem("namespace churn: its pods have too many identities")
-	rogue := c.pod("churn/rogue", "app=web", "rogue=yes")
-	c.expect(allow(client, victims[0], web), allow(client, victims[5], web), allow(client, open, web), deny(rogue, victims[0], web), deny(rogue, open, web))
+	rogue := c.Pod("churn/rogue", "app=web", "rogue=yes")
+	c.Expect(allow(client, victims[0], web), allow(client, victims[5], web), allow(client, open, web), deny(rogue, victims[0], web), deny(rogue, open, web))
 
 	c.Remove("churn.yaml")
 	c.expectProblem("")
-	c.expect(allow(rogue, victims[0], web), deny(rogue, open, web))
+	c.Expect(allow(rogue, victims[0], web), deny(rogue, open, web))
 }

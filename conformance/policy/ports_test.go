@@ -24,9 +24,9 @@ func eachDirection(t *testing.T, test func(c *cluster, client, server *lab.Pod, 
 	} {
 		t.Run(direction, func(t *testing.T) {
 			c := newCluster(t, lab.NodeConfig{})
-			test(c, c.pod("client", "app=client"), c.pod("server", "app=server"), func(policy, ports string) {
+			test(c, c.Pod("client", "app=client"), c.Pod("server", "app=server"), func(policy, ports string) {
 				t.Helper()
-				c.policy(policy, fmt.Sprintf(body, ports))
+				c.Policy(policy, fmt.Sprintf(body, ports))
 			})
 		})
 	}
@@ -36,15 +36,15 @@ func TestProtocolsAreKeptApart(t *testing.T) {
 	eachDirection(t, func(c *cluster, client, server *lab.Pod, permit func(string, string)) {
 		sctp := lab.SCTP
 		permit("p", `{port: 80}, {protocol: UDP, port: 81}, {protocol: SCTP, port: 82}`)
-		c.expect(
+		c.Expect(
 			allow(client, server, tcp(80), udp(81), sctp(82)),
 			deny(client, server, udp(80), sctp(80), tcp(81), sctp(81), tcp(82), udp(82), lab.Ping))
 
 		permit("p", `{protocol: SCTP}, {}`)
-		c.expect(allow(client, server, sctp(1), sctp(65535), tcp(1), tcp(65535)), deny(client, server, udp(81), lab.Ping))
+		c.Expect(allow(client, server, sctp(1), sctp(65535), tcp(1), tcp(65535)), deny(client, server, udp(81), lab.Ping))
 
 		permit("p", ``)
-		c.expect(allow(client, server, everyProtocol...))
+		c.Expect(allow(client, server, everyProtocol...))
 	})
 }
 
@@ -52,7 +52,7 @@ func TestPortRangesIncludeBothEnds(t *testing.T) {
 	eachDirection(t, func(c *cluster, client, server *lab.Pod, permit func(string, string)) {
 		permit("p", `{port: 1001, endPort: 2050}, {port: 2000, endPort: 3000}, {port: 5000, endPort: 5000},
 			{protocol: UDP, port: 32767, endPort: 65535}, {protocol: SCTP, port: 1, endPort: 256}`)
-		c.expect(
+		c.Expect(
 			allow(client, server, tcp(1001), tcp(1024), tcp(2051), tcp(3000), tcp(5000), udp(32767), udp(65535), lab.SCTP(1), lab.SCTP(256)),
 			deny(client, server, tcp(1000), tcp(3001), tcp(4999), tcp(5001), tcp(32767), udp(1001), udp(32766), lab.SCTP(257)))
 	})
@@ -67,23 +67,23 @@ func TestSixtyPortsForOnePeer(t *testing.T) {
 			open, between = append(open, tcp(port)), append(between, tcp(port+1))
 		}
 		permit("p0", strings.Join(listed, ", "))
-		c.expect(allow(client, server, open...), deny(client, server, between...))
+		c.Expect(allow(client, server, open...), deny(client, server, between...))
 
 		for i := range 3 {
 			permit(fmt.Sprint("p", i), strings.Join(listed[20*i:20*i+20], ", "))
 		}
-		c.expect(allow(client, server, open...), deny(client, server, between...))
+		c.Expect(allow(client, server, open...), deny(client, server, between...))
 	})
 }
 
 func TestNamedPortReachesEveryReplica(t *testing.T) {
 	eachPrimary(t, func(t *testing.T, c *cluster) {
-		c.policy("replicas", `podSelector: {matchLabels: {app: store}}, ingress: [{ports: [{port: http}]}]`)
-		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [
+		c.Policy("replicas", `podSelector: {matchLabels: {app: store}}, ingress: [{ports: [{port: http}]}]`)
+		c.Policy("client", `podSelector: {matchLabels: {app: client}}, egress: [
 			{to: [{podSelector: {matchLabels: {app: store}}}], ports: [{port: http}]},
 			{to: [{ipBlock: {cidr: 198.51.100.0/24}}, {ipBlock: {cidr: '2001:db8::198.51.100.0/120'}}]}]`)
 		// The client tests egress and ingress together, and the unisolated pod ingress alone.
-		client, unisolated := c.pod("client", "app=client"), c.pod("unisolated")
+		client, unisolated := c.Pod("client", "app=client"), c.Pod("unisolated")
 		replica := func(node *lab.Node, name string, port uint16) *lab.Pod {
 			return node.AddPod(named(lab.Spec(name, "app=store"), "http", tcp(port)))
 		}
@@ -102,41 +102,41 @@ func TestNamedPortReachesEveryReplica(t *testing.T) {
 					}
 				}
 			}
-			c.expect(all...)
+			c.Expect(all...)
 		}
 
-		first, second := replica(c.node, "store-0", 8080), replica(c.node, "store-1", 8080)
+		first, second := replica(c.Node, "store-0", 8080), replica(c.Node, "store-1", 8080)
 		expectOwnPortOnly(map[uint16][]*lab.Pod{8080: {first, second}})
 
-		far := replica(c.secondNode(), "store-2", 8081)
+		far := replica(c.SecondNode(), "store-2", 8081)
 		expectOwnPortOnly(map[uint16][]*lab.Pod{8080: {first, second}, 8081: {far}})
 
 		must.NoError(t, first.Delete())
-		first = replica(c.node, "store-0", 8082)
+		first = replica(c.Node, "store-0", 8082)
 		expectOwnPortOnly(map[uint16][]*lab.Pod{8080: {second}, 8081: {far}, 8082: {first}})
 
-		c.expect(allow(client, c.outside("198.51.100.7"), everyProtocol...), deny(client, c.outside("203.0.113.7"), tcp(8080)))
+		c.Expect(allow(client, c.outside("198.51.100.7"), everyProtocol...), deny(client, c.outside("203.0.113.7"), tcp(8080)))
 	})
 }
 
 func TestNamedEgressPortIsTheDestinations(t *testing.T) {
 	c := newCluster(t, lab.NodeConfig{})
-	one := c.node.AddPod(named(lab.Spec("one"), "intake", tcp(7100)))
-	two := c.node.AddPod(named(lab.Spec("other/two"), "intake", tcp(7200)))
-	overUDP := c.node.AddPod(named(lab.Spec("over-udp"), "intake", udp(7100)))
-	client := c.node.AddPod(named(lab.Spec("client", "app=client"), "intake", tcp(7300)))
-	unnamed, outside := c.pod("unnamed"), c.outside("198.51.100.7")
+	one := c.Node.AddPod(named(lab.Spec("one"), "intake", tcp(7100)))
+	two := c.Node.AddPod(named(lab.Spec("other/two"), "intake", tcp(7200)))
+	overUDP := c.Node.AddPod(named(lab.Spec("over-udp"), "intake", udp(7100)))
+	client := c.Node.AddPod(named(lab.Spec("client", "app=client"), "intake", tcp(7300)))
+	unnamed, outside := c.Pod("unnamed"), c.outside("198.51.100.7")
 	all := []lab.Port{tcp(7100), tcp(7200), tcp(7300), udp(7100)}
 
-	c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: intake}]}]`)
-	c.expect(
+	c.Policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: intake}]}]`)
+	c.Expect(
 		allow(client, one, tcp(7100)), deny(client, one, tcp(7200), tcp(7300), udp(7100)),
 		allow(client, two, tcp(7200)), deny(client, two, tcp(7100), tcp(7300)),
 		deny(client, overUDP, all...), deny(client, unnamed, all...), deny(client, outside, all...))
 
-	c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: intake, protocol: UDP}]}]`)
-	c.expect(allow(client, overUDP, udp(7100)), deny(client, overUDP, tcp(7100)), deny(client, one, all...))
+	c.Policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: intake, protocol: UDP}]}]`)
+	c.Expect(allow(client, overUDP, udp(7100)), deny(client, overUDP, tcp(7100)), deny(client, one, all...))
 
-	c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [`+blocks(two.Addrs)+`], ports: [{port: intake}]}]`)
-	c.expect(allow(client, two, tcp(7200)), deny(client, two, tcp(7100)), deny(client, one, all...))
+	c.Policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{to: [`+blocks(two.Addrs)+`], ports: [{port: intake}]}]`)
+	c.Expect(allow(client, two, tcp(7200)), deny(client, two, tcp(7100)), deny(client, one, all...))
 }

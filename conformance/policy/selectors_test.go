@@ -13,9 +13,9 @@ func TestEveryFormOfPeerSelector(t *testing.T) {
 		c.Namespace("default", lab.Labels{"env": "dev"})
 		c.Namespace("prod", lab.Labels{"env": "prod"})
 		c.Namespace("bare", nil)
-		far := c.secondNode()
-		api, db, plain := c.pod("api", "app=api", "tier=front"), far.AddPod(lab.Spec("db", "app=db", "tier=")), c.pod("plain")
-		prodAPI, prodDB, bareAPI := far.AddPod(lab.Spec("prod/api", "app=api")), c.pod("prod/db", "app=db"), c.pod("bare/api", "app=api")
+		far := c.SecondNode()
+		api, db, plain := c.Pod("api", "app=api", "tier=front"), far.AddPod(lab.Spec("db", "app=db", "tier=")), c.Pod("plain")
+		prodAPI, prodDB, bareAPI := far.AddPod(lab.Spec("prod/api", "app=api")), c.Pod("prod/db", "app=db"), c.Pod("bare/api", "app=api")
 		outside := c.outside("198.51.100.7")
 		type peers = []lab.Peer
 		pods := peers{api, db, plain, prodAPI, prodDB, bareAPI}
@@ -53,7 +53,7 @@ func TestEveryFormOfPeerSelector(t *testing.T) {
 				}
 			}
 			if err := lab.Verify(all...); err != nil {
-				c.t.Errorf("with the peers [%s]:\n%v", form.peers, err)
+				c.T.Errorf("with the peers [%s]:\n%v", form.peers, err)
 			}
 		}
 	})
@@ -61,15 +61,15 @@ func TestEveryFormOfPeerSelector(t *testing.T) {
 
 func TestPeerAndPortMustMatchInOneRule(t *testing.T) {
 	eachWay(t, lab.NodeConfig{}, func(c *cluster, w way) {
-		a, b := c.pod("a", "app=a"), c.pod("b", "app=b")
+		a, b := c.Pod("a", "app=a"), c.Pod("b", "app=b")
 		w.policy("p", rule{`{podSelector: {matchLabels: {app: a}}}`, `{port: 80}`}, rule{`{podSelector: {matchLabels: {app: b}}}`, `{port: 81}`})
-		c.expect(w.allow(a, tcp(80)), w.deny(a, tcp(81)), w.deny(b, tcp(80)), w.allow(b, tcp(81)))
+		c.Expect(w.allow(a, tcp(80)), w.deny(a, tcp(81)), w.deny(b, tcp(80)), w.allow(b, tcp(81)))
 	})
 }
 
 func TestPolicyTypesDecideWhatIsIsolated(t *testing.T) {
 	eachPrimary(t, func(t *testing.T, c *cluster) {
-		pod, neighbour, outside := c.pod("pod"), c.pod("other/neighbour"), c.outside("198.51.100.7")
+		pod, neighbour, outside := c.Pod("pod"), c.Pod("other/neighbour"), c.outside("198.51.100.7")
 		for _, form := range []struct {
 			body    string
 			in, out lab.Outcome
@@ -82,7 +82,7 @@ func TestPolicyTypesDecideWhatIsIsolated(t *testing.T) {
 			{`policyTypes: [Ingress, Egress], ingress: [{}]`, lab.Allowed, lab.Dropped},
 			{`policyTypes: [Ingress], egress: [{ports: [{port: 1}]}]`, lab.Dropped, lab.Allowed},
 		} {
-			c.policy("p", "podSelector: {}, "+form.body)
+			c.Policy("p", "podSelector: {}, "+form.body)
 			var all []lab.Expectation
 			for _, peer := range []*lab.Host{neighbour.Host, outside} {
 				all = append(all,
@@ -98,10 +98,10 @@ func TestPolicyTypesDecideWhatIsIsolated(t *testing.T) {
 
 func TestBothEndsMustAllow(t *testing.T) {
 	eachPrimary(t, func(_ *testing.T, c *cluster) {
-		client, near, far := c.pod("client", "app=client"), c.pod("near", "app=server"), c.secondNode().AddPod(lab.Spec("far", "app=server"))
-		c.policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: 80}, {port: 81}]}]`)
-		c.policy("server", `podSelector: {matchLabels: {app: server}}, policyTypes: [Ingress, Egress], ingress: [{ports: [{port: 80}, {port: 82}]}]`)
-		c.expect(
+		client, near, far := c.Pod("client", "app=client"), c.Pod("near", "app=server"), c.SecondNode().AddPod(lab.Spec("far", "app=server"))
+		c.Policy("client", `podSelector: {matchLabels: {app: client}}, egress: [{ports: [{port: 80}, {port: 81}]}]`)
+		c.Policy("server", `podSelector: {matchLabels: {app: server}}, policyTypes: [Ingress, Egress], ingress: [{ports: [{port: 80}, {port: 82}]}]`)
+		c.Expect(
 			allow(client, near, tcp(80)), deny(client, near, tcp(81), tcp(82)),
 			allow(client, far, tcp(80)), deny(client, far, tcp(81), tcp(82)))
 	})
@@ -109,40 +109,40 @@ func TestBothEndsMustAllow(t *testing.T) {
 
 func TestHostNetworkPodCountsAsItsNode(t *testing.T) {
 	eachPrimary(t, func(t *testing.T, c *cluster) {
-		far := c.secondNode()
-		for _, node := range []*lab.Node{c.node, far} {
+		far := c.SecondNode()
+		for _, node := range []*lab.Node{c.Node, far} {
 			agent := node.NewPod(lab.Spec("agent-"+node.Name, "app=agent"))
 			agent.Addrs = node.Addrs
 			agent.Object.Spec.HostNetwork = true
 			must.NoError(t, agent.Publish())
 		}
-		pod, agent, free := c.pod("pod", "app=pod"), far.AddPod(lab.Spec("agent", "app=agent")), c.pod("free")
+		pod, agent, free := c.Pod("pod", "app=pod"), far.AddPod(lab.Spec("agent", "app=agent")), c.Pod("free")
 		outside := c.outside("198.51.100.7")
 		const agents = `{podSelector: {matchLabels: {app: agent}}}`
-		c.policy("pod", `podSelector: {matchLabels: {app: pod}}, ingress: [{from: [`+agents+`]}], egress: [{to: [`+agents+`]}]`)
-		c.expect(
+		c.Policy("pod", `podSelector: {matchLabels: {app: pod}}, ingress: [{from: [`+agents+`]}], egress: [{to: [`+agents+`]}]`)
+		c.Expect(
 			allow(agent, pod, web), allow(pod, agent, web),
-			deny(far, pod, web), deny(pod, far, web), deny(pod, c.node, web),
-			allow(c.node, pod, web))
+			deny(far, pod, web), deny(pod, far, web), deny(pod, c.Node, web),
+			allow(c.Node, pod, web))
 
-		c.policy("agents", `podSelector: {matchLabels: {app: agent}}, policyTypes: [Ingress, Egress]`)
-		c.expect(
+		c.Policy("agents", `podSelector: {matchLabels: {app: agent}}, policyTypes: [Ingress, Egress]`)
+		c.Expect(
 			deny(free, agent, web),
-			allow(free, c.node, web), allow(free, far, web), allow(outside, far, web), allow(far, free, web), allow(far, outside, web))
+			allow(free, c.Node, web), allow(free, far, web), allow(outside, far, web), allow(far, free, web), allow(far, outside, web))
 
-		c.policy("nodes", `podSelector: {matchLabels: {app: pod}}, ingress: [{from: [`+blocks(far.Addrs)+`]}], egress: [{to: [`+blocks(c.node.Addrs)+`]}]`)
-		c.expect(allow(far, pod, web), allow(pod, c.node, web), deny(pod, far, web))
+		c.Policy("nodes", `podSelector: {matchLabels: {app: pod}}, ingress: [{from: [`+blocks(far.Addrs)+`]}], egress: [{to: [`+blocks(c.Node.Addrs)+`]}]`)
+		c.Expect(allow(far, pod, web), allow(pod, c.Node, web), deny(pod, far, web))
 	})
 }
 
 func TestNodeWithOneFamily(t *testing.T) {
 	t.Parallel()
-	for _, family := range []lab.Family{lab.IPv4, lab.IPv6} {
+	for _, family := range lab.Families {
 		t.Run(family.String(), func(t *testing.T) {
 			c := newCluster(t, lab.NodeConfig{Families: []lab.Family{family}})
-			server, client, other := c.pod("server", "app=server"), c.pod("client", "app=client"), c.pod("other")
-			c.policy("p", `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]`)
-			c.expect(allow(client, server, everyProtocol...), deny(other, server, everyProtocol...))
+			server, client, other := c.Pod("server", "app=server"), c.Pod("client", "app=client"), c.Pod("other")
+			c.Policy("p", `podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]`)
+			c.Expect(allow(client, server, everyProtocol...), deny(other, server, everyProtocol...))
 		})
 	}
 }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
-	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/conformance/internal/proxy"
@@ -117,12 +116,8 @@ func services(t *testing.T, client *lab.Pod, pods ...*lab.Pod) (want []lab.Expec
 			f := lab.FamilyOf(addr)
 			next[f] = next[f].Next()
 			frontends = append(frontends, next[f])
-			for _, protocol := range []uint8{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
-				all = append(all, proxy.Service{
-					Protocol: protocol, Frontend: netip.AddrPortFrom(next[f], 90), Backends: []netip.AddrPort{netip.AddrPortFrom(addr, 7000)},
-				})
-			}
 		}
+		all = append(all, proxy.TCPAndUDP(lab.At(90, frontends...), lab.At(7000, pod.Addrs...))...)
 		expect := lab.Deny
 		if pod.Object.Labels["role"] == "server" {
 			expect = lab.Allow

@@ -47,7 +47,7 @@ func TestHelmRelease(t *testing.T) {
 	underTraffic := func(name string, f func(*testing.T)) {
 		step(t, name, func(t *testing.T) {
 			f(t)
-			allowed.check(t)
+			allowed.Flow(t)
 		})
 	}
 
@@ -212,7 +212,7 @@ func (r *release) upgrade(t *testing.T) {
 	r.helm(t, "rollback", clusterlab.Release)
 	r.awaitRollout(t)
 	expectImage(firstTag)
-	forbidden.check(t)
+	forbidden.Flow(t)
 }
 
 func (r *release) breakGlass(t *testing.T) {
@@ -245,8 +245,7 @@ func (r *release) outage(t *testing.T) {
 	n.awaitStatus(t, "a new daemon that has not synced, and says why", func(s *adminv1.StatusResponse) bool {
 		return !s.GetReady() && !s.GetSource().GetSynced() && len(s.GetSource().GetProblems()) > 0
 	})
-	forbidden.check(t)
-	forbidden.stop()
+	forbidden.Stop(t)
 
 	n.latchdFromImage(t, "disable")
 	r.expectOpenAtOnce(t)
@@ -260,7 +259,7 @@ func (r *release) outage(t *testing.T) {
 			return s.GetReady() && s.GetSource().GetStaleSince() == nil
 		})
 	}
-	forbidden.check(t)
+	forbidden.Flow(t)
 }
 
 func (c *cluster) daemonPod(t *testing.T, n node) corev1.Pod {

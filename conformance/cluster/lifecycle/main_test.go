@@ -100,18 +100,7 @@ func ask(from *clusterlab.Pod, to netip.AddrPort, wait time.Duration) error {
 		return err
 	}
 	defer conn.Close()
-	return exchange(conn, wait)
-}
-
-func exchange(conn net.Conn, wait time.Duration) error {
-	if _, err := conn.Write([]byte("x\n")); err != nil {
-		return err
-	}
-	if err := conn.SetReadDeadline(time.Now().Add(wait)); err != nil {
-		return err
-	}
-	_, err := conn.Read(make([]byte, 512))
-	return err
+	return clusterlab.Exchange(conn, wait)
 }
 
 // awaitOpen waits until the pod reaches the server in each family.
@@ -143,7 +132,7 @@ func checkEnforced(to netip.AddrPort, client, untrusted *clusterlab.Pod) error {
 	if err := ask(client, to, 10*silence); err != nil {
 		return fmt.Errorf("%s to %s: %w", client.Name, to, err)
 	}
-	if err := exchange(conn, silence/5); !errors.Is(err, os.ErrDeadlineExceeded) {
+	if err := clusterlab.Exchange(conn, silence/5); !errors.Is(err, os.ErrDeadlineExceeded) {
 		return errors.Join(fmt.Errorf("%s to %s is not dropped", untrusted.Name, to), err)
 	}
 	return nil

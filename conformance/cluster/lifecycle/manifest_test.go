@@ -64,7 +64,7 @@ func TestRenderedManifest(t *testing.T) {
 		}
 		awaitEnforced(t, server, client, untrusted)
 		late.awaitStatus(t, "three adopted pods", func(s *adminv1.StatusResponse) bool { return s.GetAdopted() == 3 })
-		allowed.check(t)
+		allowed.Flow(t)
 		c.awaitRollout(t)
 	})
 

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/internal/must"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -129,13 +131,17 @@ func mountCgroups(all []hierarchy) error {
 
 // removeCgroups removes each tree, waiting for processes that are on their way out.
 func removeCgroups(cgroups []string) error {
-	deadline := time.Now().Add(time.Minute)
 	for _, cgroup := range cgroups {
-		for err := removeCgroup(cgroup); err != nil; err = removeCgroup(cgroup) {
-			if !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
-				return fmt.Errorf("remove cgroup: %w", err)
+		var err error
+		_ = must.Poll(time.Minute, func() error {
+			err = removeCgroup(cgroup)
+			if errors.Is(err, unix.EBUSY) {
+				return err
 			}
-			time.Sleep(100 * time.Millisecond)
+			return nil
+		})
+		if err != nil {
+			return fmt.Errorf("remove cgroup: %w", err)
 		}
 	}
 	return nil

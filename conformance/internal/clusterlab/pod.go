@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"net/rpc"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -128,4 +129,16 @@ func (a *Agent) Probe(probes []standin.Probe) (results []standin.Result, err err
 func (a *Agent) Lookup(lookup standin.Lookup) (result standin.LookupResult, err error) {
 	err = a.client.Call("Agent.Lookup", lookup, &result)
 	return result, err
+}
+
+// Exchange sends a line on a held connection to a stand-in server, and waits for an answer.
+func Exchange(conn net.Conn, wait time.Duration) error {
+	if _, err := conn.Write([]byte("x\n")); err != nil {
+		return err
+	}
+	if err := conn.SetReadDeadline(time.Now().Add(wait)); err != nil {
+		return err
+	}
+	_, err := conn.Read(make([]byte, 512))
+	return err
 }

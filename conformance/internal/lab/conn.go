@@ -29,6 +29,15 @@ func Hold(t T, from, to Peer, f Family, port Port) *Conn {
 	return conn
 }
 
+// HoldAll holds a TCP and a UDP connection over each family.
+func HoldAll(t T, from, to Peer, port uint16) (conns []*Conn) {
+	t.Helper()
+	for _, f := range Families {
+		conns = append(conns, Hold(t, from, to, f, TCP(port)), Hold(t, from, to, f, UDP(port)))
+	}
+	return conns
+}
+
 // Hold opens the probe's connection, sees one echo, and keeps it until its host ends.
 func (p Probe) Hold() (*Conn, error) {
 	p.Wait = cmp.Or(p.Wait, must.Patience())
@@ -136,6 +145,14 @@ func Say(from, to net.Conn, wait time.Duration) error {
 
 // Echo sends a fresh message and waits for it to come back.
 func (c *Conn) Echo(wait time.Duration) error { return Say(c, c, wait) }
+
+// ExpectAlive wants every connection to carry data both ways.
+func ExpectAlive(t T, conns ...*Conn) {
+	t.Helper()
+	if err := Each(conns, (*Conn).Alive); err != nil {
+		t.Errorf("held connections died:\n%v", err)
+	}
+}
 
 // ExpectCut wants nothing more of the connections to reach their server.
 func ExpectCut(t T, server Peer, conns ...*Conn) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -27,6 +28,9 @@ const (
 	IPv6 Family = 6
 )
 
+// Families are both of them.
+var Families = []Family{IPv4, IPv6}
+
 func (f Family) String() string { return fmt.Sprintf("IPv%d", int(f)) }
 
 // FamilyOf returns an address's family.
@@ -47,9 +51,10 @@ type Host struct {
 	// Uplink names the router's end of the link to a node's or outside host's eth0.
 	Uplink string
 
-	mu      sync.Mutex
-	servers map[Port]*Server
-	sockets []io.Closer
+	mu        sync.Mutex
+	servers   map[Port]*Server
+	listeners map[uint16]*net.TCPListener
+	sockets   []io.Closer
 }
 
 // Peer is a Host, Node or Pod.
@@ -74,7 +79,7 @@ func (l *Lab) newHost(name, dir string) (*Host, error) {
 		return nil, err
 	}
 	file.Close()
-	h := &Host{Name: name, NetNS: file.Name(), servers: map[Port]*Server{}}
+	h := &Host{Name: name, NetNS: file.Name(), servers: map[Port]*Server{}, listeners: map[uint16]*net.TCPListener{}}
 	l.t.Cleanup(h.Destroy)
 	err = onMovedThread(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() error {
 		if err := unix.Mount("/proc/thread-self/ns/net", h.NetNS, "", unix.MS_BIND, ""); err != nil {

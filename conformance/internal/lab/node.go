@@ -73,7 +73,7 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 
 	families := cfg.Families
 	if families == nil {
-		families = []Family{IPv4, IPv6}
+		families = Families
 	}
 	if cfg.PodCIDRs == nil {
 		for _, f := range families {

@@ -125,10 +125,7 @@ func (s *Server) listen(f Family) error {
 }
 
 func (s *Server) listenTCP(f Family) error {
-	// Keep-alives would stop a held connection from ever being idle.
-	config := net.ListenConfig{KeepAlive: -1}
-	config.SetMultipathTCP(false)
-	listener, err := config.Listen(context.Background(), network("tcp", f), fmt.Sprintf(":%d", s.port.Number))
+	listener, err := ListenTCP(network("tcp", f), s.port.Number)
 	if err != nil {
 		return err
 	}

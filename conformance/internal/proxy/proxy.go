@@ -39,6 +39,17 @@ type Service struct {
 	HostPort bool
 }
 
+// TCPAndUDP returns a Service of each protocol for each frontend, with the backends of its family.
+func TCPAndUDP(frontends, backends []netip.AddrPort) (services []Service) {
+	for _, frontend := range frontends {
+		own := slices.DeleteFunc(slices.Clone(backends), func(b netip.AddrPort) bool { return b.Addr().Is4() != frontend.Addr().Is4() })
+		for _, protocol := range []uint8{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
+			services = append(services, Service{Protocol: protocol, Frontend: frontend, Backends: own})
+		}
+	}
+	return services
+}
+
 // Sync makes services the only ones in the calling thread's network namespace.
 func Sync(mode Mode, services []Service) error {
 	if err := syncRules(mode, services); err != nil {
