@@ -1,4 +1,4 @@
-# A small shop, and a pod next door that has no business with it.
+# A small shop, and a pod in another namespace that must not reach it.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -45,7 +45,7 @@ spec:
       image: registry.example/shop/db
       ports: [{name: sql, containerPort: 5432}]
 ---
-# It wears the api's label, which counts for nothing in another namespace.
+# It has the api's label, but a podSelector matches only in the policy's own namespace.
 apiVersion: v1
 kind: Pod
 metadata:

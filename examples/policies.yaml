@@ -9,7 +9,7 @@ spec:
   podSelector: {}
   policyTypes: [Ingress, Egress]
 ---
-# Every pod may ask the cluster's DNS.
+# Every pod may query the cluster's DNS.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -26,7 +26,7 @@ spec:
             matchLabels: {k8s-app: kube-dns}
       ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
 ---
-# Anyone may visit web, and web may call the api.
+# Anyone may connect to web, and web may call the api.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -63,8 +63,8 @@ func (s *site) enforces(port int) error {
 
 func (s *site) problems() string { return strings.Join(s.node.Status().Source.Problems, "\n") }
 
-// question is latchctl's arguments for a connection to the server.
-func question(from string, port int, files ...string) []string {
+// explainArgs is latchctl's arguments for a connection to the server.
+func explainArgs(from string, port int, files ...string) []string {
 	args := []string{"explain", "--from", "default/" + from, "--to", "default/server", "--port", fmt.Sprint(port)}
 	for _, file := range files {
 		args = append(args, "-f", file)

@@ -40,7 +40,7 @@ var savedForms = map[string]func(string) string{
 	},
 }
 
-// agrees checks that the daemon and latchctl -f both take the folder for policy(port).
+// agrees checks that the daemon and latchctl -f both take the directory for policy(port).
 func (s *site) agrees(name string, port int) {
 	s.t.Helper()
 	if problems := s.problems(); problems != "" {
@@ -49,7 +49,7 @@ func (s *site) agrees(name string, port int) {
 	if err := s.enforces(port); err != nil {
 		s.t.Errorf("%s: %v", name, err)
 	}
-	allowed, denied := s.node.Ctl(question("client", port, s.node.ManifestDir)...), s.node.Ctl(question("other", port, s.node.ManifestDir)...)
+	allowed, denied := s.node.Ctl(explainArgs("client", port, s.node.ManifestDir)...), s.node.Ctl(explainArgs("other", port, s.node.ManifestDir)...)
 	if allowed.Code != 0 || denied.Code != 1 {
 		s.t.Errorf("%s: latchctl -f gives %s\nand %s", name, allowed, denied)
 	}
@@ -71,7 +71,7 @@ func TestManifestsAsPeopleSaveThemGiveTheSameVerdicts(t *testing.T) {
 		s.agrees(name, port)
 
 		for from, want := range map[string]int{"client": 0, "other": 1} {
-			cmd := exec.Command(lab.Build(t, lab.Latchctl), question(from, port, append(objects, "-")...)...)
+			cmd := exec.Command(lab.Build(t, lab.Latchctl), explainArgs(from, port, append(objects, "-")...)...)
 			cmd.Stdin = strings.NewReader(save(policy(port)))
 			if out := s.node.ExecCmd(cmd); out.Code != want {
 				t.Errorf("%s on standard input, from %s: %s", name, from, out)
@@ -102,24 +102,61 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 	write(t, file, policy(8001))
 	s.agrees("the clean file", 8001)
 	const object = "NetworkPolicy default/server: "
-	for _, c := range []struct{ old, slip, want string }{
-		{"- from:", "- form:", `line 10: ` + object + `unknown field "spec.ingress[0].form"`},
-		{"      ports:", "      from: []\n      ports:", `line 13: duplicate key "from", first at line 10`},
-		{"8000", "80/TCP", `line 14: ` + object + `spec.ingress[0].ports[0].port: Invalid value: "80/TCP"`},
-		{"      ports:", "     ports:", `line 13: did not find expected`},
-		{"apiVersion", "\tapiVersion", `line 1: found character that cannot start any token`},
+	for _, c := range []struct{ old, typo, want string }{
+		{"- from:", "- form:", object + `unknown field "spec.ingress[0].form"`},
+		{"      ports:", "      from: []\n      ports:", object + `duplicate field "spec.ingress[0].from"`},
+		{"8000", "80/TCP", object + `spec.ingress[0].ports[0].port: Invalid value: "80/TCP"`},
+		{"      ports:", "     ports:", `yaml: line 12: did not find expected`},
+		{"apiVersion", "\tapiVersion", `yaml: found character that cannot start any token`},
 	} {
-		write(t, file, strings.Replace(policy(8000), c.old, c.slip, 1))
+		write(t, file, strings.Replace(policy(8000), c.old, c.typo, 1))
 		want := file + ": " + c.want
 		if problems := s.problems(); !strings.Contains(problems, want) {
 			t.Errorf("the daemon says %q, want %s", problems, want)
 		}
-		if out := s.node.Ctl(question("client", 8000, s.node.ManifestDir)...); out.Code != 2 || !strings.Contains(out.Stderr, want) {
+		if out := s.node.Ctl(explainArgs("client", 8000, s.node.ManifestDir)...); out.Code != 2 || !strings.Contains(out.Stderr, want) {
 			t.Errorf("latchctl -f gives %s, want %s", out, want)
 		}
 	}
 	must.NoError(t, s.enforces(8001))
+	s.restartIsBlockedBy(file, "yaml: found character")
+	must.NoError(t, s.enforces(8001))
+}
 
+func TestAnEmptiedManifestStaysInForceUntilItIsDeleted(t *testing.T) {
+	s := newSite(t)
+	file := s.node.ManifestDir + "/p.yaml"
+	write(t, file, policy(8001))
+	s.agrees("the whole file", 8001)
+	for _, c := range []struct{ text, want string }{
+		{"error: You must be logged in to the server\n", "the file no longer holds Kubernetes objects"},
+		{" \n", "the file is empty"},
+		{"", "the file is empty"},
+	} {
+		write(t, file, c.text)
+		// The status waits for any removal that is under way.
+		if problems := s.problems(); !strings.Contains(problems, file+": "+c.want) {
+			t.Errorf("%q: the daemon says %q, want %s", c.text, problems, c.want)
+		}
+		must.NoError(t, s.enforces(8001))
+	}
+	open := lab.Allow(s.other, s.server, lab.TCP(8000))
+	must.NoError(t, os.Remove(file))
+	s.node.Status()
+	must.NoError(t, lab.Verify(open))
+
+	write(t, file, policy(8002))
+	s.agrees("the restored file", 8002)
+	write(t, file, "")
+	s.restartIsBlockedBy(file, "the file is empty")
+	must.NoError(t, s.enforces(8002))
+	must.NoError(t, os.Remove(file))
+	must.Eventually(t, func() error { return lab.Verify(open) })
+}
+
+// restartIsBlockedBy checks that a new daemon names the file in its status, and fails ADD with the cause.
+func (s *site) restartIsBlockedBy(file, cause string) {
+	t := s.t
 	// A new daemon cannot know what the file would forbid a new pod.
 	s.node.Stop()
 	s.node.Launch()
@@ -130,8 +167,7 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 		return nil
 	})
 	s.node.Chain[len(s.node.Chain)-1]["timeout"] = "2s"
-	if err := s.node.NewPod(lab.Spec("late", "app=server")).Add(); err == nil || !strings.Contains(err.Error(), file+": line 1: ") {
-		t.Errorf("ADD gives %v, want the file's fault", err)
+	if err := s.node.NewPod(lab.Spec("late", "app=server")).Add(); err == nil || !strings.Contains(err.Error(), file+": "+cause) {
+		t.Errorf("ADD gives %v, want %s", err, cause)
 	}
-	must.NoError(t, s.enforces(8001))
 }

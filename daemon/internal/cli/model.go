@@ -26,7 +26,7 @@ type modelSource struct {
 func (a *app) modelFlags(cmd *cobra.Command) *modelSource {
 	m := a.liveModel()
 	flags := cmd.Flags()
-	flags.StringArrayVarP(&m.files, "filename", "f", nil, "read the cluster from this file or folder of manifests, or - for standard input; may be repeated")
+	flags.StringArrayVarP(&m.files, "filename", "f", nil, "read the cluster from this file or directory of manifests, or - for standard input; may be repeated")
 	flags.StringVar(&m.namespace, "default-namespace", "default", "the namespace of objects in files that name none")
 	_ = cmd.MarkFlagFilename("filename", "yaml", "yml", "json")
 	if !a.plugin {
@@ -71,8 +71,8 @@ func (m *modelSource) load(ctx context.Context) (*model.State, error) {
 
 // read reads manifests, in which workloads count as their pod templates.
 func (m *modelSource) read(paths []string) (model.Update, error) {
-	warn := func(path string) { m.app.errOut.linef("warning: %s is empty", path) }
-	return manifest.Load(paths, manifest.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true, Empty: warn})
+	warn := func(message string) { m.app.errOut.linef("warning: %s", message) }
+	return manifest.Load(paths, manifest.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true, Warn: warn})
 }
 
 func (m *modelSource) snapshot(ctx context.Context) (model.Update, error) {

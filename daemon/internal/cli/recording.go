@@ -64,7 +64,8 @@ func (a *app) readFlows(recording *analyze.Recording, path string) error {
 	defer a.errOut.progressf("")
 	count := 0
 	line, err := eachRecord(in, func(flow *adminv1.Flow) error {
-		if count++; count%20000 == 0 {
+		count++
+		if count%20000 == 0 {
 			a.errOut.progressf("read %d records of %s", count, path)
 		}
 		return recording.Add(flow)
@@ -82,7 +83,7 @@ const maxRecordSize = 1 << 20
 
 // eachRecord reads flow records, on one line each or on many as jq prints them.
 // An error comes with the line on which its record starts.
-func eachRecord(in io.Reader, visit func(*adminv1.Flow) error) (line int, err error) {
+func eachRecord(in io.Reader, add func(*adminv1.Flow) error) (line int, err error) {
 	newlines := func(text []byte) int { return bytes.Count(text, []byte("\n")) }
 	var pending bytes.Buffer // what the decoder has read since the last record
 	bounded := &io.LimitedReader{R: io.TeeReader(manifest.UTF8(in), &pending)}
@@ -107,7 +108,7 @@ func eachRecord(in io.Reader, visit func(*adminv1.Flow) error) (line int, err er
 		if err := protojson.Unmarshal(text, flow); err != nil {
 			return line, err
 		}
-		if err := visit(flow); err != nil {
+		if err := add(flow); err != nil {
 			return line, err
 		}
 		pending.Next(int(decoder.InputOffset() - start))

@@ -24,7 +24,7 @@ const (
 	retryInterval = 10 * time.Millisecond
 )
 
-// Dir is a Source that follows a folder of manifests. A file takes effect
+// Dir is a Source that follows a directory of manifests. A file takes effect
 // whole or not at all, and a bad one leaves its last good objects in force.
 type Dir struct {
 	dir     string
@@ -32,16 +32,17 @@ type Dir struct {
 	flushes chan chan<- struct{}
 
 	// These belong to Run.
-	files   map[string]*file
-	folders []string
+	files map[string]*file
+	dirs  []string
 	// dirty is set while the files hold something that commit has not settled.
 	dirty bool
 	// heldSince is when the oldest change that commit holds back began, or zero.
 	heldSince time.Time
-	faults    []string
+	// refused has an error for each file whose latest version is not in force.
+	refused []string
 
 	mu      sync.Mutex
-	objects map[model.ObjectID]model.Object
+	objects objectSet
 	status  model.SourceStatus
 }
 
@@ -57,20 +58,20 @@ func NewDir(dir string, log *slog.Logger) *Dir {
 	}
 }
 
-// flush is a caller of Flush, who waits for what was amiss at the scan after its call.
+// flush is a caller of Flush, who waits for the changes that the scan after its call found.
 type flush struct {
 	done chan<- struct{}
 	scan time.Time
 }
 
 // Run implements Source.
-func (f *Dir) Run(ctx context.Context, apply func(model.Update)) error {
-	// Polling alone is slower but as right, so a lack of watches is no failure.
+func (d *Dir) Run(ctx context.Context, apply func(model.Update)) error {
+	// Without inotify, polling finds the same changes, only later.
 	var events <-chan fsnotify.Event
 	var overflows <-chan error
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
-		f.log.Warn("cannot watch the manifests, so polling them", "error", err)
+		d.log.Warn("cannot watch the manifests, so polling them", "error", err)
 	} else {
 		defer watcher.Close()
 		events, overflows = watcher.Events, watcher.Errors
@@ -86,15 +87,15 @@ func (f *Dir) Run(ctx context.Context, apply func(model.Update)) error {
 		case <-events:
 			drain(events)
 		case <-overflows:
-		case done := <-f.flushes:
-			callers = append(drain(f.flushes), done)
+		case done := <-d.flushes:
+			callers = append(drain(d.flushes), done)
 		case <-timer.C:
 		}
 		now := time.Now()
 		for _, done := range callers {
 			waiting = append(waiting, flush{done, now})
 		}
-		unsettled := f.sync(now, len(waiting) > 0, apply)
+		unsettled := d.sync(now, len(waiting) > 0, apply)
 		waiting = slices.DeleteFunc(waiting, func(w flush) bool {
 			served := unsettled.IsZero() || unsettled.After(w.scan)
 			if served {
@@ -103,7 +104,7 @@ func (f *Dir) Run(ctx context.Context, apply func(model.Update)) error {
 			return served
 		})
 		if watcher != nil {
-			for _, dir := range f.folders {
+			for _, dir := range d.dirs {
 				_ = watcher.Add(dir)
 			}
 		}
@@ -128,29 +129,29 @@ func drain[T any](c <-chan T) []T {
 	}
 }
 
-func (f *Dir) report(now time.Time, problems []string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
+func (d *Dir) report(now time.Time, problems []string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for _, problem := range problems {
-		if !slices.Contains(f.status.Problems, problem) {
-			f.log.Error("manifest refused", "error", problem)
+		if !slices.Contains(d.status.Problems, problem) {
+			d.log.Error("manifest refused", "error", problem)
 		}
 	}
 	if len(problems) > 0 {
-		f.status.StaleSince = earliest(f.status.StaleSince, now)
-	} else if len(f.status.Problems) > 0 {
-		f.log.Info("every manifest is good again")
-		f.status.StaleSince = time.Time{}
+		d.status.StaleSince = earliest(d.status.StaleSince, now)
+	} else if len(d.status.Problems) > 0 {
+		d.log.Info("every manifest is good again")
+		d.status.StaleSince = time.Time{}
 	}
-	f.status.Problems = problems
+	d.status.Problems = problems
 }
 
 // Flush implements Source. Callers that arrive together share one scan. A bad
 // file is no error here: Status has it.
-func (f *Dir) Flush(ctx context.Context) error {
+func (d *Dir) Flush(ctx context.Context) error {
 	done := make(chan struct{})
 	select {
-	case f.flushes <- done:
+	case d.flushes <- done:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -163,29 +164,29 @@ func (f *Dir) Flush(ctx context.Context) error {
 }
 
 // Fetch implements Source.
-func (f *Dir) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) {
-	if err := f.Flush(ctx); err != nil {
+func (d *Dir) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) {
+	if err := d.Flush(ctx); err != nil {
 		return nil, err
 	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !f.status.Synced {
-		return nil, errors.New("the manifests have not yet been read without a fault")
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.status.Synced {
+		return nil, errors.New("the manifests have not yet been read without an error")
 	}
-	return f.objects[model.ObjectID{Kind: model.KindPod, Key: id.Key}].Pod, nil
+	return d.objects[model.ObjectID{Kind: model.KindPod, Key: id.Key}].Pod, nil
 }
 
-// Publish implements Source. A folder has no other nodes to tell.
-func (f *Dir) Publish(context.Context, *model.Pod, model.PodStatus, []netip.Addr) error { return nil }
+// Publish implements Source. A directory has nowhere to keep a pod's condition.
+func (d *Dir) Publish(context.Context, *model.Pod, model.PodStatus, []netip.Addr) error { return nil }
 
-// Record implements Source. A folder's author reads the log.
-func (f *Dir) Record(model.Event) {}
+// Record implements Source. A directory has nowhere to keep Events.
+func (d *Dir) Record(model.Event) {}
 
 // Status implements Source.
-func (f *Dir) Status() model.SourceStatus {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	status := f.status
+func (d *Dir) Status() model.SourceStatus {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	status := d.status
 	status.Problems = slices.Clone(status.Problems)
 	return status
 }

@@ -19,15 +19,17 @@ func policyNamed(name string, port int) string {
 	return fmt.Sprintf("---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: %s}\nspec: {ingress: [ports: [port: %d]]}\n", name, port)
 }
 
+const noObjects = "# Nothing.\n"
+
 func podNamed(name string) string {
 	return fmt.Sprintf("---\n{apiVersion: v1, kind: Pod, metadata: {name: %s}}\n", name)
 }
 
-func newFolder(dir string) *Dir { return NewDir(dir, slog.New(slog.DiscardHandler)) }
+func newDir(dir string) *Dir { return NewDir(dir, slog.New(slog.DiscardHandler)) }
 
-func TestFolderSendsEverythingFirstAndThenOnlyChanges(t *testing.T) {
+func TestDirSendsEverythingFirstAndThenOnlyChanges(t *testing.T) {
 	dir := t.TempDir()
-	r := modeltest.Record(t, newFolder(dir))
+	r := modeltest.Record(t, newDir(dir))
 	r.Flushed("[]")
 	write(t, dir+"/a.yaml", policyNamed("a", 80)+policyNamed("b", 80))
 	r.Next("[policy default/a, policy default/b]")
@@ -51,7 +53,7 @@ func TestFolderSendsEverythingFirstAndThenOnlyChanges(t *testing.T) {
 
 func TestFlushSeesEveryRewriteOfTheSameSize(t *testing.T) {
 	dir := t.TempDir()
-	r := modeltest.Record(t, newFolder(dir))
+	r := modeltest.Record(t, newDir(dir))
 	r.Flushed("[]")
 	for port := 100; port < 200; port++ {
 		write(t, dir+"/a.yaml", policyNamed("a", port))
@@ -71,7 +73,7 @@ func TestABrokenEditKeepsItsFilesLastGoodObjects(t *testing.T) {
 	write(t, dir+"/c.yaml", policyNamed("c", 80))
 	r.Flushed("[policy default/c]")
 	r.Flushed("")
-	want := dir + "/a.yaml: line 10: NetworkPolicy default/b: spec.ingress[0].ports[0].port: Invalid value: 70000"
+	want := dir + "/a.yaml: NetworkPolicy default/b: spec.ingress[0].ports[0].port: Invalid value: 70000"
 	if !r.HasProblem(want) || r.Status().StaleSince.IsZero() || strings.Count(log.String(), want) != 1 {
 		t.Errorf("status = %+v, log = %s, want once in each: %s", r.Status(), &log, want)
 	}
@@ -85,7 +87,7 @@ func TestABrokenEditKeepsItsFilesLastGoodObjects(t *testing.T) {
 
 func TestNothingIsAppliedUntilEveryFileHasBeenGood(t *testing.T) {
 	dir := t.TempDir() + "/manifests"
-	r := modeltest.Record(t, newFolder(dir))
+	r := modeltest.Record(t, newDir(dir))
 	r.Flushed("")
 	if !r.HasProblem("no such file or directory") {
 		t.Errorf("status = %+v", r.Status())
@@ -106,25 +108,25 @@ func TestNothingIsAppliedUntilEveryFileHasBeenGood(t *testing.T) {
 	must.NoError(t, os.Rename(dir, dir+".old"))
 	r.Flushed("")
 	if r.Status().StaleSince.IsZero() {
-		t.Errorf("without its folder, status = %+v", r.Status())
+		t.Errorf("without its directory, status = %+v", r.Status())
 	}
 }
 
 func TestADuplicateIsRefusedUntilTheOriginalGoes(t *testing.T) {
 	dir := t.TempDir()
 	write(t, dir+"/z.yaml", policyNamed("a", 80))
-	r := modeltest.Record(t, newFolder(dir))
+	r := modeltest.Record(t, newDir(dir))
 	r.Flushed("[policy default/a]")
 	write(t, dir+"/b.yaml", policyNamed("a", 81)+policyNamed("b", 80))
 	r.Flushed("")
-	if want := "b.yaml: line 2: NetworkPolicy default/a: also defined in " + dir + "/z.yaml"; !r.HasProblem(want) {
+	if want := "b.yaml: NetworkPolicy default/a: also defined in " + dir + "/z.yaml"; !r.HasProblem(want) {
 		t.Errorf("status = %+v, want %s", r.Status(), want)
 	}
 	must.NoError(t, os.Remove(dir+"/z.yaml"))
 	r.Flushed("[policy default/a, policy default/b]")
 }
 
-// stepper scans a folder by a clock of the test's own.
+// stepper scans a directory by a clock of the test's own.
 type stepper struct {
 	*Dir
 	t   *testing.T
@@ -132,7 +134,7 @@ type stepper struct {
 }
 
 func newStepper(t *testing.T, files map[string]string) *stepper {
-	s := &stepper{Dir: newFolder(t.TempDir()), t: t, now: time.Now()}
+	s := &stepper{Dir: newDir(t.TempDir()), t: t, now: time.Now()}
 	for name, text := range files {
 		s.write(name, text)
 	}
@@ -172,6 +174,97 @@ func TestAnEditorsSaveDropsNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+func (s *stepper) wantProblem(want string) {
+	s.t.Helper()
+	if got := strings.Join(s.Status().Problems, "\n"); !strings.Contains(got, want) || want == "" && got != "" {
+		s.t.Fatalf("problems = %q, want %q", got, want)
+	}
+}
+
+func TestAFailedExportKeepsItsFilesLastGoodObjects(t *testing.T) {
+	const empty, foreign = "the file is empty", "the file no longer holds Kubernetes objects"
+	for text, want := range map[string]string{
+		"": empty, " \r\n\t\n": empty, "\ufeff": empty, "\xff\xfe": empty, "\xff\xfe\r\x00\n\x00": empty,
+		"null\n": foreign, "{}": foreign, "---\n": foreign, "apiVers": foreign, "error: You must be logged in to the server\n": foreign,
+	} {
+		s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80)})
+		s.write("a.yaml", text)
+		s.after(0, "")
+		s.after(time.Hour, "")
+		s.wantProblem("a.yaml: " + want)
+
+		must.NoError(t, os.Rename(s.path("a.yaml"), s.path("b.yaml")))
+		s.after(0, "")
+		s.after(time.Hour, "")
+		s.wantProblem("b.yaml: " + want)
+
+		// A file that has the same text is not the same file.
+		s.write("c.yaml", text)
+		s.after(0, "")
+		must.NoError(t, os.Remove(s.path("b.yaml")))
+		s.after(0, "")
+		s.after(settleTime, "-policy default/a")
+	}
+}
+
+func TestCommentsOrAnEmptyListRemoveAFilesObjects(t *testing.T) {
+	for _, text := range []string{noObjects, "---\n# Source: a.yaml\n", "{apiVersion: v1, kind: List, items: []}"} {
+		s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80)})
+		s.write("a.yaml", text)
+		s.after(0, "")
+		s.after(settleTime, "-policy default/a")
+		s.wantProblem("")
+	}
+}
+
+func TestAnEmptyFileHoldsUpTheStartButNoLaterChange(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": "", "pod.yaml": podNamed("web")})
+	s.after(time.Hour, "")
+	s.wantProblem("a.yaml: the file is empty")
+	s.write("a.yaml", noObjects)
+	s.after(0, "pod default/web")
+	s.write("b.yaml", "")
+	s.write("c.yaml", policyNamed("c", 80))
+	s.after(0, "policy default/c")
+	s.wantProblem("b.yaml: the file is empty")
+}
+
+func TestFilesThatAreNoManifestsDoNotHoldUpTheStart(t *testing.T) {
+	s := newStepper(t, otherFiles)
+	s.wantProblem("")
+	s.write("a.yaml", policyNamed("a", 80)+"---\n{apiVersion: v1, kind: Pod, metadata: {generateName: test-}}")
+	s.after(0, "policy default/a")
+}
+
+func TestSeveralFilesShareANamespace(t *testing.T) {
+	s := newStepper(t, map[string]string{"a.yaml": namespaceWith("team: a"), "b.yaml": namespaceWith("team: a, env: prod")})
+	wantLabels := func(want string) {
+		t.Helper()
+		got := s.objects[model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: "shop"}}].Namespace.Labels.String()
+		got = strings.Replace(got, "kubernetes.io/metadata.name=shop,", "", 1)
+		if got != want {
+			t.Fatalf("labels = %s, want %s", got, want)
+		}
+	}
+	wantLabels("env=prod,team=a")
+
+	// Only the file that brings a conflict is refused.
+	s.write("b.yaml", namespaceWith("team: b, env: test"))
+	s.write("a.yaml", namespaceWith("team: a, tier: web"))
+	s.after(0, "namespace shop")
+	s.wantProblem(`b.yaml: Namespace shop: the label "team" has another value in ` + s.path("a.yaml"))
+	wantLabels("env=prod,team=a,tier=web")
+	s.write("a.yaml", namespaceWith("team: b"))
+	s.after(0, "namespace shop")
+	wantLabels("env=test,team=b")
+
+	// A file's labels outlast an editor's save, as its objects do.
+	must.NoError(t, os.Remove(s.path("b.yaml")))
+	s.after(0, "")
+	s.after(settleTime, "namespace shop")
+	wantLabels("team=b")
 }
 
 func TestAFileIsNotReadWhileItIsBeingWritten(t *testing.T) {
@@ -222,7 +315,7 @@ func TestEachRemovalWaitsItsOwnTime(t *testing.T) {
 	s := newStepper(t, map[string]string{"a.yaml": policyNamed("a", 80), "b.yaml": policyNamed("b", 80)})
 	s.write("a.yaml", policyNamed("c", 80))
 	s.after(0, "")
-	s.write("b.yaml", "")
+	s.write("b.yaml", noObjects)
 	s.after(settleTime/2, "")
 	s.after(settleTime/2, "-policy default/a, policy default/c")
 	s.after(settleTime/2, "-policy default/b")
@@ -237,7 +330,7 @@ func TestSavesThatOverlapNeitherStarveAChangeNorEndAFlushEarly(t *testing.T) {
 	for turn := 0; applied == ""; turn++ {
 		s.write("a.yaml", files["a.yaml"])
 		s.write("b.yaml", files["b.yaml"])
-		s.write([]string{"a.yaml", "b.yaml"}[turn%2], "")
+		s.write([]string{"a.yaml", "b.yaml"}[turn%2], noObjects)
 		now := began.Add(time.Duration(turn) * settleTime / 2)
 		unsettled := s.sync(now, true, func(u model.Update) { applied = modeltest.Summary(u) })
 		if applied == "" && (!unsettled.Equal(began) || turn > 10) {
@@ -253,10 +346,10 @@ func TestAMoveThatMustWaitHoldsBackTheFileThatItLeaves(t *testing.T) {
 	s := newStepper(t, map[string]string{
 		"a.yaml": policyNamed("a", 80) + policyNamed("removed", 80), "b.yaml": policyNamed("b", 80), "due.yaml": policyNamed("due", 80),
 	})
-	s.write("due.yaml", "")
+	s.write("due.yaml", noObjects)
 	s.after(0, "")
-	s.write("a.yaml", "")
-	s.write("b.yaml", "")
+	s.write("a.yaml", noObjects)
+	s.write("b.yaml", noObjects)
 	s.write("both.yaml", policyNamed("a", 80)+policyNamed("b", 80))
 	s.after(settleTime, "-policy default/due")
 	s.after(settleTime, "-policy default/removed")
@@ -299,7 +392,7 @@ func startPods(t testing.TB, f *Dir) {
 }
 
 func TestFetchFindsWhatWasJustWritten(t *testing.T) {
-	f := newFolder(t.TempDir())
+	f := newDir(t.TempDir())
 	r := modeltest.Record(t, f)
 	startPods(t, f)
 	r.Take()
@@ -310,16 +403,16 @@ func TestFetchFindsWhatWasJustWritten(t *testing.T) {
 	}
 }
 
-func BenchmarkFolderStarts200Pods(b *testing.B) {
+func BenchmarkDirStarts200Pods(b *testing.B) {
 	for b.Loop() {
-		f := newFolder(b.TempDir())
+		f := newDir(b.TempDir())
 		modeltest.Record(b, f)
 		startPods(b, f)
 	}
 }
 
 func BenchmarkFlushOf200UnchangedFiles(b *testing.B) {
-	f := newFolder(b.TempDir())
+	f := newDir(b.TempDir())
 	modeltest.Record(b, f)
 	startPods(b, f)
 	for b.Loop() {

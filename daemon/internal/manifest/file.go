@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"io/fs"
@@ -16,11 +17,11 @@ const clockTick = 50 * time.Millisecond
 type file struct {
 	path string
 	// inForce is what the model has from this file.
-	inForce manifest
+	inForce objectSet
 
-	// latest is what the file held when last read, unless it has a fault.
-	latest manifest
-	fault  error
+	// latest is what the file held when last read, unless err is set.
+	latest objectSet
+	err    error
 	digest [sha256.Size]byte
 	// info is nil if the file must be read again, whatever it looks like.
 	info fs.FileInfo
@@ -41,10 +42,10 @@ func (f *file) refresh(listed listedFile, now time.Time) bool {
 		return false
 	}
 	f.info = nil
-	data, info, err := readWhole(f.path)
+	text, info, err := readWhole(f.path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return f.vanish()
+		return f.markGone()
 	case errors.Is(err, errBeingWritten):
 		if !f.openSince.IsZero() {
 			return false
@@ -52,29 +53,60 @@ func (f *file) refresh(listed listedFile, now time.Time) bool {
 		f.openSince, f.gone = now, false
 		return true
 	case err != nil:
-		return f.fail(fileError(f.path, err))
+		changed := f.fail(fileError(f.path, err))
+		if errors.Is(err, errTooLarge) {
+			f.info = info // It is not worth reading again at every poll.
+		}
+		return changed
 	}
 	wasOpen := !f.openSince.IsZero()
 	f.openSince, f.gone = time.Time{}, false
 	if now.Sub(changeTime(info)).Abs() > clockTick {
 		f.info = info
 	}
-	digest := sha256.Sum256(data)
+	digest := sha256.Sum256(text)
 	if digest == f.digest {
 		return wasOpen
 	}
 	f.digest = digest
-	f.latest, f.fault = parseManifest(f.path, data, LoadOptions{})
+	f.parse(text)
 	return true
 }
 
+var errForeign = errors.New("the file no longer holds Kubernetes objects, as after a failed export: restore it or delete it")
+
+func (f *file) parse(text []byte) {
+	m, err := parseManifest(text, LoadOptions{})
+	if m.foreign && len(f.inForce) > 0 {
+		err = errForeign
+	}
+	f.latest, f.err = m.objects, nil
+	if err != nil {
+		f.err = fileError(f.path, err)
+	}
+}
+
+// followRename hands a refused file's last good objects on to its new name, if that is among added.
+func (f *file) followRename(added []*file) {
+	if f.err == nil {
+		return
+	}
+	for _, other := range added {
+		if other.digest == f.digest && len(other.inForce) == 0 {
+			other.inForce, f.inForce = f.inForce, nil
+			other.err = cmp.Or(other.err, fileError(other.path, errForeign))
+			return
+		}
+	}
+}
+
 func (f *file) fail(err error) bool {
-	changed := f.fault == nil || f.fault.Error() != err.Error()
-	*f = file{path: f.path, inForce: f.inForce, fault: err}
+	changed := f.err == nil || f.err.Error() != err.Error()
+	*f = file{path: f.path, inForce: f.inForce, err: err}
 	return changed
 }
 
-func (f *file) vanish() bool {
+func (f *file) markGone() bool {
 	changed := !f.gone
 	*f = file{path: f.path, inForce: f.inForce, shrunkSince: f.shrunkSince, gone: true}
 	return changed
@@ -94,7 +126,7 @@ func readWhole(path string) ([]byte, fs.FileInfo, error) {
 		return nil, nil, err
 	}
 	defer in.Close()
-	release, err := holdOffWriters(in)
+	release, err := takeReadLease(in)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -103,9 +135,6 @@ func readWhole(path string) ([]byte, fs.FileInfo, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if info.Size() > maxFileSize {
-		return nil, nil, errTooLarge
-	}
-	data, err := readLimited(in)
-	return data, info, err
+	text, err := readText(in)
+	return text, info, err
 }

@@ -15,9 +15,9 @@ func changeTime(info fs.FileInfo) time.Time {
 	return time.Unix(info.Sys().(*syscall.Stat_t).Ctim.Unix())
 }
 
-// holdOffWriters takes a read lease, which the kernel refuses while the file
-// is open for writing. Where leases are not to be had, it does nothing.
-func holdOffWriters(in *os.File) (release func(), err error) {
+// takeReadLease takes a read lease, which the kernel refuses while the file
+// is open for writing. Where leases are not available, it does nothing.
+func takeReadLease(in *os.File) (release func(), err error) {
 	_, err = unix.FcntlInt(in.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
 	if errors.Is(err, unix.EAGAIN) && !isRemote(in) {
 		return nil, errBeingWritten
@@ -25,7 +25,7 @@ func holdOffWriters(in *os.File) (release func(), err error) {
 	return func() { _, _ = unix.FcntlInt(in.Fd(), unix.F_SETLEASE, unix.F_UNLCK) }, nil
 }
 
-// isRemote knows the file systems that refuse a lease for reasons of their own.
+// isRemote reports a network file system, which may refuse a lease even without a writer.
 func isRemote(in *os.File) bool {
 	var stat unix.Statfs_t
 	if unix.Fstatfs(int(in.Fd()), &stat) != nil {

@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// These let latchctl, which never watches a folder, build for other systems.
+// These let latchctl, which never watches a directory, build for other systems.
 
 func changeTime(info fs.FileInfo) time.Time { return info.ModTime() }
 
-func holdOffWriters(*os.File) (release func(), err error) { return func() {}, nil }
+func takeReadLease(*os.File) (release func(), err error) { return func() {}, nil }

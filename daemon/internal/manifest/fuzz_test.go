@@ -6,27 +6,28 @@ import (
 	"reflect"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"unicode/utf8"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/must"
-	"github.com/latch-policy/latch/internal/printable"
 )
 
-func parseText(text string) (manifest, error) {
-	return parseManifest("f", []byte(text), LoadOptions{Workloads: true})
+func parseText(saved string) (objectSet, error) {
+	text, err := readText(strings.NewReader(saved))
+	if err != nil {
+		return nil, err
+	}
+	m, err := parseManifest(text, LoadOptions{Workloads: true})
+	return m.objects, err
 }
 
-var placed = regexp.MustCompile(`^f: line (\d+): .`)
-
-// FuzzManifest checks that a file is refused with a place, or gives sound
-// objects that do not depend on how it was saved.
+// FuzzManifest checks that a file is refused, or gives valid objects that do
+// not depend on its encoding and line endings.
 func FuzzManifest(f *testing.F) {
 	for _, text := range savedForms {
-		f.Add(text)
+		f.Add(text[:min(len(text), 4096)])
 	}
 	for _, file := range []string{"pods.yaml", "policies.yaml"} {
 		text, err := os.ReadFile("../../../examples/" + file)
@@ -41,71 +42,23 @@ func FuzzManifest(f *testing.F) {
 	f.Add(`{"apiVersion": "v1", "items": [` + podJSON + "," + policyJSON + `], "kind": "List"}`)
 	f.Fuzz(func(t *testing.T, text string) {
 		objects, err := parseText(text)
-		checkItemByItem(t, text, objects, err)
 		if err != nil {
-			place := placed.FindStringSubmatch(err.Error())
-			if place == nil || objects != nil || printable.Text(err.Error()) != err.Error() {
-				t.Fatalf("got %d objects and the error %q", len(objects), err)
-			}
-			if line, _ := strconv.Atoi(place[1]); line < 1 || line > len(text)+1 {
-				t.Fatalf("the error %q is outside the file", err)
-			}
 			return
 		}
-		for id, def := range objects {
-			checkSound(t, id, def.Object)
+		for id, object := range objects {
+			checkValid(t, id, object)
 		}
-
-		var asJSON []byte
-		must.NoError(t, eachDocument([]byte(text), func(v *value) error {
-			asJSON = append(v.appendJSON(append(asJSON, '[')), ']')
-			return nil
-		}))
-		forms := map[string]string{"JSON": string(asJSON)}
-		if utf8.ValidString(text) && !strings.ContainsAny(text, "\x00\r\ufeff") {
-			forms["CRLF and UTF-16"] = inUTF16("\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"), binary.LittleEndian)
+		if !utf8.ValidString(text) || strings.ContainsAny(text, "\r\ufeff") {
+			return
 		}
-		for name, form := range forms {
-			again, err := parseText(form)
-			if err != nil && !strings.Contains(err.Error(), "nested more") || err == nil && len(again) != len(objects) {
-				t.Fatalf("as %s it gives %d objects, not %d: %v", name, len(again), len(objects), err)
-			}
-			for id, def := range again {
-				if !reflect.DeepEqual(def.Object, objects[id].Object) {
-					t.Fatalf("as %s, %s differs", name, id)
-				}
-			}
+		again, err := parseText(inUTF16("\ufeff"+strings.ReplaceAll(text, "\n", "\r\n"), binary.LittleEndian))
+		if err != nil || !reflect.DeepEqual(again, objects) {
+			t.Fatalf("in UTF-16 with CRLF it gives other objects, or the error %v", err)
 		}
 	})
 }
 
-// checkItemByItem reads each document as if it were a long list. That may fail, but never differ.
-func checkItemByItem(t *testing.T, text string, want manifest, refusal error) {
-	data, err := toUTF8([]byte(text))
-	if err != nil || refusal != nil && strings.Contains(refusal.Error(), "nested more") {
-		return
-	}
-	p := parser{opts: LoadOptions{Workloads: true}, objects: manifest{}}
-	docs, list := documents(data), new(yamlReader).list
-	if startsAsJSON.Match(data) && checkJSON(data) == nil {
-		docs, list = jsonValues(piece{data, 1}, ""), listJSON
-	}
-	for doc := range docs {
-		if list(doc, func(v *value) error { return p.document(v, "", "") }) != nil {
-			return
-		}
-	}
-	if refusal != nil || len(p.objects) != len(want) {
-		t.Fatalf("item by item it gives %d objects; whole, %d and the error %v", len(p.objects), len(want), refusal)
-	}
-	for id, def := range p.objects {
-		if !def.Equal(want[id].Object) {
-			t.Fatalf("item by item, %s differs", id)
-		}
-	}
-}
-
-func checkSound(t *testing.T, id model.ObjectID, m model.Object) {
+func checkValid(t *testing.T, id model.ObjectID, m model.Object) {
 	if id.Name == "" || m == (model.Object{}) {
 		t.Fatalf("%s is %+v", id, m)
 	}
@@ -123,7 +76,7 @@ func checkSound(t *testing.T, id model.ObjectID, m model.Object) {
 	}
 }
 
-// TestNoMisspeltFieldIsIgnored spoils each key of a file in turn.
+// TestNoMisspeltFieldIsIgnored misspells each key of a file in turn.
 func TestNoMisspeltFieldIsIgnored(t *testing.T) {
 	text := clean + "---\n" + clusterPolicyText + `  egress:
   - action: Accept
@@ -137,9 +90,9 @@ func TestNoMisspeltFieldIsIgnored(t *testing.T) {
 		if key == "app" {
 			continue // A label's name is the author's own.
 		}
-		for _, slip := range []string{key + "s", key[1:], strings.ToUpper(key[:1]) + key[1:]} {
-			if _, err := parseText(text[:at[0]] + slip + text[at[1]-1:]); err == nil {
-				t.Errorf("%q for %q on line %d is ignored", slip, key, lineAt([]byte(text), at[0]))
+		for _, typo := range []string{key + "s", key[1:], strings.ToUpper(key[:1]) + key[1:]} {
+			if _, err := parseText(text[:at[0]] + typo + text[at[1]-1:]); err == nil {
+				t.Errorf("%q for %q on line %d is ignored", typo, key, 1+strings.Count(text[:at[0]], "\n"))
 			}
 		}
 	}

@@ -1,9 +1,15 @@
 package manifest
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	strictjson "sigs.k8s.io/json"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
@@ -18,49 +24,118 @@ var workloadVersions = map[string][]string{
 	"CronJob":               {"batch/v1", "batch/v1beta1"},
 }
 
-// otherKinds lists the rest of each API group that has a kind of ours, so that
-// a misspelt kind can be told from an unrelated one.
-var otherKinds = map[string][]string{
-	"": {
-		"Binding", "ComponentStatus", "Config", "ConfigMap", "Endpoints", "Event", "LimitRange", "PersistentVolume",
-		"PersistentVolumeClaim", "PodTemplate", "ResourceQuota", "Secret", "Service", "ServiceAccount",
-	},
-	"apps":                   {"ControllerRevision"},
-	"batch":                  {},
-	model.NetworkingGroup:    {"ClusterCIDR", "IPAddress", "Ingress", "IngressClass", "ServiceCIDR"},
-	model.ClusterPolicyGroup: {},
-}
+func isWorkload(kind string) bool { return workloadVersions[kind] != nil }
 
-// foreignPolicyGroups belong to other products that use our policies' kind names.
+// foreignPolicyGroups belong to other products that use the same names for their kinds.
 var foreignPolicyGroups = []string{"projectcalico.org", "crd.projectcalico.org", "crd.antrea.io", "networking.k8s.aws"}
 
-// wanted reports whether objects of this type are to be read. A type that
-// looks like a slip of the pen is an error: to skip it could leave pods open.
-func wanted(apiVersion, kind string, workloads bool) (bool, error) {
-	group, _, hasGroup := strings.Cut(apiVersion, "/")
-	if !hasGroup {
-		group = ""
+// otherNetworkingKinds share NetworkPolicy's group. Any other kind there counts as misspelt.
+var otherNetworkingKinds = []string{"ClusterCIDR", "IPAddress", "Ingress", "IngressClass", "ServiceCIDR"}
+
+// header is enough of any document to tell what it is.
+type header struct {
+	metav1.TypeMeta
+	Metadata struct {
+		Name         string `json:"name"`
+		GenerateName string `json:"generateName"`
+		Namespace    string `json:"namespace"`
+	} `json:"metadata"`
+	Spec  map[string]ignored `json:"spec"`
+	Items []metav1.TypeMeta  `json:"items"`
+}
+
+func readHeader(doc document, itemType metav1.TypeMeta) (header, error) {
+	// A field of the wrong type stays empty. If it matters, decoding the object reports it.
+	var h header
+	_ = strictjson.UnmarshalCaseSensitivePreserveInts(doc.json, &h)
+	h.APIVersion, h.Kind = cmp.Or(h.APIVersion, itemType.APIVersion), cmp.Or(h.Kind, itemType.Kind)
+	// Even in a kind that Latch skips, a second type could hide a policy.
+	type typeKeys struct {
+		APIVersion ignored `json:"apiVersion"`
+		Kind       ignored `json:"kind"`
 	}
-	versions, ours := model.APIVersions[kind]
-	if !ours {
-		if versions, ours = workloadVersions[kind]; ours && !workloads {
-			return false, nil
-		}
+	if err := checkDuplicates[typeKeys](doc); err != nil {
+		return h, fmt.Errorf("%w: is a line of --- missing between two objects?", err)
 	}
-	if slices.Contains(versions, apiVersion) {
-		return true, nil
+	return h, nil
+}
+
+func (h header) group() string {
+	if group, _, ok := strings.Cut(h.APIVersion, "/"); ok {
+		return group
 	}
-	others, listed := otherKinds[group]
-	isPolicy := strings.EqualFold(kind, model.KindNetworkPolicy) || strings.EqualFold(kind, model.KindClusterPolicy)
+	return ""
+}
+
+func (h header) hasPolicySpec() bool {
+	return slices.ContainsFunc([]string{"podSelector", "policyTypes", "subject", "ingress", "egress"}, func(key string) bool {
+		_, ok := h.Spec[key]
+		return ok
+	})
+}
+
+func resemblesPolicy(kind string) bool {
+	return resembles(kind, model.KindNetworkPolicy) || resembles(kind, model.KindClusterPolicy)
+}
+
+// checkUntyped is for a document that lacks its kind or apiVersion. It tells an
+// object that Latch may need from other data, such as a Chart.yaml.
+func (h header) checkUntyped() error {
+	mayBeRead := h.Kind == "" || model.APIVersions[h.Kind] != nil || isWorkload(h.Kind)
+	isObject := mayBeRead && h.Metadata.Name != ""
+	isPolicy := resemblesPolicy(h.Kind) || h.hasPolicySpec() || strings.HasSuffix(h.group(), model.NetworkingGroup)
+	isList := h.Items != nil && (h.TypeMeta != metav1.TypeMeta{} || len(h.Items) > 0 && h.Items[0].Kind != "")
 	switch {
-	case slices.Contains(foreignPolicyGroups, group), slices.Contains(others, kind):
+	case !isObject && !isPolicy && !isList:
+		return nil
+	case h.Kind == "":
+		return errors.New("kind: Required value")
+	}
+	return errors.New("apiVersion: Required value")
+}
+
+// wanted reports whether objects of a kind, in h's apiVersion, are to be read.
+// A type that looks misspelt is an error, since skipping it could leave pods open.
+func (h header) wanted(kind string, workloads bool) (bool, error) {
+	versions := model.APIVersions[kind]
+	if workloads && isWorkload(kind) {
+		versions = workloadVersions[kind]
+	}
+	group := h.group()
+	builtIn := !strings.Contains(group, ".") || group == model.NetworkingGroup || group == model.ClusterPolicyGroup
+	known := slices.AppendSeq([]string{"List"}, maps.Keys(model.APIVersions))
+	if workloads {
+		known = slices.AppendSeq(known, maps.Keys(workloadVersions))
+	}
+	misspelt := slices.ContainsFunc(known, func(name string) bool { return resembles(kind, name) }) ||
+		group == model.NetworkingGroup && !slices.Contains(otherNetworkingKinds, kind)
+	switch {
+	case slices.Contains(versions, h.APIVersion):
+		return true, nil
+	case slices.Contains(foreignPolicyGroups, group):
 		return false, nil
-	case ours && (isPolicy || listed || !strings.Contains(group, ".")):
-		return false, fmt.Errorf("apiVersion: a %s needs %s, not %q", kind, strings.Join(versions, " or "), apiVersion)
+	case versions != nil && (builtIn || resemblesPolicy(kind)):
+		return false, fmt.Errorf("apiVersion: a %s needs %s, not %q", kind, strings.Join(versions, " or "), h.APIVersion)
 	case group == model.ClusterPolicyGroup:
 		return false, fmt.Errorf("kind: of %s, Latch enforces only %s, not %q", group, model.KindClusterPolicy, kind)
-	case listed || isPolicy:
-		return false, fmt.Errorf("kind: there is no kind %q in %q", kind, apiVersion)
+	case h.APIVersion == "v1" && kind == "Status":
+		return false, errors.New("this is an API server's error, as after a failed export")
+	case resemblesPolicy(kind), builtIn && (misspelt || h.hasPolicySpec()):
+		return false, fmt.Errorf("kind: there is no kind %q in %q", h.Kind, h.APIVersion)
 	}
 	return false, nil
+}
+
+// resembles reports whether two names are equal apart from letter case and one
+// letter that is added, dropped, changed or swapped with the next.
+func resembles(a, b string) bool {
+	a, b = strings.ToLower(a), strings.ToLower(b)
+	for a != "" && b != "" && a[0] == b[0] {
+		a, b = a[1:], b[1:]
+	}
+	for a != "" && b != "" && a[len(a)-1] == b[len(b)-1] {
+		a, b = a[:len(a)-1], b[:len(b)-1]
+	}
+	swapped := len(a) == 2 && len(b) == 2 && a[0] == b[1] && a[1] == b[0]
+	return swapped || len(a) <= 1 && len(b) <= 1
 }

@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/printable"
@@ -20,59 +23,38 @@ type LoadOptions struct {
 	// Workloads makes each Deployment or other workload count as one pod of its
 	// name, without addresses, unless the manifests hold its real pods.
 	Workloads bool
-	// Empty, if set, is told of each file without any text, as a failed export leaves.
-	Empty func(path string)
+	// Warn, if set, hears of each empty file, and of each path that is no manifest.
+	Warn func(message string)
 }
 
-const stdinName = "standard input"
-
-// Load reads files, folders and "-" once. Its error has a line for each bad file.
+// Load reads files, directories and "-" once. Its error has a line for each bad file.
 func Load(paths []string, opts LoadOptions) (model.Update, error) {
 	files, err := expand(paths)
 	if err != nil {
 		return model.Update{}, err
 	}
-	update := model.NewUpdate()
-	templates := map[model.ObjectID]*model.Pod{}
-	origins := map[model.ObjectID]string{}
-	var faults []error
+	l := loader{opts: opts, objects: objectSet{}, origins: map[model.ObjectID][]string{}}
+	var errs []error
 	for _, path := range files {
-		objects, err := loadFile(path, opts)
-		if path == "-" {
-			path = stdinName
-		}
-		var clash *model.ObjectID
-		for id, def := range objects {
-			if _, seen := origins[id]; seen {
-				if clash == nil || def.line < objects[*clash].line {
-					clash = &id
-				}
-				continue
-			}
-			origins[id] = path
-			if _, isWorkload := workloadVersions[id.Kind]; isWorkload {
-				templates[id] = def.Pod
-			} else {
-				update.Put(id, def.Object)
-			}
-		}
-		if clash != nil {
-			err = duplicateError(path, objects[*clash].line, *clash, origins[*clash])
-		}
-		faults = append(faults, err)
+		errs = append(errs, l.load(path, slices.Contains(paths, path)))
 	}
-	if err := errors.Join(faults...); err != nil {
+	if err := errors.Join(errs...); err != nil {
 		return model.Update{}, err
 	}
-	addTemplates(update, templates)
+	update := model.NewUpdate()
+	var templates []template
+	for id, object := range l.objects {
+		if isWorkload(id.Kind) {
+			templates = append(templates, template{id.Kind, object.Pod})
+		} else {
+			update.Put(id, object)
+		}
+	}
+	addTemplates(update, append(templates, l.generated...))
 	return update, nil
 }
 
-func duplicateError(path string, line int, id model.ObjectID, other string) error {
-	return fileError(path, errorAt(line, "%s: also defined in %s", id, other))
-}
-
-// expand replaces folders by their manifests, and names each file once.
+// expand replaces directories by their manifests, and names each file once.
 func expand(paths []string) ([]string, error) {
 	var found listing
 	for _, path := range paths {
@@ -96,27 +78,55 @@ func expand(paths []string) ([]string, error) {
 	return files, nil
 }
 
-func loadFile(path string, opts LoadOptions) (manifest, error) {
-	in := opts.Stdin
-	if path != "-" {
+// loader gathers the objects of several files.
+type loader struct {
+	opts      LoadOptions
+	objects   objectSet
+	generated []template
+	origins   map[model.ObjectID][]string
+}
+
+// load adds one file. named is false if it was only found in a directory.
+func (l *loader) load(path string, named bool) error {
+	var in io.Reader = os.Stdin
+	if path == "-" {
+		path = "standard input"
+		if l.opts.Stdin != nil {
+			in = l.opts.Stdin
+		}
+	} else {
 		file, err := os.Open(path)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		defer file.Close()
-		if info, err := file.Stat(); err == nil && info.Size() > maxFileSize {
-			return nil, fileError(path, errTooLarge)
-		}
 		in = file
-	} else if path = stdinName; in == nil {
-		in = os.Stdin
 	}
-	data, err := readLimited(in)
+	text, err := readText(in)
 	if err != nil {
-		return nil, fileError(path, err)
+		return fileError(path, err)
 	}
-	if opts.Empty != nil && blank(data) {
-		opts.Empty(printable.Text(path))
+	m, err := parseManifest(text, l.opts)
+	switch {
+	case errors.Is(err, errEmpty):
+		l.warn(path + " is empty, which latchd --manifests would refuse")
+	case err != nil:
+		return fileError(path, err)
+	case m.foreign && named:
+		l.warn(path + " holds no Kubernetes object")
 	}
-	return parseManifest(path, data, opts)
+	l.generated = append(l.generated, m.generated...)
+	for _, id := range slices.SortedFunc(maps.Keys(m.objects), compareIDs) {
+		if err := l.objects.add(id, m.objects[id], strings.Join(l.origins[id], " or ")); err != nil {
+			return fileError(path, fmt.Errorf("%s: %w", id, err))
+		}
+		l.origins[id] = append(l.origins[id], path)
+	}
+	return nil
+}
+
+func (l *loader) warn(message string) {
+	if l.opts.Warn != nil {
+		l.opts.Warn(printable.Text(message))
+	}
 }

@@ -2,8 +2,11 @@
 package manifest
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
+	"fmt"
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -12,24 +15,43 @@ import (
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// manifest holds the objects of one file.
-type manifest map[model.ObjectID]definition
+// maxListDepth bounds lists within lists, since each level is decoded again.
+const maxListDepth = 10
 
-type definition struct {
-	model.Object
-	line int
+// manifest is what one file holds.
+type manifest struct {
+	objects objectSet
+	// generated are the pods and workloads that have only a generateName. Several may share one.
+	generated []template
+	// foreign is set for a file that is neither Kubernetes objects nor comments, such as Helm's values.yaml.
+	foreign bool
 }
 
-// parseManifest reads a whole file, or returns its first fault.
-func parseManifest(path string, data []byte, opts LoadOptions) (manifest, error) {
-	p := parser{opts: opts, objects: manifest{}}
-	if err := eachDocument(data, func(v *value) error { return p.document(v, "", "") }); err != nil {
-		return nil, fileError(path, err)
+// parseManifest reads a whole file, or returns its first error.
+func parseManifest(text []byte, opts LoadOptions) (manifest, error) {
+	if len(bytes.TrimSpace(text)) == 0 {
+		return manifest{}, errEmpty
 	}
-	return p.objects, nil
+	docs, err := splitDocuments(text)
+	if err != nil {
+		return manifest{}, err
+	}
+	p := parser{opts: opts, manifest: manifest{objects: objectSet{}}}
+	for _, doc := range docs {
+		if err := p.read(doc, metav1.TypeMeta{}, 0); err != nil {
+			return manifest{}, err
+		}
+	}
+	if p.untyped != "" && len(p.objects) > 0 {
+		// This may be the rest of an object that a misplaced "---" cut in two.
+		return manifest{}, fmt.Errorf("%s: not a Kubernetes object: it needs apiVersion and kind", p.untyped)
+	}
+	onlyComments := p.untyped == "" && bytes.Contains(text, []byte("#"))
+	p.foreign = !p.typed && !onlyComments
+	return p.manifest, nil
 }
 
-// fileError leaves out the middle of a cause that quotes an enormous value.
+// fileError names the file. It leaves out the middle of a cause that quotes an enormous value.
 func fileError(path string, err error) error {
 	const kept = 500
 	cause := err.Error()
@@ -40,110 +62,125 @@ func fileError(path string, err error) error {
 }
 
 type parser struct {
-	opts    LoadOptions
-	objects manifest
-	kept    int
+	manifest
+	opts LoadOptions
+	// typed is set once a document has had a kind and an apiVersion.
+	typed bool
+	// untyped is the place of the first that had not.
+	untyped string
 }
 
-// document reads an object or a list. The items of a typed list may leave
-// their type out, and then have the one given.
-func (p *parser) document(v *value, apiVersion, kind string) error {
+// read takes in an object or a list. The items of a typed list may leave their
+// type out, and then have the one given.
+func (p *parser) read(doc document, itemType metav1.TypeMeta, depth int) error {
 	switch {
-	case v.isNull():
+	case depth > maxListDepth:
+		return fmt.Errorf("%s: lists are nested more than %d deep", doc.place, maxListDepth)
+	case string(doc.json) == "null", string(doc.json) == "{}":
 		return nil
-	case v.shape == sequence:
-		return p.items(v, apiVersion, kind)
-	case v.shape == scalar:
-		return errorAt(v.line, "expected a Kubernetes object, found %.40s", v.json)
+	case doc.json[0] == '[':
+		return p.readItems(doc, metav1.TypeMeta{}, depth)
+	case doc.json[0] != '{' && bytes.Contains(doc.json, []byte("apiVersion")):
+		return fmt.Errorf("%s: this is one string, not an object: each key needs a colon and a plain space after it", doc.place)
 	}
-	apiVersion, kind = cmp.Or(v.get("apiVersion").text(), apiVersion), cmp.Or(v.get("kind").text(), kind)
-	switch {
-	case apiVersion == "" && kind == "" && len(v.members) == 0:
+	h, err := readHeader(doc, itemType)
+	if err != nil {
+		return fmt.Errorf("%s: %w", doc.place, err)
+	}
+	if h.Kind == "" || h.APIVersion == "" {
+		if err := h.checkUntyped(); err != nil {
+			return p.objectError(doc, h, err)
+		}
+		p.untyped = cmp.Or(p.untyped, doc.place)
 		return nil
-	case kind == "":
-		return errorAt(v.line, "kind: Required value")
-	case apiVersion == "":
-		return errorAt(v.line, "%s: apiVersion: Required value", kind)
 	}
-	itemKind, isList := strings.CutSuffix(kind, "List")
-	if isList && itemKind == "" {
-		return p.list(v, "", "")
+	p.typed = true
+	itemKind, isList := strings.CutSuffix(h.Kind, "List")
+	if h.Kind == "List" {
+		return p.readList(doc, metav1.TypeMeta{}, depth)
 	}
-	id := p.identify(v, itemKind)
-	switch read, err := wanted(apiVersion, itemKind, p.opts.Workloads); {
+	switch wanted, err := h.wanted(itemKind, p.opts.Workloads); {
 	case err != nil:
-		return errorAt(v.line, "%s: %v", id, err)
-	case !read:
+		return p.objectError(doc, h, err)
+	case !wanted:
 		return nil
 	case isList:
-		return p.list(v, apiVersion, itemKind)
+		return p.readList(doc, metav1.TypeMeta{APIVersion: h.APIVersion, Kind: itemKind}, depth)
 	}
-	m, err := convert(v, id)
-	if fault, ok := errors.AsType[*lineError](err); ok {
-		return errorAt(fault.line, "%s: %s", id, fault.text)
+	if err := p.readObject(doc, h); err != nil {
+		return p.objectError(doc, h, err)
 	}
-	if err != nil || m == (model.Object{}) {
-		return err
-	}
-	if first, seen := p.objects[id]; seen {
-		return errorAt(v.line, "%s: already defined at line %d", id, first.line)
-	}
-	if p.kept += keptValues(v, m); p.kept > maxKept {
-		return errorAt(v.line, "more than %d million values to keep: split it into several files", maxKept/1_000_000)
-	}
-	p.objects[id] = definition{Object: m, line: v.line}
 	return nil
 }
 
-// keptValues counts what m holds on to: its values, five for itself, and one for 64 bytes of free text.
-func keptValues(v *value, m model.Object) int {
-	switch pod := m.Pod; {
-	case pod != nil:
-		text := len(pod.UID) + len(pod.MirrorUID) + len(pod.Node) + len(pod.Workload)
-		return 5 + len(pod.Labels) + len(pod.Ports) + len(pod.Claims) + text/64
-	case m.Node != nil:
-		return 5 + len(m.Node.Labels) + len(m.Node.Addrs) + len(m.Node.PodCIDRs)
-	case m.Namespace != nil:
-		return 5 + len(m.Namespace.Labels)
+func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) error {
+	type list struct {
+		APIVersion ignored         `json:"apiVersion"`
+		Kind       ignored         `json:"kind"`
+		Metadata   ignored         `json:"metadata"`
+		Items      json.RawMessage `json:"items"`
 	}
-	spec := cmp.Or(v.get("spec"), &value{})
-	return 5 + spec.size() + (len(m.Policy.UID)+len(spec.appendJSON(nil)))/64
+	values, err := decodeStrict[list](doc)
+	if err != nil {
+		return fmt.Errorf("%s: %sList: %w", doc.place, itemType.Kind, err)
+	}
+	if values.Items == nil {
+		return nil
+	}
+	var keys list
+	_ = json.Unmarshal(doc.keys, &keys) // What a merge key brings in has no keys of its own.
+	return p.readItems(document{doc.place + ", items", values.Items, keys.Items}, itemType, depth)
 }
 
-func (p *parser) list(v *value, apiVersion, kind string) error {
-	for _, m := range v.members {
-		switch m.key {
-		case "apiVersion", "kind", "metadata":
-		case "items":
-			if m.shape != sequence && !m.isNull() {
-				return errorAt(m.line, "%sList: items: must be a list", kind)
-			}
-			if err := p.items(m, apiVersion, kind); err != nil {
-				return err
-			}
-		default:
-			return errorAt(m.line, "%sList: unknown field %q", kind, m.key)
+func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) error {
+	var values, keys []json.RawMessage
+	if err := json.Unmarshal(list.json, &values); err != nil {
+		return fmt.Errorf("%s: must be a list", list.place)
+	}
+	_ = json.Unmarshal(list.keys, &keys)
+	for i, value := range values {
+		item := document{place: fmt.Sprintf("%s[%d]", list.place, i), json: value}
+		if i < len(keys) {
+			item.keys = keys[i]
 		}
-	}
-	return nil
-}
-
-func (p *parser) items(list *value, apiVersion, kind string) error {
-	for _, item := range list.members {
-		if err := p.document(item, apiVersion, kind); err != nil {
+		if err := p.read(item, itemType, depth+1); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *parser) identify(v *value, kind string) model.ObjectID {
-	id := model.ObjectID{Kind: kind, Key: model.Key{Name: v.get("metadata", "name").text()}}
-	if _, isWorkload := workloadVersions[kind]; isWorkload && id.Name == "" {
-		id.Name = strings.TrimSuffix(v.get("metadata", "generateName").text(), "-")
+func (p *parser) readObject(doc document, h header) error {
+	id := p.identify(h)
+	object, err := convert(doc, id)
+	switch {
+	case err != nil || object == (model.Object{}):
+		return err
+	case h.Metadata.Name == "":
+		p.generated = append(p.generated, template{id.Kind, object.Pod})
+		return nil
 	}
-	if kind != model.KindNamespace && kind != model.KindNode && kind != model.KindClusterPolicy {
-		id.Namespace = cmp.Or(v.get("metadata", "namespace").text(), p.opts.Namespace, metav1.NamespaceDefault)
+	return p.objects.add(id, object, "this file")
+}
+
+// identify names an object. A pod or workload that has no name goes by its generateName.
+func (p *parser) identify(h header) model.ObjectID {
+	id := model.ObjectID{Kind: h.Kind, Key: model.Key{Name: h.Metadata.Name}}
+	if id.Name == "" && (h.Kind == model.KindPod || isWorkload(h.Kind)) {
+		id.Name = strings.TrimRight(h.Metadata.GenerateName, "-.")
+	}
+	if h.Kind != model.KindNamespace && h.Kind != model.KindNode && h.Kind != model.KindClusterPolicy {
+		id.Namespace = cmp.Or(h.Metadata.Namespace, p.opts.Namespace, metav1.NamespaceDefault)
 	}
 	return id
+}
+
+// objectError names the object or, if it has no name, its place in the file.
+func (p *parser) objectError(doc document, h header, err error) error {
+	id := p.identify(h)
+	id.Kind = cmp.Or(id.Kind, "object")
+	if id.Name == "" {
+		return fmt.Errorf("%s: %s: %w", doc.place, id.Kind, err)
+	}
+	return fmt.Errorf("%s: %w", id, err)
 }

@@ -11,11 +11,11 @@ import (
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// listing is what a folder and those below it hold.
+// listing is what a directory and those below it hold.
 type listing struct {
-	folders []string
-	files   []listedFile
-	// visited keeps a link to a folder from counting twice, or for ever.
+	dirs  []string
+	files []listedFile
+	// visited keeps a link to a directory from counting twice, or for ever.
 	visited []fs.FileInfo
 }
 
@@ -39,7 +39,7 @@ func (l *listing) walk(dir string) error {
 	if err != nil {
 		return err
 	}
-	l.visited, l.folders = append(l.visited, info), append(l.folders, dir)
+	l.visited, l.dirs = append(l.visited, info), append(l.dirs, dir)
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), ".") {
 			continue

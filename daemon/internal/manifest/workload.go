@@ -2,11 +2,9 @@ package manifest
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strings"
 
-	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,64 +15,58 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// convertWorkload returns a pod that stands for all of a workload's pods.
-func convertWorkload(v *value, id model.ObjectID) (model.Object, error) {
-	path := field.NewPath("spec", "template")
-	switch id.Kind {
-	case "Deployment":
-		return decodeTemplate(v, id, path, func(in *appsv1.Deployment) *corev1.PodTemplateSpec { return &in.Spec.Template })
-	case "StatefulSet":
-		return decodeTemplate(v, id, path, func(in *appsv1.StatefulSet) *corev1.PodTemplateSpec { return &in.Spec.Template })
-	case "DaemonSet":
-		return decodeTemplate(v, id, path, func(in *appsv1.DaemonSet) *corev1.PodTemplateSpec { return &in.Spec.Template })
-	case "ReplicaSet":
-		return decodeTemplate(v, id, path, func(in *appsv1.ReplicaSet) *corev1.PodTemplateSpec { return &in.Spec.Template })
-	case "ReplicationController":
-		return decodeTemplate(v, id, path, func(in *corev1.ReplicationController) *corev1.PodTemplateSpec {
-			return cmp.Or(in.Spec.Template, &corev1.PodTemplateSpec{})
-		})
-	case "Job":
-		return decodeTemplate(v, id, path, func(in *batchv1.Job) *corev1.PodTemplateSpec {
-			if in.Name != "" && (in.Spec.ManualSelector == nil || !*in.Spec.ManualSelector) {
-				added := labels.Set{batchv1.JobNameLabel: in.Name, "job-name": in.Name}
-				in.Spec.Template.Labels = labels.Merge(added, in.Spec.Template.Labels)
-			}
-			return &in.Spec.Template
-		})
+// workload is a Deployment, a Job or any other kind that has a pod template.
+type workload struct {
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              struct {
+		Template       corev1.PodTemplateSpec
+		ManualSelector bool
+		JobTemplate    batchv1.JobTemplateSpec
 	}
-	path = field.NewPath("spec", "jobTemplate", "spec", "template")
-	return decodeTemplate(v, id, path, func(in *batchv1.CronJob) *corev1.PodTemplateSpec { return &in.Spec.JobTemplate.Spec.Template })
 }
 
-func decodeTemplate[T any, P apiObject[T]](v *value, id model.ObjectID, path *field.Path, find func(P) *corev1.PodTemplateSpec) (model.Object, error) {
-	return decodeAs(v, id, func(in P) (model.Object, field.ErrorList) {
-		// A Deployment speaks for its ReplicaSets, and a CronJob for its Jobs.
-		if owner := metav1.GetControllerOfNoCopy(in); owner != nil && workloadVersions[owner.Kind] != nil {
-			return model.Object{}, nil
-		}
-		template := find(in)
-		pod := model.FromPod(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: template.Labels}, Spec: template.Spec})
-		pod.Key, pod.Workload = id.Key, id.Kind+"/"+id.Name
-		faults := metavalidation.ValidateLabels(template.Labels, path.Child("metadata", "labels"))
-		return model.Object{Pod: pod}, append(faults, model.ValidatePodSpec(&template.Spec, path.Child("spec"))...)
-	})
+// fromWorkload returns a pod that stands for all of a workload's pods.
+func fromWorkload(in *workload, id model.ObjectID) (model.Object, field.ErrorList) {
+	// A Deployment stands for its ReplicaSets, and a CronJob for its Jobs.
+	if owner := metav1.GetControllerOfNoCopy(in); owner != nil && isWorkload(owner.Kind) {
+		return model.Object{}, nil
+	}
+	spec, path := in.Spec.Template, field.NewPath("spec", "template")
+	switch {
+	case id.Kind == "CronJob":
+		spec, path = in.Spec.JobTemplate.Spec.Template, field.NewPath("spec", "jobTemplate", "spec", "template")
+	case id.Kind == "Job" && in.Name != "" && !in.Spec.ManualSelector:
+		spec.Labels = labels.Merge(labels.Set{batchv1.JobNameLabel: in.Name, "job-name": in.Name}, spec.Labels)
+	}
+	pod := model.FromPod(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: spec.Labels}, Spec: spec.Spec})
+	pod.Key, pod.Workload = id.Key, id.Kind+"/"+id.Name
+	errs := metavalidation.ValidateLabels(spec.Labels, path.Child("metadata", "labels"))
+	return model.Object{Pod: pod}, append(errs, model.ValidatePodSpec(&spec.Spec, path.Child("spec"))...)
 }
 
-// addTemplates adds a pod for each workload that has none in u. It has the
-// workload's name or, if that is taken, a name such as "web.cronjob".
-func addTemplates(u model.Update, templates map[model.ObjectID]*model.Pod) {
+// template is a pod whose real name the files do not give, and the kind that it comes from.
+type template struct {
+	kind string
+	pod  *model.Pod
+}
+
+// addTemplates adds each template whose workload has no pod in u. The pod has
+// the workload's name or, if that is taken, a name such as "web.cronjob".
+func addTemplates(u model.Update, templates []template) {
 	running := map[model.Key]bool{}
 	for _, pod := range u.Pods {
-		running[model.Key{Namespace: pod.Namespace, Name: pod.Workload}] = true
+		running[model.Key{Namespace: pod.Namespace, Name: pod.Workload}] = pod.Workload != ""
 	}
-	byKind := func(a, b model.ObjectID) int { return cmp.Compare(a.String(), b.String()) }
-	for _, id := range slices.SortedFunc(maps.Keys(templates), byKind) {
-		pod := *templates[id]
+	slices.SortStableFunc(templates, func(a, b template) int {
+		return cmp.Or(cmp.Compare(a.kind, b.kind), cmp.Compare(a.pod.Name, b.pod.Name))
+	})
+	for _, t := range templates {
+		pod := *t.pod
 		if running[model.Key{Namespace: pod.Namespace, Name: pod.Workload}] {
 			continue
 		}
 		for u.Pods[pod.Key] != nil {
-			pod.Name += "." + strings.ToLower(id.Kind)
+			pod.Name += "." + strings.ToLower(t.kind)
 		}
 		u.Pods[pod.Key] = &pod
 	}

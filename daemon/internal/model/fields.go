@@ -55,8 +55,8 @@ func portProtocol(p corev1.Protocol) (Protocol, bool) {
 // with them. A result is good only if reading it added no fault.
 type faults struct {
 	list field.ErrorList
-	// stored marks an object that an API server has taken, perhaps an older and
-	// laxer one. In any other, a value that can match nothing is a mistake.
+	// stored marks an object that an API server has accepted, perhaps an older one
+	// that validates less. In any other, a value that can match nothing is a mistake.
 	stored bool
 }
 
@@ -107,7 +107,7 @@ var operators = map[metav1.LabelSelectorOperator]selection.Operator{
 
 // selector reads a label selector; nil selects everything. Old API servers
 // stored expressions with values that no label can have. Those equal no label,
-// and the rest of the selector counts, where LabelSelectorAsSelector gives up.
+// and the rest of the selector applies. LabelSelectorAsSelector would fail on them.
 func (f *faults) selector(in *metav1.LabelSelector, path *field.Path) labels.Selector {
 	if in == nil || len(in.MatchLabels)+len(in.MatchExpressions) == 0 {
 		return labels.Everything()
@@ -119,7 +119,7 @@ func (f *faults) selector(in *metav1.LabelSelector, path *field.Path) labels.Sel
 	}
 	var all []labels.Requirement
 	require := func(key string, op selection.Operator, values []string) {
-		// The requirement is whole even beside an error, which can only be about a value.
+		// An error that comes with a requirement is only about a value, and the requirement works.
 		r, err := labels.NewRequirement(key, op, values)
 		if r == nil {
 			f.add(field.InternalError(path, err))
