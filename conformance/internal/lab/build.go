@@ -31,7 +31,7 @@ var ReferencePlugins = []string{
 	"github.com/containernetworking/plugins/plugins/meta/bandwidth",
 }
 
-// builds holds a func() error for each package that was asked for.
+// builds holds a func() error for each package or commit that was asked for.
 var builds sync.Map
 
 // BinDir is where Build leaves programs, and where nodes look for CNI plugins.
@@ -61,21 +61,54 @@ func built(pkgs ...string) (string, error) {
 	}
 	once, _ := builds.LoadOrStore(fmt.Sprint(pkgs), sync.OnceValue(func() (err error) {
 		// The caller's thread may be in a namespace that cannot fetch modules.
-		wait(func() { err = build(pkgs) })
+		wait(func() { err = buildCheckout(pkgs) })
 		return err
 	}))
 	return file, once.(func() error)()
 }
 
-// build links into a directory that lasts, where Go leaves an unchanged program
-// alone, and takes a copy that no other process's build can replace.
-func build(pkgs []string) error {
+func buildCheckout(pkgs []string) error {
 	root, err := ModuleRoot()
 	if err != nil {
 		return err
 	}
-	cache := filepath.Join(root, ".cache", "lab")
-	if err := errors.Join(os.MkdirAll(cache, 0o755), os.MkdirAll(BinDir(), 0o755)); err != nil {
+	return build(root, filepath.Join(root, ".cache", "lab"), BinDir(), pkgs)
+}
+
+// BuildCommit builds latch, latchd and latchctl as they were at a commit of the
+// checkout's history, once in a process, and returns the directory that holds them.
+func BuildCommit(t T, commit string) string {
+	t.Helper()
+	dir := filepath.Join(scratchDir, commit, "bin")
+	once, _ := builds.LoadOrStore(commit, sync.OnceValue(func() error { return buildCommit(commit, dir) }))
+	must.NoError(t, once.(func() error)())
+	return dir
+}
+
+func buildCommit(commit, dir string) error {
+	root, err := ModuleRoot()
+	if err != nil {
+		return err
+	}
+	// Go's build cache is keyed by the source's path, and this one is the same in every run.
+	source := filepath.Join(scratchDir, commit, "src")
+	if err := os.MkdirAll(source, 0o755); err != nil {
+		return err
+	}
+	archive := source + ".tar"
+	if out, err := exec.Command("git", "-C", root, "archive", "--output", archive, commit).CombinedOutput(); err != nil {
+		return fmt.Errorf("read commit %s from the history of %s (a shallow clone needs `git fetch --unshallow`): %w\n%s", commit, root, err, out)
+	}
+	if out, err := exec.Command("tar", "--extract", "--file", archive, "--directory", source).CombinedOutput(); err != nil {
+		return fmt.Errorf("unpack commit %s: %w\n%s", commit, err, out)
+	}
+	return build(source, filepath.Join(root, ".cache", "lab", commit), dir, []string{Latch, Latchd, Latchctl})
+}
+
+// build links into a directory that lasts, where Go leaves an unchanged program
+// alone, and takes a copy that no other process's build can replace.
+func build(source, cache, dir string, pkgs []string) error {
+	if err := errors.Join(os.MkdirAll(cache, 0o755), os.MkdirAll(dir, 0o755)); err != nil {
 		return err
 	}
 	lock, err := os.Create(filepath.Join(cache, path.Base(pkgs[0])+".lock"))
@@ -88,7 +121,7 @@ func build(pkgs []string) error {
 	}
 
 	cmd := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-buildvcs=false", "-ldflags=-s -w", "-o", cache + "/"}, pkgs...)...)
-	cmd.Dir = root
+	cmd.Dir = source
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("build %v: %w\n%s", pkgs, err, out)
@@ -98,7 +131,7 @@ func build(pkgs []string) error {
 		if err != nil {
 			return err
 		}
-		if err := writeProgram(filepath.Join(BinDir(), path.Base(pkg)), program); err != nil {
+		if err := writeProgram(filepath.Join(dir, path.Base(pkg)), program); err != nil {
 			return err
 		}
 	}

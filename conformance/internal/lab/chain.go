@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/containernetworking/cni/libcni"
@@ -66,6 +67,6 @@ func (n *Node) CNI(f func(*libcni.CNIConfig, *libcni.NetworkConfigList) error) e
 	if err != nil {
 		return err
 	}
-	cni := libcni.NewCNIConfigWithCacheDir([]string{BinDir()}, filepath.Join(n.Dir, "cni-cache"), nil)
+	cni := libcni.NewCNIConfigWithCacheDir(append(slices.Clone(n.PluginDirs), BinDir()), filepath.Join(n.Dir, "cni-cache"), nil)
 	return n.Do(func() error { return f(cni, list) })
 }

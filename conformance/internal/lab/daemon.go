@@ -101,7 +101,7 @@ func (n *Node) Ctl(args ...string) Output {
 	if err != nil {
 		return Output{Stderr: err.Error(), Code: -1}
 	}
-	return n.Exec(latchctl, append([]string{"--run-dir", n.RunDir}, args...)...)
+	return n.Exec(cmp.Or(n.Latchctl, latchctl), append([]string{"--run-dir", n.RunDir}, args...)...)
 }
 
 // Status is what "latchctl status -o json" prints.

@@ -46,6 +46,10 @@ type Node struct {
 	CNIVersion string
 	// Latchd is the program that Start runs, if not $LATCH_LATCHD or the checkout's.
 	Latchd string
+	// Latchctl is the program that Ctl runs, if not the checkout's.
+	Latchctl string
+	// PluginDirs are searched for CNI plugins before BinDir.
+	PluginDirs []string
 	// Kubeconfig, if set, is latchd's source in place of ManifestDir.
 	Kubeconfig string
 	// Daemon is the latest latchd, or nil.

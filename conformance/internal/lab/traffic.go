@@ -58,7 +58,13 @@ func (tr *Traffic) KeepBusy(held ...*Conn) { Repeat(tr, held, Pause(), (*Conn).A
 // Allow opens new connections all the time, and wants each answered.
 func (tr *Traffic) Allow(t T, from, to Peer, ports ...Port) {
 	t.Helper()
-	probes, err := Allow(from, to, ports...).prepare()
+	tr.AllowVia(t, Allow(from, to, ports...))
+}
+
+// AllowVia is Allow for an expectation, which may dial other addresses than the server's.
+func (tr *Traffic) AllowVia(t T, allowed Expectation) {
+	t.Helper()
+	probes, err := allowed.prepare()
 	must.NoError(t, err)
 	// Slowly, since each of these leaves a flow behind.
 	Repeat(tr, probes, 10*Pause(), func(p Probe) error {
@@ -75,8 +81,15 @@ const forbiddenSource = 11999
 // Forbid sends datagrams to a UDP port all the time, and wants none to arrive.
 func (tr *Traffic) Forbid(t T, from, to Peer, port Port) {
 	t.Helper()
-	server := Serve(t, to, port)
-	probes, err := Deny(from, to, port).prepare()
+	tr.ForbidVia(t, Deny(from, to, port))
+}
+
+// ForbidVia is Forbid for an expectation of one UDP port. Nothing may masquerade the sender.
+func (tr *Traffic) ForbidVia(t T, denied Expectation) {
+	t.Helper()
+	from, to := denied.From, denied.To
+	server := Serve(t, to, denied.Ports[0])
+	probes, err := denied.prepare()
 	must.NoError(t, err)
 	seen := len(server.Sources())
 	Repeat(tr, probes, Pause(), func(p Probe) error {
@@ -86,8 +99,8 @@ func (tr *Traffic) Forbid(t T, from, to Peer, port Port) {
 		}
 		sources := server.Sources()
 		for _, source := range sources[seen:] {
-			if slices.Contains(from.host().Addrs, source.Addr()) {
-				return fmt.Errorf("a forbidden datagram from %s reached %s", from.host().Name, to.host().Name)
+			if slices.Contains(from.Addrs, source.Addr()) {
+				return fmt.Errorf("a forbidden datagram from %s reached %s", from.Name, to.Name)
 			}
 		}
 		seen = len(sources)
