@@ -57,7 +57,7 @@ race-build:
 
 # Needs gcc. Tests kill daemons, so one that a race has ended could go unnoticed; its report cannot.
 test-race: race-build
-	CGO_ENABLED=1 go test -race -count=1 -timeout 20m -skip 'KernelAgree|SeatsChange|FuzzPacket' $(RACE_UNITS)
+	CGO_ENABLED=1 go test -race -count=1 -timeout 20m -skip 'KernelAgree|DirectTableChanges|FuzzPacket' $(RACE_UNITS)
 	rm -f '$(RACE)'/report.*
 	export LATCH_LATCHD='$(RACE)/latchd' GORACE='halt_on_error=1 atexit_sleep_ms=0 log_path=$(RACE)/report'; \
 		go test -count=1 -timeout 20m $(RACE_SUITES) && go test -count=1 $(RACE_NAMES); \

@@ -13,16 +13,49 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/compile"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 	"github.com/latch-policy/latch/daemon/internal/policy"
+	"github.com/latch-policy/latch/internal/must"
 )
 
 // TestEvaluatorTablesAndKernelAgree changes random clusters step by step. After
 // each step the evaluator, the compiled tables, the kernel's lookup and the
-// programs on real frames must give the same verdicts by the same rules, and
+// programs on a bridge's frames must give the same verdicts by the same rules, and
 // the tables in the kernel must be those of a fresh compile.
 func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
-	d := mustOpen(t, testConfig(t))
-	veths := mustVeths(t, sandboxCount)
-	seen := map[string]int{}
+	a := &agreement{d: mustOpen(t, testConfig(t)), veths: mustVeths(t, sandboxCount), bridge: bridgeMAC, seen: map[string]int{}}
+	a.eachStep(t, func(s step) {
+		anew := a.newCompiler()
+		s.compile(anew, s.fresh())
+		wantTables(s.t, a.d, a.withVeths(anew, s.world))
+		wantTables(s.t, a.d, s.tables)
+
+		probes := several(s.world, 4, 4, s.probe)
+		for _, subject := range s.subjects() {
+			subject.check(probes)
+		}
+	})
+	a.wantKinds(t, "Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "passed", "audit differs", "by name")
+}
+
+// agreement is a datapath with a veth for each sandbox.
+type agreement struct {
+	d     *Datapath
+	veths []int
+	// bridge makes each veth a bridge's port, whose frames from_pod evaluates itself. Zero makes them routed.
+	bridge [6]byte
+	// seen counts the verdicts of each kind.
+	seen map[string]int
+}
+
+// step is a random cluster whose tables are in the kernel.
+type step struct {
+	*agreement
+	*world
+	compiler *compile.Compiler
+	tables   tables.Tables
+}
+
+// eachStep changes random clusters, and calls check whenever it has applied a change.
+func (a *agreement) eachStep(t *testing.T, check func(step)) {
 	rapid.Check(t, func(t *rapid.T) {
 		w := newWorld(t)
 		for n := range sandboxCount {
@@ -31,46 +64,33 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 		for range 20 {
 			w.change()
 		}
-		compiler, written := compile.New(d.Salt(), d.RowBudget(), d.AddressRoom()), tables.New()
-		if err := d.Replace(written); err != nil {
-			t.Fatal(err)
-		}
+		compiler, written := a.newCompiler(), tables.New()
+		must.NoError(t, a.d.Replace(written))
 		for range 8 {
-			change := compiler.Update(w.state)
-			want := withVeths(compiler.Tables(), d, compiler, w, veths)
+			change := w.compile(compiler, w.state)
+			want := a.withVeths(compiler, w)
 			change.Endpoints, change.Locals = tables.DiffMap(written.Endpoints, want.Endpoints), tables.DiffMap(written.Locals, want.Locals)
-			if err := d.Apply(change); err != nil {
-				t.Fatal(err)
-			}
+			must.NoError(t, a.d.Apply(change))
 			written = want
-
-			anew := compile.New(d.Salt(), d.RowBudget(), d.AddressRoom())
-			anew.Update(w.fresh())
-			wantTables(t, d, withVeths(anew.Tables(), d, anew, w, veths))
-			wantTables(t, d, want)
-
-			probes := several(w, 4, 4, func() probe {
-				protocol := pick(w, model.TCP, model.UDP, model.SCTP, model.TCP, gre)
-				if protocol == gre {
-					return probe{protocol, 0}
-				}
-				return probe{protocol, pick(w, portNumbers...) + pick[uint16](w, 0, 0, 1, 65535)}
-			})
-			for n, ifindex := range veths {
-				if sandbox := w.sandboxes[sandboxID(n)]; sandbox != nil {
-					subject{t, d, compiler, w.state, want, sandbox, ifindex, seen}.check(probes)
-				}
-			}
+			check(step{a, w, compiler, want})
 			several(w, 1, 4, func() bool { w.change(); return true })
 		}
 	})
-	// A generator that went astray would make all of the above say nothing.
-	for _, kind := range []string{"Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "passed", "audit differs", "by name"} {
-		if seen[kind] == 0 && meetsEveryKind {
+}
+
+func (a *agreement) newCompiler() *compile.Compiler {
+	return compile.New(a.d.Salt(), a.d.RowBudget(), a.d.AddressRoom())
+}
+
+// wantKinds fails if the generator never led to some kind of verdict, which the test would then not cover.
+func (a *agreement) wantKinds(t *testing.T, kinds ...string) {
+	t.Helper()
+	for _, kind := range kinds {
+		if a.seen[kind] == 0 && meetsEveryKind {
 			t.Errorf("no verdict was of the kind %q", kind)
 		}
 	}
-	t.Log(seen)
+	t.Log(a.seen)
 }
 
 const gre model.Protocol = 47
@@ -80,15 +100,24 @@ type probe struct {
 	port     uint16
 }
 
-// withVeths makes each sandbox a bridge's port, whose frames from_pod judges itself.
-func withVeths(t tables.Tables, d *Datapath, c *compile.Compiler, w *world, veths []int) tables.Tables {
-	for n, ifindex := range veths {
+func (w *world) probe() probe {
+	protocol := pick(w, model.TCP, model.UDP, model.SCTP, model.TCP, gre)
+	if protocol == gre {
+		return probe{protocol, 0}
+	}
+	return probe{protocol, pick(w, portNumbers...) + pick[uint16](w, 0, 0, 1, 65535)}
+}
+
+// withVeths returns the compiler's tables, with an endpoint for each sandbox.
+func (a *agreement) withVeths(c *compile.Compiler, w *world) tables.Tables {
+	t := c.Tables()
+	for n, ifindex := range a.veths {
 		sandbox := w.sandboxes[sandboxID(n)]
 		if sandbox == nil {
 			continue
 		}
-		owner := compile.Salt(d.Salt()).Owner(sandbox.Pod.ID())
-		t.Endpoints[ifindex] = tables.Endpoint{RuleSets: c.RuleSets(sandbox.Pod.ID()), Owner: owner, Pod: ifindex, Bridge: bridgeMAC}
+		owner := compile.Salt(a.d.Salt()).Owner(sandbox.Pod.ID())
+		t.Endpoints[ifindex] = tables.Endpoint{RuleSets: c.RuleSets(sandbox.Pod.ID()), Owner: owner, Pod: ifindex, Bridge: a.bridge}
 		for _, addr := range sandbox.Addrs {
 			if w.state.Owner(addr).Pod.Same(sandbox.Pod) {
 				t.Locals[addr] = tables.Local{Owner: owner, Ifindex: ifindex}
@@ -100,19 +129,29 @@ func withVeths(t tables.Tables, d *Datapath, c *compile.Compiler, w *world, veth
 
 // subject checks the verdicts for one sandbox.
 type subject struct {
-	t        *rapid.T
-	d        *Datapath
-	compiler *compile.Compiler
-	state    *model.State
-	tables   tables.Tables
-	sandbox  *model.Sandbox
-	ifindex  int
-	seen     map[string]int
+	step
+	sandbox *model.Sandbox
+	ifindex int
 }
+
+func (s step) subjects() (all []subject) {
+	for n, ifindex := range s.veths {
+		if sandbox := s.sandboxes[sandboxID(n)]; sandbox != nil {
+			all = append(all, subject{s, sandbox, ifindex})
+		}
+	}
+	return all
+}
+
+// addrFor returns the sandbox's address of the peer's family.
+func (s subject) addrFor(peer netip.Addr) netip.Addr { return s.sandbox.Addrs[bit[uint8](peer.Is6())] }
+
+// owns is false if another pod has taken the sandbox's address. It may then send nothing from it.
+func (s subject) owns(addr netip.Addr) bool { return s.state.Owner(addr).Pod.Same(s.sandbox.Pod) }
 
 func (s subject) check(probes []probe) {
 	for _, addr := range allAddrs {
-		own := s.sandbox.Addrs[bit[uint8](addr.Is6())]
+		own := s.addrFor(addr)
 		for _, p := range probes {
 			for _, direction := range []model.Direction{model.Ingress, model.Egress} {
 				s.checkOne(own, addr, p, direction)
@@ -127,9 +166,7 @@ func (s subject) checkOne(own, addr netip.Addr, p probe, direction model.Directi
 	q := Query{Egress: direction == model.Egress, Peer: addr, Port: p.port, Protocol: uint8(p.protocol)}
 	if q.Egress {
 		query.From, query.To = self, peer
-		if names := s.state.Resolved(model.Resolution{Pod: self.Pod.ID(), Addr: addr}); names != nil {
-			query.Domains = names.Fresh
-		}
+		query.Domains = s.freshNames(self.Pod, addr)
 	}
 	if peer.Pod.Same(self.Pod) {
 		q.Relation = Self
@@ -149,9 +186,7 @@ func (s subject) checkOne(own, addr netip.Addr, p probe, direction model.Directi
 	if !q.Egress && !inboundFrames {
 		return
 	}
-	// Another pod may have taken the sandbox's address, and then it may send nothing.
-	sends := s.state.Owner(own).Pod.Same(self.Pod)
-	if passed := s.send(own, q); passed != (want.Allowed && (sends || !q.Egress)) {
+	if passed := s.send(own, q); passed != (want.Allowed && (s.owns(own) || !q.Egress)) {
 		s.t.Fatalf("%+v: the evaluator says %+v, and the frame passed: %v", q, want, passed)
 	}
 }

@@ -12,6 +12,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/compile"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
 // Random clusters are drawn from few names, so that things collide and overlap.
@@ -120,7 +122,6 @@ func (w *world) change() {
 			r := model.Resolution{Pod: sandbox.Pod.ID(), Addr: pick(w, allAddrs[len(allAddrs)-5:]...)}
 			name := func() string { return pick(w, hostnames...) }
 			w.resolved[r] = orGone(w, &model.Names{Fresh: several(w, 1, 3, name), Expired: several(w, 0, 1, name)})
-			w.state.SetResolved(r, w.resolved[r])
 		}
 	}
 	w.apply(u)
@@ -167,10 +168,25 @@ func (w *world) fresh() *model.State {
 	for id, sandbox := range w.sandboxes {
 		s.SetSandbox(id, sandbox)
 	}
-	for r, names := range w.resolved {
-		s.SetResolved(r, names)
-	}
 	return s
+}
+
+// compile returns the change that brings c's tables up to a state and to the names that the pods have learned.
+func (w *world) compile(c *compile.Compiler, s *model.State) tables.Tables {
+	for r, names := range w.resolved {
+		if s.Resolved(r) != names {
+			s.SetResolved(r, names)
+		}
+	}
+	return c.Update(s)
+}
+
+// freshNames returns the names that allow a pod new connections to an address.
+func (w *world) freshNames(pod *model.Pod, addr netip.Addr) []string {
+	if names := w.resolved[model.Resolution{Pod: pod.ID(), Addr: addr}]; names != nil {
+		return names.Fresh
+	}
+	return nil
 }
 
 func (w *world) labels() labels.Set {
@@ -239,7 +255,8 @@ func (w *world) port(clusterWide bool) model.Port {
 	case "all":
 		port.Last = 65535
 	case "named":
-		if port.Name = pick(w, portNames...); clusterWide {
+		port.Name = pick(w, portNames...)
+		if clusterWide {
 			port.Protocol = 0
 		}
 	}
@@ -247,11 +264,12 @@ func (w *world) port(clusterWide bool) model.Port {
 }
 
 func (w *world) rule(clusterWide bool, peer func() model.Peer) model.Rule {
-	r := model.Rule{Action: model.Accept}
-	if r.AnyPeer = w.oneIn(5); !r.AnyPeer {
+	r := model.Rule{Action: model.Accept, AnyPeer: w.oneIn(5)}
+	if !r.AnyPeer {
 		r.Peers = several(w, 1, 3, peer)
 	}
-	if r.AnyPort = w.oneIn(3); !r.AnyPort {
+	r.AnyPort = w.oneIn(3)
+	if !r.AnyPort {
 		r.Ports = several(w, 1, 3, func() model.Port { return w.port(clusterWide) })
 	}
 	return r
