@@ -54,6 +54,17 @@ latchd:
   timeouts: {}
   extraArgs: []
 
+# Flow records as JSON lines, for a log collector.
+flowLog:
+  # Empty turns it off, and "-" writes to latchd's container log. Otherwise it is a file on
+  # each node, such as /var/log/latch/flows.jsonl, whose directory is created and mounted.
+  # A file under one of extraVolumeMounts goes to that volume instead.
+  path: ""
+  # Any of allow, deny, cut and audit. Empty means all.
+  verdicts: []
+  # The size at which the file is renamed to PATH.1, so allow for twice this. 0 means never.
+  maxBytes: 104857600
+
 dns:
   # Addresses or CIDRs of the resolvers whose answers count for domain-name rules.
   # Empty means the kube-dns pods.
@@ -122,3 +133,6 @@ tolerations:
   - operator: Exists
 podAnnotations: {}
 podLabels: {}
+# More volumes for the pod, and mounts for its latchd container.
+extraVolumes: []
+extraVolumeMounts: []

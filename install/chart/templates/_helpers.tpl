@@ -166,6 +166,8 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
 - {{ printf "--%s=%v" $name $value | quote }}
 {{- end }}
 {{- end }}
+{{- include "latch.flowLogArgs" . }}
+{{- include "latch.checkExtraFlowLog" . }}
 {{- range $d.extraArgs }}
 - {{ quote . }}
 {{- end }}

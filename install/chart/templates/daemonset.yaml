@@ -2,6 +2,7 @@
 {{- fail (printf "an uninstall is unfinished and would undo this install; first run: kubectl -n %s delete daemonset latch-remove" .Release.Namespace) }}
 {{- end }}
 {{- $security := .Values.security }}
+{{- $flowLogDir := include "latch.flowLogDir" . }}
 {{- $mounts := and $security.hostPID (not $security.privileged) -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -59,6 +60,10 @@ spec:
             {{- include "latch.env" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          {{- /*
+          /healthz fails while latchd cannot enforce or serve. It has a minute to repair
+          that itself; a restart then renews its mounts, and leaves the kernel's state in force.
+          */}}
           startupProbe:
             httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 1
@@ -84,6 +89,12 @@ spec:
             - {name: tun, mountPath: /dev/net}
             {{- range $i, $dir := .Values.paths.netns }}
             - {name: netns-{{ $i }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
+            {{- end }}
+            {{- with $flowLogDir }}
+            - {name: flow-log, mountPath: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
         - name: installer
           {{- include "latch.image" . | nindent 10 }}
@@ -122,4 +133,11 @@ spec:
         {{- range $i, $dir := .Values.paths.netns }}
         - name: netns-{{ $i }}
           hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with $flowLogDir }}
+        - name: flow-log
+          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
