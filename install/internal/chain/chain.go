@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// wrapperSuffix names the list that stands in for a lone plugin's file.
+	// wrapperSuffix names the list that wraps a single plugin's file.
 	// It sorts before ".conf" and ".json", so runtimes prefer it.
 	wrapperSuffix = ".by-latch.conflist"
 	// dropInName sorts last in a network's drop-in folder.
@@ -56,7 +56,7 @@ type plan struct {
 func (n Node) plan() (plan, error) {
 	// An entry that the plugin refuses would keep every pod from starting.
 	if _, _, err := settings.Parse(newEntry(n.RunDir).text()); err != nil {
-		return plan{}, fmt.Errorf("the run folder %q cannot go in the entry: %w", n.RunDir, err)
+		return plan{}, fmt.Errorf("the run directory %q is not a valid runDir: %w", n.RunDir, err)
 	}
 	files, err := n.confFiles()
 	if err != nil {
@@ -67,7 +67,8 @@ func (n Node) plan() (plan, error) {
 		return plan{}, fmt.Errorf("%s: %w", n.ConfDir, ErrNoNetwork)
 	}
 	p := plan{source: files[0], target: files[0]}
-	if p.old, err = readAtMost(p.source, settings.MaxFileSize); err != nil {
+	p.old, err = readAtMost(p.source, settings.MaxFileSize)
+	if err != nil {
 		return plan{}, err
 	}
 	if err := n.fill(&p); err != nil {
@@ -81,10 +82,11 @@ func (n Node) fill(p *plan) (err error) {
 	if ext := filepath.Ext(p.source); ext != ".conflist" {
 		// Multus would take a wrapper for its own delegate, and call itself for ever.
 		if kind, _ := pluginKind(text); kind == "multus" || kind == "multus-shim" {
-			return fmt.Errorf(`"type" is %q, and Latch cannot be chained behind Multus in a lone file`, kind)
+			return fmt.Errorf(`"type" is %q, and Latch cannot be chained behind Multus in a single-plugin file`, kind)
 		}
 		p.target = strings.TrimSuffix(p.source, ext) + wrapperSuffix
-		if text, err = listOf(text); err != nil {
+		text, err = listOf(text)
+		if err != nil {
 			return err
 		}
 	}
@@ -96,15 +98,15 @@ func (n Node) fill(p *plan) (err error) {
 	if err != nil {
 		return err
 	}
-	folder := filepath.Join(n.ConfDir, network.Name)
+	dir := filepath.Join(n.ConfDir, network.Name)
 	if len(c.plugins) == 0 {
-		others, _ := libcni.ConfFiles(folder, []string{".conf"})
+		others, _ := libcni.ConfFiles(dir, []string{".conf"})
 		if !slices.ContainsFunc(others, func(f string) bool { return filepath.Base(f) != dropInName }) {
-			return fmt.Errorf(`network %s: "plugins" is missing, and %s has no plugin either`, network.Name, folder)
+			return fmt.Errorf(`network %s: "plugins" is missing, and %s has no plugin either`, network.Name, dir)
 		}
 	}
 	if (n.DropIn || len(c.plugins) == 0) && !network.LoadOnlyInlinedPlugins {
-		p.dropIn = filepath.Join(folder, dropInName)
+		p.dropIn = filepath.Join(dir, dropInName)
 	}
 	p.text = c.with(newEntry(n.RunDir))
 	return nil
@@ -132,7 +134,7 @@ func (n Node) installBinary() error {
 	if err != nil {
 		return fmt.Errorf("read the plugin: %w", err)
 	}
-	changed, err := put(n.binary(), program, ownedByUs(0o755))
+	changed, err := put(n.binary(), program, 0o755)
 	if changed && err == nil {
 		slog.Info("installed the plugin", "file", n.binary())
 	}
@@ -156,9 +158,9 @@ func (n Node) chain() error {
 func (n Node) apply(p plan) (err error) {
 	var changed bool
 	if p.target != p.source {
-		changed, err = put(p.target, p.text, p.old.attributes())
-	} else if changed = !bytes.Equal(p.text, p.old.text); changed {
-		err = swap(p.source, p.old, p.text)
+		changed, err = put(p.target, p.text, p.old.info.Mode().Perm())
+	} else if !bytes.Equal(p.text, p.old.text) {
+		changed, err = true, swap(p.source, p.old, p.text)
 	}
 	if err != nil {
 		return fmt.Errorf("chain into %s: %w", p.source, err)
@@ -171,7 +173,7 @@ func (n Node) apply(p plan) (err error) {
 		if err := os.MkdirAll(filepath.Dir(p.dropIn), 0o755); err != nil {
 			return err
 		}
-		dropped, err := put(p.dropIn, append(newEntry(n.RunDir).text(), '\n'), ownedByUs(0o644))
+		dropped, err := put(p.dropIn, append(newEntry(n.RunDir).text(), '\n'), 0o644)
 		if err != nil {
 			return err
 		}
@@ -180,7 +182,7 @@ func (n Node) apply(p plan) (err error) {
 	if err := errors.Join(n.removeWrappers(p.target), n.removeDropIns(p.dropIn)); err != nil || !changed {
 		return err
 	}
-	return n.nudge()
+	return n.triggerReload()
 }
 
 // Check fails unless a sandbox made now would go through the plugin.
@@ -203,9 +205,9 @@ func (n Node) Check() error {
 	return nil
 }
 
-// nudge makes runtimes reload. They watch the top folder alone, which shows
-// no change to a drop-in or to the target of a link.
-func (n Node) nudge() error {
+// triggerReload makes runtimes reload. They watch only the top directory, so they
+// miss a change to a drop-in or to the target of a link.
+func (n Node) triggerReload() error {
 	f, err := os.CreateTemp(n.ConfDir, tempPattern)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

@@ -10,9 +10,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/containernetworking/cni/libcni"
+	"github.com/google/renameio/v2"
 	"pgregory.net/rapid"
 
 	"github.com/latch-policy/latch/api"
@@ -116,8 +118,8 @@ func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 	if want := strings.Replace(flannel, "    }\n  ]", "    },\n    {\"type\":\"latch\"}\n  ]", 1); string(got.text) != want {
 		t.Errorf("got\n%s\nwant\n%s", got.text, want)
 	}
-	if want := (attributes{0o640, 1001, 1002}); got.attributes() != want {
-		t.Errorf("attributes = %v, want %v", got.attributes(), want)
+	if owner := got.info.Sys().(*syscall.Stat_t); got.info.Mode() != 0o640 || owner.Uid != 1001 || owner.Gid != 1002 {
+		t.Errorf("the mode is %v and the owner %d:%d", got.info.Mode(), owner.Uid, owner.Gid)
 	}
 	if got := tree(t, n.BinDir)[n.binary()]; got != "-rwxr-xr-xprogram" {
 		t.Errorf("binary = %q", got)
@@ -126,6 +128,34 @@ func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 	must.NoError(t, n.Install())
 	if again, err := os.Stat(file); err != nil || !os.SameFile(again, got.info) {
 		t.Errorf("a second install replaced the file (error %v)", err)
+	}
+}
+
+func TestOwnFilesGetTheirModesBack(t *testing.T) {
+	n := newNode(t, map[string]string{"10-a.conf": lone})
+	must.NoError(t, errors.Join(os.Chmod(n.ConfDir+"/10-a.conf", 0o660), n.Install()))
+	for path, want := range map[string]fs.FileMode{n.binary(): 0o755, n.ConfDir + "/10-a" + wrapperSuffix: 0o660, n.ConfDir + "/pods/" + dropInName: 0o644} {
+		must.NoError(t, errors.Join(os.Chmod(path, 0o400), n.Install()))
+		if got := must.Get(os.Stat(path)).Mode(); got != want {
+			t.Errorf("%s has mode %v, want %v", path, got, want)
+		}
+	}
+}
+
+func TestAKilledInstallersTemporaryFilesAreNotLoadedAndAreRemoved(t *testing.T) {
+	n := newNode(t, map[string]string{"10-a.conf": lone, ".10-a.conf123": "the primary's own"})
+	before := tree(t, filepath.Dir(n.ConfDir))
+	must.NoError(t, n.Install())
+	for _, path := range []string{n.binary(), n.ConfDir + "/10-a" + wrapperSuffix, n.ConfDir + "/pods/" + dropInName} {
+		must.NoError(t, must.Get(renameio.TempFile(filepath.Dir(path), path)).Close())
+	}
+	must.NoError(t, must.Get(os.CreateTemp(n.ConfDir, tempPattern)).Close())
+	if got := loaded(t, n); got != "bridge latch latch" {
+		t.Errorf("a runtime loads %q", got)
+	}
+	must.NoError(t, errors.Join(n.Unchain(), n.RemoveBinary()))
+	if after := tree(t, filepath.Dir(n.ConfDir)); !maps.Equal(after, before) {
+		t.Errorf("after removal:\n%q\nwant\n%q", after, before)
 	}
 }
 

@@ -30,7 +30,7 @@ func (e entry) text() []byte {
 }
 
 // matches reports whether text leads to the same daemon as e. A primary that
-// reformats the file must not start a war of rewrites.
+// reformats the file must not cause an endless cycle of rewrites.
 func (e entry) matches(text []byte) bool {
 	other, _, err := settings.Parse(text)
 	return err == nil && other.RunDir == cmp.Or(e.RunDir, api.DefaultRunDir)

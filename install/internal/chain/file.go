@@ -11,21 +11,22 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 )
 
 const (
-	// tempPattern has no ending that a runtime loads.
+	// tempPattern names temporary files. No runtime loads that extension.
 	tempPattern = ".latch-*.tmp"
 	// maxFileSize has room for the plugin's binary, and for a record of libcni's cache.
 	maxFileSize = 64 << 20
-	// writerPatience is how long a file that is open for writing counts as unfinished.
-	writerPatience = 2 * time.Second
+	// writerTimeout is how long a file that is open for writing counts as unfinished.
+	writerTimeout = 2 * time.Second
 	// openGrace lets an open(2) that found a file just before we displaced it finish.
 	openGrace = 50 * time.Millisecond
 )
 
-// errChanged means that a file's owner wrote it meanwhile, and that write stands.
+// errChanged means that a file's owner wrote it meanwhile, and that write was kept.
 var errChanged = errors.New("the file keeps changing")
 
 // snapshot is a file's content and attributes at one moment.
@@ -42,7 +43,7 @@ func read(path string) (snapshot, error) { return readAtMost(path, maxFileSize) 
 
 // readAtMost waits for a writer to close the file, then reads it.
 func readAtMost(path string, limit int64) (snapshot, error) {
-	// To open a pipe would block.
+	// Opening a pipe would block.
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return snapshot{}, fmt.Errorf("%s: not a regular file", path)
 	}
@@ -55,7 +56,7 @@ func readAtMost(path string, limit int64) (snapshot, error) {
 	// The kernel refuses a read lease while anyone has the file open for
 	// writing, and holds new writers back until we close it. Where there are
 	// no leases, we read what there is.
-	for deadline := time.Now().Add(writerPatience); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
+	for deadline := time.Now().Add(writerTimeout); time.Now().Before(deadline); time.Sleep(5 * time.Millisecond) {
 		if _, err := unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK); !errors.Is(err, unix.EAGAIN) {
 			break
 		}
@@ -71,65 +72,47 @@ func readAtMost(path string, limit int64) (snapshot, error) {
 	return snapshot{text, info}, err
 }
 
-// attributes are a file's mode and owner.
-type attributes struct {
-	mode     fs.FileMode
-	uid, gid int
-}
-
-func ownedByUs(mode fs.FileMode) attributes { return attributes{mode, -1, -1} }
-
-func (s snapshot) attributes() attributes {
-	stat := s.info.Sys().(*syscall.Stat_t)
-	return attributes{s.info.Mode(), int(stat.Uid), int(stat.Gid)}
-}
-
-// stage writes a temporary file beside path, and returns its name.
-func stage(path string, text []byte, attrs attributes) (string, error) {
-	f, err := os.CreateTemp(filepath.Dir(path), tempPattern)
-	if err != nil {
-		return "", fmt.Errorf("write %s: %w", path, err)
-	}
-	_, err = f.Write(text)
-	if err := errors.Join(err, f.Chown(attrs.uid, attrs.gid), f.Chmod(attrs.mode), f.Sync(), f.Close()); err != nil {
-		os.Remove(f.Name())
-		return "", fmt.Errorf("write %s: %w", path, err)
-	}
-	return f.Name(), nil
-}
-
 // put writes a file of our own atomically, unless it is as wanted already.
-func put(path string, text []byte, attrs attributes) (changed bool, err error) {
-	if now, err := read(path); err == nil && bytes.Equal(now.text, text) && now.info.Mode() == attrs.mode {
+func put(path string, text []byte, mode fs.FileMode) (changed bool, err error) {
+	if now, err := read(path); err == nil && bytes.Equal(now.text, text) && now.info.Mode() == mode {
 		return false, nil
 	}
-	temp, err := stage(path, text, attrs)
+	// renameio.WriteFile would keep the old file's mode.
+	f, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(mode))
 	if err != nil {
 		return false, err
 	}
-	defer os.Remove(temp)
-	return true, os.Rename(temp, path)
+	defer f.Cleanup() //nolint:errcheck // removeTemps deletes what is left
+	if _, err := f.Write(text); err != nil {
+		return false, err
+	}
+	return true, f.CloseAtomicallyReplace()
 }
 
-// swap atomically replaces another program's file, provided it still is old.
-// There is no lock that its owner would honour, so swap exchanges the two
-// files, looks at what it displaced, and puts that back if it is news.
+// swap atomically replaces another program's file, provided it still equals old.
+// Its owner takes no lock, so swap exchanges the two files, reads the one that
+// it displaced, and puts that back if it had changed.
 func swap(path string, old snapshot, text []byte) error {
 	path, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return err
 	}
-	temp, err := stage(path, text, old.attributes())
+	temp, err := os.CreateTemp(filepath.Dir(path), tempPattern)
 	if err != nil {
 		return err
 	}
-	defer os.Remove(temp)
+	defer os.Remove(temp.Name())
+	owner := old.info.Sys().(*syscall.Stat_t)
+	_, err = temp.Write(text)
+	if err := errors.Join(err, temp.Chown(int(owner.Uid), int(owner.Gid)), temp.Chmod(old.info.Mode()), temp.Sync(), temp.Close()); err != nil {
+		return err
+	}
 
-	// Staging syncs the disk, which is time enough for most races.
+	// The sync takes long enough for most concurrent writes to show here.
 	if now, err := read(path); err != nil || !now.equal(old) {
 		return errChanged
 	}
-	return exchange(temp, path, old, snapshot{text, old.info})
+	return exchange(temp.Name(), path, old, snapshot{text, old.info})
 }
 
 // exchange moves incoming, which is in temp, to path, where expected should be.
@@ -157,10 +140,11 @@ func exchange(temp, path string, expected, incoming snapshot) error {
 	}
 }
 
-// retry repeats a step for as long as it loses races, within reason.
+// retry repeats a step that loses a race with a file's owner, up to ten times.
 func retry(step func() error) (err error) {
 	for range 10 {
-		if err = step(); !errors.Is(err, errChanged) {
+		err = step()
+		if !errors.Is(err, errChanged) {
 			break
 		}
 	}

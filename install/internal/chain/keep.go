@@ -25,7 +25,7 @@ func (n Node) Lock() (io.Closer, error) {
 	if err := os.MkdirAll(n.BinDir, 0o755); err != nil {
 		return nil, err
 	}
-	return dirlock.Take(n.BinDir, errors.New("another latch-install is at work there: stop it first"))
+	return dirlock.Take(n.BinDir, errors.New("another latch-install is running there: stop it first"))
 }
 
 // Installed reports whether the node has had Latch before.
@@ -35,7 +35,7 @@ func (n Node) Installed() bool {
 }
 
 // Keep installs, and repairs the installation until ctx ends. It undoes
-// nothing then, so that pods cannot start unguarded during a restart.
+// nothing then, so that pods cannot start unenforced during a restart.
 func (n Node) Keep(ctx context.Context) error {
 	watcher, err := fsnotify.NewWatcher()
 	if err != nil {
@@ -55,7 +55,8 @@ func (n Node) Keep(ctx context.Context) error {
 		}
 		_ = watcher.Add(n.ConfDir) // if it is missing, the next tick tries again
 
-		if installed, err = n.keepBinary(installed); err == nil {
+		installed, err = n.keepBinary(installed)
+		if err == nil {
 			err = n.chain()
 		}
 		reported = report(err, reported)
@@ -84,7 +85,7 @@ func (n Node) keepBinary(last fs.FileInfo) (fs.FileInfo, error) {
 }
 
 // checkMount fails if dir is a container's view of a folder that the node has
-// since deleted. Only a new container sees its successor.
+// since deleted. Only a new container sees the one that replaces it.
 func checkMount(dir string) error {
 	if info, err := os.Stat(dir); err == nil && info.Sys().(*syscall.Stat_t).Nlink == 0 {
 		return fmt.Errorf("%s was deleted under its mount", dir)

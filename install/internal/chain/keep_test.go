@@ -49,15 +49,12 @@ func keep(t *testing.T, n Node) (stop func()) {
 
 func await(t *testing.T, file, want string) {
 	t.Helper()
-	for limit := time.Now().Add(30 * time.Second); ; time.Sleep(2 * time.Millisecond) {
-		got, err := os.ReadFile(file)
-		if string(got) == want {
-			return
+	must.Eventually(t, func() error {
+		if got, err := os.ReadFile(file); string(got) != want {
+			return errors.Join(fmt.Errorf("%s holds %q, want %q", file, got, want), err)
 		}
-		if time.Now().After(limit) {
-			t.Fatalf("%s holds %q (error %v), want %q", file, got, err, want)
-		}
-	}
+		return nil
+	})
 }
 
 func TestNewestRewriteEndsUpChained(t *testing.T) {
@@ -86,7 +83,7 @@ func TestNewestRewriteEndsUpChained(t *testing.T) {
 }
 
 // The write lands after the last look at the file, which no comparison can catch.
-func TestWriteJustBeforeTheExchangeStands(t *testing.T) {
+func TestWriteJustBeforeTheExchangeIsKept(t *testing.T) {
 	for name, rewrite := range rewrites {
 		n := newNode(t, map[string]string{"a": version(1), "temp": chainedVersion(1)})
 		file, temp := n.ConfDir+"/a", n.ConfDir+"/temp"
@@ -99,7 +96,7 @@ func TestWriteJustBeforeTheExchangeStands(t *testing.T) {
 	}
 }
 
-func TestWriteToAFileOpenedBeforeTheExchangeStands(t *testing.T) {
+func TestWriteToAFileOpenedBeforeTheExchangeIsKept(t *testing.T) {
 	n := newNode(t, map[string]string{"a": version(1), "temp": chainedVersion(1)})
 	file, temp := n.ConfDir+"/a", n.ConfDir+"/temp"
 	old, err := read(file)

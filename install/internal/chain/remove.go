@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"regexp"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,7 +25,7 @@ func (n Node) Unchain() error {
 			errs = append(errs, rewrite(file, unchained))
 		}
 	}
-	return errors.Join(append(errs, removeTemps(n.ConfDir), n.nudge())...)
+	return errors.Join(append(errs, removeTemps(n.ConfDir), n.triggerReload())...)
 }
 
 // RemoveBinary deletes the plugin. CRI-O stops a sandbox with the list that
@@ -43,7 +44,7 @@ func (n Node) RemoveBinary() error {
 	return errors.Join(remove(n.binary()), removeTemps(n.BinDir), removeTemps(results))
 }
 
-// rewrite edits another program's file, which may go at any time.
+// rewrite edits another program's file, which may be deleted at any time.
 func rewrite(path string, edit func([]byte) ([]byte, error)) error {
 	err := retry(func() error {
 		old, err := read(path)
@@ -79,14 +80,17 @@ func unchained(text []byte) ([]byte, error) {
 func unchainedRecord(text []byte) ([]byte, error) {
 	var fields map[string]json.RawMessage
 	var old []byte
-	if usable := json.Unmarshal(text, &fields) == nil && json.Unmarshal(fields["config"], &old) == nil; !usable {
+	recordErr := json.Unmarshal(text, &fields)
+	configErr := json.Unmarshal(fields["config"], &old)
+	if usable := recordErr == nil && configErr == nil; !usable {
 		return text, nil
 	}
 	config, err := unchained(old)
 	if err != nil || bytes.Equal(config, old) {
 		return text, err
 	}
-	if fields["config"], err = json.Marshal(config); err != nil {
+	fields["config"], err = json.Marshal(config)
+	if err != nil {
 		return nil, err
 	}
 	return json.Marshal(fields)
@@ -103,23 +107,27 @@ func (n Node) removeWrappers(except string) error {
 }
 
 func (n Node) removeDropIns(except string) error {
-	folders, err := list(n.ConfDir)
-	for _, folder := range folders {
-		file := filepath.Join(folder, dropInName)
+	dirs, err := list(n.ConfDir)
+	for _, dir := range dirs {
+		file := filepath.Join(dir, dropInName)
 		if _, missing := os.Lstat(file); missing != nil || file == except {
 			continue
 		}
-		err = errors.Join(err, remove(file), removeTemps(folder))
-		_ = unix.Rmdir(folder) // it stays if others use it
+		err = errors.Join(err, remove(file), removeTemps(dir))
+		_ = unix.Rmdir(dir) // it stays if others use it
 	}
 	return err
 }
 
-// removeTemps clears what a killed installer left.
+// ourTemp matches tempPattern, and renameio's names for the files that put
+// writes: a dot, the file's name and a number.
+var ourTemp = regexp.MustCompile(`^\.(latch-\d+\.tmp|(latch|zz-latch\.conf|.+\.by-latch\.conflist)\d+)$`)
+
+// removeTemps deletes the temporary files that a killed installer left.
 func removeTemps(dir string) error {
 	files, err := list(dir)
 	for _, file := range files {
-		if ours, _ := filepath.Match(tempPattern, filepath.Base(file)); ours {
+		if ourTemp.MatchString(filepath.Base(file)) {
 			err = errors.Join(err, remove(file))
 		}
 	}
