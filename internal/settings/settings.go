@@ -15,6 +15,7 @@ import (
 	strictjson "sigs.k8s.io/json"
 
 	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/internal/printable"
 )
 
 // MaxFileSize bounds a CNI configuration file. docs/limits.md states it.
@@ -37,7 +38,7 @@ var runtimeKeys = []string{
 	"cniVersion", "cniVersions", "name", "type", "capabilities", "runtimeConfig", "args", "prevResult", "ipam", "dns",
 }
 
-// ErrUnknownKey is the fault of a key that is neither Latch's nor a runtime's.
+// ErrUnknownKey is the error for a key that is neither Latch's nor a runtime's.
 var ErrUnknownKey = errors.New(`is unknown; latch takes "runDir" and "timeout"`)
 
 // Settings are what an entry says, with defaults for the rest.
@@ -65,7 +66,7 @@ func Parse(entry []byte) (s Settings, badKey string, err error) {
 		case key == "timeout":
 			s.Timeout, err = parseTimeout(fields[key])
 		case !slices.Contains(runtimeKeys, key) && !strings.HasPrefix(key, "cni.dev/"):
-			err = fmt.Errorf("%w (its value is %s)", ErrUnknownKey, quote(fields[key]))
+			err = fmt.Errorf("%w (its value is %.100s)", ErrUnknownKey, printable.Text(string(fields[key])))
 		}
 		if err != nil {
 			return Settings{}, key, fmt.Errorf("field %.100q %w", key, err)
@@ -76,8 +77,8 @@ func Parse(entry []byte) (s Settings, badKey string, err error) {
 
 func parseRunDir(value json.RawMessage) (string, error) {
 	var dir string
-	if json.Unmarshal(value, &dir) != nil || !filepath.IsAbs(dir) || strings.ContainsFunc(dir, unicode.IsControl) {
-		return "", fmt.Errorf("must be an absolute path, not %s", quote(value))
+	if err := json.Unmarshal(value, &dir); err != nil || !filepath.IsAbs(dir) || strings.ContainsFunc(dir, unicode.IsControl) {
+		return "", fmt.Errorf("must be an absolute path, not %.100s", printable.Text(string(value)))
 	}
 	if len(api.CNISocket(dir)) > maxSocketPath {
 		return "", fmt.Errorf("is too long: a socket's path may have %d bytes", maxSocketPath)
@@ -87,20 +88,10 @@ func parseRunDir(value json.RawMessage) (string, error) {
 
 func parseTimeout(value json.RawMessage) (time.Duration, error) {
 	var text string
-	if json.Unmarshal(value, &text) == nil {
+	if err := json.Unmarshal(value, &text); err == nil {
 		if d, err := time.ParseDuration(text); err == nil && d >= minTimeout && d <= maxTimeout {
 			return d, nil
 		}
 	}
-	return 0, fmt.Errorf(`must be a duration from "1s" to "2m", not %s`, quote(value))
-}
-
-// quote gives the start of a value, on one line.
-func quote(value json.RawMessage) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return ' '
-	}, fmt.Sprintf("%.100s", value))
+	return 0, fmt.Errorf(`must be a duration from "1s" to "2m", not %.100s`, printable.Text(string(value)))
 }

@@ -15,7 +15,7 @@ var refused = map[string]string{
 	`{"runDir": "/a", "run\u0044ir": "/a"}`: `field "runDir" is given twice`,
 	`{"RunDir": "/a"}`:                      `field "RunDir" is unknown`,
 	`{"runDir": "/a\n"}`:                    `field "runDir" must be an absolute path, not "/a\n"`,
-	"{\"timeout\": [\n1\n]}":                `field "timeout" must be a duration from "1s" to "2m", not [ 1 ]`,
+	"{\"timeout\": [\n1\n]}":                `field "timeout" must be a duration from "1s" to "2m", not [\n1\n]`,
 	`{"timeout": "10"}`:                     `must be a duration`,
 }
 
