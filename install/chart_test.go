@@ -38,9 +38,10 @@ func template(t *testing.T, chart, values string, args ...string) *exec.Cmd {
 	t.Helper()
 	helm, err := exec.LookPath("helm")
 	if err != nil {
-		if helm, err = exec.LookPath("../.cache/tools/bin/helm"); err != nil {
-			t.Fatal("helm is missing: run make tools")
-		}
+		helm, err = exec.LookPath("../.cache/tools/bin/helm")
+	}
+	if err != nil {
+		t.Fatal("helm is missing: run make tools")
 	}
 	cmd := exec.Command(helm, append([]string{"template", "latch", chart, "--kube-version=1.30.0", "--values=-"}, args...)...)
 	cmd.Stdin = strings.NewReader(values)
@@ -143,7 +144,7 @@ func TestPresetsReachInstallAndRemoval(t *testing.T) {
 		for _, file := range []string{"daemonset.yaml", "remove.yaml"} {
 			pod := podOf(t, file, values)
 			if got := [2]string{pod.Volumes[0].HostPath.Path, pod.Volumes[1].HostPath.Path}; got != want {
-				t.Errorf("%s, %s: folders = %q, want %q", values, file, got, want)
+				t.Errorf("%s, %s: directories = %q, want %q", values, file, got, want)
 			}
 			if placed := pod.Affinity != nil && pod.Affinity.NodeAffinity != nil; placed != (values == "preset: eks") {
 				t.Errorf("%s, %s: affinity = %v", values, file, pod.Affinity)

@@ -1,19 +1,19 @@
 #!/bin/sh
-# Usage: licenses.sh FOLDER [BUILD-FLAG...] PACKAGE...
-# Fills FOLDER with the licences and notices of all that the packages link, Go included.
+# Usage: licenses.sh DIRECTORY [BUILD-FLAG...] PACKAGE...
+# Fills DIRECTORY with the licences and notices of all that the packages link, Go included.
 set -eu
 out=$1
 shift
 packages=$(go list -deps -f '{{with .Module}}{{.Path}}|{{.Dir}}{{else}}go|{{.Root}}{{end}}|{{.Dir}}' "$@")
 rm -rf "$out"
 
-# texts lists the files in a folder whose names match a pattern.
+# texts lists the files in a directory whose names match a pattern.
 texts() {
 	find "$1/" -maxdepth 1 -type f -regextype posix-extended -iregex ".*/($2)([-._][^/]*)?" ! -name '*.go'
 }
 
 printf '%s\n' "$packages" | while IFS='|' read -r module root dir; do
-	# Code that a module has copied keeps its licence beside it, or in a folder above.
+	# Code that a module has copied keeps its licence beside it, or in a directory above.
 	while case $dir in "$root"/*) ;; *) false ;; esac; do
 		printf '%s|%s|%s\n' "$module" "$root" "${dir#"$root"}"
 		dir=${dir%/*}

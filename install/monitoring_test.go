@@ -38,7 +38,8 @@ monitoring: {podMonitor: true, alerts: true, dashboard: true, labels: {release: 
 			t.Errorf("no rules in:\n%s", document)
 		}
 	}
-	if slices.Sort(kinds); !slices.Equal(kinds, []string{"ConfigMap", "PodMonitor", "PrometheusRule"}) {
+	slices.Sort(kinds)
+	if !slices.Equal(kinds, []string{"ConfigMap", "PodMonitor", "PrometheusRule"}) {
 		t.Errorf("rendered %v", kinds)
 	}
 }

@@ -34,12 +34,12 @@ spec:
       ports: [{port: 80}]
 `
 
-// build clones the last commit into a new folder, runs `make dist` there, and returns its dist folder.
-func build(t *testing.T, folder, umask, timeZone string) string {
+// build clones the last commit into a new directory, runs `make dist` there, and returns its dist directory.
+func build(t *testing.T, name, umask, timeZone string) string {
 	t.Helper()
 	source, err := filepath.Abs(checkout)
 	must.NoError(t, err)
-	dir := filepath.Join(t.TempDir(), folder)
+	dir := filepath.Join(t.TempDir(), name)
 	run(t, "", "sh", "-ec", `umask $1; export TZ=$2; git clone --quiet --depth 1 "$3" "$4"; make -C "$4" dist ARCHES="$5"`,
 		"sh", umask, timeZone, "file://"+source, dir, *arches)
 	return filepath.Join(dir, "dist")
@@ -122,9 +122,9 @@ func TestDist(t *testing.T) {
 			t.Errorf("another daemon runs:\n%s", log)
 		}
 		pod := func(app string) *lab.Pod { return node.AddPod(lab.PodSpec{Name: app, Labels: lab.Labels{"app": app}}) }
-		server, client, stranger := pod("server"), pod("client"), pod("stranger")
-		lab.Expect(t, lab.Allow(stranger, server, lab.TCP(80)))
+		server, client, other := pod("server"), pod("client"), pod("other")
+		lab.Expect(t, lab.Allow(other, server, lab.TCP(80)))
 		l.Apply("policy.yaml", policy)
-		lab.Expect(t, lab.Allow(client, server, lab.TCP(80)), lab.Deny(client, server, lab.TCP(81)), lab.Deny(stranger, server, lab.TCP(80)))
+		lab.Expect(t, lab.Allow(client, server, lab.TCP(80)), lab.Deny(client, server, lab.TCP(81)), lab.Deny(other, server, lab.TCP(80)))
 	})
 }

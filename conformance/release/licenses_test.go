@@ -18,7 +18,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// holdsLicences compares a folder of licences with what the programs in bin say that they link.
+// holdsLicences compares a directory of licences with what the programs in bin say that they link.
 func holdsLicences(t *testing.T, bin, licences string) {
 	for _, program := range programs {
 		info, err := buildinfo.ReadFile(filepath.Join(bin, program))
@@ -43,7 +43,7 @@ func holdsLicences(t *testing.T, bin, licences string) {
 	}
 }
 
-// unpackImage returns a folder with the files of the image for this machine.
+// unpackImage returns a directory with the files of the image for this machine.
 func unpackImage(t *testing.T, archive string) string {
 	blobs, root := t.TempDir(), t.TempDir()
 	run(t, blobs, "tar", "--extract", "--file", archive)

@@ -19,13 +19,13 @@ const namesFile = "testdata/names.txt"
 
 var promise = flag.Bool("promise", false, "add the new names to "+namesFile)
 
-// keepsNames wants every command, flag, chart value and metric that a release has had.
+// keepsNames checks for every command, flag, chart value and metric that a release has had.
 func keepsNames(t *testing.T, bin string) {
 	names := slices.Concat(commandNames(t, bin, "latchd"), commandNames(t, bin, "latchctl"), commandNames(t, bin, "latch-install"))
 	var values schema
 	must.NoError(t, yaml.Unmarshal([]byte(read(t, checkout+"/install/chart/values.schema.json")), &values))
 	names = append(names, values.names("value ")...)
-	// The admin suite holds this page to what the daemon exports.
+	// The admin suite checks this page against what the daemon exports.
 	for _, metric := range matches("`(latch_\\w+)`", read(t, checkout+"/docs/monitoring.md")) {
 		names = append(names, "metric "+metric)
 	}

@@ -11,20 +11,20 @@ imagePullSecrets: []
 # k3s, rke2, kind or eks sets that distribution's paths and placement.
 preset: ""
 
-# Folders on the nodes.
+# Directories on the nodes.
 paths:
   # Empty means the preset's, else /etc/cni/net.d and /opt/cni/bin.
   cniConf: ""
   cniBin: ""
   cniCache: /var/lib/cni
   run: /run/latch
-  # Where a bpffs is, or is to be, mounted. Pins go in its folder "latch".
+  # Where a bpffs is, or is to be, mounted. Pins go in its directory "latch".
   bpffs: /sys/fs/bpf
   # Where the runtime keeps sandboxes' network namespaces.
   netns: [/var/run/netns]
 
 chain:
-  # Also list the plugin in libcni's drop-in folder.
+  # Also list the plugin in libcni's drop-in directory.
   dropIn: true
 
 # An address of the API server that works without kube-proxy.
@@ -95,7 +95,7 @@ security:
   extraCapabilities: []
 
 startupTaint:
-  # Lift latch/not-ready from each node. Turning this off takes away the right to patch nodes.
+  # Remove latch/not-ready from each node. Turning this off takes away the right to patch nodes.
   enabled: true
 
 admissionPolicy:
@@ -112,7 +112,7 @@ uninstall:
   # Leave the plugin binary, for a meta-plugin that caches its own copy of the chain.
   keepBinary: false
 
-# Kernel maps count towards latchd's memory, so mind the table sizes before setting a limit.
+# Kernel maps count towards latchd's memory, so allow for the table sizes in any limit.
 resources:
   latchd:
     requests: {cpu: 50m, memory: 128Mi}

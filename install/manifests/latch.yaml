@@ -234,7 +234,7 @@ spec:
           hostPath: {path: "/opt/cni/bin", type: DirectoryOrCreate}
         - name: bpffs
           hostPath: {path: "/sys/fs/bpf", type: DirectoryOrCreate}
-        # The folder, so that a node without the device can still run the pod.
+        # The directory, so that a node without the device can still run the pod.
         - name: tun
           hostPath: {path: /dev/net, type: DirectoryOrCreate}
         - name: run

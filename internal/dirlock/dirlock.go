@@ -1,4 +1,4 @@
-// Package dirlock keeps two processes from working in one folder.
+// Package dirlock keeps two processes from working in one directory.
 package dirlock
 
 import (
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Take locks a folder until the closer is closed or the process ends. If
+// Take locks a directory until the closer is closed or the process ends. If
 // another process has the lock, the error wraps held.
 func Take(dir string, held error) (io.Closer, error) {
 	lock, err := os.Open(dir)

@@ -9,8 +9,8 @@ import (
 
 const tries = 10
 
-// Whole repeats a dump that a change has interrupted. If the list never holds
-// still, it returns the last try's items with netlink.ErrDumpInterrupted.
+// Whole repeats a dump that a change has interrupted. If every try is
+// interrupted, it returns the last try's items with netlink.ErrDumpInterrupted.
 func Whole[T any](list func() ([]T, error)) ([]T, error) {
 	for try := 1; ; try++ {
 		items, err := list()

@@ -17,12 +17,13 @@ func TestOnlyAnInterruptedDumpIsRepeated(t *testing.T) {
 		want            error
 	}{
 		{"interrupted twice", netlink.ErrDumpInterrupted, 2, 3, nil},
-		{"never still", netlink.ErrDumpInterrupted, 1000, tries, netlink.ErrDumpInterrupted},
+		{"always interrupted", netlink.ErrDumpInterrupted, 1000, tries, netlink.ErrDumpInterrupted},
 		{"another fault", io.EOF, 1, 1, io.EOF},
 	} {
 		calls := 0
 		got, err := Whole(func() ([]int, error) {
-			if calls++; calls <= c.times {
+			calls++
+			if calls <= c.times {
 				return []int{calls}, c.fault
 			}
 			return []int{calls}, nil

@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,7 +10,7 @@ import (
 	"github.com/latch-policy/latch/internal/settings"
 )
 
-// configDirs returns where runtimes usually keep conflists. NETCONFPATH is cnitool's way to say.
+// configDirs returns where runtimes usually keep conflists. NETCONFPATH overrides that, as for cnitool.
 func configDirs() []string {
 	if dirs := os.Getenv("NETCONFPATH"); dirs != "" {
 		return filepath.SplitList(dirs)
@@ -38,7 +39,7 @@ func findConfigFile(network, key string) string {
 			}
 			var alone map[string]json.RawMessage
 			text, err := os.ReadFile(file)
-			if err != nil || json.Unmarshal(text, &list) != nil || json.Unmarshal(text, &alone) != nil {
+			if err := errors.Join(err, json.Unmarshal(text, &list), json.Unmarshal(text, &alone)); err != nil {
 				continue
 			}
 			if (list.Name == network || slices.Contains(dropIns, file)) && slices.ContainsFunc(append(list.Plugins, alone), isOurs) {

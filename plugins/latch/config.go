@@ -37,7 +37,7 @@ func parseConfig(stdin []byte) (*config, error) {
 	return c, nil
 }
 
-// invalid reports a fault in the entry, which has the given key unless that is empty.
+// invalid reports an error in the entry. The key at fault, if any, helps to find the file.
 func (c *config) invalid(key string, fault error) error {
 	message := fmt.Sprintf(`network %q, entry "latch": %s`, c.Name, fault)
 	if file := findConfigFile(c.Name, key); file != "" {

@@ -13,7 +13,7 @@ import (
 	"github.com/latch-policy/latch/internal/settings"
 )
 
-// The rest is tested from outside, in conformance/cni, which never uses the machine's own run folder.
+// The rest is tested from outside, in conformance/cni, which never uses the machine's own run directory.
 func TestBareEntryHasTheDocumentedDefaults(t *testing.T) {
 	c, err := parseConfig([]byte(`{"cniVersion": "1.0.0", "name": "pods", "type": "latch"}`))
 	if err != nil {

@@ -22,32 +22,32 @@ import (
 
 // CNI error codes. Those from 100 are Latch's own.
 const (
-	codeNotAvailable = 50
-	codeUnguarded    = 100
-	codeDaemonFailed = 101
+	codeNotAvailable  = 50
+	codeUnenforceable = 100
+	codeDaemonFailed  = 101
 )
 
 const (
-	// briefWait bounds a call whose failure costs little.
-	briefWait  = 5 * time.Second
-	retryPause = 100 * time.Millisecond
+	// shortTimeout bounds a call whose failure costs little.
+	shortTimeout = 5 * time.Second
+	retryPause   = 100 * time.Millisecond
 )
 
 // call is one request to the daemon. It must be safe to repeat.
 type call func(context.Context, cniv1.CNIServiceClient) error
 
-// ask makes a call once, and so fails at once if the daemon is away.
-func (c *config) ask(f call) error {
-	ctx, cancel := context.WithTimeout(context.Background(), min(c.timeout, briefWait))
+// callOnce makes a call once, and so fails at once if the daemon is down.
+func (c *config) callOnce(f call) error {
+	ctx, cancel := context.WithTimeout(context.Background(), min(c.timeout, shortTimeout))
 	defer cancel()
 	return c.cniError(c.attempt(ctx, f))
 }
 
-// insist repeats a call until the timeout, across restarts of the daemon. That
-// is worth the wait, because a kubelet leaves a failed pod alone for longer.
-func (c *config) insist(f call) error {
+// callWithRetry repeats a call until the timeout, across restarts of the daemon.
+// A kubelet would wait longer than that before it retried a failed pod.
+func (c *config) callWithRetry(f call) error {
 	if c.disabled() {
-		return c.ask(f)
+		return c.callOnce(f)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), c.timeout)
 	defer cancel()
@@ -56,7 +56,7 @@ func (c *config) insist(f call) error {
 		time.Sleep(retryPause)
 		next := c.attempt(ctx, f)
 		if deadline, _ := ctx.Deadline(); transient(next) && time.Until(deadline) < retryPause {
-			break // Running out of time says less than the answer before it.
+			break // Keep the earlier error, which says more than a timeout.
 		}
 		err = next
 	}
@@ -80,10 +80,10 @@ func (c *config) attempt(ctx context.Context, f call) error {
 	return f(ctx, cniv1.NewCNIServiceClient(conn))
 }
 
-func away(err error) bool { return errors.As(err, new(*net.OpError)) }
+func unreachable(err error) bool { return errors.As(err, new(*net.OpError)) }
 
 func transient(err error) bool {
-	return away(err) || slices.Contains([]codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded, codes.Canceled}, status.Code(err))
+	return unreachable(err) || slices.Contains([]codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.DeadlineExceeded, codes.Canceled}, status.Code(err))
 }
 
 // cniError gives a call's error its CNI code, and says what to check.
@@ -91,7 +91,7 @@ func (c *config) cniError(err error) error {
 	if err == nil {
 		return nil
 	}
-	if away(err) {
+	if unreachable(err) {
 		return types.NewError(types.ErrTryAgainLater, "cannot reach latchd: "+err.Error(),
 			fmt.Sprintf("check that latchd runs on this node, with --run-dir %s", c.runDir))
 	}
@@ -100,13 +100,13 @@ func (c *config) cniError(err error) error {
 		return types.NewError(types.ErrTryAgainLater, "latchd cannot serve this yet: "+answer.Message(),
 			`check "latchctl status" and latchd's log on this node`)
 	}
-	// Never code 3, which would excuse the runtime from DEL, and so from releasing the address.
+	// Never code 3, after which the runtime may skip DEL, and so not release the address.
 	code := uint(codeDaemonFailed)
 	switch answer.Code() {
 	case codes.InvalidArgument:
 		code = types.ErrInvalidEnvironmentVariables
 	case codes.FailedPrecondition:
-		code = codeUnguarded
+		code = codeUnenforceable
 	}
 	return types.NewError(code, answer.Message(), "")
 }
@@ -116,10 +116,10 @@ func (c *config) disabled() bool {
 	return err == nil
 }
 
-// unlessDisabled forgives an error while an operator has turned enforcement off.
+// unlessDisabled ignores an error while an operator has turned enforcement off.
 func (c *config) unlessDisabled(err error) error {
 	if err != nil && c.disabled() {
-		slog.Warn("going on, since enforcement is disabled", "file", api.DisabledFile(c.runDir), "cause", err)
+		slog.Warn("continuing, since enforcement is disabled", "file", api.DisabledFile(c.runDir), "cause", err)
 		return nil
 	}
 	return err

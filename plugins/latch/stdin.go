@@ -17,7 +17,7 @@ const maxInput = 8 << 20
 func boundStdin() ([]byte, *types.Error) {
 	verb := os.Getenv("CNI_COMMAND")
 	if info, _ := os.Stdin.Stat(); verb == "" || verb == "VERSION" && (info == nil || info.Mode()&os.ModeCharDevice != 0) {
-		return nil, nil // a person has no input to give
+		return nil, nil // run by hand, with no input
 	}
 	text, err := io.ReadAll(io.LimitReader(os.Stdin, maxInput+1))
 	if len(text) > maxInput {

@@ -36,7 +36,7 @@ func add(args *skel.CmdArgs) error {
 		err = types.NewError(types.ErrInvalidEnvironmentVariables,
 			"CNI_ARGS must name the pod, with K8S_POD_NAMESPACE and K8S_POD_NAME", "")
 	} else {
-		err = conf.insist(func(ctx context.Context, c cniv1.CNIServiceClient) error {
+		err = conf.callWithRetry(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 			_, err := c.Add(ctx, request)
 			if status.Code(err) == codes.NotFound {
 				return status.Error(codes.InvalidArgument, "CNI_NETNS: "+status.Convert(err).Message())
@@ -59,7 +59,7 @@ func del(args *skel.CmdArgs) error {
 	if err != nil {
 		return err
 	}
-	return conf.ask(func(ctx context.Context, c cniv1.CNIServiceClient) error {
+	return conf.callOnce(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 		_, err := c.Del(ctx, &cniv1.DelRequest{Network: conf.Name, Attachment: attachment(args)})
 		return err
 	})
@@ -70,7 +70,7 @@ func check(args *skel.CmdArgs) error {
 	if err != nil {
 		return err
 	}
-	return conf.unlessDisabled(conf.insist(func(ctx context.Context, c cniv1.CNIServiceClient) error {
+	return conf.unlessDisabled(conf.callWithRetry(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 		_, err := c.Check(ctx, &cniv1.CheckRequest{Network: conf.Name, Attachment: attachment(args), Netns: args.Netns})
 		return err
 	}))
@@ -85,20 +85,20 @@ func gc(args *skel.CmdArgs) error {
 	for _, a := range append(conf.ValidAttachments, conf.DraftAttachments...) {
 		request.ValidAttachments = append(request.ValidAttachments, &cniv1.Attachment{ContainerId: a.ContainerID, Ifname: a.IfName})
 	}
-	return conf.unlessDisabled(conf.ask(func(ctx context.Context, c cniv1.CNIServiceClient) error {
+	return conf.unlessDisabled(conf.callOnce(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 		_, err := c.GC(ctx, request)
 		return err
 	}))
 }
 
-// ready answers STATUS. It never says that running pods suffer, since the
-// kernel goes on without the daemon.
+// ready answers STATUS. It never gives the code for running pods with limited
+// connectivity, since the kernel keeps enforcing without the daemon.
 func ready(args *skel.CmdArgs) error {
 	conf, err := parseConfig(args.StdinData)
 	if err != nil {
 		return err
 	}
-	err = conf.unlessDisabled(conf.ask(func(ctx context.Context, c cniv1.CNIServiceClient) error {
+	err = conf.unlessDisabled(conf.callOnce(func(ctx context.Context, c cniv1.CNIServiceClient) error {
 		_, err := c.Status(ctx, &cniv1.StatusRequest{})
 		return err
 	}))
@@ -112,7 +112,7 @@ func attachment(args *skel.CmdArgs) *cniv1.Attachment {
 	return &cniv1.Attachment{ContainerId: args.ContainerID, Ifname: args.IfName}
 }
 
-// parseArgs splits CNI_ARGS. Pairs meant for other plugins are not ours to judge.
+// parseArgs splits CNI_ARGS. Pairs meant for other plugins are not checked.
 func parseArgs(text string) map[string]string {
 	args := map[string]string{}
 	for pair := range strings.SplitSeq(text, ";") {
@@ -152,14 +152,16 @@ func (c *config) result() ([]byte, error) {
 	}
 	// The library's conversion would panic on these.
 	var lists struct{ Interfaces, IPs, Routes []*json.RawMessage }
-	if json.Unmarshal(text, &lists) == nil && slices.Contains(slices.Concat(lists.Interfaces, lists.IPs, lists.Routes), nil) {
+	if err := json.Unmarshal(text, &lists); err == nil && slices.Contains(slices.Concat(lists.Interfaces, lists.IPs, lists.Routes), nil) {
 		return nil, undecodable(errors.New("a list holds null"))
 	}
-	if result, err = result.GetAsVersion(c.CNIVersion); err != nil {
+	result, err = result.GetAsVersion(c.CNIVersion)
+	if err != nil {
 		return nil, undecodable(err)
 	}
 	// The library prints a missing address or destination as "<nil>", which no runtime can read.
-	if text, err = json.Marshal(result); err == nil {
+	text, err = json.Marshal(result)
+	if err == nil {
 		_, err = create.Create(c.CNIVersion, text)
 	}
 	if err != nil {

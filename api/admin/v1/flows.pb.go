@@ -24,7 +24,7 @@ const (
 )
 
 // Flow records one verdict of the kernel: a new flow, a denial or a cut. Each
-// pod's side is judged apart, so a connection between two pods has two records.
+// pod's side is evaluated separately, so a connection between two pods has two records.
 type Flow struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Time  *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
@@ -32,7 +32,7 @@ type Flow struct {
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// What happened: "allow", "deny", or "cut" for an open flow that a change forbade.
 	Verdict string `protobuf:"bytes,3,opt,name=verdict,proto3" json:"verdict,omitempty"`
-	// Whose policy was asked: "egress" for the source's, "ingress" for the destination's.
+	// Whose policy was evaluated: "egress" for the source's, "ingress" for the destination's.
 	Direction string `protobuf:"bytes,4,opt,name=direction,proto3" json:"direction,omitempty"`
 	// "TCP", "UDP", "SCTP", "ICMP", "ICMPv6", or a number.
 	Protocol string `protobuf:"bytes,5,opt,name=protocol,proto3" json:"protocol,omitempty"`
@@ -295,9 +295,9 @@ type Connection struct {
 	// "handshake", "established", "half-closed", "closed" or "reset" for TCP and
 	// SCTP; otherwise "datagram", "stream" or "other". It picks the timeout.
 	State string `protobuf:"bytes,7,opt,name=state,proto3" json:"state,omitempty"`
-	// Whether policy now forbids it. A flow is judged again by its next packet.
+	// Whether policy now forbids it. A flow is evaluated again at its next packet.
 	Cut bool `protobuf:"varint,8,opt,name=cut,proto3" json:"cut,omitempty"`
-	// Whether a flood could push it out: it is unanswered, closing, or past its pod's quota.
+	// Whether a flood could evict it: it is unanswered, closing, or past its pod's quota.
 	Evictable bool `protobuf:"varint,9,opt,name=evictable,proto3" json:"evictable,omitempty"`
 	// The time since its first packet, and since its latest.
 	Age  *durationpb.Duration `protobuf:"bytes,10,opt,name=age,proto3" json:"age,omitempty"`

@@ -30,7 +30,7 @@ type Model struct {
 	Nodes      []*Node                `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	Pods       []*Pod                 `protobuf:"bytes,3,rep,name=pods,proto3" json:"pods,omitempty"`
 	Policies   []*Policy              `protobuf:"bytes,4,rep,name=policies,proto3" json:"policies,omitempty"`
-	// The sandboxes on the daemon's node, whose addresses it knows first-hand.
+	// The sandboxes on the daemon's node, whose addresses it has read itself.
 	Sandboxes []*Sandbox `protobuf:"bytes,5,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// Whether the daemon has every policy in audit mode.
 	AuditAll      bool `protobuf:"varint,6,opt,name=audit_all,json=auditAll,proto3" json:"audit_all,omitempty"`
@@ -478,7 +478,7 @@ type Sandbox struct {
 	Pod       *Pod                   `protobuf:"bytes,2,opt,name=pod,proto3" json:"pod,omitempty"`
 	Addresses []string               `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	Since     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
-	// What the pod has had from DNS, if it is under a domain-name rule. Ordered by address.
+	// The DNS answers that the pod has received, if a domain-name rule applies to it. Ordered by address.
 	Resolved      []*Resolution `protobuf:"bytes,5,rep,name=resolved,proto3" json:"resolved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1154,7 +1154,7 @@ func (x *Requirement) GetValues() []string {
 	return nil
 }
 
-// Block is a network with holes, in CIDR notation.
+// Block is a network with exceptions, in CIDR notation.
 type Block struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Network       string                 `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`

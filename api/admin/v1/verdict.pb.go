@@ -31,7 +31,7 @@ type PolicyRef struct {
 	Name      string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	// "Admin", "NetworkPolicy" or "Baseline".
 	Tier string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
-	// Whether it is watched and not enforced.
+	// Whether it is in audit mode, and so not enforced.
 	Audit         bool `protobuf:"varint,5,opt,name=audit,proto3" json:"audit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -106,7 +106,7 @@ func (x *PolicyRef) GetAudit() bool {
 type RuleRef struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Policy *PolicyRef             `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
-	// Its place in the policy's ingress or egress list, from 0. It is always present.
+	// Its position in the policy's ingress or egress list, from 0. It is always present.
 	Index *uint32 `protobuf:"varint,2,opt,name=index,proto3,oneof" json:"index,omitempty"`
 	// Only rules of a ClusterNetworkPolicy can have a name.
 	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`

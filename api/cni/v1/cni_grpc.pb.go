@@ -30,7 +30,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// CNIService is what the latch plugin calls, on cni.sock in the run folder.
+// CNIService is what the latch plugin calls, on cni.sock in the run directory.
 //
 // Status codes, and what the plugin makes of them:
 //
@@ -38,7 +38,7 @@ const (
 //	RESOURCE_EXHAUSTED              too many calls at once, or too large a message: try again
 //	INVALID_ARGUMENT                the runtime's parameters are unusable
 //	NOT_FOUND                       no such network namespace (Add) or attachment (Check)
-//	FAILED_PRECONDITION             an interface that Latch cannot guard
+//	FAILED_PRECONDITION             an interface on which Latch cannot enforce policy
 type CNIServiceClient interface {
 	// Add returns once the pod's policy is in the kernel. It waits for the pod
 	// until shortly before the call's deadline, and may be repeated.
@@ -115,7 +115,7 @@ func (c *cNIServiceClient) Status(ctx context.Context, in *StatusRequest, opts .
 // All implementations must embed UnimplementedCNIServiceServer
 // for forward compatibility.
 //
-// CNIService is what the latch plugin calls, on cni.sock in the run folder.
+// CNIService is what the latch plugin calls, on cni.sock in the run directory.
 //
 // Status codes, and what the plugin makes of them:
 //
@@ -123,7 +123,7 @@ func (c *cNIServiceClient) Status(ctx context.Context, in *StatusRequest, opts .
 //	RESOURCE_EXHAUSTED              too many calls at once, or too large a message: try again
 //	INVALID_ARGUMENT                the runtime's parameters are unusable
 //	NOT_FOUND                       no such network namespace (Add) or attachment (Check)
-//	FAILED_PRECONDITION             an interface that Latch cannot guard
+//	FAILED_PRECONDITION             an interface on which Latch cannot enforce policy
 type CNIServiceServer interface {
 	// Add returns once the pod's policy is in the kernel. It waits for the pod
 	// until shortly before the call's deadline, and may be repeated.

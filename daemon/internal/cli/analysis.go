@@ -14,7 +14,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// analysis is what matrix, lint and diff share: a cluster, and files to lay over it.
+// analysis is what matrix, lint and diff share: a cluster, and files to apply to it.
 type analysis struct {
 	input    *modelSource
 	opts     analyze.Options
@@ -23,7 +23,7 @@ type analysis struct {
 
 func (a *app) analysisFlags(cmd *cobra.Command) *analysis {
 	n := &analysis{input: a.modelFlags(cmd)}
-	cmd.Flags().StringSliceVarP(&n.opts.Namespaces, "namespace", "n", nil, "only what concerns these namespaces")
+	cmd.Flags().StringSliceVarP(&n.opts.Namespaces, "namespace", "n", nil, "show only results that involve these namespaces")
 	complete(cmd, "namespace", n.input.namespaceNames)
 	cmd.ValidArgsFunction = cobra.FixedCompletions([]string{"yaml", "yml", "json"}, cobra.ShellCompDirectiveFilterFileExt)
 
@@ -33,7 +33,7 @@ func (a *app) analysisFlags(cmd *cobra.Command) *analysis {
 			a.errOut.progressf("")
 		} else if time.Since(shown) > 100*time.Millisecond {
 			shown = time.Now()
-			a.errOut.progressf("judged %d of %d senders", done, total)
+			a.errOut.progressf("evaluated %d of %d senders", done, total)
 		}
 	}
 	return n
@@ -49,15 +49,18 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		return nil, nil, errors.New("standard input can hold the cluster or the proposal, not both")
 	}
 	if len(proposed) > 0 {
-		if n.proposal.Objects, err = n.input.read(proposed); err != nil {
+		n.proposal.Objects, err = n.input.read(proposed)
+		if err != nil {
 			return nil, nil, err
 		}
 	}
-	if before, err = n.input.load(ctx); err != nil {
+	before, err = n.input.load(ctx)
+	if err != nil {
 		return nil, nil, err
 	}
 	n.proposal.Namespaces = n.opts.Namespaces
-	if after, err = n.proposal.After(before); err != nil {
+	after, err = n.proposal.After(before)
+	if err != nil {
 		return nil, nil, err
 	}
 	return before, after, checkNamespaces(n.opts.Namespaces, before, after)
@@ -123,8 +126,9 @@ func fold(ends []*analyze.End, rows [][]string) [][]string {
 			if end == nil || end.Namespace == "" || size[end.Namespace] < fewest {
 				return "", -1
 			}
-			if complete = size[end.Namespace]; other != nil && other.Namespace == end.Namespace && other.Workload == "" {
-				complete-- // a lone pod has no row for itself
+			complete = size[end.Namespace]
+			if other != nil && other.Namespace == end.Namespace && other.Workload == "" {
+				complete-- // a standalone pod has no row for itself
 			}
 			return strings.Join(append([]string{end.Namespace, row[1-column]}, row[2:]...), "\x00"), complete
 		}

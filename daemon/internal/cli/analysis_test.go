@@ -75,7 +75,7 @@ func TestAnalysesOfFiles(t *testing.T) {
 
 		{strings.Replace(webToAPI, "TCP", "ICMP", 1), "suggest -n shop --flows -" + onShop, 1, []string{"warning: protocol ICMP", "suggested-web"}},
 		{webToAPI + "\n{}", "suggest -n shop --flows -" + onShop, 2, []string{"standard input:3: not a flow record"}},
-		{"", "suggest -n shop --flows -" + onShop, 2, []string{"nothing to go by"}},
+		{"", "suggest -n shop --flows -" + onShop, 2, []string{"nothing to base a policy on"}},
 		{"", "suggest -n shop" + onShop, 2, []string{"--flows"}},
 
 		{"", "__complete diff" + onShop + "--delete s", 0, []string{"shop/db\n"}},
@@ -87,7 +87,7 @@ func TestAnalysesOfFiles(t *testing.T) {
 
 func TestASuggestionFeedsTheOtherCommands(t *testing.T) {
 	for _, format := range []string{"text", "json"} {
-		policies := wantRun(t, webToAPI, "suggest -n shop --flows - -o "+format+onShop, 0, "go on allowing what they do: shop/db")
+		policies := wantRun(t, webToAPI, "suggest -n shop --flows - -o "+format+onShop, 0, "still allow their own traffic: shop/db")
 		wantRun(t, policies, "matrix -"+onShop, 0, "FROM TO PORTS\nshop/web shop/api 9000/TCP\n")
 		wantRun(t, policies, "lint -"+onShop, 1, "NetworkPolicy shop/db ingress[0]: one-sided")
 	}
@@ -121,7 +121,7 @@ func TestAnalysesOfADaemonKeepEscapesAsText(t *testing.T) {
 		Direction: adminv1.DirectionEgress, Protocol: "TCP", State: "established",
 		Source: wire.Party(d.state.Owner(addr), 4000), Destination: wire.Party(model.Party{Addr: netip.MustParseAddr("203.0.113.7")}, 443),
 	}
-	// A socket's path must be short, and the test's own folder is not.
+	// A socket's path must be short, and the test's own directory is not.
 	dir, err := os.MkdirTemp("", "ctl")
 	if err != nil {
 		t.Fatal(err)

@@ -78,22 +78,22 @@ func (a *app) bugreport(ctx context.Context, name string) error {
 	return askErr
 }
 
-// report gathers one daemon's files. Past the status, a part that fails is
-// replaced by its error: a sick daemon's report is the one that matters.
+// report gathers one daemon's files. Apart from the status, a part that fails is
+// replaced by its error, so that a faulty daemon still gives a report.
 func (a *app) report(ctx context.Context, d *daemon) ([]reportFile, error) {
 	status, err := d.Status(ctx, &adminv1.StatusRequest{})
 	if err != nil {
 		return nil, err
 	}
 	var files []reportFile
-	folder := "node-" + url.PathEscape(cmp.Or(d.node, status.Node))
+	dir := "node-" + url.PathEscape(cmp.Or(d.node, status.Node))
 	add := func(name string, fill func(*printer) error) {
 		var buf bytes.Buffer
 		p := &printer{w: &buf}
 		if err := errors.Join(fill(p), p.failure()); err != nil {
-			files = append(files, reportFile{path.Join(folder, name+".error"), []byte(printable.Text(err.Error()) + "\n")})
+			files = append(files, reportFile{path.Join(dir, name+".error"), []byte(printable.Text(err.Error()) + "\n")})
 		} else {
-			files = append(files, reportFile{path.Join(folder, name), buf.Bytes()})
+			files = append(files, reportFile{path.Join(dir, name), buf.Bytes()})
 		}
 	}
 	answer := func(m proto.Message, err error) func(*printer) error {

@@ -14,8 +14,8 @@ import (
 	"github.com/latch-policy/latch/api"
 )
 
-// errNegative ends a command that has worked and printed bad news, such as a
-// denial. It exits 1, where a failure exits 2.
+// errNegative ends a command that has worked and printed a negative result, such
+// as a denial. It exits 1, where a failure exits 2.
 var errNegative = errors.New("the answer is negative")
 
 // app is what all commands share.
@@ -69,7 +69,7 @@ func (a *app) root() *cobra.Command {
 		Short: "Inspect Latch and explain network policy",
 		Long: `Inspect Latch and explain network policy.
 
-Commands exit 0 on good news, 1 on bad news such as a denial, and 2 if they could not answer.`,
+Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an error.`,
 		Version:       a.version,
 		SilenceUsage:  true,
 		SilenceErrors: true,
@@ -83,7 +83,7 @@ Commands exit 0 on good news, 1 on bad news such as a denial, and 2 if they coul
 	flags := root.PersistentFlags()
 	a.format = formatText
 	flags.VarP(&a.format, "output", "o", "text or json")
-	flags.StringVar(&a.runDir, "run-dir", api.DefaultRunDir, "the daemon's run folder")
+	flags.StringVar(&a.runDir, "run-dir", api.DefaultRunDir, "the daemon's run directory")
 	flags.DurationVar(&a.timeout, "timeout", time.Minute, "how long to wait for each answer")
 	completeWords(root, "output", string(formatText), string(formatJSON))
 	_ = root.MarkPersistentFlagDirname("run-dir")

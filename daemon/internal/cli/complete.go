@@ -13,7 +13,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// complete has the shell offer what names finds as values of a flag.
+// complete makes the shell offer the results of names as a flag's values.
 func complete(cmd *cobra.Command, flag string, names func(context.Context) []string) {
 	err := cmd.RegisterFlagCompletionFunc(flag, func(cmd *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 		ctx, cancel := context.WithTimeout(cmd.Context(), 5*time.Second)
@@ -27,7 +27,7 @@ func complete(cmd *cobra.Command, flag string, names func(context.Context) []str
 	}
 }
 
-// plainWord reports whether a shell would take name as it stands.
+// plainWord reports whether a shell would take name without quoting.
 func plainWord(name string) bool {
 	return strings.Trim(strings.ToLower(name), "abcdefghijklmnopqrstuvwxyz0123456789-._/:") == ""
 }

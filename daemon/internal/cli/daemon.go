@@ -29,7 +29,7 @@ type daemon struct {
 	unreachable error
 }
 
-// daemons returns whom to ask: this machine's daemon, or for the plugin those
+// daemons returns the daemons to query: this machine's daemon, or for the plugin those
 // of all nodes, or of --node.
 func (a *app) daemons(ctx context.Context) ([]*daemon, error) {
 	if a.plugin {
@@ -55,7 +55,7 @@ func (a *app) open(node string, dial func(context.Context, *daemon) (net.Conn, e
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
 			conn, err := dial(ctx, d)
 			if err != nil {
-				d.lost(err)
+				d.setUnreachable(err)
 			}
 			return conn, err
 		}),
@@ -78,8 +78,8 @@ func (a *app) close() {
 	}
 }
 
-// lost keeps why the connection failed, which gRPC would bury.
-func (d *daemon) lost(err error) {
+// setUnreachable records why the connection failed, which gRPC would hide.
+func (d *daemon) setUnreachable(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.unreachable = err
@@ -95,7 +95,7 @@ func (e *callError) Error() string { return e.text }
 
 func (e *callError) Unwrap() error { return e.cause }
 
-// failure words the error of a call to d. Only streams need to call it.
+// failure rewrites the error of a call to d for people. Only streams need to call it.
 func (d *daemon) failure(err error) error {
 	if err == nil {
 		return nil
@@ -112,8 +112,8 @@ func (d *daemon) failure(err error) error {
 	return &callError{text, err}
 }
 
-// askAll puts one question to every daemon. It returns the answers that came,
-// in the daemons' order, beside the errors of the rest.
+// askAll makes one call to every daemon. It returns the answers in the daemons'
+// order, with the errors of those that gave none.
 func askAll[R any](ctx context.Context, a *app, ask func(*daemon) (R, error)) ([]R, error) {
 	daemons, err := a.daemons(ctx)
 	if err != nil {
@@ -133,7 +133,8 @@ func askEach[R any](a *app, daemons []*daemon, ask func(*daemon) (R, error)) ([]
 			answers[i], errs[i] = ask(d)
 			mu.Lock()
 			defer mu.Unlock()
-			if done++; done < len(daemons) {
+			done++
+			if done < len(daemons) {
 				a.errOut.progressf("asked %d of %d nodes", done, len(daemons))
 			} else if done > 1 {
 				a.errOut.progressf("")
@@ -151,7 +152,7 @@ func askEach[R any](a *app, daemons []*daemon, ask func(*daemon) (R, error)) ([]
 	return came, errors.Join(errs...)
 }
 
-// outcome ends a command that has printed what it could.
+// outcome returns the error that gives a command its exit code.
 func outcome(good bool, err error) error {
 	if err == nil && !good {
 		return errNegative

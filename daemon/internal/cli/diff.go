@@ -19,10 +19,10 @@ func (a *app) diffCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "diff [PROPOSED-FILE...]",
 		Short: "Show what a change opens and closes, and which connections it cuts",
-		Long: `Show what a change opens and closes. It exits 1 if that is anything.
+		Long: `Show what a change opens and closes. It exits 1 if anything changes.
 
-The proposed objects are added to the cluster, or replace their namesakes. Where
-there are daemons to ask, it also lists the open connections that would be cut.
+The proposed objects are added to the cluster, or replace those of the same name.
+If there are daemons to ask, it also lists the open connections that would be cut.
 With --after-audit, the end of audit mode is part of the change.`,
 		Example: `  latchctl diff new-policy.yaml
   latchctl diff --delete shop/allow-all
@@ -64,10 +64,13 @@ func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live boo
 	}
 	var connections []*adminv1.Connection
 	var unanswered error
-	if !live {
+	if live {
+		connections, err = a.connections(ctx, nil)
+		if err != nil {
+			unanswered = fmt.Errorf("list open connections (--no-connections skips this): %w", err)
+		}
+	} else {
 		d.Notes = append(d.Notes, "no daemon was asked, so open connections were not checked")
-	} else if connections, err = a.connections(ctx, nil); err != nil {
-		unanswered = fmt.Errorf("list open connections (--no-connections does without): %w", err)
 	}
 	cuts, err := analyze.Cuts(before, after, connections, n.opts)
 	if err != nil {

@@ -22,8 +22,8 @@ func (a *app) explainCommand() *cobra.Command {
 		Long: `Say whether a new connection is allowed, and why.
 
 The first word is allow (exit 0) or deny (exit 1). Each side names the rule that
-decides it, or the policies that isolate the pod and the rules that came nearest.
-A daemon also runs the question through the kernel, and says if the two differ.
+decides it, or the policies that isolate the pod and the closest rules.
+A daemon also looks the connection up in the kernel, and says if the two differ.
 
 An end is NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME or an IP address. For a
 Service, name a backend and its target port.`,
@@ -69,11 +69,11 @@ func (a *app) explain(ctx context.Context, input *modelSource, req *adminv1.Expl
 	if err != nil {
 		return nil, err
 	}
-	question, err := explain.Parse(state, req)
+	query, err := explain.Parse(state, req)
 	if err != nil {
 		return nil, err
 	}
-	return question.Answer(state), nil
+	return query.Answer(state), nil
 }
 
 // explainLive takes each side from the daemon that enforces it, if there is a choice.

@@ -60,10 +60,10 @@ var explained = []struct {
 	{"trial/job", "203.0.113.7", "53/udp", "", 0, []string{
 		"after audit: deny, isolated by NetworkPolicy trial/no-egress", "the verdict becomes deny", "if it is a Service",
 	}},
-	{"shop/web", "203.0.113.7", "443", "", 1, []string{`ClusterNetworkPolicy guard egress[1] "no\x1b[2Jexit\u009b" (Admin tier)`, "has not resolved *.example.com"}},
+	{"shop/web", "203.0.113.7", "443", "", 1, []string{`ClusterNetworkPolicy admin egress[1] "no\x1b[2Jexit\u009b" (Admin tier)`, "has not resolved *.example.com"}},
 	{"shop/web", "203.0.113.7", "443", "--domain api.example.com", 0, []string{`egress[0] "by-name"`}},
 	{"shop/web", "192.0.2.1", "443", "", 1, []string{"node:a", "egress[1]"}},
-	{"shop/web", "198.51.100.7", "443", "", 0, []string{"passed on by ClusterNetworkPolicy guard egress[2]"}},
+	{"shop/web", "198.51.100.7", "443", "", 0, []string{"passed on by ClusterNetworkPolicy admin egress[2]"}},
 }
 
 func TestExplainGivesVerdictAndReasons(t *testing.T) {

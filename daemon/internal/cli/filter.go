@@ -52,7 +52,8 @@ func setPort(f *adminv1.FlowFilter, text string) error {
 	if port.Name != "" {
 		return fmt.Errorf("%q: records have only numbers, as in 80 or 53/udp", text)
 	}
-	if f.Port = uint32(port.First); port.Protocol == 0 {
+	f.Port = uint32(port.First)
+	if port.Protocol == 0 {
 		return nil
 	}
 	if given, _ := model.ParseProtocol(f.Protocol); f.Protocol != "" && given != port.Protocol {
@@ -62,7 +63,7 @@ func setPort(f *adminv1.FlowFilter, text string) error {
 	return nil
 }
 
-// checkFilter tidies what was typed, and refuses what could select nothing: that would look like a quiet network.
+// checkFilter normalizes f. It refuses a filter that can match nothing, whose result would look like no traffic.
 func checkFilter(f *adminv1.FlowFilter) error {
 	for _, text := range []*string{&f.From, &f.To, &f.Either, &f.Namespace, &f.Protocol} {
 		*text = strings.TrimSpace(*text)

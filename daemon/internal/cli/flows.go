@@ -22,9 +22,9 @@ func (a *app) flowsCommand() *cobra.Command {
 		Short: "Show recent verdicts: new flows, denials and cuts",
 		Long: `Show recent verdicts, one a line: new flows, denials and cuts.
 
-Each pod's side is judged apart, so a connection between two pods has an egress
-and an ingress record. --verdict audit selects the records whose verdict will
-change when audit mode ends.`,
+Each pod's side is evaluated separately, so a connection between two pods has an
+egress and an ingress record. --verdict audit selects the records whose verdict
+will change when audit mode ends.`,
 		Example: `  latchctl flows --verdict deny,cut --since 10m
   latchctl flows --pod shop/web --follow
   latchctl flows -n shop --verdict audit -o json`,
@@ -32,7 +32,7 @@ change when audit mode ends.`,
 	}
 	req := &adminv1.StreamFlowsRequest{Filter: a.filterFlags(cmd, adminv1.VerdictAllow, adminv1.VerdictDeny, adminv1.VerdictCut, adminv1.FilterAudit)}
 	flags := cmd.Flags()
-	flags.BoolVar(&req.Follow, "follow", false, "go on printing new records")
+	flags.BoolVar(&req.Follow, "follow", false, "keep printing new records")
 	last := flags.Uint32("last", 0, "print only this many of the recent records (default: all)")
 	since := flags.Duration("since", 0, "print only records newer than this, such as 10m")
 
@@ -88,14 +88,16 @@ func (a *app) followFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) 
 			err := a.streamFlows(ctx, d, proto.CloneOf(req), func(batch []*adminv1.Flow) {
 				printing.Lock()
 				defer printing.Unlock()
-				if a.printFlows(batch); a.out.failure() != nil {
+				a.printFlows(batch)
+				if a.out.failure() != nil {
 					stop()
 				}
 			})
 			if ctx.Err() != nil {
 				return
 			}
-			if errs[i] = err; len(daemons) > 1 {
+			errs[i] = err
+			if len(daemons) > 1 {
 				a.errOut.linef("warning: no longer following %v", err)
 			}
 		})
@@ -108,7 +110,8 @@ func (a *app) streamFlows(ctx context.Context, d *daemon, req *adminv1.StreamFlo
 	stream, err := d.StreamFlows(ctx, req)
 	for err == nil {
 		var resp *adminv1.StreamFlowsResponse
-		if resp, err = stream.Recv(); err != nil {
+		resp, err = stream.Recv()
+		if err != nil {
 			break
 		}
 		if resp.Lost > 0 {

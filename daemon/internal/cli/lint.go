@@ -20,10 +20,11 @@ func (a *app) lintCommand() *cobra.Command {
   selects-nothing  a selector matches no pod or node
   undeclared-port  no destination pod has a port of that name
   one-sided        one end allows a connection and the other denies it
-  shadowed         other rules leave a rule nothing to decide
-  split-peer       two peers stand where one combined peer was probably meant
+  shadowed         a rule has no effect, because other rules cover it
+  split-peer       a rule has two peers where one combined peer was probably meant
 
-Proposed files are laid over the cluster first. Policies in audit mode count as enforced.`,
+Proposed files are applied to a copy of the cluster first.
+Policies in audit mode count as enforced.`,
 		Example: `  latchctl lint -f manifests/
   latchctl lint -n shop new-policy.yaml
   latchctl lint --dns 169.254.20.10 --skip selects-nothing -o json`,

@@ -16,8 +16,8 @@ func (a *app) matrixCommand() *cobra.Command {
 		Long: `Show who can reach whom, on which ports, by workload.
 
 The other ends are the nodes, and the networks and domain names that rules
-mention. Proposed files are laid over the cluster first. --html writes one page
-with a graph and a grid, where a click shows the deciding rule.`,
+mention. Proposed files are applied to a copy of the cluster first. --html writes
+one page with a graph and a grid, where a click shows the deciding rule.`,
 		Example: `  latchctl matrix -n shop
   latchctl matrix -f manifests/ --html matrix.html
   latchctl matrix --after-audit new-policy.yaml -o json`,

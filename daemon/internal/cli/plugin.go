@@ -153,18 +153,19 @@ func connect(relay remotecommand.Executor, d *daemon) net.Conn {
 		var stderr bytes.Buffer
 		err := relay.StreamWithContext(context.Background(), remotecommand.StreamOptions{Stdin: io.NopCloser(far), Stdout: far, Stderr: &stderr})
 		if said := strings.TrimSpace(strings.TrimPrefix(stderr.String(), "error: ")); err != nil && said != "" {
-			d.lost(fmt.Errorf("%s: %w", said, err))
+			d.setUnreachable(fmt.Errorf("%s: %w", said, err))
 		} else if err != nil {
-			d.lost(err)
+			d.setUnreachable(err)
 		}
 	}()
 	return near
 }
 
-// askAny puts a question to one daemon after another until one can answer it.
+// askAny calls one daemon after another until one is available.
 func askAny[R any](daemons []*daemon, ask func(*daemon) (R, error)) (answer R, from *daemon, err error) {
 	for _, from = range daemons {
-		if answer, err = ask(from); !unavailable(err) {
+		answer, err = ask(from)
+		if !unavailable(err) {
 			break
 		}
 	}

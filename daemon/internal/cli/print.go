@@ -32,13 +32,14 @@ func (f *format) String() string { return string(*f) }
 func (f *format) Type() string { return "format" }
 
 func (f *format) Set(value string) error {
-	if *f = format(value); *f != formatText && *f != formatJSON {
+	*f = format(value)
+	if *f != formatText && *f != formatJSON {
 		return errors.New("want text or json")
 	}
 	return nil
 }
 
-// printer is the one way to a terminal. It escapes all that it prints, since
+// printer writes all output. It escapes all that it prints, since
 // names and labels are written by others, and keeps its first error for Run.
 type printer struct {
 	w io.Writer
@@ -74,7 +75,7 @@ func (p *printer) linef(format string, args ...any) {
 	p.write([]byte(printable.Text(fmt.Sprintf(format, args...))+"\n"), nil)
 }
 
-// lines prints text whose line breaks are meant.
+// lines prints text and keeps its line breaks.
 func (p *printer) lines(text string) {
 	for line := range strings.SplitSeq(strings.TrimRight(text, "\n"), "\n") {
 		p.linef("%s", strings.ReplaceAll(line, "\t", "  "))

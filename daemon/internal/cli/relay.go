@@ -10,7 +10,7 @@ import (
 func (a *app) relayCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:    "relay",
-		Short:  "Join standard input and output to the admin socket",
+		Short:  "Connect standard input and output to the admin socket",
 		Hidden: true,
 		Args:   cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -20,12 +20,12 @@ func (a *app) relayCommand() *cobra.Command {
 			}
 			defer conn.Close()
 			ended := make(chan error, 2)
-			pour := func(to io.Writer, from io.Reader) {
+			forward := func(to io.Writer, from io.Reader) {
 				_, err := io.Copy(to, from)
 				ended <- err
 			}
-			go pour(conn, a.stdin)
-			go pour(a.out.w, conn)
+			go forward(conn, a.stdin)
+			go forward(a.out.w, conn)
 			select {
 			case err := <-ended:
 				return err

@@ -16,9 +16,9 @@ func (a *app) suggestCommand() *cobra.Command {
 		Short: "Write least-privilege NetworkPolicies from recorded flows",
 		Long: `Write NetworkPolicies that allow a namespace's recorded connections and DNS, and no more.
 
-It goes by the daemons' recent records and open connections, or by --flows. The
-cluster supplies the labels. Whatever was recorded is taken as wanted, so read
-the result. It exits 1 after a warning that it allows less or more than that.`,
+It uses the daemons' recent records and open connections, or the --flows files.
+The cluster supplies the labels. Every recorded connection is allowed, so review
+the result. If the policies allow less or more than that, it warns and exits 1.`,
 		Example: `  latchctl suggest -n shop > policies.yaml
   latchctl suggest -n shop --flows week.jsonl -f manifests/
   latchctl flows --since 1h -o json | latchctl suggest -n shop --flows -`,
@@ -33,7 +33,8 @@ the result. It exits 1 after a warning that it allows less or more than that.`,
 	complete(cmd, "namespace", input.namespaceNames)
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		if opts.DNS, err = analyze.ParseDNS(*resolver); err != nil {
+		opts.DNS, err = analyze.ParseDNS(*resolver)
+		if err != nil {
 			return fmt.Errorf("--dns: %w", err)
 		}
 		recording, err := a.record(cmd.Context(), input, *files)

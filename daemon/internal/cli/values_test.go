@@ -17,7 +17,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
-func TestValuesAsPeopleTypeThemAskTheSame(t *testing.T) {
+func TestValuesAsPeopleTypeThemGiveTheSameQuery(t *testing.T) {
 	ask := func(from, port, domain string) string {
 		var out bytes.Buffer
 		argv := []string{"latchctl", "explain", "-f", explainFile, "--from", from, "--to", "203.0.113.7", "--port", port, "--domain", domain}
@@ -44,9 +44,9 @@ func TestValuesAsPeopleTypeThemAskTheSame(t *testing.T) {
 	}
 }
 
-// FuzzQuestion checks that an answer's own words for the ends and the port ask
-// the same question again, and that flows reads a port as explain does.
-func FuzzQuestion(f *testing.F) {
+// FuzzQuery checks that the ends and the port, as an answer prints them, give
+// the same query again, and that flows reads a port as explain does.
+func FuzzQuery(f *testing.F) {
 	for _, tt := range explained {
 		f.Add(tt.from, tt.to, tt.port)
 	}

@@ -48,18 +48,18 @@ func (q *Request) side(s *model.State, dir model.Direction, result policy.Result
 		side.Audit = describe(result.Audited[dir], all)
 	}
 
-	if peer.Pod != nil && !peer.Addr.IsValid() && namesBlocks(all, dir) {
+	if peer.Pod != nil && !peer.Addr.IsValid() && hasIPBlocks(all, dir) {
 		q.notef("%s has no address, so only a network of all addresses, without exceptions, is taken to match it", peer.Pod.Key)
 	}
 	if node := new(Gateways).Node(s, peer); node != nil {
 		q.notef("%[1]s is probably the tunnel or bridge of node %[2]s: masqueraded traffic arrives from it, and no selector matches it; for what the node itself sends to its pods, ask about node:%[2]s", peer.Addr, node.Name)
 	} else if dir == model.Egress && !result.Audited[dir].Allowed && peer.Pod == nil && peer.Node == nil {
-		q.notef("no pod or node has %s; if it is a Service, ask about a backend and its target port, on which egress is judged", peer.Addr)
+		q.notef("no pod or node has %s; if it is a Service, ask about a backend and its target port, on which egress is evaluated", peer.Addr)
 	}
 	return side
 }
 
-func namesBlocks(policies []*model.Policy, dir model.Direction) bool {
+func hasIPBlocks(policies []*model.Policy, dir model.Direction) bool {
 	for _, p := range policies {
 		for _, rule := range p.Sides[dir].Rules {
 			if slices.ContainsFunc(rule.Peers, func(peer model.Peer) bool { return peer.Block != nil }) {

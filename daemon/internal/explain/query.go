@@ -20,11 +20,11 @@ var ErrNotFound = errors.New("not found")
 // Request is a request whose names have been looked up.
 type Request struct {
 	policy.Query
-	// Notes say what was assumed on the way.
+	// Notes say what was assumed.
 	Notes []string
 }
 
-// end is a party that has not settled on one of its addresses.
+// end is a party with all its addresses, before one is chosen.
 type end struct {
 	model.Party
 	addrs []netip.Addr
@@ -41,9 +41,9 @@ func Parse(s *model.State, req *adminv1.ExplainRequest) (*Request, error) {
 	if err != nil {
 		return nil, fmt.Errorf("to: %w", err)
 	}
-	// IPv4 is the default, unless an end cannot speak it.
-	ipv6 := req.Ipv6 || !from.speaks(false) || !to.speaks(false)
-	if !from.speaks(ipv6) || !to.speaks(ipv6) {
+	// IPv4 is the default, unless an end lacks it.
+	ipv6 := req.Ipv6 || !from.hasFamily(false) || !to.hasFamily(false)
+	if !from.hasFamily(ipv6) || !to.hasFamily(ipv6) {
 		if req.Ipv6 {
 			return nil, fmt.Errorf("%s and %s do not both have an IPv6 address", req.From, req.To)
 		}
@@ -54,7 +54,8 @@ func Parse(s *model.State, req *adminv1.ExplainRequest) (*Request, error) {
 		return nil, fmt.Errorf("domain: %w", err)
 	}
 	resolved := policy.Resolved(s, q.From, q.To)
-	if q.Domains = append(q.Domains, resolved...); len(resolved) > 0 {
+	q.Domains = append(q.Domains, resolved...)
+	if len(resolved) > 0 {
 		q.notef("%s has resolved %s to %s", q.From.Pod.Key, strings.Join(resolved, ", "), q.To.Addr)
 	}
 	if err := q.parsePort(strings.TrimSpace(req.Port)); err != nil {
@@ -66,8 +67,8 @@ func Parse(s *model.State, req *adminv1.ExplainRequest) (*Request, error) {
 	return q, nil
 }
 
-// speaks takes an end without addresses to speak both families.
-func (e end) speaks(ipv6 bool) bool { return len(e.addrs) == 0 || e.in(ipv6).Addr.IsValid() }
+// hasFamily counts an end without addresses as having both families.
+func (e end) hasFamily(ipv6 bool) bool { return len(e.addrs) == 0 || e.in(ipv6).Addr.IsValid() }
 
 func (e end) in(ipv6 bool) model.Party {
 	party := e.Party
@@ -146,7 +147,8 @@ func findPod(s *model.State, key model.Key) *model.Pod {
 // parsePort reads 80, 80/udp, a port that the destination names, icmp or proto:47.
 func (q *Request) parsePort(text string) (err error) {
 	if number, ok := strings.CutPrefix(text, "proto:"); ok || strings.EqualFold(text, "icmp") || strings.EqualFold(text, "icmpv6") {
-		if q.Protocol, err = model.ParseProtocol(number); err == nil && policy.HasPorts(q.Protocol) {
+		q.Protocol, err = model.ParseProtocol(number)
+		if err == nil && policy.HasPorts(q.Protocol) {
 			return fmt.Errorf("%s needs a port, as in 80/tcp", q.Protocol)
 		}
 		return err
@@ -175,7 +177,8 @@ var domainName = regexp.MustCompile(`^(\*\.)?[\w-]+(\.[\w-]+)*\.?$`)
 
 func (q *Request) parseDomains(names []string) error {
 	for _, name := range names {
-		if name = strings.TrimSpace(name); !domainName.MatchString(name) {
+		name = strings.TrimSpace(name)
+		if !domainName.MatchString(name) {
 			return fmt.Errorf("%q is not a name such as api.example.com", name)
 		}
 		q.Domains = append(q.Domains, name)

@@ -1,5 +1,5 @@
 // Package policy is the reference evaluator, which defines what policies mean.
-// It is pure and plain rather than fast. The compiler, the kernel and every
+// It is pure, and simple rather than fast. The compiler, the kernel and every
 // explanation are tested against it.
 package policy
 
@@ -41,7 +41,7 @@ const (
 	ByRule
 	// NotIsolated allows: no tier decided.
 	NotIsolated
-	// NotAPod allows: policy does not apply to nodes and strangers.
+	// NotAPod allows: policy does not apply to nodes and external addresses.
 	NotAPod
 	// OwnNode allows: a pod always admits the node that it runs on.
 	OwnNode
@@ -141,8 +141,8 @@ func runsOn(pod *model.Pod, node *model.Node) bool {
 	return node != nil && node.Name != "" && node.Name == pod.Node
 }
 
-// inTier returns the policies of a tier that have a say about dir. A
-// NetworkPolicy has none, whatever its rules, unless it isolates that way.
+// inTier returns the policies of a tier that apply to dir. A NetworkPolicy
+// applies only if it isolates that direction, whatever its rules.
 func inTier(policies []*model.Policy, tier model.Tier, dir model.Direction) []*model.Policy {
 	var found []*model.Policy
 	for _, p := range policies {

@@ -49,7 +49,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, p model.Peer) boo
 		// A pod in a file may have no address yet. Only a whole family is sure to hold it.
 		return p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0 && p.Block.Net.Addr().Is6() == subject.Addr.Is6()
 	case p.Block != nil:
-		return p.Block.Net.Contains(peer.Addr) && !hole(p.Block, peer.Addr).IsValid()
+		return p.Block.Net.Contains(peer.Addr) && !exceptionFor(p.Block, peer.Addr).IsValid()
 	case p.Nodes != nil:
 		return peer.Node != nil && p.Nodes.Matches(peer.Node.Labels)
 	case p.Domain != "" && dir == model.Egress:
@@ -59,8 +59,8 @@ func peerMatches(s *model.State, q Query, dir model.Direction, p model.Peer) boo
 	}
 }
 
-// hole returns the exception of b that holds addr, or the zero prefix.
-func hole(b *model.Block, addr netip.Addr) netip.Prefix {
+// exceptionFor returns the exception of b that holds addr, or the zero prefix.
+func exceptionFor(b *model.Block, addr netip.Addr) netip.Prefix {
 	for _, except := range b.Except {
 		if except.Contains(addr) {
 			return except

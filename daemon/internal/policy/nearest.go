@@ -110,7 +110,7 @@ func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {
 	case p.Block != nil && !party.Addr.IsValid():
 		return miss(MissAddress, "it wants an address in %s, and the peer's is not known", p.Block.Net)
 	case p.Block != nil && p.Block.Net.Contains(party.Addr):
-		return miss(MissAddress, "%s is in the exception %s", party.Addr, hole(p.Block, party.Addr))
+		return miss(MissAddress, "%s is in the exception %s", party.Addr, exceptionFor(p.Block, party.Addr))
 	case p.Block != nil:
 		return miss(MissAddress, "%s is outside %s", party.Addr, p.Block.Net)
 	case p.Nodes != nil && party.Node != nil:
@@ -137,7 +137,7 @@ func selectorMisses(s *model.State, pod *model.Pod, sel *model.PodSelector) []Mi
 	return misses
 }
 
-// unmet lists the requirements of sel that have fails, as a predicate.
+// unmet describes the requirements of sel that the labels do not meet.
 func unmet(sel labels.Selector, have labels.Set) string {
 	requirements, selectable := sel.Requirements()
 	if !selectable {

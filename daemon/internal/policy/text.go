@@ -32,13 +32,16 @@ func PortText(p model.Port) string {
 func ParsePort(text string) (p model.Port, err error) {
 	port, protocol, hasProtocol := strings.Cut(strings.TrimSpace(text), "/")
 	if hasProtocol {
-		if p.Protocol, err = model.ParseProtocol(protocol); err != nil || !HasPorts(p.Protocol) {
+		p.Protocol, err = model.ParseProtocol(protocol)
+		if err != nil || !HasPorts(p.Protocol) {
 			return model.Port{}, fmt.Errorf("%q: the protocol of a port is tcp, udp or sctp, as in 53/udp", text)
 		}
 	}
 	if number, err := strconv.ParseUint(port, 10, 16); err == nil && number > 0 {
 		p.First, p.Last = uint16(number), uint16(number)
-	} else if p.Name = port; len(validation.IsValidPortName(port)) > 0 {
+	} else if len(validation.IsValidPortName(port)) == 0 {
+		p.Name = port
+	} else {
 		return model.Port{}, fmt.Errorf("%q is not one port from 1 to 65535, as in 80 or 53/udp", text)
 	}
 	return p, nil

@@ -19,7 +19,7 @@ groups:
         expr: latch_source_stale_seconds > 300
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has not followed the cluster for {{ $value | humanizeDuration }}"
+          summary: "{{ $labels.instance }} has been out of sync with the cluster for {{ $value | humanizeDuration }}"
           description: The last good state stays in force, and changes are missed. Run `kubectl latch status` for the cause.
       - alert: LatchProblems
         expr: latch_problems > 0
@@ -33,7 +33,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Something removed one of Latch's hooks on {{ $labels.instance }}
-          description: The daemon has put it back. Find what flushes nftables or tc on the node.
+          description: The daemon has repaired it. Find what flushes nftables or tc on the node.
       - alert: LatchTableFilling
         expr: latch_map_entries{map!~"seats|pending|overflow|fragments"} / latch_map_capacity > 0.8
         for: 10m
@@ -52,11 +52,11 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $value }} pods on {{ $labels.instance }} started without Latch"
-          description: They are guarded now, but were not at first. This is expected after an install, and ends when they restart.
+          description: Latch adopted them, but they ran without policy until then. This is expected after an install, and ends when they restart.
       - alert: LatchFlowRecordsLost
         expr: rate(latch_flow_records_lost_total[5m]) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Flow records are being lost on {{ $labels.instance }}, at the {{ $labels.stage }}
+          summary: Flow records are being lost on {{ $labels.instance }}, in the {{ $labels.stage }}
           description: Verdicts are not affected, but the record of them is incomplete.

@@ -57,7 +57,7 @@ priorityClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 
-{{/* CNI folders are mounted at their own paths, so that messages name the node's files. */}}
+{{/* CNI directories are mounted at their own paths, so that messages name the node's files. */}}
 {{- define "latch.cniMounts" -}}
 - {name: cni-conf, mountPath: {{ include "latch.cniConf" . | quote }}}
 - {name: cni-bin, mountPath: {{ include "latch.cniBin" . | quote }}}
@@ -87,7 +87,7 @@ runAsNonRoot: true
 runAsUser: 65534
 {{- end }}
 
-{{/* SELinux keeps any other type from the node's files. */}}
+{{/* SELinux denies any other type access to the node's files. */}}
 {{- define "latch.nodeAccess" -}}
 {{ include "latch.confined" . }}
 seLinuxOptions: {type: spc_t}
@@ -107,7 +107,7 @@ seLinuxOptions: {type: spc_t}
 {{- toYaml $extra }}
 {{- end }}
 
-{{/* The runtimes' AppArmor profile forbids mounts, writes under /sys/fs/bpf, and looks at other processes. */}}
+{{/* The runtimes' AppArmor profile forbids mounts, writes under /sys/fs/bpf, and access to other processes. */}}
 {{- define "latch.kernelAccess" -}}
 {{- $root := first . }}
 {{- if $root.Values.security.privileged -}}

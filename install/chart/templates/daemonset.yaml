@@ -125,7 +125,7 @@ spec:
             {{- include "latch.cniMounts" . | nindent 12 }}
       volumes:
         {{- include "latch.volumes" . | nindent 8 }}
-        # The folder, so that a node without the device can still run the pod.
+        # The directory, so that a node without the device can still run the pod.
         - name: tun
           hostPath: {path: /dev/net, type: DirectoryOrCreate}
         - name: run

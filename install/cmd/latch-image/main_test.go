@@ -28,7 +28,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// programs fills a folder with the headers of programs, each with one segment.
+// programs fills a directory with the headers of programs, each with one segment.
 func programs(t *testing.T, machine elf.Machine, segment elf.ProgType) string {
 	t.Helper()
 	header := elf.Header64{Machine: uint16(machine), Version: 1, Phoff: 64, Phentsize: 56, Phnum: 1}
@@ -37,7 +37,7 @@ func programs(t *testing.T, machine elf.Machine, segment elf.ProgType) string {
 	must.NoError(t, binary.Write(&program, binary.LittleEndian, header))
 	must.NoError(t, binary.Write(&program, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
 	dir := t.TempDir()
-	for _, file := range []string{"latch", "latchd", "latchctl", "latch-install", "stray"} {
+	for _, file := range []string{"latch", "latchd", "latchctl", "latch-install", "unrelated"} {
 		must.NoError(t, os.WriteFile(filepath.Join(dir, file), program.Bytes(), 0o600))
 	}
 	return dir
@@ -107,7 +107,8 @@ func TestArchiveIsAReproducibleLayout(t *testing.T) {
 	must.NoError(t, err)
 	a, errA := os.ReadFile(dir + "/a.tar")
 	b, errB := os.ReadFile(dir + "/b.tar")
-	if must.NoError(t, errors.Join(errA, errB)); !bytes.Equal(a, b) {
+	must.NoError(t, errors.Join(errA, errB))
+	if !bytes.Equal(a, b) {
 		t.Error("the same programs gave two archives")
 	}
 

@@ -41,7 +41,7 @@ func keepCommand() *cobra.Command {
 	cmd := nodeCommand(&node, "keep", "Install the plugin and keep it chained; stopping undoes nothing",
 		locked(&node, func(ctx context.Context) error {
 			if nodeName != "" {
-				if err := startLiftingTaint(ctx, node, nodeName, kubeconfig); err != nil {
+				if err := startRemovingTaint(ctx, node, nodeName, kubeconfig); err != nil {
 					return err
 				}
 			}
@@ -53,22 +53,22 @@ func keepCommand() *cobra.Command {
 			return node.Keep(ctx)
 		}))
 	installFlags(cmd, &node)
-	cmd.Flags().StringVar(&nodeName, "node-name", "", "lift the taint "+kube.TaintKey+" from this node once Latch guards it")
+	cmd.Flags().StringVar(&nodeName, "node-name", "", "remove the taint "+kube.TaintKey+" from this node once Latch enforces policy there")
 	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")
 	return cmd
 }
 
 func installFlags(cmd *cobra.Command, node *chain.Node) {
 	cmd.Flags().StringVar(&node.Plugin, "plugin", sibling("latch"), "the plugin binary to install")
-	cmd.Flags().BoolVar(&node.DropIn, "drop-in", true, "also list the plugin in the network's drop-in folder")
+	cmd.Flags().BoolVar(&node.DropIn, "drop-in", true, "also list the plugin in the network's drop-in directory")
 }
 
-func startLiftingTaint(ctx context.Context, node chain.Node, name, kubeconfig string) error {
+func startRemovingTaint(ctx context.Context, node chain.Node, name, kubeconfig string) error {
 	client, err := kube.NewClient(kubeconfig)
 	if err != nil {
 		return err
 	}
-	go client.LiftTaint(ctx, name, func(ctx context.Context) error {
+	go client.RemoveTaint(ctx, name, func(ctx context.Context) error {
 		if err := node.Check(); err != nil {
 			return err
 		}

@@ -41,7 +41,7 @@ func command() *cobra.Command {
 	return root
 }
 
-// nodeCommand makes a command that works on this node's CNI folders.
+// nodeCommand makes a command that works on this node's CNI directories.
 func nodeCommand(node *chain.Node, use, short string, run func(context.Context) error) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   use,
@@ -49,15 +49,16 @@ func nodeCommand(node *chain.Node, use, short string, run func(context.Context) 
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			// The runtime reads the path from another working directory.
-			if node.RunDir, err = filepath.Abs(node.RunDir); err != nil {
+			node.RunDir, err = filepath.Abs(node.RunDir)
+			if err != nil {
 				return err
 			}
 			return run(cmd.Context())
 		},
 	}
-	cmd.Flags().StringVar(&node.ConfDir, "conf-dir", "/etc/cni/net.d", "the runtime's CNI configuration folder")
-	cmd.Flags().StringVar(&node.BinDir, "bin-dir", "/opt/cni/bin", "the runtime's CNI binary folder")
-	cmd.Flags().StringVar(&node.RunDir, "run-dir", api.DefaultRunDir, "latchd's run folder")
+	cmd.Flags().StringVar(&node.ConfDir, "conf-dir", "/etc/cni/net.d", "the runtime's CNI configuration directory")
+	cmd.Flags().StringVar(&node.BinDir, "bin-dir", "/opt/cni/bin", "the runtime's CNI binary directory")
+	cmd.Flags().StringVar(&node.RunDir, "run-dir", api.DefaultRunDir, "latchd's run directory")
 	return cmd
 }
 

@@ -41,8 +41,8 @@ func removeCommand() *cobra.Command {
 			slog.Info("removed Latch from this node")
 			return nil
 		}))
-	cmd.Flags().StringVar(&node.CacheDir, "cache-dir", "/var/lib/cni", "the runtime's CNI cache folder")
-	cmd.Flags().StringVar(&bpfDir, "bpf-dir", "/sys/fs/bpf/latch", "latchd's folder of pins")
+	cmd.Flags().StringVar(&node.CacheDir, "cache-dir", "/var/lib/cni", "the runtime's CNI cache directory")
+	cmd.Flags().StringVar(&bpfDir, "bpf-dir", "/sys/fs/bpf/latch", "latchd's directory of pinned maps and links")
 	cmd.Flags().StringVar(&latchd, "latchd", sibling("latchd"), "the latchd binary, for its teardown command")
 	cmd.Flags().BoolVar(&keepBinary, "keep-binary", false, "leave the plugin binary, and the runtime's cache, as they are")
 	return cmd

@@ -22,7 +22,7 @@ const (
 	// wrapperSuffix names the list that wraps a single plugin's file.
 	// It sorts before ".conf" and ".json", so runtimes prefer it.
 	wrapperSuffix = ".by-latch.conflist"
-	// dropInName sorts last in a network's drop-in folder.
+	// dropInName sorts last in a network's drop-in directory.
 	dropInName = "zz-latch.conf"
 )
 
@@ -31,7 +31,7 @@ var ErrNoNetwork = errors.New("no CNI configuration yet")
 
 // Node says where a node keeps its CNI files.
 type Node struct {
-	// ConfDir and BinDir are the container runtime's CNI folders.
+	// ConfDir and BinDir are the container runtime's CNI directories.
 	ConfDir, BinDir string
 	// CacheDir is libcni's, where runtimes record how they set up each sandbox.
 	CacheDir string
@@ -39,7 +39,7 @@ type Node struct {
 	RunDir string
 	// Plugin is the binary to install.
 	Plugin string
-	// DropIn also lists the plugin in the network's drop-in folder, which
+	// DropIn also lists the plugin in the network's drop-in directory, which
 	// outlasts a rewrite of the conflist on runtimes that read it.
 	DropIn bool
 }

@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-// newNode makes a node whose configuration folder holds the files.
+// newNode makes a node whose configuration directory holds the files.
 func newNode(t *testing.T, files map[string]string) Node {
 	t.Helper()
 	root := t.TempDir()
@@ -301,12 +301,12 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 			t.Errorf("%s: Check gives %v, want %q", c.text, err, c.want)
 		}
 		if after := tree(t, n.ConfDir); !maps.Equal(after, before) {
-			t.Errorf("%s: the folder changed to %q", c.text, after)
+			t.Errorf("%s: the directory changed to %q", c.text, after)
 		}
 	}
 }
 
-func TestARunFolderThatThePluginWouldRefuseIsNotChained(t *testing.T) {
+func TestARunDirectoryThatThePluginWouldRefuseIsNotChained(t *testing.T) {
 	n := newNode(t, map[string]string{"a.conflist": flannel})
 	n.RunDir = "/" + strings.Repeat("x", 100)
 	if err := n.Install(); err == nil || !strings.Contains(err.Error(), "too long") || loaded(t, n) != "flannel portmap" {
@@ -355,7 +355,7 @@ func TestDropInOutlastsARewrite(t *testing.T) {
 	n.DropIn = false
 	must.NoError(t, n.Install())
 	if _, err := os.Stat(n.ConfDir + "/cbr0"); !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("the drop-in folder stays when turned off (error %v)", err)
+		t.Errorf("the drop-in directory stays when turned off (error %v)", err)
 	}
 }
 

@@ -87,7 +87,7 @@ func parsePlugins(list json.RawMessage, offset int) ([]plugin, error) {
 
 func pluginKind(text []byte) (string, error) {
 	var fields map[string]json.RawMessage
-	if json.Unmarshal(text, &fields) != nil || fields == nil {
+	if err := json.Unmarshal(text, &fields); err != nil || fields == nil {
 		return "", errors.New("want an object")
 	}
 	// Runtimes decode an entry and encode it again, which decides between "type" and "Type".
@@ -155,7 +155,7 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 func (c conflist) with(e entry) []byte {
 	last := len(c.plugins) - 1
 	if last < 0 {
-		return c.text // its plugins are all in the drop-in folder
+		return c.text // its plugins are all in the drop-in directory
 	}
 	text := e.text()
 	if i := slices.IndexFunc(c.plugins, plugin.ours); i >= 0 && e.matches(c.text[c.plugins[i].start:c.plugins[i].end]) {
@@ -191,7 +191,7 @@ func (c conflist) splice(tail []byte) []byte {
 	return slices.Concat(c.text[:c.plugins[0].start], kept, tail, c.text[c.plugins[len(c.plugins)-1].end:])
 }
 
-// listOf wraps the text of a lone plugin in a list, as a runtime does.
+// listOf wraps the text of a single plugin in a list, as a runtime does.
 func listOf(text []byte) ([]byte, error) {
 	fields, err := parseObject(text)
 	if err != nil {

@@ -159,7 +159,7 @@ func remove(path string) error {
 	return nil
 }
 
-// list returns the paths in a folder, which need not exist, in sorted order.
+// list returns the paths in a directory, which need not exist, in sorted order.
 func list(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {

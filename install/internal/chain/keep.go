@@ -17,7 +17,7 @@ import (
 )
 
 // keepInterval bounds the wait for a change that raises no event: to the
-// binary, a drop-in, the target of a link, or a folder that is yet to be made.
+// binary, a drop-in, the target of a link, or a directory that is yet to be made.
 const keepInterval = time.Second
 
 // Lock keeps other installers off the node until it is closed.
@@ -84,7 +84,7 @@ func (n Node) keepBinary(last fs.FileInfo) (fs.FileInfo, error) {
 	return os.Stat(n.binary())
 }
 
-// checkMount fails if dir is a container's view of a folder that the node has
+// checkMount fails if dir is a container's view of a directory that the node has
 // since deleted. Only a new container sees the one that replaces it.
 func checkMount(dir string) error {
 	if info, err := os.Stat(dir); err == nil && info.Sys().(*syscall.Stat_t).Nlink == 0 {

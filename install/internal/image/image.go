@@ -33,7 +33,7 @@ var (
 	machines = map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}
 )
 
-// Platform is an architecture and the folder that holds the programs built for it, and their licences.
+// Platform is an architecture and the directory that holds the programs built for it, and their licences.
 type Platform struct {
 	Arch string
 	Dir  string
@@ -97,7 +97,7 @@ func rootFS(p Platform) ([]byte, error) {
 	}
 	var entries []entry
 	for _, dir := range []string{"run", "usr", "usr/bin", "usr/share", "var"} {
-		entries = append(entries, folder(dir))
+		entries = append(entries, directory(dir))
 	}
 	// Runtimes name a sandbox's namespace under either path.
 	entries = append(entries, entry{Header: tar.Header{Typeflag: tar.TypeSymlink, Name: "var/run", Linkname: "../run", Mode: 0o777}})
@@ -122,7 +122,7 @@ func rootFS(p Platform) ([]byte, error) {
 	return root.Bytes(), err
 }
 
-// licenses returns the files of a folder that only a build for tests may lack.
+// licenses returns the files of the licence directory, which only a build for tests may lack.
 func licenses(dir string) (entries []entry, _ error) {
 	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -134,7 +134,7 @@ func licenses(dir string) (entries []entry, _ error) {
 		}
 		inImage := path.Join(licenseDir[1:], name)
 		if d.IsDir() {
-			entries = append(entries, folder(inImage))
+			entries = append(entries, directory(inImage))
 			return nil
 		}
 		data, err := fs.ReadFile(files, name)
@@ -144,7 +144,7 @@ func licenses(dir string) (entries []entry, _ error) {
 	return entries, err
 }
 
-func folder(name string) entry {
+func directory(name string) entry {
 	return entry{Header: tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: 0o755}}
 }
 

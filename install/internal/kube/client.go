@@ -1,5 +1,5 @@
-// Package kube holds the installer's two errands at the API server: lifting a
-// node's start-up taint, and seeing a removal through.
+// Package kube holds the installer's two jobs at the API server: removing a
+// node's start-up taint, and waiting for an uninstall to finish.
 package kube
 
 import (

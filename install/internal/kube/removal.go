@@ -28,7 +28,7 @@ func (c Client) FinishRemoval(ctx context.Context, namespace, name string) error
 		}
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("%w; DaemonSet %s stays to clean the rest, and is to be deleted once all its pods are ready", last, name)
+			return fmt.Errorf("%w; DaemonSet %s stays to clean the rest; delete it once all its pods are ready", last, name)
 		case <-time.After(500 * time.Millisecond):
 		}
 	}

@@ -16,12 +16,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// TaintKey is the key of the taint that keeps pods off a node until Latch guards it.
+// TaintKey is the key of the taint that keeps pods off a node until Latch enforces policy there.
 const TaintKey = "latch/not-ready"
 
-// LiftTaint removes the taint from a node whenever it has it and ready
+// RemoveTaint removes the taint from a node whenever it has it and ready
 // succeeds, until ctx ends. Provisioners may add the taint again at any time.
-func (c Client) LiftTaint(ctx context.Context, name string, ready func(context.Context) error) {
+func (c Client) RemoveTaint(ctx context.Context, name string, ready func(context.Context) error) {
 	var reported string
 	wait.JitterUntilWithContext(ctx, func(ctx context.Context) {
 		err := c.watchTaint(ctx, name, ready)
@@ -29,7 +29,7 @@ func (c Client) LiftTaint(ctx context.Context, name string, ready func(context.C
 			reported = ""
 		} else if err.Error() != reported {
 			reported = err.Error()
-			slog.Warn("cannot lift the taint yet", "taint", TaintKey, "error", err)
+			slog.Warn("cannot remove the taint yet", "taint", TaintKey, "error", err)
 		}
 	}, time.Second, 1, true)
 }
@@ -54,22 +54,22 @@ func (c Client) watchTaint(ctx context.Context, name string, ready func(context.
 		if err := ready(ctx); err != nil {
 			return err
 		}
-		if err := c.lift(ctx, node); err != nil {
+		if err := c.untaint(ctx, node); err != nil {
 			return fmt.Errorf("patch node %s: %w", name, err)
 		}
-		slog.Info("lifted the taint", "taint", TaintKey, "node", name)
+		slog.Info("removed the taint", "taint", TaintKey, "node", name)
 	}
 	return nil
 }
 
 func isOurs(t corev1.Taint) bool { return t.Key == TaintKey }
 
-func (c Client) lift(ctx context.Context, node *corev1.Node) error {
+func (c Client) untaint(ctx context.Context, node *corev1.Node) error {
 	taints, err := json.Marshal(slices.DeleteFunc(node.Spec.Taints, isOurs))
 	if err != nil {
 		return err
 	}
-	// The patch replaces the list, so the version guards taints added meanwhile.
+	// The patch replaces the list, so the version protects taints added meanwhile.
 	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q},"spec":{"taints":%s}}`, node.ResourceVersion, taints)
 	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(node.Name).Body(patch).Do(ctx).Error()
 }

@@ -20,7 +20,7 @@ const taintedNode = `{"type":"ADDED","object":{"apiVersion":"v1","kind":"Node","
 // staleCache is what a server on an old etcd tells a watch that wants fresh data.
 const staleCache = `{"type":"ERROR","object":{"apiVersion":"v1","kind":"Status","status":"Failure","reason":"Timeout","code":504}}`
 
-func TestTaintIsLiftedOnceReadyThoughTheNodeIsQuiet(t *testing.T) {
+func TestTaintIsRemovedOnceReadyThoughTheNodeIsQuiet(t *testing.T) {
 	patches := make(chan string, 1)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -51,7 +51,7 @@ func TestTaintIsLiftedOnceReadyThoughTheNodeIsQuiet(t *testing.T) {
 	defer cancel()
 	var asked atomic.Int32
 	running.Go(func() {
-		client.LiftTaint(ctx, "a", func(context.Context) error {
+		client.RemoveTaint(ctx, "a", func(context.Context) error {
 			if asked.Add(1) == 1 {
 				return errors.New("not ready")
 			}

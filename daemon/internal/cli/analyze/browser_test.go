@@ -23,7 +23,7 @@ type browser struct {
 	replies  *bufio.Reader
 	session  string
 	lastID   int
-	// events holds what Chromium has told of unasked, by method.
+	// events holds the events that Chromium has sent, by method.
 	events map[string][]string
 }
 

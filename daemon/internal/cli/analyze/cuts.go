@@ -24,17 +24,20 @@ type sockets struct {
 	from, to netip.AddrPort
 }
 
-func socketsOf(protocol string, source, destination *adminv1.Party) (s sockets, err error) {
-	if s.protocol, err = model.ParseProtocol(protocol); err != nil {
-		return s, err
+func socketsOf(protocol string, source, destination *adminv1.Party) (sockets, error) {
+	number, err := model.ParseProtocol(protocol)
+	if err != nil {
+		return sockets{}, err
 	}
-	if s.from, err = socketOf(source); err != nil {
-		return s, fmt.Errorf("source: %w", err)
+	from, err := socketOf(source)
+	if err != nil {
+		return sockets{}, fmt.Errorf("source: %w", err)
 	}
-	if s.to, err = socketOf(destination); err != nil {
-		return s, fmt.Errorf("destination: %w", err)
+	to, err := socketOf(destination)
+	if err != nil {
+		return sockets{}, fmt.Errorf("destination: %w", err)
 	}
-	return s, nil
+	return sockets{number, from, to}, nil
 }
 
 func socketOf(p *adminv1.Party) (netip.AddrPort, error) {
@@ -64,7 +67,7 @@ func Cuts(before, after *model.State, connections []*adminv1.Connection, opts Op
 		}
 		seen[s] = true
 		cut := Cut{Connection: c}
-		for _, domains := range namesBehind(before, s) {
+		for _, domains := range candidateDomains(before, s) {
 			q := s.query(after)
 			q.Domains = domains
 			result := policy.Evaluate(after, q)
@@ -75,7 +78,7 @@ func Cuts(before, after *model.State, connections []*adminv1.Connection, opts Op
 			cut.Maybe = cut.Maybe || verdict.Allowed()
 			for _, dir := range directions {
 				if !verdict[dir].Allowed && cut.Because == "" {
-					cut.Because = ruling{Decision: verdict[dir], dir: dir}.because()
+					cut.Because = portDecision{Decision: verdict[dir], dir: dir}.because()
 				}
 			}
 		}
@@ -91,10 +94,10 @@ func (s sockets) query(state *model.State) policy.Query {
 	return policy.Query{From: state.Owner(s.from.Addr()), To: state.Owner(s.to.Addr()), Protocol: s.protocol, Port: s.to.Port(), Forwarded: true}
 }
 
-// namesBehind returns each list of domain names under which a connection may
-// be passing now. Only the sender's daemon knows the real one, so without it
+// candidateDomains returns each list of domain names that may be allowing a
+// connection. Only the sender's daemon knows the real one, so without it
 // every name that would explain the connection is tried.
-func namesBehind(state *model.State, s sockets) [][]string {
+func candidateDomains(state *model.State, s sockets) [][]string {
 	q := s.query(state)
 	if q.From.Pod != nil {
 		if names := state.Resolved(model.Resolution{Pod: q.From.Pod.ID(), Addr: q.To.Addr}); names != nil {
@@ -108,7 +111,8 @@ func namesBehind(state *model.State, s sockets) [][]string {
 	enforced, _ := policy.Applying(state, q.From)
 	for at := range rulesOf(enforced...) {
 		for _, peer := range at.rule().Peers {
-			if q.Domains = []string{peer.Domain}; peer.Domain != "" && policy.Evaluate(state, q).Enforced.Allowed() {
+			q.Domains = []string{peer.Domain}
+			if peer.Domain != "" && policy.Evaluate(state, q).Enforced.Allowed() {
 				guesses = append(guesses, q.Domains)
 			}
 		}

@@ -39,9 +39,9 @@ type Difference struct {
 // applies to after alone, so the end of audit mode is a change like any other.
 func Diff(ctx context.Context, before, after *model.State, opts Options) (*Difference, error) {
 	d := &Difference{Ends: endsOf(before, after), Changes: []Change{}, Notes: notesOn(after, opts)}
-	was, will := newJudge(before, false), newJudge(after, opts.AfterAudit)
+	was, will := newEvaluator(before, false), newEvaluator(after, opts.AfterAudit)
 	return d, opts.eachPair(ctx, d.Ends, func(from, to int, members [][2]*member) {
-		opens, closes := tally{Change: Change{Effect: Opens}}, tally{Change: Change{Effect: Closes}}
+		opens, closes := changeBuilder{Change: Change{Effect: Opens}}, changeBuilder{Change: Change{Effect: Closes}}
 		for _, pair := range members {
 			oldSides, oldPorts := was.between(pair)
 			newSides, newPorts := will.between(pair)
@@ -52,7 +52,7 @@ func Diff(ctx context.Context, before, after *model.State, opts Options) (*Diffe
 			opens.add(opened, oldSides, newSides)
 			closes.add(closed, oldSides, newSides)
 		}
-		for _, t := range []tally{opens, closes} {
+		for _, t := range []changeBuilder{opens, closes} {
 			if len(t.Ports) > 0 {
 				t.From, t.To = d.Ends[from].Name, d.Ends[to].Name
 				for _, ports := range t.each {
@@ -64,14 +64,15 @@ func Diff(ctx context.Context, before, after *model.State, opts Options) (*Diffe
 	})
 }
 
-// tally gathers a Change from each pair of members.
-type tally struct {
+// changeBuilder gathers a Change from each pair of members.
+type changeBuilder struct {
 	Change
 	each []Ports
 }
 
-func (t *tally) add(ports Ports, before, after sides) {
-	if t.each = append(t.each, ports); len(ports) == 0 {
+func (t *changeBuilder) add(ports Ports, before, after sides) {
+	t.each = append(t.each, ports)
+	if len(ports) == 0 {
 		return
 	}
 	t.Ports = t.Ports.union(ports)

@@ -80,8 +80,8 @@ func (d DNS) addrsIn(s *model.State) (addrs []netip.Addr, onHost bool) {
 	return slices.Compact(addrs), onHost
 }
 
-// standIn returns a pod like the resolver's, if s lacks them as manifests mostly do.
-func (d DNS) standIn(s *model.State) *model.Pod {
+// assumedPod returns a pod like the resolver's, if s has none, as is usual for manifests.
+func (d DNS) assumedPod(s *model.State) *model.Pod {
 	if d.namespace == "" || slices.ContainsFunc(slices.Collect(s.Pods()), d.selects) {
 		return nil
 	}
@@ -118,13 +118,13 @@ func (l *linter) blockedDNS() {
 		path, ports string
 	}
 	var causes []cause
-	victims := map[cause][]string{}
+	affected := map[cause][]string{}
 	resolvers := l.resolvers()
 	for _, client := range l.workloads {
 		if !l.opts.covers(client.Namespace) || slices.Contains(resolvers, client) {
 			continue
 		}
-		for _, r := range l.dnsRulings(client, resolvers) {
+		for _, r := range l.dnsDecisions(client, resolvers) {
 			blocked := r.ports.intersect(dnsPorts)
 			if r.Allowed || len(blocked) == 0 {
 				continue
@@ -138,30 +138,30 @@ func (l *linter) blockedDNS() {
 					return cmp.Compare(len(a.Sides[r.dir].Rules), len(b.Sides[r.dir].Rules))
 				})
 			}
-			causes, victims[c] = appendNew(causes, c), appendNew(victims[c], client.Name)
+			causes, affected[c] = appendNew(causes, c), appendNew(affected[c], client.Name)
 		}
 	}
 	for _, c := range causes {
-		l.report(CheckDNS, c.policy, c.path, "%s cannot reach DNS (%s) on %s", some(victims[c]), l.dns, c.ports)
+		l.report(CheckDNS, c.policy, c.path, "%s cannot reach DNS (%s) on %s", some(affected[c]), l.dns, c.ports)
 	}
 }
 
-func (l *linter) dnsRulings(client *End, resolvers []*End) []ruling {
-	var rulings []ruling
+func (l *linter) dnsDecisions(client *End, resolvers []*End) []portDecision {
+	var decisions []portDecision
 	for _, resolver := range resolvers {
 		members := pairs(client, resolver)
 		// A dual-stack cluster's DNS Service has one family, and which is not in the model.
 		works := map[bool]bool{}
 		for _, pair := range members {
-			_, ports := l.judge.between(pair)
+			_, ports := l.evaluator.between(pair)
 			fine, seen := works[pair[1].addr.Is6()]
 			works[pair[1].addr.Is6()] = (fine || !seen) && len(dnsPorts.minus(ports)) == 0
 		}
 		for _, pair := range members {
-			if both, _ := l.judge.between(pair); !works[false] && !works[true] {
-				rulings = slices.Concat(rulings, both[model.Egress].rulings, both[model.Ingress].rulings)
+			if both, _ := l.evaluator.between(pair); !works[false] && !works[true] {
+				decisions = slices.Concat(decisions, both[model.Egress].decisions, both[model.Ingress].decisions)
 			}
 		}
 	}
-	return rulings
+	return decisions
 }

@@ -22,13 +22,13 @@ const (
 	KindDomain   EndKind = "domain"
 )
 
-// End is a row or column of the matrix: a workload or lone pod, the nodes, the
-// outside addresses of a network, or a domain name.
+// End is a row or column of the matrix: a workload or standalone pod, the nodes, the
+// external addresses of a network, or a domain name.
 type End struct {
 	Name      string  `json:"name"`
 	Kind      EndKind `json:"kind"`
 	Namespace string  `json:"namespace,omitempty"`
-	// Workload is empty for a pod that nothing runs.
+	// Workload is empty for a pod without a controller.
 	Workload string `json:"workload,omitempty"`
 	// Except are the networks within this one that are ends of their own.
 	Except []netip.Prefix `json:"except,omitempty"`
@@ -63,7 +63,7 @@ func pairs(from, to *End) [][2]*member {
 	for _, a := range from.members {
 		for _, b := range to.members {
 			oneFamily := !a.addr.IsValid() || !b.addr.IsValid() || a.addr.Is6() == b.addr.Is6()
-			// A workload's only pod also stands for replicas to come.
+			// A workload's only pod also stands for future replicas.
 			samePod := a == b && a.count == 1 && slices.ContainsFunc(from.members, func(m *member) bool { return m.pod != a.pod })
 			if oneFamily && !samePod {
 				found = append(found, [2]*member{a, b})
@@ -73,14 +73,14 @@ func pairs(from, to *End) [][2]*member {
 	return found
 }
 
-// endsOf returns ends that are fine enough for the policies of all the states.
+// endsOf returns the ends, split wherever a policy of any of the states tells them apart.
 func endsOf(states ...*model.State) []*End {
 	t := termsOf(states)
 	ends := t.workloads()
 	if nodes := t.nodes(); len(nodes.members) > 0 {
 		ends = append(ends, nodes)
 	}
-	return append(ends, t.outside(ends)...)
+	return append(ends, t.external(ends)...)
 }
 
 // workloadKey is the same for all pods of one workload.
@@ -114,13 +114,13 @@ func withoutKind(workload model.Key) model.Key {
 
 func (t *terms) workloads() []*End {
 	groups := podsByWorkload(t.states...)
-	namesakes := map[model.Key]int{}
+	sameName := map[model.Key]int{}
 	for key := range groups {
-		namesakes[withoutKind(key)]++
+		sameName[withoutKind(key)]++
 	}
 	var ends []*End
 	for key, pods := range groups {
-		if namesakes[withoutKind(key)] == 1 {
+		if sameName[withoutKind(key)] == 1 {
 			key = withoutKind(key)
 		}
 		ends = append(ends, &End{
@@ -134,7 +134,7 @@ func (t *terms) workloads() []*End {
 	return ends
 }
 
-// podMembers leaves out pods without an address, unless all are so.
+// podMembers leaves out pods without an address, unless none has one.
 func (t *terms) podMembers(pods []*model.Pod) []*member {
 	var running, idle []*member
 	for _, pod := range pods {
@@ -176,21 +176,21 @@ func (t *terms) nodes() *End {
 
 func (t *terms) distinct(members []*member) []*member {
 	var kept []*member
-	byLook := map[string]*member{}
+	bySignature := map[string]*member{}
 	for _, m := range members {
-		look := t.look(m)
-		if byLook[look] == nil {
-			byLook[look] = m
+		signature := t.signature(m)
+		if bySignature[signature] == nil {
+			bySignature[signature] = m
 			kept = append(kept, m)
 		}
-		byLook[look].count++
+		bySignature[signature].count++
 	}
 	return kept
 }
 
-// outside returns an end for each network and each domain name that a rule
+// external returns an end for each network and each domain name that a rule
 // mentions, and one for the rest of each IP family in use.
-func (t *terms) outside(inside []*End) []*End {
+func (t *terms) external(inside []*End) []*End {
 	nets := maps.Clone(t.nets)
 	for net := range t.nets {
 		nets[wholeFamily(net.Addr())] = true
@@ -204,9 +204,9 @@ func (t *terms) outside(inside []*End) []*End {
 	var ends []*End
 	var rest []netip.Addr
 	for _, net := range sorted {
-		holes := largestWithin(net, sorted)
-		if addr := t.strangerIn(net, holes); addr.IsValid() {
-			ends = append(ends, &End{Name: net.String(), Kind: KindNetwork, Except: holes, members: []*member{{addr: addr}}})
+		excepts := largestWithin(net, sorted)
+		if addr := t.externalAddrIn(net, excepts); addr.IsValid() {
+			ends = append(ends, &End{Name: net.String(), Kind: KindNetwork, Except: excepts, members: []*member{{addr: addr}}})
 			if !slices.ContainsFunc(rest, func(a netip.Addr) bool { return a.Is6() == addr.Is6() }) {
 				rest = append(rest, addr)
 			}

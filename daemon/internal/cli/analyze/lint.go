@@ -52,18 +52,18 @@ type linter struct {
 	state     *model.State
 	dns       DNS
 	opts      Options
-	judge     *judge
+	evaluator *evaluator
 	policies  []*model.Policy
 	workloads []*End
 }
 
 // Lint looks for likely mistakes. It takes policies in audit mode as enforced,
-// since that is where they are heading.
+// since they are meant to be.
 func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, error) {
 	l := &linter{Report: Report{[]Finding{}, []string{}}, state: s.Clone(), dns: dns, opts: opts, policies: policiesInOrder(s)}
 	hasPods := len(podsByWorkload(s)) > 0
 	assumed := map[model.Key]*model.Pod{}
-	if pod := dns.standIn(s); pod != nil {
+	if pod := dns.assumedPod(s); pod != nil {
 		assumed[pod.Key] = pod
 		l.Notes = append(l.Notes, fmt.Sprintf("no pod matches %s, so one without an address is assumed; --dns names another resolver", dns))
 	}
@@ -76,7 +76,7 @@ func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, 
 		}
 	}
 	l.state.Apply(model.Update{Pods: assumed})
-	l.judge, l.workloads = newJudge(l.state, true), termsOf([]*model.State{l.state}).workloads()
+	l.evaluator, l.workloads = newEvaluator(l.state, true), termsOf([]*model.State{l.state}).workloads()
 
 	l.blockedDNS()
 	l.shadowedRules()
@@ -117,8 +117,8 @@ func podSelectedBy(p *model.Policy) *model.Pod {
 	return &model.Pod{Key: model.Key{Namespace: p.Namespace, Name: "(" + selectorText(p.Subject.Pods, "any pod") + ")"}, Labels: set}
 }
 
-// report adds a finding. Those that others' policies cause for the chosen
-// namespaces have been picked by their checks.
+// report adds a finding. The DNS and one-sided checks filter by namespace
+// themselves, since the policy at fault may be in another.
 func (l *linter) report(check Check, p *model.Policy, path, format string, args ...any) {
 	if check == CheckDNS || check == CheckOneSided || l.opts.covers(p.Namespace) {
 		l.Findings = append(l.Findings, Finding{check, p.Namespace, p.Name, path, fmt.Sprintf(format, args...)})
@@ -185,7 +185,7 @@ func (l *linter) undeclaredPorts(at ruleAt) {
 	reachesPods := false
 	for _, end := range l.workloads {
 		for _, m := range end.members {
-			a := l.judge.actor(m)
+			a := l.evaluator.bind(m)
 			if at.dir == model.Ingress && slices.Contains(a.policies, at.policy) ||
 				at.dir == model.Egress && policy.PeersMatch(l.state, query(a, a), at.dir, rule) {
 				declared, reachesPods = appendNew(declared, a.receiver.Pod.Ports...), true
@@ -209,7 +209,7 @@ func (l *linter) undeclaredPorts(at ruleAt) {
 	}
 }
 
-// splitPeer finds a namespaceSelector and a podSelector that one stray dash has parted.
+// splitPeer finds a namespaceSelector and a podSelector that an extra dash has made two peers.
 func (l *linter) splitPeer(at ruleAt, hasPods bool) {
 	peers := at.rule().Peers
 	for i := 1; i < len(peers); i++ {
@@ -223,7 +223,7 @@ func (l *linter) splitPeer(at ruleAt, hasPods bool) {
 		if namespaces.Namespace != "" || !namespaces.Pods.Empty() || pods.Namespace == "" || pods.Pods.Empty() {
 			continue
 		}
-		// Two peers make sense if the pods are here and not there.
+		// Two peers make sense if such pods exist in the policy's namespace and not in the selected ones.
 		joined := &model.PodSelector{Namespaces: namespaces.Namespaces, Pods: pods.Pods}
 		if !hasPods || l.selects(joined, false) || !l.selects(pods, false) {
 			l.report(CheckSplitPeer, at.policy, peerPath(at, i), "these are two peers, %s and %s; for %s, remove the second dash",

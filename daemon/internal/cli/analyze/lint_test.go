@@ -71,7 +71,7 @@ func TestLint(t *testing.T) {
 		{name: "a rule that the admin passes to", dns: "none", documents: []string{dbIngress(fromWeb), clusterPolicy("org", "Admin",
 			"ingress: [{action: Pass, from: [{namespaces: {matchLabels: {kubernetes.io/metadata.name: shop}}}]}, {action: Deny, from: [{namespaces: {}}]}]")}},
 
-		{name: "a stray dash", documents: []string{dbIngress("{from: [{" + inNamespace("ops") + "}, {" + app("probe") + "}]}")},
+		{name: "an extra dash", documents: []string{dbIngress("{from: [{" + inNamespace("ops") + "}, {" + app("probe") + "}]}")},
 			want: []string{"split-peer db ingress[0].from[1]: these are two peers, all pods in ops and pods with app=probe in shop; for pods with app=probe in ops,", "selects-nothing db"}},
 		{name: "two peers on purpose", documents: []string{dbIngress("{from: [{" + inNamespace("ops") + "}, {" + app("web") + "}]}")}},
 	}

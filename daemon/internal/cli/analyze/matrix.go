@@ -22,8 +22,8 @@ func (o Options) covers(namespace string) bool {
 	return len(o.Namespaces) == 0 || slices.Contains(o.Namespaces, namespace)
 }
 
-// eachPair visits the ends that o covers and that can connect at all, by their indexes.
-func (o Options) eachPair(ctx context.Context, ends []*End, visit func(from, to int, members [][2]*member)) error {
+// eachPair calls f with the indexes of each pair of ends that o covers and that can connect.
+func (o Options) eachPair(ctx context.Context, ends []*End, f func(from, to int, members [][2]*member)) error {
 	for i, from := range ends {
 		if err := ctx.Err(); err != nil {
 			return err
@@ -33,7 +33,7 @@ func (o Options) eachPair(ctx context.Context, ends []*End, visit func(from, to 
 				continue
 			}
 			if members := pairs(from, to); len(members) > 0 {
-				visit(i, k, members)
+				f(i, k, members)
 			}
 		}
 		if o.Progress != nil {
@@ -48,22 +48,22 @@ type Matrix struct {
 	Ends []*End
 	// Notes say what was assumed or left out.
 	Notes []string
-	// grid is by sender, then receiver. A square is zero where there is nothing to ask.
-	grid [][]square
+	// grid is indexed by sender, then receiver. It is zero for a pair that was not evaluated.
+	grid [][]compactCell
 }
 
-// square is a cell in little space. Equal squares have equal cells.
-type square struct {
-	// One of these is set: sides if all members are judged alike.
+// compactCell is the compact form of a cell, and can be a map key.
+type compactCell struct {
+	// One of these is set: sides if all members are evaluated alike.
 	sides sides
 	mixed *cell
 }
 
-func (s square) open() bool {
+func (s compactCell) open() bool {
 	return s.mixed != nil && len(s.mixed.ports) > 0 || s.sides != sides{} && len(s.sides.allowed()) > 0
 }
 
-func (s square) cell() *cell {
+func (s compactCell) cell() *cell {
 	if s.mixed != nil {
 		return s.mixed
 	}
@@ -77,25 +77,25 @@ type cell struct {
 	cases          []cellCase
 }
 
-// cellCase is one way in which members are judged. Most cells have just one.
+// cellCase is one way in which members are evaluated. Most cells have just one.
 type cellCase struct {
 	example [2]*member
 	sides   sides
 	ports   Ports
 }
 
-// NewMatrix judges every pair of ends.
+// NewMatrix evaluates every pair of ends.
 func NewMatrix(ctx context.Context, s *model.State, opts Options) (*Matrix, error) {
 	m := &Matrix{Ends: endsOf(s), Notes: notesOn(s, opts)}
 	for range m.Ends {
-		m.grid = append(m.grid, make([]square, len(m.Ends)))
+		m.grid = append(m.grid, make([]compactCell, len(m.Ends)))
 	}
-	j := newJudge(s, opts.AfterAudit)
+	e := newEvaluator(s, opts.AfterAudit)
 	var cases []cellCase
 	return m, opts.eachPair(ctx, m.Ends, func(from, to int, members [][2]*member) {
 		cases = cases[:0]
 		for _, pair := range members {
-			both, ports := j.between(pair)
+			both, ports := e.between(pair)
 			if !slices.ContainsFunc(cases, func(c cellCase) bool { return c.sides == both }) {
 				cases = append(cases, cellCase{pair, both, ports})
 			}
@@ -131,7 +131,7 @@ type Reach struct {
 
 // Reaches lists the pairs between which any port is open.
 func (m *Matrix) Reaches() []Reach {
-	reaches, made := []Reach{}, map[square]Reach{}
+	reaches, made := []Reach{}, map[compactCell]Reach{}
 	for from, row := range m.grid {
 		for to, s := range row {
 			if !s.open() {
@@ -163,7 +163,7 @@ func appendNew[T comparable](list []T, more ...T) []T {
 	return list
 }
 
-// notesOn says what could make an answer about s mislead.
+// notesOn returns the caveats that apply to any answer about s.
 func notesOn(s *model.State, opts Options) []string {
 	notes := []string{}
 	audited := 0
@@ -179,7 +179,7 @@ func notesOn(s *model.State, opts Options) []string {
 	}
 	groups := podsByWorkload(s)
 	if len(groups) == 0 {
-		notes = append(notes, "there are no pods or workloads to judge")
+		notes = append(notes, "there are no pods or workloads to evaluate")
 	}
 	narrow := false
 	for net := range termsOf([]*model.State{s}).nets {

@@ -20,7 +20,7 @@ func reachesFrom(t *testing.T, s *model.State, from string) []string {
 	return lines
 }
 
-func TestOutsideAddressesAreSplitWhereRulesDiffer(t *testing.T) {
+func TestExternalAddressesAreSplitWhereRulesDiffer(t *testing.T) {
 	s := stateOf(t, deployment("shop/web", "app: web"),
 		networkPolicy("shop/web", app("web")+`, egress: [
 			{to: [{ipBlock: {cidr: 0.0.0.0/0}}], ports: [{port: 5300, protocol: UDP}]},
@@ -35,7 +35,7 @@ func TestOutsideAddressesAreSplitWhereRulesDiffer(t *testing.T) {
 		"*.example.com: 443/TCP, 5300/UDP; partly none")
 }
 
-func TestAWorkloadIsJudgedReplicaByReplica(t *testing.T) {
+func TestAWorkloadIsEvaluatedReplicaByReplica(t *testing.T) {
 	s := stateOf(t, replica("db/db-0", "StatefulSet/db", "app: db, role: primary", "10.0.0.1"), replica("db/db-1", "StatefulSet/db", "app: db", "10.0.0.2"),
 		replica("db/db", "", "app: client", "10.0.0.3"),
 		networkPolicy("db/all", "podSelector: {}, policyTypes: [Ingress, Egress], egress: [{to: [{podSelector: {}}]}], ingress: [{ports: [{port: http}]}]"),
@@ -59,8 +59,8 @@ func TestPortsInWords(t *testing.T) {
 	}
 }
 
-// town is a cluster of namespaces with ten workloads each, most of them locked down.
-func town(namespaces int) []string {
+// largeCluster is a cluster of namespaces with ten workloads each, most of them locked down.
+func largeCluster(namespaces int) []string {
 	teams := strings.Fields("shop billing search media auth mail ledger maps chat ads catalog reviews risk support pricing shipping stock data billing-v2 legacy")
 	roles := strings.Fields("gateway web api worker cache db queue indexer cron admin")
 	calls := map[string][]string{"gateway": {"web", "api"}, "web": {"api", "cache"}, "api": {"db", "cache", "queue"}, "worker": {"queue", "db"}, "indexer": {"db"}, "cron": {"api"}, "admin": {"api"}}
@@ -69,7 +69,7 @@ func town(namespaces int) []string {
 	documents := []string{
 		deployment("kube-system/coredns", "k8s-app: kube-dns"),
 		networkPolicy("kube-system/coredns", "podSelector: {}, policyTypes: [Ingress], ingress: [{from: [{namespaceSelector: {}}], ports: [{port: 53, protocol: UDP}, {port: 53}]}]"),
-		clusterPolicy("guard", "Admin", "egress: [{name: no-lab, action: Deny, to: [{networks: [192.0.2.0/24]}]}]"),
+		clusterPolicy("admin", "Admin", "egress: [{name: no-lab, action: Deny, to: [{networks: [192.0.2.0/24]}]}]"),
 	}
 	for n := range namespaces {
 		ns, partner := teams[n%len(teams)]+strings.Repeat("x", n/len(teams)), teams[(n*7+1)%min(namespaces, len(teams))]
@@ -104,7 +104,7 @@ func town(namespaces int) []string {
 func BenchmarkMatrix(b *testing.B) {
 	for _, namespaces := range []int{20, 100} {
 		b.Run(fmt.Sprint(namespaces*10, "workloads"), func(b *testing.B) {
-			s := stateOf(b, town(namespaces)...)
+			s := stateOf(b, largeCluster(namespaces)...)
 			for b.Loop() {
 				must.Get(NewMatrix(b.Context(), s, Options{})).Reaches()
 			}

@@ -27,17 +27,17 @@ var (
 type pageData struct {
 	Ends  []*End   `json:"ends"`
 	Notes []string `json:"notes"`
-	// Grid is by sender, then receiver. It holds -1 where there is no cell.
-	Grid  [][]int        `json:"grid"`
-	Cells []pageCell     `json:"cells"`
-	Sides [][]pageRuling `json:"sides"`
+	// Grid is indexed by sender, then receiver. It holds -1 where there is no cell.
+	Grid  [][]int          `json:"grid"`
+	Cells []pageCell       `json:"cells"`
+	Sides [][]pageDecision `json:"sides"`
 
-	cellIndex map[square]int
+	cellIndex map[compactCell]int
 	sideIndex map[*side]int
 }
 
 type pageCell struct {
-	// Kind is "allowed", "partial", "default" if no rule had a say, "denied", or "forbidden" by a rule.
+	// Kind is "allowed", "partial", "default" if no rule matched, "denied", or "forbidden" by a rule.
 	Kind  string     `json:"kind"`
 	Ports string     `json:"ports"`
 	Cases []pageCase `json:"cases"`
@@ -50,7 +50,7 @@ type pageCase struct {
 	Ingress int    `json:"ingress"`
 }
 
-type pageRuling struct {
+type pageDecision struct {
 	Allowed bool   `json:"allowed"`
 	Ports   string `json:"ports"`
 	Because string `json:"because"`
@@ -60,7 +60,7 @@ type pageRuling struct {
 
 // WritePage writes the matrix as one HTML page that needs, and may load, nothing else.
 func (m *Matrix) WritePage(w io.Writer) error {
-	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[square]int{{}: -1}, sideIndex: map[*side]int{}}
+	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[compactCell]int{{}: -1}, sideIndex: map[*side]int{}}
 	for _, row := range m.grid {
 		indexes := make([]int, len(row))
 		for i, s := range row {
@@ -80,7 +80,7 @@ func (m *Matrix) WritePage(w io.Writer) error {
 	return err
 }
 
-func (d *pageData) cell(s square) int {
+func (d *pageData) cell(s compactCell) int {
 	if i, known := d.cellIndex[s]; known {
 		return i
 	}
@@ -100,7 +100,7 @@ func (d *pageData) cell(s square) int {
 func (c *cell) kind() string {
 	byRule := func(allowed bool) bool {
 		return slices.ContainsFunc(c.cases, func(one cellCase) bool {
-			return slices.ContainsFunc(slices.Concat(one.sides[0].rulings, one.sides[1].rulings), func(r ruling) bool {
+			return slices.ContainsFunc(slices.Concat(one.sides[0].decisions, one.sides[1].decisions), func(r portDecision) bool {
 				return r.Reason == policy.ByRule && r.Allowed == allowed && (!allowed || len(r.ports.intersect(one.ports)) > 0)
 			})
 		})
@@ -123,9 +123,9 @@ func (d *pageData) side(s *side) int {
 	if i, known := d.sideIndex[s]; known {
 		return i
 	}
-	var byRule, rest []pageRuling
-	for _, r := range s.rulings {
-		made := pageRuling{Allowed: r.Allowed, Ports: r.ports.String(), Because: r.because()}
+	var byRule, rest []pageDecision
+	for _, r := range s.decisions {
+		made := pageDecision{Allowed: r.Allowed, Ports: r.ports.String(), Because: r.because()}
 		if r.Reason == policy.ByRule {
 			made.Rule = spellOut(r.at())
 			byRule = append(byRule, made)

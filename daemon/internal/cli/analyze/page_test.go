@@ -16,7 +16,7 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-var screenshots = flag.String("screenshots", "", "save pictures of the page in this folder")
+var screenshots = flag.String("screenshots", "", "save pictures of the page in this directory")
 
 func openPage(t *testing.T, s *model.State, width, height int) *browser {
 	var page bytes.Buffer
@@ -74,11 +74,11 @@ func (b *browser) wantDetail(want ...string) {
 }
 
 func TestAClickShowsTheDecidingRule(t *testing.T) {
-	b := openPage(t, stateOf(t, town(2)...), 1600, 740)
+	b := openPage(t, stateOf(t, largeCluster(2)...), 1600, 740)
 	b.clickCell("shop/web", "shop/db")
 	b.wantDetail("shop/web → shop/db", "No port is open", "isolated for egress by NetworkPolicy shop/web")
 	b.clickCell("shop/web", "192.0.2.0/24")
-	b.wantDetail(`by ClusterNetworkPolicy guard egress[0] "no-lab" (Admin tier)`)
+	b.wantDetail(`by ClusterNetworkPolicy admin egress[0] "no-lab" (Admin tier)`)
 	b.clickCell("shop/api", "shop/db")
 	b.wantDetail("Open ports: 5432/TCP", "by NetworkPolicy shop/api egress[1]", "by NetworkPolicy shop/db ingress[0]", "pods with app=api in shop")
 	b.screenshot("pair")
@@ -100,7 +100,7 @@ func TestAClickShowsTheDecidingRule(t *testing.T) {
 }
 
 func TestThePageIsReadableAtTwoHundredWorkloads(t *testing.T) {
-	b := openPage(t, stateOf(t, town(20)...), 1600, 1000)
+	b := openPage(t, stateOf(t, largeCluster(20)...), 1600, 1000)
 	b.screenshot("large-graph")
 	// Labels point outwards, so they are closest where they start.
 	labels := evaluateIn[struct{ Count, Size, Gap float64 }](b, `{
@@ -113,7 +113,7 @@ func TestThePageIsReadableAtTwoHundredWorkloads(t *testing.T) {
 		})
 	}`)
 	if labels.Count < 200 || labels.Size < 10 || labels.Gap < labels.Size {
-		t.Errorf("the graph's labels are missing, small or crowded: %+v", labels)
+		t.Errorf("the graph's labels are missing, small or overlapping: %+v", labels)
 	}
 	b.click(".node text", "api")
 	b.screenshot("large-end")

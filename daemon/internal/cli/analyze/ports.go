@@ -1,4 +1,4 @@
-// Package analyze answers questions about a whole cluster: who can reach whom,
+// Package analyze examines a whole cluster: who can reach whom,
 // what looks mistaken, what a change would do, and which policies recorded
 // traffic needs. It is pure, and takes every verdict from package policy.
 package analyze
@@ -13,13 +13,13 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
-// Everything that a connection can ask for lies on one line: ports 1 to 65535
+// Protocols and ports are numbered as points in one sequence: ports 1 to 65535
 // of each protocol that has ports, then one point for all other protocols,
 // which no rule can tell apart.
 const (
 	lastPort       = 65535
 	otherProtocols = len(portProtocols) * lastPort
-	lineEnd        = otherProtocols + 1
+	pointCount     = otherProtocols + 1
 )
 
 var portProtocols = [...]model.Protocol{model.TCP, model.UDP, model.SCTP}
@@ -39,13 +39,13 @@ func portAt(point int) (model.Protocol, uint16) {
 	return portProtocols[point/lastPort], uint16(point%lastPort + 1)
 }
 
-// span is a stretch of the line, without its end.
+// span is a half-open range of points.
 type span struct{ start, end int }
 
 // Ports is a set of protocols and ports. Its spans are in order and do not touch.
 type Ports []span
 
-var allPorts = Ports{{0, lineEnd}}
+var allPorts = Ports{{0, pointCount}}
 
 func portRange(protocol model.Protocol, first, last uint16) Ports {
 	return Ports{{pointOf(protocol, first), pointOf(protocol, last) + 1}}
@@ -88,7 +88,7 @@ func (p Ports) union(q Ports) Ports {
 func (p Ports) complement() Ports {
 	var gaps Ports
 	start := 0
-	for _, s := range slices.Concat(p, Ports{{lineEnd, lineEnd}}) {
+	for _, s := range slices.Concat(p, Ports{{pointCount, pointCount}}) {
 		if start < s.start {
 			gaps = append(gaps, span{start, s.start})
 		}
@@ -131,7 +131,7 @@ func (p Ports) words() []string {
 			words = append(words, policy.PortText(model.Port{Protocol: protocol, First: first, Last: last}))
 			start = end
 		}
-		if s.end == lineEnd {
+		if s.end == pointCount {
 			words = append(words, "other")
 		}
 	}

@@ -56,7 +56,7 @@ func TestTheMatrixAgreesWithTheEvaluator(t *testing.T) {
 		for _, r := range m.Reaches() {
 			listed[[2]string{r.From, r.To}] = [2]Ports{r.Ports, r.Partial}
 		}
-		eachConnection(s, m.Ends, func(from, to spot) {
+		eachConnection(s, m.Ends, func(from, to location) {
 			for _, p := range probes() {
 				allowed.cast(ballot{from.end, to.end, p}, evaluate(s, from, to, p, afterAudit))
 			}
@@ -84,12 +84,13 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 		listed := map[Effect]map[[2]string][2]Ports{Opens: {}, Closes: {}}
 		for _, c := range d.Changes {
 			listed[c.Effect][[2]string{c.From, c.To}] = [2]Ports{c.Ports, c.Partial}
-			if changes[c.Effect]++; len(c.Because) == 0 {
+			changes[c.Effect]++
+			if len(c.Because) == 0 {
 				t.Errorf("seed %d: no reason for %v", seed, c)
 			}
 		}
 		opened, closed := votes{}, votes{}
-		eachConnection(before, d.Ends, func(from, to spot) {
+		eachConnection(before, d.Ends, func(from, to location) {
 			for _, p := range probes() {
 				was, will := evaluate(before, from, to, p, false), evaluate(after, from, to, p, afterAudit)
 				opened.cast(ballot{from.end, to.end, p}, !was && will)

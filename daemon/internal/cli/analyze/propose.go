@@ -11,11 +11,11 @@ import (
 
 // Proposal is a change that has not been made.
 type Proposal struct {
-	// Objects are added, or replace their namesakes.
+	// Objects are added, or replace those of the same name.
 	Objects model.Update
 	// Delete names policies to remove.
 	Delete []model.Key
-	// Prune removes the policies that Objects lacks, of these namespaces or with none of the whole cluster.
+	// Prune removes the policies that Objects lacks: those in Namespaces, or all if that is empty.
 	Prune      bool
 	Namespaces []string
 }
@@ -43,7 +43,7 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 		described := pod.UID == "" && len(pod.Claims) == 0
 		if replicas := existing[workloadKey(pod)]; described && len(replicas) > 0 {
 			for _, old := range replicas {
-				u.Pods[old.Key] = restyled(old, pod)
+				u.Pods[old.Key] = withTemplate(old, pod)
 			}
 			continue
 		}
@@ -58,7 +58,7 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 	return after, nil
 }
 
-func restyled(old, template *model.Pod) *model.Pod {
+func withTemplate(old, template *model.Pod) *model.Pod {
 	pod := *old
 	pod.Labels, pod.Ports, pod.HostNetwork = labels.Set{}, template.Ports, template.HostNetwork
 	for key, value := range old.Labels {

@@ -6,10 +6,10 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 )
 
-// Recording gathers the connections that flow records tell of. The zero value is empty.
+// Recording gathers the connections that flow records describe. The zero value is empty.
 type Recording struct {
 	connections map[sockets]recorded
-	// parties holds each only once, since a long recording has many connections between few.
+	// parties interns them, since a long recording has many connections between few parties.
 	parties map[party]*party
 	// services are the addresses and ports that were seen to lead to a backend.
 	services map[string]bool
@@ -20,15 +20,15 @@ type party struct{ kind, namespace, pod, workload string }
 
 type recorded struct {
 	from, to *party
-	// refused holds each side's latest verdict. The sender's allowance alone is no connection.
-	refusedEgress, refusedIngress bool
+	// These are each side's latest verdict. A connection needs both sides to allow it.
+	deniedEgress, deniedIngress bool
 }
 
-// Add takes in a record, which must be no older than those before it.
+// Add adds a record, which must be no older than those before it.
 func (r *Recording) Add(f *adminv1.Flow) error {
 	switch f.Reason {
 	case adminv1.ReasonSpoofed, adminv1.ReasonMalformed, adminv1.ReasonOrphanFragment, adminv1.ReasonOwnNode:
-		// No rule has a say in these.
+		// No rule decides these.
 		return nil
 	}
 	s, err := socketsOf(f.Protocol, f.Source, f.Destination)
@@ -55,10 +55,10 @@ func (r *Recording) Add(f *adminv1.Flow) error {
 		c = recorded{from: from, to: to}
 	}
 	// Each node knows its own pod best: the other may not have heard of it yet.
-	if refused := f.Verdict != adminv1.VerdictAllow; f.Direction == adminv1.DirectionEgress {
-		c.from, c.refusedEgress = from, refused
+	if denied := f.Verdict != adminv1.VerdictAllow; f.Direction == adminv1.DirectionEgress {
+		c.from, c.deniedEgress = from, denied
 	} else {
-		c.to, c.refusedIngress = to, refused
+		c.to, c.deniedIngress = to, denied
 	}
 	r.connections[s] = c
 	return nil
@@ -72,7 +72,7 @@ func (r *Recording) party(p *adminv1.Party) *party {
 	return r.parties[key]
 }
 
-// AddConnection takes in an entry of the flow table, which may be older than any record.
+// AddConnection adds an entry of the flow table, which may be older than any record.
 func (r *Recording) AddConnection(c *adminv1.Connection) error {
 	// If a pod has not answered, only its own entry shows that it did not deny.
 	unsure := c.Evictable && c.Direction == adminv1.DirectionEgress && c.Destination.GetKind() == adminv1.KindPod

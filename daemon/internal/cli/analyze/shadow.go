@@ -11,7 +11,7 @@ import (
 )
 
 // shadowedRules finds rules that can all be removed without changing a
-// verdict. It reasons from the selectors, so that holds for pods to come.
+// verdict. It reasons from the selectors, so that holds for future pods too.
 func (l *linter) shadowedRules() {
 	rules := slices.Collect(rulesOf(l.policies...))
 	shadowed := map[ruleAt]bool{}
@@ -33,8 +33,8 @@ func (l *linter) shadowedRules() {
 			default:
 				precedes = len(passed.intersect(possiblePorts(at.rule()))) == 0
 			}
-			onTrial := l.state.Audited(other.policy) && !l.state.Audited(at.policy)
-			if precedes && !onTrial && l.podsWithin(&at.policy.Subject, &other.policy.Subject) {
+			onlyAudited := l.state.Audited(other.policy) && !l.state.Audited(at.policy)
+			if precedes && !onlyAudited && l.podsWithin(&at.policy.Subject, &other.policy.Subject) {
 				over = append(over, other)
 			}
 		}
@@ -90,8 +90,8 @@ func (l *linter) peerWithin(inner, outer model.Peer) bool {
 	case inner.Nodes != nil && outer.Nodes != nil:
 		return implies(inner.Nodes, outer.Nodes)
 	case inner.Block != nil && outer.Block != nil:
-		return within(inner.Block.Net, outer.Block.Net) && !slices.ContainsFunc(outer.Block.Except, func(hole netip.Prefix) bool {
-			return hole.Overlaps(inner.Block.Net) && !slices.ContainsFunc(inner.Block.Except, func(own netip.Prefix) bool { return within(hole, own) })
+		return within(inner.Block.Net, outer.Block.Net) && !slices.ContainsFunc(outer.Block.Except, func(except netip.Prefix) bool {
+			return except.Overlaps(inner.Block.Net) && !slices.ContainsFunc(inner.Block.Except, func(own netip.Prefix) bool { return within(except, own) })
 		})
 	default:
 		return inner.Domain != "" && outer.MatchesDomain(inner.Domain)

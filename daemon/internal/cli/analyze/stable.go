@@ -22,13 +22,13 @@ var controllerLabels = map[string]bool{
 // placementLabels are copied from the node that a pod lands on.
 var placementLabels = map[string]bool{"topology.kubernetes.io/zone": true, "topology.kubernetes.io/region": true}
 
-// releaseLabels tend to change with an upgrade, so they are a last resort.
+// releaseLabels often change with an upgrade, so they are a last resort.
 var releaseLabels = map[string]bool{"app.kubernetes.io/version": true, "helm.sh/chart": true, "chart": true, "version": true}
 
 // nameLabels are those by which workloads are usually known.
 var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app", "name", "component"}
 
-// sharedKeys returns the lasting labels on which all the pods agree, best first.
+// sharedKeys returns the stable labels on which all the pods agree, best first.
 func sharedKeys(pods []*model.Pod) []string {
 	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels)), func(key string) bool {
 		return controllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
@@ -50,9 +50,9 @@ func sharedKeys(pods []*model.Pod) []string {
 }
 
 // stableSelector picks out a workload's pods by labels that outlast them. It
-// also returns the rivals, other pods of the namespace, that it cannot help
+// also returns those of the namespace's other pods that it cannot avoid
 // selecting. It is nil if the pods share no such label.
-func stableSelector(pods, rivals []*model.Pod) (*metav1.LabelSelector, []*model.Pod) {
+func stableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.Pod) {
 	keys, own := sharedKeys(pods), pods[0].Labels
 	if len(keys) == 0 {
 		return nil, nil
@@ -66,21 +66,21 @@ func stableSelector(pods, rivals []*model.Pod) (*metav1.LabelSelector, []*model.
 	}
 	var absent []string
 	var alike []*model.Pod
-	for _, rival := range rivals {
-		if !chosen.AsSelector().Matches(rival.Labels) || slices.ContainsFunc(absent, rival.Labels.Has) {
+	for _, other := range others {
+		if !chosen.AsSelector().Matches(other.Labels) || slices.ContainsFunc(absent, other.Labels.Has) {
 			continue
 		}
-		extra := slices.DeleteFunc(sharedKeys([]*model.Pod{rival}), func(key string) bool {
+		extra := slices.DeleteFunc(sharedKeys([]*model.Pod{other}), func(key string) bool {
 			return slices.ContainsFunc(pods, func(p *model.Pod) bool { return p.Labels.Has(key) })
 		})
-		i := slices.IndexFunc(keys, func(key string) bool { return !rival.Labels.Has(key) || rival.Labels[key] != own[key] })
+		i := slices.IndexFunc(keys, func(key string) bool { return !other.Labels.Has(key) || other.Labels[key] != own[key] })
 		switch {
 		case i >= 0 && (!releaseLabels[keys[i]] || len(extra) == 0):
 			chosen[keys[i]] = own[keys[i]]
 		case len(extra) > 0:
 			absent = append(absent, extra[0])
 		default:
-			alike = append(alike, rival)
+			alike = append(alike, other)
 		}
 	}
 	selector := &metav1.LabelSelector{MatchLabels: chosen}

@@ -10,15 +10,15 @@ import (
 )
 
 func TestASelectorIsNeitherBroadNorTiedToARelease(t *testing.T) {
-	for want, c := range map[string]struct{ own, rival labels.Set }{
+	for want, c := range map[string]struct{ own, other labels.Set }{
 		"app=web,!track":     {labels.Set{"app": "web", "version": "v1"}, labels.Set{"app": "web", "version": "v2", "track": "canary"}},
 		"app=web,version=v1": {labels.Set{"app": "web", "version": "v1"}, labels.Set{"app": "web", "version": "v2"}},
 		"name=gateway":       {labels.Set{"env": "prod", "name": "gateway"}, nil},
 		"env=prod,role=edge": {labels.Set{"env": "prod", "role": "edge", "version": "v1"}, nil},
 	} {
-		selector, _ := stableSelector([]*model.Pod{{Labels: c.own}}, []*model.Pod{{Labels: c.rival}})
+		selector, _ := stableSelector([]*model.Pod{{Labels: c.own}}, []*model.Pod{{Labels: c.other}})
 		if got := metav1.FormatLabelSelector(selector); got != want {
-			t.Errorf("%v beside %v: got %s, want %s", c.own, c.rival, got, want)
+			t.Errorf("%v beside %v: got %s, want %s", c.own, c.other, got, want)
 		}
 	}
 }

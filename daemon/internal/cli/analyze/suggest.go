@@ -30,7 +30,7 @@ type Suggestion struct {
 type SuggestOptions struct {
 	Namespaces []string
 	DNS        DNS
-	// IncludeDenied also allows the connections that policy refused.
+	// IncludeDenied also allows the connections that policy denied.
 	IncludeDenied bool
 }
 
@@ -55,8 +55,8 @@ func Suggest(s *model.State, r *Recording, opts SuggestOptions) (*Suggestion, er
 		switch {
 		case !chosen(c.from) && !chosen(c.to):
 		case c.to.kind == adminv1.KindExternal && r.services[sockets.to.String()]:
-			// A Service that was dialled before kube-proxy knew of it is no outside address.
-		case (c.refusedEgress || c.refusedIngress) && !opts.IncludeDenied:
+			// A Service that was dialled before kube-proxy knew of it is not an external address.
+		case (c.deniedEgress || c.deniedIngress) && !opts.IncludeDenied:
 			denied++
 		default:
 			recorded[c.from.namespace], recorded[c.to.namespace] = true, true
@@ -65,7 +65,7 @@ func Suggest(s *model.State, r *Recording, opts SuggestOptions) (*Suggestion, er
 	}
 	for _, namespace := range slices.Compact(slices.Sorted(slices.Values(opts.Namespaces))) {
 		if !recorded[namespace] {
-			return nil, fmt.Errorf("no allowed connection of namespace %q was recorded, so there is nothing to go by", namespace)
+			return nil, fmt.Errorf("no allowed connection of namespace %q was recorded, so there is nothing to base a policy on", namespace)
 		}
 		g.write(namespace, subjects)
 	}
@@ -80,7 +80,7 @@ func (g *suggester) warn(format string, args ...any) {
 	g.Warnings = appendNew(g.Warnings, fmt.Sprintf(format, args...))
 }
 
-// subjects returns the workloads that get a policy, each with its right to DNS.
+// subjects returns the workloads that get a policy, each with its rules for DNS.
 func (g *suggester) subjects(opts SuggestOptions) []*target {
 	resolvers := g.resolvers()
 	var subjects []*target
@@ -92,7 +92,8 @@ func (g *suggester) subjects(opts SuggestOptions) []*target {
 		if t == nil {
 			continue
 		}
-		if subjects = appendNew(subjects, t); t.resolver {
+		subjects = appendNew(subjects, t)
+		if t.resolver {
 			t.name = withoutKind(key).Name
 			t.allow(model.Ingress, g.pods("", "", &metav1.LabelSelector{}), dnsPorts)
 		}
@@ -115,7 +116,7 @@ func (g *suggester) resolvers() (resolvers []*target) {
 	case onHost:
 		g.Notes = append(g.Notes, fmt.Sprintf("DNS (%s) is on the host's network, so it is allowed by its nodes' present addresses", g.dns))
 	}
-	if g.dns.hasPods(g.state) || g.dns.standIn(g.state) != nil {
+	if g.dns.hasPods(g.state) || g.dns.assumedPod(g.state) != nil {
 		resolvers = append(resolvers, g.pods("DNS", g.dns.namespace, &metav1.LabelSelector{MatchLabels: g.dns.labels}))
 	}
 	return resolvers
@@ -123,7 +124,7 @@ func (g *suggester) resolvers() (resolvers []*target) {
 
 func (g *suggester) add(s sockets, c recorded) {
 	if c.from.kind == adminv1.KindPod && c.from.namespace == c.to.namespace && c.from.pod == c.to.pod && c.from.workload == "" {
-		return // NetworkPolicy never parts a pod from itself, but a replica may reach another next time.
+		return // NetworkPolicy never isolates a pod from itself, but a replica may reach another next time.
 	}
 	from, to := g.party(c.from, s.from.Addr()), g.party(c.to, s.to.Addr())
 	switch {
@@ -175,15 +176,16 @@ func (g *suggester) workload(key model.Key) *target {
 	if t, known := g.byWorkload[key]; known {
 		return t
 	}
-	var rivals []*model.Pod
+	var others []*model.Pod
 	for _, other := range g.order {
 		if other.Namespace == key.Namespace && other != key {
-			rivals = append(rivals, g.workloads[other]...)
+			others = append(others, g.workloads[other]...)
 		}
 	}
-	selector, alike := stableSelector(g.workloads[key], rivals)
-	if g.byWorkload[key] = nil; selector == nil {
-		g.warn("%s is allowed nothing: its pods share no lasting label to select them by", key)
+	selector, alike := stableSelector(g.workloads[key], others)
+	if selector == nil {
+		g.byWorkload[key] = nil
+		g.warn("%s is allowed nothing: its pods share no stable label to select them by", key)
 		return nil
 	}
 	for _, label := range slices.Sorted(maps.Keys(selector.MatchLabels)) {
@@ -191,9 +193,9 @@ func (g *suggester) workload(key model.Key) *target {
 			g.warn("%s is selected by the label %s, which its next release may change", key, label)
 		}
 	}
-	for _, rival := range alike {
-		if other := workloadKey(rival); g.cronJobOf(other) != g.cronJobOf(key) {
-			g.warn("%s gets the rights of %s: no lasting label tells them apart", other, key)
+	for _, pod := range alike {
+		if other := workloadKey(pod); g.cronJobOf(other) != g.cronJobOf(key) {
+			g.warn("%s gets the same access as %s: no stable label tells them apart", other, key)
 		}
 	}
 	t := g.pods(withoutKind(key).Name, key.Namespace, selector)
@@ -240,7 +242,7 @@ func (g *suggester) write(namespace string, subjects []*target) {
 		}
 	}
 	if len(others) > 0 {
-		g.Notes = append(g.Notes, "these policies go on allowing what they do: "+some(others))
+		g.Notes = append(g.Notes, "these policies still allow their own traffic: "+some(others))
 	}
 }
 

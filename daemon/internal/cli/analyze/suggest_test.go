@@ -77,7 +77,7 @@ func TestSuggestedPoliciesAllowExactlyWhatWasRecorded(t *testing.T) {
 					b := ballot{nameOf(from), nameOf(to), p}
 					want := recorded[b] || b.to == "kube-system/dns" && dnsPorts.Contains(p.protocol, p.port) ||
 						!strings.HasPrefix(b.from, "shop/") && !strings.HasPrefix(b.to, "shop/")
-					if from != to && evaluate(after, spot{addr: from}, spot{addr: to}, p, false) != want {
+					if from != to && evaluate(after, location{addr: from}, location{addr: to}, p, false) != want {
 						t.Fatalf("seed %d: %v: want allowed=%t", seed, b, want)
 					}
 				}
@@ -108,14 +108,14 @@ func TestSuggestWarnsOfWhatItCannotExpress(t *testing.T) {
 	after, suggestion := suggested(t, s, SuggestOptions{Namespaces: []string{"shop"}}, gone, earlierRun, flow(s, "allow", "egress", "ICMP", "10.0.0.1:0", "203.0.113.7:0"))
 	wantLines(t, suggestion.Warnings,
 		"protocol ICMP from shop/a to 203.0.113.7 is left out: only a rule for every port could allow it",
-		"shop/a gets the rights of shop/b: no lasting label tells them apart",
-		"shop/b gets the rights of shop/a: no lasting label tells them apart",
-		"shop/bare is allowed nothing: its pods share no lasting label to select them by",
+		"shop/a gets the same access as shop/b: no stable label tells them apart",
+		"shop/b gets the same access as shop/a: no stable label tells them apart",
+		"shop/bare is allowed nothing: its pods share no stable label to select them by",
 		"the connections of shop/gone are left out: it is not in the cluster, so its labels are unknown")
 	wantLines(t, reachesFrom(t, after, "shop/backup-200"), "shop/a: 81/TCP; partly none", "shop/b: 81/TCP; partly none")
 }
 
-func TestAServiceThatWasDialledTooEarlyIsNoOutsideAddress(t *testing.T) {
+func TestAServiceThatWasDialledTooEarlyIsNotAnExternalAddress(t *testing.T) {
 	s := stateOf(t, shop...)
 	early, later := flow(s, "allow", "egress", "TCP", "10.0.0.6:1", "10.96.0.9:80"), flow(s, "allow", "egress", "TCP", "10.0.0.6:2", "10.0.0.4:5432")
 	later.Service = "10.96.0.9:80"

@@ -23,7 +23,7 @@ type target struct {
 	addr      netip.Addr
 	// resolver marks the pods that serve DNS.
 	resolver bool
-	// needs is by direction, then peer.
+	// needs is indexed by direction, then peer.
 	needs [2]map[*target]Ports
 }
 

@@ -15,7 +15,7 @@ import (
 
 var directions = []model.Direction{model.Egress, model.Ingress}
 
-// terms are all that the policies of some states can tell parties apart by.
+// terms are the label keys, networks and domain names that the policies of some states mention.
 type terms struct {
 	states    []*model.State
 	labelKeys map[string]bool
@@ -46,8 +46,8 @@ func (t *terms) addPeer(peer model.Peer) {
 		t.addKeys(peer.Nodes)
 	case peer.Block != nil:
 		t.nets[peer.Block.Net] = true
-		for _, hole := range peer.Block.Except {
-			t.nets[hole] = true
+		for _, except := range peer.Block.Except {
+			t.nets[except] = true
 		}
 	default:
 		t.domains[peer.Domain] = true
@@ -61,8 +61,8 @@ func (t *terms) addKeys(selector labels.Selector) {
 	}
 }
 
-// look is equal for two members of an end if every rule treats them alike.
-func (t *terms) look(m *member) string {
+// signature is equal for two members of an end if every rule treats them alike.
+func (t *terms) signature(m *member) string {
 	var b strings.Builder
 	fmt.Fprint(&b, t.smallestNet(m.addr))
 	for _, s := range t.states {
@@ -95,7 +95,7 @@ func (t *terms) smallestNet(addr netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(addr, 0).Masked()
 }
 
-// wholeFamily takes the zero address for IPv4.
+// wholeFamily returns the network of all addresses in addr's family. The zero address counts as IPv4.
 func wholeFamily(addr netip.Addr) netip.Prefix {
 	return netip.PrefixFrom(cmp.Or(addr, netip.IPv4Unspecified()), 0).Masked()
 }
@@ -115,11 +115,11 @@ func largestWithin(net netip.Prefix, sorted []netip.Prefix) []netip.Prefix {
 	return found
 }
 
-// strangerIn returns an address of net that is in no hole and has no owner, if there is one.
-func (t *terms) strangerIn(net netip.Prefix, holes []netip.Prefix) netip.Addr {
+// externalAddrIn returns an address of net that is in none of excepts and has no owner, if there is one.
+func (t *terms) externalAddrIn(net netip.Prefix, excepts []netip.Prefix) netip.Addr {
 	for addr := net.Addr(); net.Contains(addr); addr = addr.Next() {
-		if i := slices.IndexFunc(holes, func(hole netip.Prefix) bool { return hole.Contains(addr) }); i >= 0 {
-			addr = lastOf(holes[i])
+		if i := slices.IndexFunc(excepts, func(except netip.Prefix) bool { return except.Contains(addr) }); i >= 0 {
+			addr = lastOf(excepts[i])
 		} else if !slices.ContainsFunc(t.states, func(s *model.State) bool { return s.Owner(addr) != model.Party{Addr: addr} }) {
 			return addr
 		}
@@ -136,7 +136,7 @@ func lastOf(net netip.Prefix) netip.Addr {
 	return addr
 }
 
-// ruleAt is the place of a rule.
+// ruleAt is the position of a rule.
 type ruleAt struct {
 	policy *model.Policy
 	dir    model.Direction

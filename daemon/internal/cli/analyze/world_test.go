@@ -33,7 +33,7 @@ type probe struct {
 	port     uint16
 }
 
-// probes has a port from every stretch that the world's rules can tell apart.
+// probes has a port from every range that the world's rules can tell apart.
 func probes() []probe {
 	all := []probe{{model.ICMP, 0}, {47, 0}}
 	for _, protocol := range portProtocols {
@@ -139,21 +139,21 @@ func (w world) state() *model.State {
 	return s
 }
 
-// spot is a real address, and the name that led to it, as a part of an end.
-type spot struct {
+// location is a real address, and the name that led to it, as a part of an end.
+type location struct {
 	end     string
 	addr    netip.Addr
 	domains []string
 }
 
-// spots places every pod and node and some strangers, by what the ends say of themselves.
-func spots(s *model.State, ends []*End) []spot {
-	var all []spot
+// locations places every pod and node and some external addresses in the ends that claim them.
+func locations(s *model.State, ends []*End) []location {
+	var all []location
 	for addr := range s.Addrs() {
 		if pod := s.Owner(addr).Pod; pod != nil {
-			all = append(all, spot{end: withoutKind(workloadKey(pod)).String(), addr: addr})
+			all = append(all, location{end: withoutKind(workloadKey(pod)).String(), addr: addr})
 		} else {
-			all = append(all, spot{end: "nodes", addr: addr})
+			all = append(all, location{end: "nodes", addr: addr})
 		}
 	}
 	for _, end := range ends {
@@ -161,32 +161,32 @@ func spots(s *model.State, ends []*End) []spot {
 			addr := netip.MustParseAddr(text)
 			holds := func(net netip.Prefix) bool { return net.Contains(addr) }
 			if end.Kind == KindNetwork && holds(netip.MustParsePrefix(end.Name)) && !slices.ContainsFunc(end.Except, holds) {
-				all = append(all, spot{end: end.Name, addr: addr})
+				all = append(all, location{end: end.Name, addr: addr})
 			}
 			if end.Kind == KindDomain && (text == "8.8.8.8" || text == "2001:db8::1") {
-				all = append(all, spot{end.Name, addr, []string{worldNames[end.Name]}})
+				all = append(all, location{end.Name, addr, []string{worldNames[end.Name]}})
 			}
 		}
 	}
 	return all
 }
 
-// eachConnection visits the pairs of spots that policy has a say about. A
-// pod also meets itself, as a replica to come, if it is its workload's only one.
-func eachConnection(s *model.State, ends []*End, visit func(from, to spot)) {
-	all, groups := spots(s, ends), podsByWorkload(s)
+// eachConnection calls f with the pairs of locations that policy applies to. A
+// pod is also paired with itself, as a future replica, if it is its workload's only one.
+func eachConnection(s *model.State, ends []*End, f func(from, to location)) {
+	all, groups := locations(s, ends), podsByWorkload(s)
 	for _, from := range all {
 		for _, to := range all {
 			sender, receiver := s.Owner(from.addr).Pod, s.Owner(to.addr).Pod
 			if from.addr.Is6() == to.addr.Is6() && from.domains == nil && (sender != nil || receiver != nil) &&
 				(sender != receiver || len(groups[workloadKey(sender)]) == 1) {
-				visit(from, to)
+				f(from, to)
 			}
 		}
 	}
 }
 
-func evaluate(s *model.State, from, to spot, p probe, afterAudit bool) bool {
+func evaluate(s *model.State, from, to location, p probe, afterAudit bool) bool {
 	q := policy.Query{From: s.Owner(from.addr), To: s.Owner(to.addr), Domains: to.domains, Protocol: p.protocol, Port: p.port, Forwarded: true}
 	if from.addr == to.addr {
 		sibling := *q.From.Pod

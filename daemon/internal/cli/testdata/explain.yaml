@@ -54,7 +54,7 @@ spec: {podSelector: {}, policyTypes: [Egress]}
 ---
 apiVersion: policy.networking.k8s.io/v1beta1
 kind: ClusterNetworkPolicy
-metadata: {name: guard}
+metadata: {name: admin}
 spec:
   tier: Admin
   priority: 10

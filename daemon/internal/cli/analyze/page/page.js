@@ -38,7 +38,7 @@ const nameOf = (i) => (data.ends[i].except ? "rest of " : "") + data.ends[i].nam
 const ownName = (i) => nameOf(i).slice(data.ends[i].namespace ? data.ends[i].namespace.length + 1 : 0);
 const clip = (text, length) => (text.length > length ? text.slice(0, Math.max(0, length - 1)) + "…" : text);
 const hint = (text) => ($("#hint").textContent = plain(text));
-const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${cellAt(from, to)?.ports ?? "not judged"}`;
+const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${cellAt(from, to)?.ports ?? "not evaluated"}`;
 
 // groups returns the runs of shown ends that share a namespace.
 function groups() {
@@ -52,11 +52,11 @@ function groups() {
 
 // The panel
 
-function rulings(title, side) {
+function decisions(title, side) {
   return [
     html("h3", {}, title),
     ...data.sides[side].map((r) =>
-      html("div", { class: r.allowed ? "ruling allows" : "ruling" },
+      html("div", { class: r.allowed ? "decision allows" : "decision" },
         html("strong", {}, `${r.allowed ? "Allows" : "Denies"} ${r.ports}`),
         html("div", {}, r.because),
         r.rule ? html("dl", {}, r.rule.map(([term, value]) => [html("dt", {}, term), html("dd", {}, value)])) : [])),
@@ -66,14 +66,14 @@ function rulings(title, side) {
 function pairDetail(from, to) {
   const cell = cellAt(from, to);
   const title = html("h2", {}, `${nameOf(from)} → ${nameOf(to)}`);
-  if (!cell) return [title, html("p", {}, "Not judged: policy has no say here, or the pair is outside the chosen namespaces.")];
+  if (!cell) return [title, html("p", {}, "Not evaluated: no policy can apply here, or the pair is outside the chosen namespaces.")];
   return [
     title,
     html("p", { class: `key ${cell.kind}` }, isOpen(cell) ? `Open ports: ${cell.ports}` : "No port is open"),
     ...cell.cases.flatMap((c) => [
       ...(c.example ? [html("h4", {}, `Such as ${c.example}: ${c.ports}`)] : []),
-      ...rulings(`Egress from ${nameOf(from)}`, c.egress),
-      ...rulings(`Ingress to ${nameOf(to)}`, c.ingress),
+      ...decisions(`Egress from ${nameOf(from)}`, c.egress),
+      ...decisions(`Ingress to ${nameOf(to)}`, c.ingress),
     ]),
   ];
 }
@@ -90,7 +90,7 @@ function endDetail(end) {
   const { workload, kind, except } = data.ends[end];
   return [
     html("h2", {}, nameOf(end)),
-    html("p", {}, workload ?? (kind === "workload" ? "a lone pod" : kind), except ? ` without ${except.join(", ")}` : ""),
+    html("p", {}, workload ?? (kind === "workload" ? "a standalone pod" : kind), except ? ` without ${except.join(", ")}` : ""),
     ...list("Reaches", (peer) => [end, peer]),
     ...list("Is reached by", (peer) => [peer, end]),
   ];
@@ -173,7 +173,7 @@ function ring() {
   const longest = Math.max(0, ...runs.flatMap((run) => run.ends.map((end) => label(end, run).length)));
   const margin = 32 + longest * fontSize * 0.56;
   const room = Math.min($("#graph").clientWidth, $("#graph").clientHeight) / 2 - margin - 2;
-  // Rather than crowd its labels, the ring outgrows the window.
+  // The ring grows past the window rather than let its labels overlap.
   const radius = Math.max(room, 90, (slots * fontSize) / (2 * Math.PI) - 26);
   const step = (2 * Math.PI) / slots;
   const places = new Map();

@@ -10,17 +10,17 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
-// ruling is one decision of one side, and all the ports that get it.
-type ruling struct {
+// portDecision is one decision of one side, and all the ports that get it.
+type portDecision struct {
 	policy.Decision
 	dir   model.Direction
 	ports Ports
 }
 
-func (r ruling) at() ruleAt { return ruleAt{r.Rule.Policy, r.dir, r.Rule.Index} }
+func (r portDecision) at() ruleAt { return ruleAt{r.Rule.Policy, r.dir, r.Rule.Index} }
 
 // because gives the reason as a phrase.
-func (r ruling) because() string {
+func (r portDecision) because() string {
 	var text string
 	switch r.Reason {
 	case policy.ByRule:
@@ -43,16 +43,16 @@ func (r ruling) because() string {
 }
 
 // side is what the sender's or the receiver's policies say about every port.
-// A judge makes each only once, so equal sides are the same pointer.
+// An evaluator makes each only once, so equal sides are the same pointer.
 type side struct {
-	rulings []ruling
-	allowed Ports
+	decisions []portDecision
+	allowed   Ports
 }
 
 // reasons returns why the side decides as it does about ports.
 func (s *side) reasons(ports Ports) []string {
 	var found []string
-	for _, r := range s.rulings {
+	for _, r := range s.decisions {
 		if len(r.ports.intersect(ports)) > 0 {
 			found = append(found, r.because())
 		}
@@ -67,88 +67,89 @@ func (s sides) allowed() Ports {
 	return s[model.Egress].allowed.intersect(s[model.Ingress].allowed)
 }
 
-// actor is a member as one state has it.
-type actor struct {
-	// The sender is a twin of the receiver, since a pod's exemption from its
-	// own isolation says nothing about its replicas.
+// boundMember is a member with its pod or node, and its policies, in one state.
+type boundMember struct {
+	// The sender is another replica than the receiver, since a pod's exemption
+	// from its own isolation does not extend to its replicas.
 	sender, receiver model.Party
 	domains          []string
 	policies         []*model.Policy
 	namedPorts       string
-	// known is by direction, then by the rules that match the peer.
+	// known is indexed by direction, then by the rules that match the peer.
 	known [2]map[string]*side
 	// unmatched is for the commonest peer, which no rule matches.
 	unmatched [2]*side
 }
 
-// judge asks the evaluator about whole sets of ports, and remembers the answers.
-type judge struct {
+// evaluator applies package policy to whole sets of ports, and caches the results.
+type evaluator struct {
 	state      *model.State
 	afterAudit bool
-	actors     map[*member]*actor
+	bound      map[*member]*boundMember
 	sides      map[string]*side
 }
 
-func newJudge(s *model.State, afterAudit bool) *judge {
-	// A namespace that is not described would be made up anew for every question.
+func newEvaluator(s *model.State, afterAudit bool) *evaluator {
+	// A namespace that is not described would be allocated again for every query.
 	namespaces := map[string]*model.Namespace{}
 	for pod := range s.Pods() {
 		namespaces[pod.Namespace] = s.Namespace(pod.Namespace)
 	}
 	s = s.Clone()
 	s.Apply(model.Update{Namespaces: namespaces})
-	return &judge{s, afterAudit, map[*member]*actor{}, map[string]*side{}}
+	return &evaluator{s, afterAudit, map[*member]*boundMember{}, map[string]*side{}}
 }
 
-// actor returns nil for a member that the state does not have.
-func (j *judge) actor(m *member) *actor {
-	if a, known := j.actors[m]; known {
+// bind returns nil for a member that the state does not have.
+func (e *evaluator) bind(m *member) *boundMember {
+	if a, known := e.bound[m]; known {
 		return a
 	}
-	party := model.Party{Addr: m.addr, Pod: j.state.Pod(m.pod), Node: j.state.Node(m.node)}
+	party := model.Party{Addr: m.addr, Pod: e.state.Pod(m.pod), Node: e.state.Node(m.node)}
 	if m.pod.Name != "" && (party.Pod == nil || party.Pod.HostNetwork) || m.node != "" && party.Node == nil {
-		j.actors[m] = nil
+		e.bound[m] = nil
 		return nil
 	}
-	a := &actor{sender: party, receiver: party, known: [2]map[string]*side{{}, {}}}
+	a := &boundMember{sender: party, receiver: party, known: [2]map[string]*side{{}, {}}}
 	if m.domain != "" {
 		a.domains = []string{m.domain}
 	}
 	if party.Pod != nil {
-		twin := *party.Pod
-		twin.UID += "-twin"
-		a.sender.Pod, a.namedPorts = &twin, fmt.Sprint(twin.Ports)
+		replica := *party.Pod
+		replica.UID += "-replica"
+		a.sender.Pod, a.namedPorts = &replica, fmt.Sprint(replica.Ports)
 	}
-	enforced, all := policy.Applying(j.state, party)
-	if a.policies = enforced; j.afterAudit {
+	enforced, all := policy.Applying(e.state, party)
+	a.policies = enforced
+	if e.afterAudit {
 		a.policies = all
 	}
-	j.actors[m] = a
+	e.bound[m] = a
 	return a
 }
 
-// query is forwarded so that "nodes" means any node, and not the pod's own.
-func query(from, to *actor) policy.Query {
+// query sets Forwarded so that "nodes" means any node, and not the pod's own.
+func query(from, to *boundMember) policy.Query {
 	return policy.Query{From: from.sender, To: to.receiver, Domains: to.domains, Forwarded: true}
 }
 
-// between judges a pair of members. The sides are nil if either is absent.
-func (j *judge) between(pair [2]*member) (both sides, allowed Ports) {
-	from, to := j.actor(pair[0]), j.actor(pair[1])
+// between evaluates a pair of members. The sides are nil if either is absent.
+func (e *evaluator) between(pair [2]*member) (both sides, allowed Ports) {
+	from, to := e.bind(pair[0]), e.bind(pair[1])
 	if from == nil || to == nil {
 		return both, nil
 	}
 	q := query(from, to)
-	both[model.Egress], both[model.Ingress] = j.side(q, model.Egress, from, to), j.side(q, model.Ingress, to, to)
+	both[model.Egress], both[model.Ingress] = e.side(q, model.Egress, from, to), e.side(q, model.Ingress, to, to)
 	return both, both.allowed()
 }
 
-func (j *judge) side(q policy.Query, dir model.Direction, subject, receiver *actor) *side {
+func (e *evaluator) side(q policy.Query, dir model.Direction, subject, receiver *boundMember) *side {
 	var matching []*model.Rule
 	key := make([]byte, 0, 64)
 	for p, applying := range subject.policies {
 		for i := range applying.Sides[dir].Rules {
-			if rule := &applying.Sides[dir].Rules[i]; policy.PeersMatch(j.state, q, dir, rule) {
+			if rule := &applying.Sides[dir].Rules[i]; policy.PeersMatch(e.state, q, dir, rule) {
 				matching = append(matching, rule)
 				key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(p+1)), uint64(i))
 			}
@@ -156,22 +157,22 @@ func (j *judge) side(q policy.Query, dir model.Direction, subject, receiver *act
 	}
 	if len(matching) == 0 {
 		if subject.unmatched[dir] == nil {
-			subject.unmatched[dir] = j.decide(q, dir, subject.policies, bounds(nil, nil))
+			subject.unmatched[dir] = e.decide(q, dir, subject.policies, bounds(nil, nil))
 		}
 		return subject.unmatched[dir]
 	}
 	key = append(append(key, 0), receiver.namedPorts...)
 	s := subject.known[dir][string(key)]
 	if s == nil {
-		s = j.decide(q, dir, subject.policies, bounds(matching, q.To.Pod))
+		s = e.decide(q, dir, subject.policies, bounds(matching, q.To.Pod))
 		subject.known[dir][string(key)] = s
 	}
 	return s
 }
 
-// bounds cuts the line of ports wherever one of the rules may begin or cease to match.
+// bounds returns the points at which one of the rules may start or stop matching.
 func bounds(rules []*model.Rule, receiver *model.Pod) []int {
-	cuts := []int{0, lineEnd}
+	cuts := []int{0, pointCount}
 	for _, rule := range rules {
 		for _, p := range rule.Ports {
 			if p.Name == "" {
@@ -187,30 +188,30 @@ func bounds(rules []*model.Rule, receiver *model.Pod) []int {
 	return slices.Compact(cuts)
 }
 
-// decide asks the evaluator about one port of each stretch between cuts.
-func (j *judge) decide(q policy.Query, dir model.Direction, policies []*model.Policy, cuts []int) *side {
+// decide evaluates one port of each range between cuts.
+func (e *evaluator) decide(q policy.Query, dir model.Direction, policies []*model.Policy, cuts []int) *side {
 	s := &side{}
 	for i, start := range cuts[:len(cuts)-1] {
 		q.Protocol, q.Port = portAt(start)
-		d, stretch := policy.Decide(j.state, q, dir, policies), Ports{{start, cuts[i+1]}}
+		d, ports := policy.Decide(e.state, q, dir, policies), Ports{{start, cuts[i+1]}}
 		if d.Allowed {
-			s.allowed = s.allowed.union(stretch)
+			s.allowed = s.allowed.union(ports)
 		}
-		same := slices.IndexFunc(s.rulings, func(r ruling) bool {
+		same := slices.IndexFunc(s.decisions, func(r portDecision) bool {
 			return r.Reason == d.Reason && r.Rule == d.Rule && slices.Equal(r.Passed, d.Passed)
 		})
 		if same < 0 {
-			s.rulings = append(s.rulings, ruling{d, dir, stretch})
+			s.decisions = append(s.decisions, portDecision{d, dir, ports})
 		} else {
-			s.rulings[same].ports = s.rulings[same].ports.union(stretch)
+			s.decisions[same].ports = s.decisions[same].ports.union(ports)
 		}
 	}
 	key := dir.String()
-	for _, r := range s.rulings {
+	for _, r := range s.decisions {
 		key += fmt.Sprintf("%q%v", r.because(), []span(r.ports))
 	}
-	if j.sides[key] == nil {
-		j.sides[key] = s
+	if e.sides[key] == nil {
+		e.sides[key] = s
 	}
-	return j.sides[key]
+	return e.sides[key]
 }
