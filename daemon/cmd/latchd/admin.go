@@ -16,6 +16,7 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
 	"github.com/latch-policy/latch/daemon/internal/node/server"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 // adminOptions say how operators can watch the daemon.
@@ -60,7 +61,7 @@ func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts serve
 }
 
 func (o *adminOptions) shipper(history *flowlog.History, report func(error)) (*flowlog.Shipper, error) {
-	filter, err := flowlog.NewFilter(&adminv1.FlowFilter{Verdicts: o.flowVerdicts})
+	filter, err := wire.NewFilter(&adminv1.FlowFilter{Verdicts: o.flowVerdicts})
 	if err != nil {
 		return nil, fmt.Errorf("--flow-log-verdicts: %w", err)
 	}

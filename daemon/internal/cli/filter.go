@@ -10,8 +10,8 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
 	"github.com/latch-policy/latch/daemon/internal/policy"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 // filterFlags gives cmd the flags that select flows, and has it check them before it runs.
@@ -80,7 +80,7 @@ func checkFilter(f *adminv1.FlowFilter) error {
 			return fmt.Errorf("%q: name one end, without wildcards; -n selects a whole namespace", end)
 		}
 	}
-	_, err := flowlog.NewFilter(f)
+	_, err := wire.NewFilter(f)
 	return err
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 // batchBytes is the encoded size at which a batch of records ends, and so
@@ -62,7 +63,7 @@ func (r *reader) rewind(limit uint32) time.Time {
 
 // Query is a StreamFlowsRequest that has been checked.
 type Query struct {
-	filter *Filter
+	filter *wire.Filter
 	since  time.Time
 	last   uint32
 	follow bool
@@ -70,7 +71,7 @@ type Query struct {
 
 // NewQuery checks req. Its "since" counts back from this call.
 func NewQuery(req *adminv1.StreamFlowsRequest) (Query, error) {
-	filter, err := NewFilter(req.Filter)
+	filter, err := wire.NewFilter(req.Filter)
 	if err != nil {
 		return Query{}, err
 	}

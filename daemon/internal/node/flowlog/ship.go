@@ -32,7 +32,7 @@ type Shipper struct {
 // NewShipper returns a Shipper of the records that are added to h and that
 // filter selects. It calls report with the cause when writing fails, and with
 // nil when writing works again.
-func NewShipper(h *History, filter *Filter, out io.Writer, report func(error)) *Shipper {
+func NewShipper(h *History, filter *wire.Filter, out io.Writer, report func(error)) *Shipper {
 	return &Shipper{out: out, reader: reader{history: h, selects: filter.Flow, next: h.head().position}, report: report}
 }
 

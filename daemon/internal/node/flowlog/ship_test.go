@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 	"github.com/latch-policy/latch/internal/must"
 )
 
@@ -39,7 +40,7 @@ func TestTheLogSurvivesFaultsAndStaysBounded(t *testing.T) {
 		file := File{Path: filepath.Join(dir, "flows"), MaxBytes: 70}
 		h := NewHistory(2)
 		var problem error
-		s := NewShipper(h, must.Get(NewFilter(&adminv1.FlowFilter{Verdicts: []string{"deny"}})), file, func(err error) { problem = err })
+		s := NewShipper(h, must.Get(wire.NewFilter(&adminv1.FlowFilter{Verdicts: []string{"deny"}})), file, func(err error) { problem = err })
 		defer s.Start()()
 		synctest.Wait()
 		if !errors.Is(problem, fs.ErrNotExist) {
@@ -115,7 +116,7 @@ func (w *limitedWriter) Write(p []byte) (int, error) {
 
 func TestAPartialLineOnAStreamIsCompleted(t *testing.T) {
 	h, out := NewHistory(4), &limitedWriter{room: 40}
-	s := NewShipper(h, must.Get(NewFilter(nil)), out, func(error) {})
+	s := NewShipper(h, must.Get(wire.NewFilter(nil)), out, func(error) {})
 	for _, words := range []string{"d1 d2", "d3"} {
 		h.Add(flows(words), 0)
 		s.ship()
@@ -133,7 +134,7 @@ func TestAStuckOutputDelaysNothingElse(t *testing.T) {
 		collector, out := io.Pipe()
 		defer collector.Close()
 		h := NewHistory(2)
-		stop := NewShipper(h, must.Get(NewFilter(nil)), out, func(error) {}).Start()
+		stop := NewShipper(h, must.Get(wire.NewFilter(nil)), out, func(error) {}).Start()
 		synctest.Wait()
 		h.Add(flows("d1 d2 d3"), 0)
 		expectAnswer(t, h, "", "d2 d3", 0)

@@ -10,6 +10,7 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 // perMessage keeps a stream's messages well under gRPC's default limit.
@@ -33,7 +34,7 @@ func selected[T any](all iter.Seq[T], wanted func(T) bool) (kept []T) {
 }
 
 func (s *adminService) ListConnections(req *adminv1.ListConnectionsRequest, stream adminv1.AdminService_ListConnectionsServer) error {
-	filter, err := flowlog.NewFilter(req.Filter)
+	filter, err := wire.NewFilter(req.Filter)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
