@@ -2,12 +2,13 @@ groups:
   - name: latch
     rules:
       - alert: LatchNotReady
-        expr: latch_ready == 0
+        # The liveness probe restarts such a daemon, and the gap in its series must not reset the alert.
+        expr: max by (job, instance) (last_over_time(latch_ready[10m])) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: New pods cannot start on {{ $labels.instance }}
-          description: Running pods keep their policy. Run `kubectl latch status` for the cause.
+          description: Run `kubectl latch status` for the cause, and for any running pods that are not enforced.
       - alert: LatchDisabled
         expr: latch_disabled == 1
         for: 5m
