@@ -73,7 +73,7 @@ func reserve(file *os.File, size int) error {
 func (f File) trimPartialLine() error {
 	info, err := os.Stat(f.Path)
 	if err != nil || !info.Mode().IsRegular() {
-		return nil //nolint:nilerr // append creates the file, or says why it cannot
+		return nil // append creates the file, or says why it cannot
 	}
 	file, err := os.Open(f.Path)
 	if err != nil {
