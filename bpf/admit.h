@@ -48,8 +48,8 @@ static __noinline bool admit(const struct packet_ctx *c, const struct query *q)
 	if (syn) {
 		// An answered flow on the same ports stays until the SYN is accepted.
 		find_opening(c, &old);
-		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && !old.flow->cut &&
-		    old.flow->epoch == READ_ONCE(c->state->epoch) && same_query(&old.flow->query, q)) {
+		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && still_allowed(c, old.flow) &&
+		    same_query(&old.flow->query, q)) {
 			old.flow->seen = c->now;
 			return true;
 		}

@@ -40,9 +40,10 @@ static __noinline bool seed(const struct packet_ctx *c, struct __sk_buff *skb)
 	// A flow first seen in mid-course may have been taken for one in the other direction.
 	struct found old;
 	find(c, &old);
-	if (old.flow && !old.flow->epoch)
+	bool evaluated = old.flow && (old.flow->epoch || old.flow->cut);
+	if (old.flow && !evaluated)
 		old.flow->query = flow.query;
-	if (old.flow && (old.flow->epoch || (old.table != IN_EVICTABLE && is_live(old.flow))))
+	if (evaluated || (old.flow && old.table != IN_EVICTABLE && is_live(old.flow)))
 		return true;
 	flow.owner = c->owner;
 	flow.opened = flow.seen = c->now;

@@ -36,7 +36,10 @@ static __always_inline bool same_key(const struct flow_key *a, const struct flow
 static __always_inline struct flow *direct_lookup(const struct flow_key *key)
 {
 	struct direct_entry *entry = direct_entry_for(key);
-	return entry && same_key(&entry->key, key) ? &entry->flow : NULL;
+	if (!entry || !same_key(&entry->key, key))
+		return NULL;
+	fence(key->pod);
+	return &entry->flow;
 }
 
 static __always_inline void direct_delete(const struct flow_key *key)
@@ -56,11 +59,13 @@ static __always_inline void direct_write(struct direct_entry *entry, const struc
 {
 	const __u32 *from = (const void *)key;
 	volatile __u32 *to = (void *)&entry->key;
-	to[0] = 0;
-	barrier();
+	entry->key.pod = 0;
+	fence(entry->lockers);
 	entry->flow = *flow;
-	barrier();
+	fence(entry->lockers);
 #pragma unroll
-	for (int i = sizeof(*key) / 4 - 1; i >= 0; i--)
+	for (int i = sizeof(*key) / 4 - 1; i > 0; i--)
 		to[i] = from[i];
+	fence(entry->lockers);
+	entry->key.pod = key->pod;
 }

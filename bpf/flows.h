@@ -8,30 +8,40 @@
 // A FIN or RST from outside counts only this close to the pod's last acknowledgement.
 #define SEQUENCE_WINDOW (1 << 20)
 
+static __always_inline bool still_allowed(const struct packet_ctx *c, const struct flow *flow)
+{
+	return READ_ONCE(flow->epoch) == READ_ONCE(c->state->epoch) && !flow->cut;
+}
+
 // reevaluate evaluates a flow again if the epoch has changed since it last was. It may cut
 // the flow, restore a cut one, or delete one whose peer's address has a new owner.
-static __noinline int reevaluate(const struct packet_ctx *c, struct found *found)
+// It reports whether the flow is cut.
+//
+// CPUs may store cut and epoch in any order, and from different evaluations. So each stands
+// alone: an epoch is stored only if it allowed the flow, a cut flow is evaluated for every
+// packet, and the caller acts on this CPU's own result.
+static __noinline bool reevaluate(const struct packet_ctx *c, struct found *found)
 {
 	struct flow *flow = found->flow;
-	if (!flow || flow->epoch == READ_ONCE(c->state->epoch) || permissive(c))
-		return 0;
+	if (!flow || still_allowed(c, flow) || permissive(c))
+		return false;
 	struct query q = flow->query;
 	struct result r;
 	bool allowed = evaluate(c, &q, true, &r);
 	if (found->table == IN_DIRECT && !direct_lookup(&c->key)) {
 		found->flow = NULL;
-		return 0;
+		return false;
 	}
 	if (r.peer_owner && flow->peer_owner && r.peer_owner != flow->peer_owner) {
 		if (!allowed || q.direction == EGRESS || !has_handshake(q.protocol)) {
 			delete_flow(c, found);
-			return 0;
+			return false;
 		}
 		// The new owner may have opened this connection before the node learned of it.
 		// Only a packet from it proves that.
 		if (c->dir == EGRESS) {
 			found->flow = NULL;
-			return 0;
+			return false;
 		}
 	}
 	if (r.peer_owner)
@@ -41,15 +51,9 @@ static __noinline int reevaluate(const struct packet_ctx *c, struct found *found
 		flow->seen = c->now;
 	}
 	flow->cut = !allowed;
-	// Other CPUs trust cut once they see the epoch.
-	barrier();
-	flow->epoch = r.epoch;
-	return 0;
-}
-
-static __always_inline bool is_cut(const struct packet_ctx *c, const struct flow *flow)
-{
-	return flow->cut && !permissive(c);
+	if (allowed)
+		WRITE_ONCE(flow->epoch, r.epoch);
+	return !allowed;
 }
 
 // touch updates an answered flow for a packet that does not change its stage.

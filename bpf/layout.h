@@ -170,7 +170,7 @@ struct query {
 };
 
 struct flow {
-	__u64 epoch;  // of its last evaluation; zero if it has had none
+	__u64 epoch;  // the last that allowed it, or zero. Counts only while it is not cut.
 	__u64 opened; // in jiffies
 	__u64 seen;
 	__u64 owner;

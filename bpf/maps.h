@@ -10,6 +10,7 @@
 #include <bpf/bpf_helpers.h>
 
 #include "layout.h"
+#include "ordering.h"
 
 #define SHAPE(kind, key_type, value_type, entries, flags) \
 	__uint(type, BPF_MAP_TYPE_##kind);                \
@@ -100,19 +101,4 @@ struct {
 static __always_inline void *array_at(void *map, __u32 index)
 {
 	return bpf_map_lookup_elem(map, &index);
-}
-
-#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
-
-// try_lock reports whether this CPU has exclusive use of an entry. Either way, unlock
-// must follow. Linux 5.10 has no other atomic operation than adding.
-static __always_inline bool try_lock(__u32 *lockers)
-{
-	__sync_fetch_and_add(lockers, 1);
-	return READ_ONCE(*lockers) == 1;
-}
-
-static __always_inline void unlock(__u32 *lockers)
-{
-	__sync_fetch_and_add(lockers, -1);
 }

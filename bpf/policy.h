@@ -111,7 +111,9 @@ static __noinline bool evaluate(const struct packet_ctx *c, const struct query *
 #pragma nounroll
 	for (int tries = 0; tries < 3 && q->relation != RELATION_NODE; tries++) {
 		r->epoch = READ_ONCE(c->state->epoch);
+		load_fence(c->key.pod);
 		lookup_policy(c, q, ongoing, r);
+		load_fence(c->key.pod);
 		if (r->epoch == READ_ONCE(c->state->epoch))
 			break;
 	}

@@ -80,18 +80,18 @@ static __always_inline bool same_source(const struct prenat *tuple, const struct
 static __always_inline bool save_for_sender(const struct packet_ctx *c, __u32 index)
 {
 	struct sender_entry *entry = sender_entry_for(&c->packet);
-	// While the direct table is closed, the verdict program may be of an earlier release, which ignores these entries.
-	if (!entry || c->packet.protocol != IPPROTO_TCP || !c->state->direct_entries)
+	if (!entry || c->packet.protocol != IPPROTO_TCP)
 		return false;
 	// The latest packet from a source wins, wherever its tuple is saved.
 	if (same_source(&entry->tuple, &c->packet))
 		entry->index = 0;
-	if (!index || c->flags & ENDPOINT_ROUTES)
+	// These entries close with the direct table: both need fence, and a verdict program that reads them.
+	if (!index || c->flags & ENDPOINT_ROUTES || !c->state->direct_entries)
 		return false;
 	bool free = try_lock(&entry->lockers) && (!entry->index || older_than(c, entry->tuple.seen, PRENAT_SECONDS * c->state->hz));
 	if (free) {
 		fill_prenat(&entry->tuple, c);
-		barrier();
+		fence(entry->lockers);
 		entry->index = index;
 	}
 	unlock(&entry->lockers);
@@ -137,8 +137,11 @@ static __always_inline struct prenat *prenat_by_tag(const struct packet_ctx *c, 
 static __always_inline struct prenat *prenat_by_source(const struct packet *p)
 {
 	struct sender_entry *entry = sender_entry_for(p);
-	if (entry && entry->index && same_source(&entry->tuple, p))
-		return &entry->tuple;
+	if (entry && entry->index) {
+		fence(p->seq);
+		if (same_source(&entry->tuple, p))
+			return &entry->tuple;
+	}
 	struct flow_key key;
 	source_key(&key, p);
 	return bpf_map_lookup_elem(&origins, &key);

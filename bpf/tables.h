@@ -163,18 +163,20 @@ static __always_inline void find_direct(const struct packet_ctx *c, struct found
 
 static __noinline int find_answered(const struct packet_ctx *c, struct found *found)
 {
+	load_fence(c->key.pod);
 	use_unless_stale(c, found, find_in(&answered, &c->key), IN_ANSWERED);
 	return 0;
 }
 
 static __noinline int find_evictable(const struct packet_ctx *c, struct found *found)
 {
+	load_fence(c->key.pod);
 	use_unless_stale(c, found, find_in(&pending, &c->key) ?: find_in(&overflow, &c->key), IN_EVICTABLE);
 	return 0;
 }
 
-// find looks up the flow of c->key. A flow that moves to answered is stored there before
-// it is deleted, so a second look at that table cannot miss it.
+// find looks up the flow of c->key. A flow that moves is stored anew before it is deleted,
+// and the lookups are fenced from each other, so with a second look at answered none is missed.
 static __noinline int find(const struct packet_ctx *c, struct found *found)
 {
 	find_direct(c, found);

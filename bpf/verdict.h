@@ -41,7 +41,7 @@ static __noinline bool follows_flow(const struct packet_ctx *c)
 		return false;
 	struct found found;
 	find(c, &found);
-	if (!found.flow || is_cut(c, found.flow))
+	if (!found.flow || (found.flow->cut && !permissive(c)))
 		return false;
 	const struct query *q = &found.flow->query;
 	if (q->direction == INGRESS)

@@ -36,10 +36,10 @@ static __noinline enum flow_match match_icmp_error(struct __sk_buff *skb, struct
 		return NO_FLOW;
 	struct found found;
 	find(c, &found);
-	reevaluate(c, &found);
+	bool cut = reevaluate(c, &found);
 	key_for(&c->key, c->key.pod, &c->packet, c->dir);
 	hide_from_verifier(c->key);
-	return found.flow && !is_cut(c, found.flow) ? FLOW_ALLOWED : NO_FLOW;
+	return found.flow && !cut ? FLOW_ALLOWED : NO_FLOW;
 }
 
 static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packet_ctx *c)
@@ -48,7 +48,7 @@ static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packe
 		return NO_FLOW;
 	struct found found;
 	find_for_packet(c, &found);
-	reevaluate(c, &found);
+	bool cut = reevaluate(c, &found);
 	if (!found.flow)
 		return NO_FLOW;
 	if (c->dir == INGRESS && bound_to_sender(found.flow, INGRESS) && from_another_sender(skb, c, found.flow)) {
@@ -60,7 +60,7 @@ static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packe
 	}
 	// NAT may send the pod's next datagram to another backend.
 	bool may_move = c->dir == EGRESS && c->packet.opens && found.flow->query.direction == EGRESS;
-	if (is_cut(c, found.flow)) {
+	if (cut) {
 		if (may_move)
 			return NO_FLOW;
 		count(OUTCOME_DENIED);
@@ -179,8 +179,7 @@ static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_c
 // flow_suffices reports whether a flow allows an unfragmented packet with no further check.
 static __always_inline bool flow_suffices(const struct __sk_buff *skb, const struct packet_ctx *c, const struct flow *flow, enum direction dir)
 {
-	return flow && READ_ONCE(flow->epoch) == READ_ONCE(c->state->epoch) && !flow->cut && !expired(c, flow) &&
-	       !(bound_to_sender(flow, dir) && skb->ingress_ifindex);
+	return flow && still_allowed(c, flow) && !expired(c, flow) && !(bound_to_sender(flow, dir) && skb->ingress_ifindex);
 }
 
 // A SYN is always evaluated, and a DNS answer may have to go to the daemon. Other packets need only
@@ -231,7 +230,7 @@ static __always_inline bool flow_fast_path(const struct __sk_buff *skb, const st
 	bool checked = dir == INGRESS || flow->query.direction == EGRESS || flow->sent[EGRESS];
 	if (c->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
 		return false;
-	barrier();
+	fence(c->key.pod);
 	if (!direct_lookup(&c->key))
 		return false;
 	track(c, &found);

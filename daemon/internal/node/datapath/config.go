@@ -58,6 +58,8 @@ type Config struct {
 	// EventRate caps a pod's events a second, for drops and for new flows each.
 	EventRate uint32
 	Timeouts  [Stages]time.Duration
+
+	ordering ordering // tests force another machine's
 }
 
 // DefaultConfig returns the kernel's usual timeouts, and sizes that fit a busy node.

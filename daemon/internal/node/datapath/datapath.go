@@ -69,6 +69,7 @@ func (d *Datapath) start() (err error) {
 	// It only names types for the generator.
 	delete(spec.Maps, ".bss")
 	clear(spec.Variables)
+	d.setOrdering(spec)
 
 	if err := d.openMaps(spec); err != nil {
 		return err

@@ -4,6 +4,7 @@ package datapath
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"testing"
@@ -90,6 +91,54 @@ func TestADirectEntryIsKeptWhileItsConnectionIsOpenAndGivenUpAfterwards(t *testi
 	wantDirect()
 }
 
+func TestAMachineWithoutFencesKeepsDirectFlowsAndAddsNone(t *testing.T) {
+	config, ifindex := withDirectTable(t), mustVeths(t, 1)[0]
+	config.ordering = byHardware
+	d := mustOpen(t, config)
+	must.NoError(t, d.Apply(admitting(ifindex, 0)))
+	friendly(t, d, ifindex, 40000).connect()
+	d.Close()
+
+	config.ordering = loadsOnly
+	d = mustOpen(t, config)
+	before, after := friendly(t, d, ifindex, 40000), friendly(t, d, ifindex, 40001)
+	after.connect()
+	if !before.send(in, ack) || !after.send(in, ack) {
+		t.Error("a connection died")
+	}
+	if got := slices.Collect(maps.Values(directFlows(t, d))); !slices.Equal(got, []Tuple{before.tuple()}) {
+		t.Errorf("the direct table holds %v, want only %v", got, before.tuple())
+	}
+}
+
+// Another CPU may see either of a flow's two stores without the other.
+func TestAFlowsFateDoesNotDependOnTheOrderOfCutAndEpoch(t *testing.T) {
+	d, ifindex := mustOpen(t, withDirectTable(t)), mustVeths(t, 1)[0]
+	allowing, denying := admitting(ifindex, 0), admitting(ifindex, 0)
+	e := denying.Endpoints[ifindex]
+	e.RuleSets[1] = 1001
+	denying.Endpoints[ifindex] = e
+	must.NoError(t, d.Apply(allowing))
+	c := friendly(t, d, ifindex, 40000)
+	c.connect()
+	index := slices.Collect(maps.Keys(directFlows(t, d)))[0]
+	for _, allowed := range []bool{false, true} {
+		must.NoError(t, d.Apply(map[bool]tables.Tables{true: allowing, false: denying}[allowed]))
+		var old, current bpfDirectEntry
+		must.NoError(t, d.maps[bpfMapSeats].Lookup(index, &old))
+		c.send(in, ack)
+		must.NoError(t, d.maps[bpfMapSeats].Lookup(index, &current))
+		oldCut, oldEpoch := current, current
+		oldCut.Flow.Cut, oldEpoch.Flow.Epoch = old.Flow.Cut, old.Flow.Epoch
+		for name, seen := range map[string]bpfDirectEntry{"cut": oldCut, "epoch": oldEpoch} {
+			must.NoError(t, d.maps[bpfMapSeats].Put(index, &seen))
+			if passed := c.send(in, ack); passed != allowed {
+				t.Errorf("with the old value of %s the packet passed: %v, want %v", name, passed, allowed)
+			}
+		}
+	}
+}
+
 func TestAdoptionCompletesAFlowThatEnteredTheDirectTableInMidCourse(t *testing.T) {
 	d, ifindex := mustOpen(t, withDirectTable(t)), mustVeths(t, 1)[0]
 	learning := admitting(ifindex, 0)
@@ -109,8 +158,9 @@ func TestTheDirectTableChangesNoVerdict(t *testing.T) {
 	ifindex := mustVeths(t, 1)[0]
 	first, second := collidingPorts(t, ifindex)
 	without := withDirectTable(t)
-	without.DirectEntries = 0
-	both := []*Datapath{mustOpen(t, withDirectTable(t)), mustOpen(t, without)}
+	with := withDirectTable(t)
+	with.ordering, without.ordering = byAtomics, loadsOnly // the other tests have this machine's
+	both := []*Datapath{mustOpen(t, with), mustOpen(t, without)}
 	var owner tables.Owner
 	rapid.Check(t, func(t *rapid.T) {
 		owner += 4 // a new pod has no flows

@@ -50,6 +50,20 @@ func TestQueuedSYNsWithoutTagsOpenTheFlowsThatWereDialled(t *testing.T) {
 	}
 }
 
+func TestAClosedSenderEntryDoesNotHideALaterTuple(t *testing.T) {
+	ifindex := mustVeths(t, 1)[0]
+	d := untagged(t, ifindex)
+	c := friendly(t, d, ifindex, 40000)
+	c.send(out, syn) // never reaches the verdict
+	d.state.DirectEntries = 0
+	c.remote = netip.MustParseAddrPort("10.96.0.2:80")
+	c.send(out, syn)
+	passes(t, d, bpfProgLatchMatchNew, ifindex, elsewhere, c.frame(c.local, netip.AddrPortFrom(foeAddr, 8080), syn))
+	if !c.send(in, syn|ack) {
+		t.Error("the later connection lost its answer")
+	}
+}
+
 func TestWhatAPodForwardsWithoutTagsMeetsItsOwnPolicy(t *testing.T) {
 	veths := mustVeths(t, 2)
 	client, router := veths[0], veths[1]

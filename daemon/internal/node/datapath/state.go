@@ -64,6 +64,8 @@ func (d *Datapath) openState() error {
 	s.PodQuota, s.HighWater, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
 	s.PendingShare = max(c.MaxPendingFlows/128, 1)
 	s.EventRate = c.EventRate
+	// Entries close before any new program runs, and open only once all are in place.
+	atomic.StoreUint32(&s.DirectEntries, min(s.DirectEntries, c.DirectEntries))
 	atomic.StoreUint32(&s.DnsIfindex, 0)
 	return nil
 }
