@@ -48,7 +48,7 @@ func TestAnEnormousPolicyClosesOnlyItsOwnPods(t *testing.T) {
 		t.Errorf("explain does not say why the kernel denies: %s", why)
 	}
 
-	// The tenant now rests, which must not leave a new pod of its own with the old policy.
+	// A costly change delays the next, which must not leave a new pod with the old policy.
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", strings.Replace(enormous, "{port: 80}", "{port: 84}", 1)))
 	c.Pod("modest/later")
 	c.Write("enormous.yaml", lab.NetworkPolicy("greedy/enormous", fromWeb))
@@ -93,15 +93,13 @@ func TestATenantWithTooManyIdentitiesClosesOnlyItsOwnPods(t *testing.T) {
 		victims = append(victims, c.Pod(fmt.Sprint("victim-", n, "/server")))
 		c.Policy(fmt.Sprint("victim-", n, "/from-web"), fromWeb)
 	}
-	c.Apply("guard.yaml", lab.ClusterPolicy("guard", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: open}}},
+	c.Apply("deny.yaml", lab.ClusterPolicy("deny-rogue", `tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: open}}},
 		ingress: [{action: Deny, from: [{pods: {namespaceSelector: {}, podSelector: {matchLabels: {rogue: "yes"}}}}]}]`))
 
 	// Its own policy tells all its pods apart, and each then needs a row of every victim's.
 	c.Pod("churn/splitter")
 	c.Policy("churn/split", fmt.Sprintf(`podSelector: {}, ingress: [{from: [%s]}]`, repeat(150, "{podSelector: {matchLabels: {id: n%d}}}")))
-	remote := repeat(150, `{apiVersion: v1, kind: Pod, metadata: {namespace: churn, name: p%[1]d, labels: {app: web, id: n%[1]d}},
- spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIP: 10.99.0.%[1]d}}`)
-	c.Write("churn.yaml", "{apiVersion: v1, kind: List, items: ["+remote+"]}")
+	c.Write("churn.yaml", numberedPods("churn"))
 	c.expectProblem("namespace churn: its pods have too many identities")
 	rogue := c.Pod("churn/rogue", "app=web", "rogue=yes")
 	c.Expect(allow(client, victims[0], web), allow(client, victims[5], web), allow(client, open, web), deny(rogue, victims[0], web), deny(rogue, open, web))
@@ -109,4 +107,26 @@ func TestATenantWithTooManyIdentitiesClosesOnlyItsOwnPods(t *testing.T) {
 	c.Remove("churn.yaml")
 	c.expectProblem("")
 	c.Expect(allow(rogue, victims[0], web), deny(rogue, open, web))
+}
+
+func TestATenantThatTellsAnothersPodsApartLosesItsOwnPolicy(t *testing.T) {
+	c := newCluster(t, lab.NodeConfig{Flags: []string{"--max-rows=1200"}})
+	var friends []*lab.Pod
+	for n := range 6 {
+		friends = append(friends, c.Pod(fmt.Sprint("friend-", n, "/server")))
+		c.Policy(fmt.Sprint("friend-", n, "/from-web"), fromWeb)
+	}
+	nosy := c.Pod("nosy/server")
+	c.Apply("shop.yaml", numberedPods("shop"))
+	c.Policy("nosy/split", fmt.Sprintf(`podSelector: {}, ingress: [{from: [%s]}]`, repeat(151, "{namespaceSelector: {}, podSelector: {matchLabels: {id: n%d}}}")))
+	client := c.Pod("shop/client", "app=web", "id=n151")
+	c.expectProblem("NetworkPolicy nosy/split: its selectors tell too many pods of namespace shop apart")
+	c.Expect(allow(client, friends[0], web), allow(client, friends[5], web), deny(client, nosy, web))
+}
+
+// numberedPods are 150 pods on another node, each with a label of its own.
+func numberedPods(namespace string) string {
+	pods := repeat(150, `{apiVersion: v1, kind: Pod, metadata: {namespace: `+namespace+`, name: p%[1]d, labels: {app: web, id: n%[1]d}},
+ spec: {nodeName: elsewhere, containers: [{name: main, image: none}]}, status: {podIP: 10.99.0.%[1]d}}`)
+	return "{apiVersion: v1, kind: List, items: [" + pods + "]}"
 }

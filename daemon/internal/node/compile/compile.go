@@ -5,57 +5,63 @@ package compile
 import (
 	"maps"
 	"net/netip"
+	"slices"
 
+	"github.com/latch-policy/latch/daemon/internal/cow"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// Compiler keeps the tables for one node's sandboxes. Within its budget, what it
+// Compiler keeps the tables for one node's sandboxes. Within its limits, what it
 // holds depends only on the present state, never on the changes that led there.
 type Compiler struct {
 	salt    Salt
 	result  *Result
+	retired []tables.RuleSet // gone, but still in result; oldest first
 	digests map[*model.Policy]*[2]digest
 
 	subjects   map[model.PodID]*subject
 	ruleSets   map[tables.RuleSet]*ruleSet
-	portTables map[tables.PortTable]*portTable
-	retired    retired
+	portTables cow.Map[tables.PortTable, *portTable]
 
 	selectors  map[uint64]*selector
 	index      *index // of those that are bound, and at most as many that once were
 	identities map[tables.Identity]*identity
-	bindings   map[model.Packed]tables.Binding
+	namespaces map[string]*namespaceGroups
+	bindings   cow.Map[model.Packed, binding]
+	groupsMade int
 
-	room   int     // for addresses
-	ration *ration // nil while that is plenty
+	accounts
+	overload
+	room  int           // for addresses
+	quota *addressQuota // nil while that is plenty
 
-	budget, rows int
-	share        cost
-	refused      map[model.Key]bool
-	// These are by namespace.
-	spent      map[string]cost
-	over       map[string]bool // its share
-	merging    map[string]bool // has its policies that only isolate taken as one
-	headcount  map[string]int  // of identities
-	lowered    map[string]int  // limits on that, where rows ran out
-	waiting    map[string]map[netip.Addr]bool
-	blinded    map[string]blindness
-	stripped   map[string]Strip
-	strippedAt map[string]int // so many pods here
+	update
+}
 
-	// These belong to the update under way.
-	change                    tables.Tables
-	unfilled                  map[*ruleSet]bool
-	unsettled                 map[*selector]bool // may have come into use or gone out of it
-	unbound                   map[string]bool    // namespaces whose addresses must all be bound again
-	crowding                  map[string]bool    // namespaces that have many more unknown pods
-	reassigned, limitsChanged bool
-	tight                     bool
-	effort                    map[string]int // in steps, by namespace
-	fresh                     []*portTable   // whose rows are not in change yet
-	tested                    []*selector    // against the last pod
-	scratch                   hasher
+// update is what the compiler holds only for one call of Update.
+type update struct {
+	change    tables.Tables
+	unfilled  map[*ruleSet]bool
+	edited    map[tables.RuleSet]bool // made, dropped, or given other rows
+	unsettled map[*selector]bool      // may have come into use or gone out of it
+	newTables []*portTable            // whose rows are not in change yet
+	// Identities that have no rows yet, and those that may have no address any more.
+	newIdentities, unused []*identity
+
+	rounds        map[string]int  // how often each namespace has had policies replaced
+	evicted       map[string]bool // namespaces whose peers have made way for others' rows
+	droppedAudit  map[string][]model.Key
+	auditRestored bool
+	retrying      map[string]bool // the namespaces that are being tried again
+
+	work int // in steps
+
+	assigned                           bool // some subject has come, gone, or been given its rule sets again
+	reassigned, overflowChanged, tight bool
+
+	tested  []*selector // against the last pod
+	scratch hasher
 }
 
 // New returns a compiler for an empty cluster, which keeps its rules within a budget of rows
@@ -67,29 +73,13 @@ func New(salt Salt, budget, room int) *Compiler {
 		digests:    map[*model.Policy]*[2]digest{},
 		subjects:   map[model.PodID]*subject{},
 		ruleSets:   map[tables.RuleSet]*ruleSet{},
-		portTables: map[tables.PortTable]*portTable{},
 		selectors:  map[uint64]*selector{},
 		index:      newIndex(),
 		identities: map[tables.Identity]*identity{},
-		bindings:   map[model.Packed]tables.Binding{},
+		namespaces: map[string]*namespaceGroups{},
+		accounts:   accounts{budget: budget, spent: map[string]cost{}, over: map[string]bool{}},
+		overload:   overload{replaced: map[string]map[model.Key]string{}, overflowing: map[string]bool{}, unchecked: map[string]bool{}},
 		room:       room,
-		budget:     budget,
-		share:      shareOf(budget),
-		refused:    map[model.Key]bool{},
-		spent:      map[string]cost{},
-		over:       map[string]bool{},
-		merging:    map[string]bool{},
-		headcount:  map[string]int{},
-		lowered:    map[string]int{},
-		waiting:    map[string]map[netip.Addr]bool{},
-		blinded:    map[string]blindness{},
-		stripped:   map[string]Strip{},
-		strippedAt: map[string]int{},
-		unbound:    map[string]bool{},
-		crowding:   map[string]bool{},
-		effort:     map[string]int{},
-		unfilled:   map[*ruleSet]bool{},
-		unsettled:  map[*selector]bool{},
 	}
 }
 
@@ -97,43 +87,62 @@ func New(salt Salt, budget, room int) *Compiler {
 // Endpoints and Locals, which depend on interfaces. Always pass the same state.
 func (c *Compiler) Update(state *model.State) tables.Tables {
 	changes := state.TakeChanges()
-	c.change, c.reassigned, c.limitsChanged = tables.New(), false, false
-	clear(c.effort)
+	c.update = update{
+		change: tables.New(), unfilled: map[*ruleSet]bool{}, edited: map[tables.RuleSet]bool{}, unsettled: map[*selector]bool{},
+		rounds: map[string]int{}, evicted: map[string]bool{}, droppedAudit: map[string][]model.Key{},
+		tested: c.tested, scratch: c.scratch,
+	}
 	c.index.covering = nil
-
-	for key, before := range changes.Policies {
+	for _, before := range changes.Policies {
 		delete(c.digests, before)
-		c.limitsChanged = c.limitsChanged || c.refused[key]
-		delete(c.refused, key)
 	}
-	if refused := len(c.refused); len(changes.Namespaces) > 0 {
-		// A label may end the audit for which they went first.
-		maps.DeleteFunc(c.refused, func(key model.Key, _ bool) bool { return changes.Namespaces[key.Namespace] })
-		c.limitsChanged = c.limitsChanged || len(c.refused) < refused
-	}
-	c.unstrip(state, changes)
-	c.unblindShrunk(state)
-	if changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0 {
+
+	reassign := changes.Sandboxes || len(changes.Policies)+len(changes.Namespaces) > 0
+	if reassign {
+		c.restoreEdited(changes)
 		c.assign(state, changes)
 	}
-	c.startRationing(state, len(changes.Addrs))
-	c.fillWithinBudget(state, changes.Addrs)
-	c.rationAddresses(state, changes.Addrs)
+	c.startQuota(state, len(changes.Addrs))
+	c.fill(state, slices.AppendSeq(make([]netip.Addr, 0, len(changes.Addrs)), maps.Keys(changes.Addrs)))
+	c.retryOverload(state, reassign || len(changes.Addrs) > 0)
 	c.learn(state, changes.Resolved)
-	maps.DeleteFunc(c.lowered, func(namespace string, _ int) bool { return c.waiting[namespace] == nil })
 
-	c.writeFresh()
+	c.dropUndoneBindings()
+	c.applyQuota(state, changes.Addrs)
+	c.writeNewTables()
+	c.publish(state)
 	change := c.change
-	c.change = tables.Tables{}
-	c.publish(state, change)
+	c.change, c.newIdentities, c.unused = tables.Tables{}, nil, nil
 	return change
 }
 
-// Reassigned reports whether the last update gave any pod other rule sets.
-func (c *Compiler) Reassigned() bool { return c.reassigned }
+// fill brings identities and rows up to date. Work stops once something is past
+// a limit, and goes on when the overload rules have made room.
+func (c *Compiler) fill(state *model.State, stale []netip.Addr) {
+	for {
+		for set := range c.unfilled {
+			if !set.hasNets && c.layOut(set) {
+				c.fillNets(set)
+				set.hasNets = !c.blocked(set)
+			}
+		}
+		stale = c.rebind(state, append(c.settle(state), stale...))
+		if c.enforceCaps(state) || c.enforceIdentityCap(state) {
+			continue
+		}
+		c.fillPeers()
+		c.admitOverflow()
+		if c.enforceCaps(state) || c.enforceBudget(state) || c.restoreAudit(state) {
+			continue
+		}
+		if len(c.unfilled) == 0 {
+			return
+		}
+	}
+}
 
-// LimitsChanged reports whether the last update may have changed what is past a limit.
-func (c *Compiler) LimitsChanged() bool { return c.limitsChanged }
+// Reassigned reports whether the last update changed any Pod of the Result.
+func (c *Compiler) Reassigned() bool { return c.reassigned }
 
 // write puts a row in a change, or with a zero value its removal. A row's key
 // decides its value, so the second of two writes can only undo the first.
@@ -145,33 +154,10 @@ func write[K, V comparable](change map[K]V, key K, value V) {
 	}
 }
 
-// Tables returns what all updates so far add up to.
-func (c *Compiler) Tables() tables.Tables {
-	t := tables.New()
-	t.Addresses = make(map[netip.Addr]tables.Binding, len(c.bindings))
-	for packed, binding := range c.bindings {
-		t.Addresses[packed.Addr()] = binding
+// add changes a count, and keeps none that is zero.
+func add[K comparable](counts map[K]int, key K, n int) {
+	counts[key] += n
+	if counts[key] == 0 {
+		delete(counts, key)
 	}
-	if c.ration != nil {
-		c.ration.strike(t)
-	}
-	for _, table := range c.portTables {
-		for _, r := range table.rows {
-			t.Ports[r.key] = r.row
-		}
-	}
-	for _, set := range c.ruleSets {
-		for id, table := range set.peers {
-			t.Peers[tables.PeerKey{RuleSet: set.id, Identity: id}] = table
-		}
-		for net, table := range set.nets {
-			t.Nets[tables.NetKey{RuleSet: set.id, Net: net}] = table
-		}
-	}
-	for _, s := range c.subjects {
-		for addr, names := range s.names {
-			t.Names[s.nameKey(addr)] = names
-		}
-	}
-	return t
 }

@@ -93,8 +93,9 @@ func TestAPendingPodsRowsComeBeforeItsSandboxAndGoIfItNeverStarts(t *testing.T) 
 	s.SetSandbox(pending("here").String(), nil)
 	c.Update(s)
 	s.Apply(model.Update{Pods: map[model.Key]*model.Pod{pending("here").Key: nil}})
-	if c.Update(s); len(c.Tables().Peers)+len(c.Tables().Nets) != 0 {
-		t.Errorf("it left %+v", c.Tables())
+	c.Update(s)
+	if len(c.Result().Tables().Peers)+len(c.Result().Tables().Nets) != 0 {
+		t.Errorf("it left %+v", c.Result().Tables())
 	}
 }
 
@@ -103,8 +104,8 @@ func TestPodsWithEqualRulesShareThem(t *testing.T) {
 	a, b, other := start(s, pod("db", 0, labels.Set{"n": "0"})), start(s, pod("db", 1, labels.Set{"n": "1"})), start(s, pod("web", 2, nil))
 	admit(s, "db", "closed")
 	c.Update(s)
-	if c.RuleSets(a) != c.RuleSets(b) || c.RuleSets(a)[model.Ingress] == c.RuleSets(other)[model.Ingress] {
-		t.Errorf("rule sets %v, %v and %v", c.RuleSets(a), c.RuleSets(b), c.RuleSets(other))
+	if c.Result().Pod(a).RuleSets != c.Result().Pod(b).RuleSets || c.Result().Pod(a).RuleSets[model.Ingress] == c.Result().Pod(other).RuleSets[model.Ingress] {
+		t.Errorf("rule sets %v, %v and %v", c.Result().Pod(a).RuleSets, c.Result().Pod(b).RuleSets, c.Result().Pod(other).RuleSets)
 	}
 }
 
@@ -127,7 +128,7 @@ func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
 	admit(s, "modest", "small", fromPods(nil))
 	admit(s, "greedy", "small", fromPods(nil))
 	c.Update(s)
-	before := c.RuleSets(modest)
+	before := c.Result().Pod(modest).RuleSets
 
 	// Each block needs a table of its own, with a row for every port.
 	ports := model.Rule{Action: model.Accept, AnyPeer: true}
@@ -139,27 +140,28 @@ func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
 	}
 	huge := admit(s, "greedy", "huge", append([]model.Rule{ports}, rules...)...)
 	change := c.Update(s)
-	if refused := c.Refused(); !slices.Equal(refused, []model.Key{huge}) {
-		t.Fatalf("refused %v", refused)
+	if replaced := replaced(c); !slices.Equal(replaced, []model.Key{huge}) {
+		t.Fatalf("replaced %v", replaced)
 	}
-	all := c.Tables()
-	if rows := len(all.Ports) + len(all.Nets) + len(all.Peers); rows > budget || rows != c.rows || c.RuleSets(modest) != before {
-		t.Errorf("%d rows, counted as %d; the other tenant has %v and had %v", rows, c.rows, c.RuleSets(modest), before)
+	all := c.Result().Tables()
+	if rows := len(all.Ports) + len(all.Nets) + len(all.Peers); rows > budget || rows != c.rows || c.Result().Pod(modest).RuleSets != before {
+		t.Errorf("%d rows, counted as %d; the other tenant has %v and had %v", rows, c.rows, c.Result().Pod(modest).RuleSets, before)
 	}
 	for key, row := range change.Ports {
 		if row != all.Ports[key] {
 			t.Fatalf("the change writes %v, which the tables lack", key)
 		}
 	}
-	set := c.RuleSets(greedy)[model.Ingress]
-	strangers := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
-	if strangers.Enforced.Lower.Action() != tables.Isolate || all.Peers[tables.PeerKey{RuleSet: set, Identity: tables.AnyPod}] == 0 {
+	set := c.Result().Pod(greedy).RuleSets[model.Ingress]
+	external := all.Ports[tables.PortKey{Table: all.Nets[tables.NetKey{RuleSet: set, Net: netip.MustParsePrefix("0.0.0.0/0")}]}]
+	if external.Enforced.Lower.Action() != tables.Isolate || all.Peers[tables.PeerKey{RuleSet: set, Identity: tables.AnyPod}] == 0 {
 		t.Error("the pod should be isolated, with its small policy still in force")
 	}
 
 	admit(s, "greedy", "huge", rules[0])
-	if c.Update(s); len(c.Refused()) != 0 {
-		t.Errorf("after the policy shrank, refused %v", c.Refused())
+	c.Update(s)
+	if len(replaced(c)) != 0 {
+		t.Errorf("after the policy shrank, replaced %v", replaced(c))
 	}
 }
 
@@ -184,7 +186,8 @@ func TestManyMiddlingRuleSetsDoNotCostAnotherTenantItsPolicy(t *testing.T) {
 		start(s, p)
 	}
 	late := admit(s, "late", "middling", ports(40, "http"))
-	if c.Update(s); !slices.Equal(c.Refused(), []model.Key{late}) {
-		t.Errorf("refused %v", c.Refused())
+	c.Update(s)
+	if !slices.Equal(replaced(c), []model.Key{late}) {
+		t.Errorf("replaced %v", replaced(c))
 	}
 }

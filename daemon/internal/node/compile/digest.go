@@ -8,11 +8,11 @@ import (
 
 // digest is what one side of a policy brings to a rule set.
 type digest struct {
-	sum       uint64
-	questions [][]question // by rule
-	steps     int          // to lay its rules out
+	sum     uint64
+	queries [][]query // by rule
+	steps   int       // to lay its rules out
 
-	denies, namesDomains, namesPorts bool
+	denies, passes, namesDomains, namesPorts bool
 }
 
 // digestOf does its work once for each version of a policy, and only for one that has a pod here.
@@ -46,14 +46,15 @@ func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest)
 			h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
 		}
 		d.denies = d.denies || r.Action == model.Deny
+		d.passes = d.passes || r.Action == model.Pass
 		d.namesPorts = d.namesPorts || namesPorts(r.Ports)
-		d.questions = append(d.questions, c.questions(&r, direction))
+		d.queries = append(d.queries, c.queries(&r, direction))
 	}
 	d.sum = h.sum()
 	return d
 }
 
-func (c *Compiler) questions(r *model.Rule, direction model.Direction) (questions []question) {
+func (c *Compiler) queries(r *model.Rule, direction model.Direction) (queries []query) {
 	var names []string
 	for _, port := range r.Ports {
 		// Ingress resolves names on the subject, not on the peer.
@@ -65,21 +66,21 @@ func (c *Compiler) questions(r *model.Rule, direction model.Direction) (question
 	h := c.hasher("names")
 	h.text(names...)
 	namesSum := h.sum()
-	ask := func(peer model.Peer) {
-		h := c.hasher("question")
+	add := func(peer model.Peer) {
+		h := c.hasher("question") // pinned identities derive from this word
 		h.number(namesSum)
 		h.peer(peer)
-		questions = append(questions, question{h.sum(), peer, names})
+		queries = append(queries, query{h.sum(), peer, names})
 	}
-	// Rules by address, and for every pod, have rows that need no question. But
+	// Rules by address, and for every pod, have rows that need no query. But
 	// only a pod can resolve their named ports.
 	if names != nil && (r.AnyPeer || slices.ContainsFunc(r.Peers, isEveryPod)) {
-		ask(model.Peer{})
+		add(model.Peer{})
 	}
 	for _, peer := range r.Peers {
 		if peer.Nodes != nil || peer.Pods != nil && !isEveryPod(peer) || peer.Block != nil && names != nil {
-			ask(peer)
+			add(peer)
 		}
 	}
-	return questions
+	return queries
 }

@@ -19,9 +19,6 @@ type Domains struct {
 }
 
 func (c *Compiler) domainsOf(set *ruleSet) *Domains {
-	if set.id&tables.NamesDomains == 0 {
-		return nil
-	}
 	d := &Domains{RuleSet: set.id, salt: c.salt}
 	for _, r := range set.rules {
 		before := len(d.Peers)

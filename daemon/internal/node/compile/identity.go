@@ -9,38 +9,70 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// identity is how a pod or a node answers all that this node's rules ask.
+// identity is all that this node's rules can tell about a pod or a node.
 type identity struct {
 	id        tables.Identity
 	selectors []*selector       // that select it
 	ports     []model.NamedPort // that those name
-	home      string            // the namespace that it counts against; none for nodes
-	addresses int               // how many are bound to it
+	groups    int               // how many are admitted to it
 }
 
-// unknownPod is the identity of a pod whose namespace may have no more. No
-// selector accepts it, and every one that might deny it does.
-const unknownPod = 2 | tables.AnyPod
+// A group is the addresses in one namespace that are due one identity. Only
+// admitted groups have it, and so have rows. The others have tables.Overflow.
+type group struct {
+	*identity
+	overflow  bool // never changes, since Results read it
+	namespace *namespaceGroups
+	serial    int // higher is newer
+	size      int
 
-// identify describes a party in i, whose slices it reuses. A stranger has no id.
+	overflowAddrs map[netip.Addr]bool
+}
+
+type namespaceGroups struct {
+	name               string
+	admitted, overflow map[tables.Identity]*group
+}
+
+// uncapped stands for a namespace in the groups of nodes, and of pods that nothing selects.
+const uncapped = ""
+
+// binding is a tables.Binding that also says which identity an overflow peer is due.
+type binding struct {
+	group *group
+	owner tables.Owner
+}
+
+func (b binding) compiled() tables.Binding {
+	switch {
+	case b.group == nil:
+		return tables.Binding{}
+	case b.group.overflow:
+		return tables.Binding{Identity: tables.Overflow, Owner: b.owner}
+	}
+	return tables.Binding{Identity: b.group.id, Owner: b.owner}
+}
+
+// identify describes a party in i, whose slices it reuses. An external address has no id.
 func (c *Compiler) identify(state *model.State, party model.Party, i *identity) tables.Owner {
 	*i = identity{selectors: i.selectors[:0], ports: i.ports[:0]}
 	var owner model.PodID
 	switch pod := party.Pod; {
 	case pod != nil:
-		i.id, i.home, owner = tables.AnyPod, pod.Namespace, pod.ID()
+		i.id, owner = tables.AnyPod, pod.ID()
 		ns := state.Namespace(pod.Namespace)
-		blind, steps := c.blinded[pod.Namespace].askers, 0
+		steps := 0
 		c.tested = c.tested[:0]
 		c.index.candidates(ns, pod, func(s *selector) {
 			if !s.bound {
 				return
 			}
 			c.tested, steps = append(c.tested, s), steps+s.weight
-			if blind[s] == "" && s.selects(ns, pod, party.Addr) {
+			if s.selects(ns, pod, party.Addr) {
 				i.selectors = append(i.selectors, s)
 			}
 		})
+		c.work += steps
 		if free := freeSteps + freeStepsPerLabel*len(pod.Labels); steps > free {
 			c.chargeTests(c.tested, free)
 		}
@@ -59,9 +91,6 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 	default:
 		return 0
 	}
-	if len(i.selectors) == 0 {
-		i.home = "" // all such pods share one
-	}
 	slices.SortFunc(i.selectors, func(a, b *selector) int { return cmp.Compare(a.id, b.id) })
 	h := c.hasher("answers")
 	h.namedPorts(i.ports)
@@ -72,122 +101,160 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 	return c.hasher("pod").owner(owner)
 }
 
-// rebind points addresses at their owners' identities, writes the rows of
-// those that are new, and collects those that no address has any more.
-// It stops, and returns the rest, once a namespace is over its share.
-func (c *Compiler) rebind(state *model.State, addrs []netip.Addr) (rest map[netip.Addr]bool) {
-	rest = map[netip.Addr]bool{}
-	touched := map[*identity]bool{} // true if new
-	var scratch identity
-	if len(c.change.Addresses) == 0 {
+// rebind points addresses at their owners' identities, and drops those that no
+// address has any more. It stops, and returns the rest, once an account is past its cap.
+func (c *Compiler) rebind(state *model.State, addrs []netip.Addr) (rest []netip.Addr) {
+	if len(c.change.Addresses) == 0 && len(addrs) > 0 {
 		c.change.Addresses = make(map[netip.Addr]tables.Binding, len(addrs))
 		c.change.Former = make([]tables.Former, 0, len(addrs))
 	}
-	for _, addr := range addrs {
-		if len(c.over) > 0 {
-			rest[addr] = true
-		} else {
-			c.bind(state, addr, &scratch, touched)
-		}
+	var scratch identity
+	for len(addrs) > 0 && len(c.over) == 0 {
+		c.bind(state, addrs[0], &scratch)
+		addrs = addrs[1:]
 	}
-	for namespace, addrs := range c.waiting {
-		for addr := range addrs {
-			if c.full(namespace) {
-				break
-			}
-			c.bind(state, addr, &scratch, touched)
-		}
-	}
-	for i := range touched {
-		if i.addresses == 0 {
-			c.dropIdentity(i)
-		}
-	}
-	for i, born := range touched {
-		if born && i.addresses > 0 {
-			c.addRows(i)
-		}
-	}
-	return rest
-}
-
-func (c *Compiler) bind(state *model.State, addr netip.Addr, scratch *identity, touched map[*identity]bool) {
-	owner := c.identify(state, state.Owner(addr), scratch)
-	now, before := tables.Binding{Identity: scratch.id, Owner: owner}, c.bindings[model.Pack(addr)]
-	if now == before {
-		return
-	}
-	if old := c.identities[before.Identity]; old != nil {
-		if old.addresses--; old.addresses == 0 {
-			add(c.headcount, old.home, -1)
-			if !touched[old] {
-				touched[old] = false
-			}
-		}
-	} else if before.Identity == unknownPod {
-		c.stopWaiting(addr)
-	}
-
-	switch i := c.identities[now.Identity]; {
-	case now.Identity == 0:
-	case i != nil && i.addresses > 0:
-		i.addresses++
-	case c.full(scratch.home):
-		now.Identity = unknownPod
-		c.wait(scratch.home, addr)
-	default:
-		if i == nil {
-			i = &identity{id: scratch.id, selectors: slices.Clone(scratch.selectors), ports: slices.Clone(scratch.ports)}
-			c.identities[i.id], touched[i] = i, true
-			for _, s := range i.selectors {
-				s.identities[i] = true
-			}
-		}
-		i.home, i.addresses = scratch.home, 1
-		add(c.headcount, i.home, 1)
-	}
-
-	if now != before {
-		c.setBinding(addr, before, now)
-	}
-}
-
-func (c *Compiler) setBinding(addr netip.Addr, before, now tables.Binding) {
-	if c.change.Addresses[addr] = now; len(c.change.Addresses) > len(c.change.Former) {
-		c.change.Former = append(c.change.Former, tables.Former{Addr: addr, Binding: before})
-	}
-	if now == (tables.Binding{}) {
-		delete(c.bindings, model.Pack(addr))
-	} else {
-		c.bindings[model.Pack(addr)] = now
-	}
-}
-
-func (c *Compiler) boundTo(identities map[*identity]bool) (addrs []netip.Addr) {
-	if len(identities) == 0 {
-		return nil
-	}
-	for packed, binding := range c.bindings {
-		if identities[c.identities[binding.Identity]] {
-			addrs = append(addrs, packed.Addr())
-		}
-	}
+	c.dropUnusedIdentities()
 	return addrs
 }
 
-func (c *Compiler) dropIdentity(i *identity) {
-	delete(c.identities, i.id)
-	for _, s := range i.selectors {
-		delete(s.identities, i)
-		for set := range s.users {
-			c.dropPeer(set, i.id)
+func (c *Compiler) bind(state *model.State, addr netip.Addr, scratch *identity) {
+	party, before := state.Owner(addr), c.bindings.Get(model.Pack(addr))
+	now := binding{owner: c.identify(state, party, scratch)}
+	if scratch.id != 0 {
+		name := uncapped
+		if party.Pod != nil && len(scratch.selectors) > 0 {
+			name = party.Pod.Namespace
 		}
+		n := c.namespaces[name]
+		if n == nil {
+			n = &namespaceGroups{name: name, admitted: map[tables.Identity]*group{}}
+			c.namespaces[name] = n
+		}
+		now.group = cmp.Or(n.admitted[scratch.id], n.overflow[scratch.id])
+		if now.group == nil {
+			// New pods queue behind those that wait. A change of selectors takes no pod's place.
+			hadPlace := before.owner == now.owner && !before.group.overflow
+			now.group = c.newGroup(n, scratch, len(n.overflow) > 0 && !hadPlace)
+		}
+	}
+	c.setBinding(addr, before, now)
+}
+
+func (c *Compiler) newGroup(n *namespaceGroups, like *identity, overflow bool) *group {
+	c.groupsMade++
+	g := &group{identity: c.identities[like.id], overflow: overflow, namespace: n, serial: c.groupsMade}
+	isNew := g.identity == nil
+	if isNew {
+		g.identity = &identity{id: like.id, selectors: slices.Clone(like.selectors), ports: slices.Clone(like.ports)}
+	}
+	if overflow {
+		if n.overflow == nil {
+			n.overflow = map[tables.Identity]*group{}
+		}
+		g.overflowAddrs, n.overflow[g.id], c.overflowing[n.name] = map[netip.Addr]bool{}, g, true
+		return g
+	}
+	if isNew {
+		c.identities[g.id], c.newIdentities = g.identity, append(c.newIdentities, g.identity)
+		for _, s := range g.selectors {
+			s.identities[g.identity] = true
+		}
+	}
+	g.groups++
+	n.admitted[g.id] = g
+	if n.name != uncapped && len(n.admitted) > maxIdentities {
+		c.unchecked[n.name] = true
+	}
+	return g
+}
+
+func (c *Compiler) dropGroup(g *group) {
+	n := g.namespace
+	if g.overflow {
+		delete(n.overflow, g.id)
+	} else {
+		delete(n.admitted, g.id)
+		g.groups--
+		c.unused = append(c.unused, g.identity)
+	}
+	if len(n.overflow) == 0 {
+		delete(c.overflowing, n.name)
+	}
+	if len(n.admitted)+len(n.overflow) == 0 {
+		delete(c.namespaces, n.name)
 	}
 }
 
-// add changes a count, and keeps none that is zero.
-func add(counts map[string]int, key string, n int) {
-	if counts[key] += n; counts[key] == 0 {
-		delete(counts, key)
+func (c *Compiler) setBinding(addr netip.Addr, before, now binding) {
+	if now == before {
+		return
 	}
+	if now.group == nil {
+		c.bindings.Delete(model.Pack(addr))
+	} else {
+		c.bindings.Set(model.Pack(addr), now)
+	}
+	if now.group != before.group {
+		c.resize(now.group, addr, 1)
+		c.resize(before.group, addr, -1)
+	}
+	if c.quota != nil {
+		c.quota.rebound[addr] = true
+	}
+	c.work += stepsPerWrite
+	c.change.Addresses[addr] = now.compiled()
+	if len(c.change.Addresses) > len(c.change.Former) {
+		c.change.Former = append(c.change.Former, tables.Former{Addr: addr, Binding: before.compiled()})
+	}
+}
+
+// resize counts an address in or out of a group.
+func (c *Compiler) resize(g *group, addr netip.Addr, n int) {
+	if g == nil {
+		return
+	}
+	if g.overflow {
+		c.countOverflow(g, n)
+		if n > 0 {
+			g.overflowAddrs[addr] = true
+		} else {
+			delete(g.overflowAddrs, addr)
+		}
+	}
+	g.size += n
+	if g.size == 0 {
+		c.dropGroup(g)
+	}
+}
+
+// dropUndoneBindings takes out of the change the addresses that overload has bound back to what they had.
+func (c *Compiler) dropUndoneBindings() {
+	if len(c.rounds)+len(c.droppedAudit) == 0 && c.retrying == nil && !c.overflowChanged {
+		return
+	}
+	kept := c.change.Former[:0]
+	for _, former := range c.change.Former {
+		if c.change.Addresses[former.Addr] == former.Binding {
+			delete(c.change.Addresses, former.Addr)
+		} else {
+			kept = append(kept, former)
+		}
+	}
+	c.change.Former = kept
+}
+
+func (c *Compiler) dropUnusedIdentities() {
+	for _, i := range c.unused {
+		if i.groups > 0 || c.identities[i.id] != i {
+			continue
+		}
+		delete(c.identities, i.id)
+		for _, s := range i.selectors {
+			delete(s.identities, i)
+			for set := range s.users {
+				c.dropPeer(set, i.id)
+			}
+		}
+	}
+	c.unused = c.unused[:0]
 }

@@ -13,17 +13,17 @@ import (
 
 // index finds the few selectors that a pod is worth testing against.
 type index struct {
-	within map[string]*shelf // those that name a namespace, by the pod's labels
+	within map[string]*labelIndex // those that name a namespace, by the pod's labels
 	// The others, by the pod's labels if they need one, or else by its namespace's.
-	byPod, byNamespace shelf
+	byPod, byNamespace labelIndex
 	nodes              []*selector
 	// covering remembers, for one update, which of byNamespace look in a namespace.
 	covering map[string][]*selector
 	size     int
 }
 
-// shelf files each selector under a label that it needs, if there is one.
-type shelf struct {
+// labelIndex files each selector under a label that it needs, if there is one.
+type labelIndex struct {
 	byLabel map[string]map[string][]*selector
 	rest    []*selector
 }
@@ -58,7 +58,7 @@ func namedBy(s *model.PodSelector) []string {
 	return nil
 }
 
-func newIndex() *index { return &index{within: map[string]*shelf{}} }
+func newIndex() *index { return &index{within: map[string]*labelIndex{}} }
 
 func (x *index) add(s *selector) {
 	x.size, x.covering = x.size+1, nil
@@ -72,7 +72,7 @@ func (x *index) add(s *selector) {
 		}
 		for _, name := range s.namespaces {
 			if x.within[name] == nil {
-				x.within[name] = &shelf{}
+				x.within[name] = &labelIndex{}
 			}
 			x.within[name].add(s, anchors)
 		}
@@ -83,11 +83,11 @@ func (x *index) add(s *selector) {
 	}
 }
 
-func (x *index) candidates(ns *model.Namespace, pod *model.Pod, visit func(*selector)) {
+func (x *index) candidates(ns *model.Namespace, pod *model.Pod, yield func(*selector)) {
 	if own := x.within[ns.Name]; own != nil {
-		own.candidates(pod.Labels, visit)
+		own.candidates(pod.Labels, yield)
 	}
-	x.byPod.candidates(pod.Labels, visit)
+	x.byPod.candidates(pod.Labels, yield)
 	covering, known := x.covering[ns.Name]
 	if !known {
 		x.byNamespace.candidates(ns.Labels, func(s *selector) {
@@ -101,7 +101,7 @@ func (x *index) candidates(ns *model.Namespace, pod *model.Pod, visit func(*sele
 		x.covering[ns.Name] = covering
 	}
 	for _, s := range covering {
-		visit(s)
+		yield(s)
 	}
 }
 
@@ -114,40 +114,40 @@ func (s *selector) loose() bool {
 	return s.required == nil && (!pods.Pods.Empty() || s.namespaces == nil && required(pods.Namespaces) == nil)
 }
 
-func (h *shelf) add(s *selector, required []labelValues) {
+func (l *labelIndex) add(s *selector, required []labelValues) {
 	if required == nil {
-		h.rest = append(h.rest, s)
+		l.rest = append(l.rest, s)
 		return
 	}
 	// A label that many selectors need is likely one that many pods have.
 	rarest := slices.MinFunc(required, func(a, b labelValues) int {
-		return cmp.Compare(len(h.byLabel[a.key][a.values[0]]), len(h.byLabel[b.key][b.values[0]]))
+		return cmp.Compare(len(l.byLabel[a.key][a.values[0]]), len(l.byLabel[b.key][b.values[0]]))
 	})
-	if h.byLabel == nil {
-		h.byLabel = map[string]map[string][]*selector{}
+	if l.byLabel == nil {
+		l.byLabel = map[string]map[string][]*selector{}
 	}
-	if h.byLabel[rarest.key] == nil {
-		h.byLabel[rarest.key] = map[string][]*selector{}
+	if l.byLabel[rarest.key] == nil {
+		l.byLabel[rarest.key] = map[string][]*selector{}
 	}
 	for _, value := range rarest.values {
-		h.byLabel[rarest.key][value] = append(h.byLabel[rarest.key][value], s)
+		l.byLabel[rarest.key][value] = append(l.byLabel[rarest.key][value], s)
 	}
 }
 
-func (h *shelf) candidates(set labels.Set, visit func(*selector)) {
+func (l *labelIndex) candidates(set labels.Set, yield func(*selector)) {
 	all := func(selectors []*selector) {
 		for _, s := range selectors {
-			visit(s)
+			yield(s)
 		}
 	}
-	all(h.rest)
-	if len(h.byLabel) > len(set) {
+	all(l.rest)
+	if len(l.byLabel) > len(set) {
 		for key, value := range set {
-			all(h.byLabel[key][value])
+			all(l.byLabel[key][value])
 		}
 		return
 	}
-	for key, byValue := range h.byLabel {
+	for key, byValue := range l.byLabel {
 		if value, ok := set[key]; ok {
 			all(byValue[value])
 		}

@@ -10,7 +10,7 @@ import (
 
 // learn writes the rows for addresses that subjects have had from DNS.
 func (c *Compiler) learn(state *model.State, changed map[model.Resolution]bool) {
-	if c.reassigned {
+	if c.assigned {
 		for id, s := range c.subjects {
 			if !s.namesDone {
 				s.namesDone = true
@@ -62,4 +62,23 @@ func (c *Compiler) setNames(s *subject, addr netip.Addr, now tables.NameTables) 
 
 func (s *subject) nameKey(addr netip.Addr) tables.NameKey {
 	return tables.NameKey{RuleSet: s.sets[model.Egress].id, Owner: s.owner, Addr: addr}
+}
+
+// Tables returns the Result's tables, with the addresses learned from DNS.
+func (c *Compiler) Tables() tables.Tables {
+	t := c.result.Tables()
+	for _, s := range c.subjects {
+		for addr, names := range s.names {
+			t.Names[s.nameKey(addr)] = names
+		}
+	}
+	return t
+}
+
+// RuleSets returns a pod's rule sets in the Result.
+func (c *Compiler) RuleSets(pod model.PodID) [2]tables.RuleSet { return c.result.Pod(pod).RuleSets }
+
+// Origin returns what made a decision in the Result.
+func (c *Compiler) Origin(id tables.RuleSet, decision tables.Decision) (Origin, bool) {
+	return c.result.Origin(id, decision)
 }

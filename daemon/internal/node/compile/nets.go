@@ -73,14 +73,14 @@ func (c *Compiler) fillNets(set *ruleSet) {
 		if id := c.tableID(set, rules, set.subjectPorts); !priced[id] {
 			priced[id], steps = true, steps+stepsPerPort*countPorts(set, rules, set.subjectPorts)
 		}
-		// What can never fit is refused for its price, before any table is made.
-		if steps > c.share.steps && set.tenant != "" {
+		// What can never fit is replaced for its price, before any table is made.
+		if set.replaceable && steps > c.capOf(set.account).steps {
 			c.spend(set, cost{steps: steps})
 			return
 		}
 	}
 	for _, r := range rows {
-		if c.over[set.tenant] {
+		if c.blocked(set) {
 			return
 		}
 		set.nets[r.net] = c.acquire(set, r.rules, set.subjectPorts)

@@ -10,12 +10,13 @@ import (
 
 // portTable is what some rules of a rule set say about every protocol and port.
 type portTable struct {
-	rows    []portRow
+	rows    []portRow // never change once written, since Results read them
 	written bool
 	set     *ruleSet
 	users   int
 	// Each user costs a step for each rule, and the table some for each port.
 	rules, ports int
+	charged      int // how many of its rows count against the rule set's account
 }
 
 type portRow struct {
@@ -30,6 +31,9 @@ type span struct {
 }
 
 const pointBits = 24
+
+// smallTable is a number of rows.
+const smallTable = 8
 
 func namesPorts(ports []model.Port) bool {
 	return slices.ContainsFunc(ports, func(p model.Port) bool { return p.Name != "" })
@@ -66,12 +70,17 @@ func countPorts(set *ruleSet, rules []int, destination []model.NamedPort) (n int
 // acquire returns a reference to the table for some rules and a destination's named ports.
 func (c *Compiler) acquire(set *ruleSet, rules []int, destination []model.NamedPort) tables.PortTable {
 	id := c.tableID(set, rules, destination)
-	table := c.portTables[id]
+	table := c.portTables.Get(id)
 	if table == nil {
 		table = &portTable{rows: portRows(id, set, rules, destination), set: set, rules: len(rules), ports: countPorts(set, rules, destination)}
-		c.portTables[id] = table
-		c.spend(set, cost{len(table.rows), stepsPerPort * table.ports})
-		c.fresh = append(c.fresh, table)
+		// Peers decide how many small tables their named ports make, so no account is charged for those rows.
+		if set.direction == model.Ingress || destination == nil || len(table.rows) > smallTable {
+			table.charged = len(table.rows)
+		}
+		c.portTables.Set(id, table)
+		c.spend(set, cost{table.charged, stepsPerPort * table.ports})
+		c.count(cost{rows: len(table.rows) - table.charged})
+		c.newTables = append(c.newTables, table)
 	}
 	table.users++
 	c.spend(set, cost{steps: table.rules})
@@ -79,32 +88,35 @@ func (c *Compiler) acquire(set *ruleSet, rules []int, destination []model.NamedP
 }
 
 func (c *Compiler) release(id tables.PortTable) {
-	table := c.portTables[id]
+	table := c.portTables.Get(id)
 	if table == nil {
 		return
 	}
 	c.spend(table.set, cost{steps: -table.rules})
-	if table.users--; table.users == 0 {
-		delete(c.portTables, id)
-		c.spend(table.set, cost{len(table.rows), stepsPerPort * table.ports}.back())
-		if table.written {
-			for _, r := range table.rows {
-				write(c.change.Ports, r.key, tables.Row{})
-			}
-		}
+	table.users--
+	if table.users > 0 {
+		return
+	}
+	c.portTables.Delete(id)
+	c.spend(table.set, cost{table.charged, stepsPerPort * table.ports}.negated())
+	c.count(cost{rows: table.charged - len(table.rows)})
+	if !table.written {
 		table.rows = nil
+	}
+	for _, r := range table.rows {
+		write(c.change.Ports, r.key, tables.Row{})
 	}
 }
 
-// writeFresh comes last in an update, since a refusal discards many tables.
-func (c *Compiler) writeFresh() {
-	for _, table := range c.fresh {
+// writeNewTables comes last in an update, since overload discards many tables.
+func (c *Compiler) writeNewTables() {
+	for _, table := range c.newTables {
 		table.written = true
 		for _, r := range table.rows {
 			write(c.change.Ports, r.key, r.row)
 		}
 	}
-	c.fresh = nil
+	c.newTables = nil
 }
 
 func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []model.NamedPort) []portRow {
@@ -145,7 +157,7 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []mode
 	return rows
 }
 
-// flatten settles overlaps: it returns disjoint spans, each with the merged rows over it.
+// flatten resolves overlaps: it returns disjoint spans, each with the merged rows over it.
 func flatten(spans []span, base tables.Row) []span {
 	edges := make([]uint32, 0, 2*len(spans))
 	for _, s := range spans {

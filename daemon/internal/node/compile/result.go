@@ -1,7 +1,6 @@
 package compile
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -10,37 +9,48 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// Result is what a compiler held after one update. It never changes, so any goroutine may read it.
+// Result is what a compiler held after one update. It never changes, so any goroutine
+// may read it. It shares its rows and addresses with the compiler.
 type Result struct {
 	// Problems tell an operator what is past a limit.
 	Problems []string
-	// Warnings tell the same to the authors of the policies concerned.
+	// Warnings tell the same to the authors of the policies concerned, with one for each policy.
 	Warnings []model.Event
 
-	pods      map[model.PodID]Pod
-	origins   map[tables.RuleSet][]Origin
-	ports     cow.Map[tables.PortKey, tables.Row]
-	peers     cow.Map[tables.PeerKey, tables.PortTable]
-	nets      cow.Map[tables.NetKey, tables.PortTable]
-	addresses cow.Map[netip.Addr, tables.Binding]
+	pods         cow.Map[model.PodID, Pod]
+	ruleSets     cow.Map[tables.RuleSet, compiledSet]
+	portTables   cow.Map[tables.PortTable, *portTable]
+	bindings     cow.Map[model.Packed, binding]
+	omitted      cow.Map[model.Packed, *group]
+	overflowNets cow.Map[netip.Prefix, int]
 }
+
+// compiledSet is a rule set. One that has gone keeps its origins for a while,
+// since its events may still be on the way.
+type compiledSet struct {
+	origins []Origin
+	nets    map[netip.Prefix]tables.PortTable // nil once it has gone
+	peers   cow.Map[tables.Identity, tables.PortTable]
+}
+
+const maxRetiredSets, maxRetiredRules = 256, 1 << 16
 
 // Pod is what was compiled for a pod that has a sandbox here, or is expected to.
 type Pod struct {
 	// RuleSets has ingress, then egress.
 	RuleSets [2]tables.RuleSet
-	// Domains is nil unless an egress rule names a domain.
+	// Domains is nil unless an egress rule names a domain. It changes only with the egress rule set.
 	Domains *Domains
 	// Degraded says how a limit makes the pod's rules stricter than written. It is empty if none does.
 	Degraded string
 }
 
 // Pod returns what was compiled for a pod, or the zero value.
-func (r *Result) Pod(id model.PodID) Pod { return r.pods[id] }
+func (r *Result) Pod(id model.PodID) Pod { return r.pods.Get(id) }
 
 // Origin returns what made a decision of a present or recent rule set.
 func (r *Result) Origin(id tables.RuleSet, decision tables.Decision) (Origin, bool) {
-	origins, index := r.origins[id], decision.Rank()-1
+	origins, index := r.ruleSets.Get(id).origins, decision.Rank()-1
 	if index < 0 || index >= len(origins) {
 		return Origin{}, false
 	}
@@ -50,64 +60,115 @@ func (r *Result) Origin(id tables.RuleSet, decision tables.Decision) (Origin, bo
 // Tables returns what all changes so far add up to.
 func (r *Result) Tables() tables.Tables {
 	t := tables.New()
-	maps.Insert(t.Ports, r.ports.All())
-	maps.Insert(t.Peers, r.peers.All())
-	maps.Insert(t.Nets, r.nets.All())
-	maps.Insert(t.Addresses, r.addresses.All())
+	t.Addresses = make(map[netip.Addr]tables.Binding, r.bindings.Len()-r.omitted.Len())
+	for packed, b := range r.bindings.All() {
+		if r.omitted.Get(packed) == nil {
+			t.Addresses[packed.Addr()] = b.compiled()
+		}
+	}
+	for net := range r.overflowNets.Keys() {
+		t.Nets[tables.NetKey{RuleSet: tables.OverflowNets, Net: net}] = tables.PortTable(tables.Overflow)
+	}
+	for table := range r.portTables.Values() {
+		for _, row := range table.rows {
+			t.Ports[row.key] = row.row
+		}
+	}
+	for id, set := range r.ruleSets.All() {
+		for identity, table := range set.peers.All() {
+			t.Peers[tables.PeerKey{RuleSet: id, Identity: identity}] = table
+		}
+		for net, table := range set.nets {
+			t.Nets[tables.NetKey{RuleSet: id, Net: net}] = table
+		}
+	}
 	return t
 }
 
 // Result returns the outcome of the last update.
 func (c *Compiler) Result() *Result { return c.result }
 
-func (c *Compiler) publish(state *model.State, change tables.Tables) {
-	r := *c.result
-	degraded := map[string]string{}
-	r.Problems, r.Warnings = nil, nil
-	problem := func(namespace, text string) { r.Problems, degraded[namespace] = append(r.Problems, text), text }
-	for _, name := range c.Unlisted() {
-		problem(name, "map addresses is full, and lacks some of "+name+"; raise --max-addresses")
+func (c *Compiler) publish(state *model.State) {
+	last := c.result
+	r := &Result{
+		Problems: last.Problems, Warnings: last.Warnings,
+		pods: last.pods.Clone(), ruleSets: last.ruleSets.Clone(),
+		portTables: c.portTables.Clone(), bindings: c.bindings.Clone(),
 	}
-	for _, name := range c.Crowded() {
-		problem(name, "namespace "+name+": its pods have too many identities")
+	if c.quota != nil {
+		r.omitted, r.overflowNets = c.quota.omitted.Clone(), c.quota.nets.Clone()
 	}
-	for _, name := range slices.Sorted(maps.Keys(c.stripped)) {
-		problem(name, "namespace "+name+": for lack of room under --max-rows, cluster policies are not enforced as written")
+	c.publishRuleSets(r)
+	if c.assigned || c.overflowChanged {
+		report := c.report(state)
+		r.Problems, r.Warnings = report.problems, report.warnings
+		c.publishPods(r, last, report.degraded)
 	}
-	for _, key := range c.Refused() {
-		const why = "its namespace's rules need more rows or work than latchd's --max-rows leaves room for"
-		problem(key.Namespace, "NetworkPolicy "+key.String()+": "+why)
-		r.Warnings = append(r.Warnings, state.Policy(key).Warning(why))
-	}
-	c.reassigned = c.reassigned || c.limitsChanged
-	r.ports, r.peers = applied(r.ports, change.Ports), applied(r.peers, change.Peers)
-	r.nets, r.addresses = applied(r.nets, change.Nets), applied(r.addresses, change.Addresses)
-	if c.reassigned {
-		r.pods, r.origins = map[model.PodID]Pod{}, map[tables.RuleSet][]Origin{}
-		for id, s := range c.subjects {
-			r.pods[id] = Pod{RuleSets: c.RuleSets(id), Domains: c.domainsOf(s.sets[model.Egress]), Degraded: degraded[id.Namespace]}
-		}
-		for _, old := range c.retired.sets {
-			r.origins[old.id] = old.origins
-		}
-		for id, set := range c.ruleSets {
-			origins := make([]Origin, len(set.rules))
-			for i := range set.rules {
-				origins[i] = set.rules[i].origin
-			}
-			r.origins[id] = origins
-		}
-	}
-	c.result = &r
+	// Cloning a map that has been written changes it, which must not happen once others read it.
+	r.pods, r.ruleSets = r.pods.Clone(), r.ruleSets.Clone()
+	c.result = r
 }
 
-func applied[K, V comparable](table cow.Map[K, V], change map[K]V) cow.Map[K, V] {
-	for key, value := range change {
-		if value == *new(V) {
-			table.Delete(key)
-		} else {
-			table.Set(key, value)
+func (c *Compiler) publishRuleSets(r *Result) {
+	retired := len(c.retired)
+	for id := range c.edited {
+		set, old := c.ruleSets[id], r.ruleSets.Get(id)
+		switch {
+		case set != nil && old.origins == nil:
+			r.ruleSets.Set(id, compiledSet{set.origins(), set.nets, set.peers.Clone()})
+		case set != nil:
+			r.ruleSets.Set(id, compiledSet{old.origins, set.nets, set.peers.Clone()})
+		case old.nets != nil:
+			r.ruleSets.Set(id, compiledSet{origins: old.origins})
+			c.retired = append(c.retired, id)
 		}
 	}
-	return table.Clone()
+	grew := len(c.retired) > retired
+	if len(c.edited) > 0 {
+		c.retired = slices.DeleteFunc(c.retired, func(id tables.RuleSet) bool { return c.ruleSets[id] != nil })
+	}
+	if !grew {
+		return
+	}
+	rules := 0
+	for _, id := range c.retired {
+		rules += len(r.ruleSets.Get(id).origins)
+	}
+	for len(c.retired) > maxRetiredSets || len(c.retired) > 1 && rules > maxRetiredRules {
+		rules -= len(r.ruleSets.Get(c.retired[0]).origins)
+		r.ruleSets.Delete(c.retired[0])
+		c.retired = c.retired[1:]
+	}
+}
+
+func (s *ruleSet) origins() []Origin {
+	origins := make([]Origin, len(s.rules)-len(s.overflowRules))
+	for i := range origins {
+		origins[i] = s.rules[i].origin
+	}
+	return origins
+}
+
+func (c *Compiler) publishPods(r, last *Result, degraded map[model.PodID]string) {
+	domains := map[tables.RuleSet]*Domains{}
+	for id, pod := range last.pods.All() {
+		if pod.Domains != nil {
+			domains[pod.Domains.RuleSet] = pod.Domains
+		}
+		if c.subjects[id] == nil {
+			r.pods.Delete(id)
+			c.reassigned = true
+		}
+	}
+	for id, s := range c.subjects {
+		ingress, egress := s.sets[model.Ingress], s.sets[model.Egress]
+		if egress.id&tables.NamesDomains != 0 && domains[egress.id] == nil {
+			domains[egress.id] = c.domainsOf(egress)
+		}
+		pod := Pod{[2]tables.RuleSet{ingress.id, egress.id}, domains[egress.id], degraded[id]}
+		if pod != last.Pod(id) {
+			r.pods.Set(id, pod)
+			c.reassigned = true
+		}
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/latch-policy/latch/daemon/internal/cow"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
@@ -13,83 +14,73 @@ import (
 type ruleSet struct {
 	id       tables.RuleSet
 	parts    []part
-	tenant   string // the namespace that pays for it: that of its NetworkPolicies
-	maker    string // that of its first pod, whose effort it is if it has no tenant
-	subjects int    // how many use it
+	subjects int // how many use it
 	// subjectPorts resolve named ports on ingress. On egress the peer's do.
 	subjectPorts []model.NamedPort
 	direction    model.Direction
 
-	rules     []rule // a rule's rank is its index plus one; the doubts come last
-	everyPod  []int  // the rules that select every pod
-	doubts    []int  // the rules for unknownPod
-	unlisted  []int  // and for tables.Overflow
-	selectors []*selector
+	account     string // the namespace of its NetworkPolicies, or cluster
+	replaceable bool   // some part is
+	cost        cost   // of its rules, its nets and its port tables
 
-	hasNets bool // all of them
-	cost    cost // its port tables' too
-	peers   map[tables.Identity]tables.PortTable
-	nets    map[netip.Prefix]tables.PortTable
+	rules         []rule // a rule's rank is its index plus one; overflowRules come last
+	everyPod      []int  // the rules that select every pod
+	overflowRules []int  // the rules for tables.Overflow
+	selectors     []*selector
+
+	hasNets bool                              // all of them
+	nets    map[netip.Prefix]tables.PortTable // never change after that, since Results read them
+	peers   cow.Map[tables.Identity, tables.PortTable]
 }
 
 // part is one side of a policy, as it enters a rule set.
 type part struct {
 	*model.Policy
 	*digest
-	audited, refused bool
+	audited, replaced bool
 }
+
+// replaceable reports whether the first overload rule would take anything from a part.
+func (p part) replaceable() bool { return p.audited || !p.replaced && p.steps > 0 }
+
+// closes reports whether a part is a replaced cluster policy that denies everything.
+func (p part) closes() bool { return p.replaced && (p.denies || p.passes) }
 
 type rule struct {
 	*model.Rule
-	origin Origin
-	row    tables.Row // what it says where it matches
+	origin       Origin
+	row          tables.Row // what it says where it matches
+	usesSelector bool
 }
 
-// everything stands for isolation, and for the allowance when no rule matches.
+func (r *rule) enforced() bool { return r.row.Enforced != tables.EmptyRow.Enforced }
+
+// everything stands for isolation, for a policy that closes, and for the allowance when no rule matches.
 var everything = &model.Rule{AnyPeer: true, AnyPort: true}
 
 // ruleSetFor returns the rule set for one direction of a pod. A new one has no rules yet.
 func (c *Compiler) ruleSetFor(state *model.State, pod *model.Pod, policies []*model.Policy, direction model.Direction) *ruleSet {
-	set := &ruleSet{maker: pod.Namespace, direction: direction, parts: make([]part, 0, len(policies))}
+	set := &ruleSet{direction: direction, parts: make([]part, 0, len(policies))}
 	h := c.salt.hasher("rules")
 	h.flag(direction == model.Egress)
-	var merged [2]bool // enforced, audited
+	replaced := c.replaced[pod.Namespace]
 	for _, policy := range policies {
 		side := &policy.Sides[direction]
 		if !side.Isolates && len(side.Rules) == 0 {
 			continue
 		}
-		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), c.refused[policy.Key]}
-		if strip := c.stripped[pod.Namespace]; strip != 0 && policy.Namespace == "" {
-			if p.audited {
-				continue
-			} else if strip == Closed {
-				p = c.closed(policy, direction)
-			}
-		}
-		if policy.Namespace != "" && c.merging[pod.Namespace] && (p.refused || len(side.Rules) == 0) {
-			// All that only isolate become one, so that their pods share a rule set.
-			view := &merged[0]
-			if p.audited {
-				view = &merged[1]
-			}
-			if *view {
-				continue
-			}
-			*view = true
-			nameless := &model.Policy{Key: model.Key{Namespace: pod.Namespace, Name: "*"}, Tier: model.TierNetworkPolicy}
-			nameless.Sides[direction].Isolates = true
-			p = part{nameless, new(c.digest(nameless, direction)), p.audited, true}
-		} else {
-			set.tenant = cmp.Or(set.tenant, p.Namespace)
+		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), replaced[policy.Key] != ""}
+		if p.replaced && (p.audited || !side.Isolates && !p.closes()) {
+			continue
 		}
 		set.parts = append(set.parts, p)
+		set.account, set.replaceable = cmp.Or(set.account, p.Namespace), set.replaceable || p.replaceable()
 		h.number(p.sum)
-		h.flag(p.audited, p.refused)
-		if !p.audited && (side.Isolates || p.denies) {
+		h.flag(p.audited, p.replaced)
+		if !p.audited && (side.Isolates || p.denies || p.closes()) {
 			set.id |= tables.Restricts
 		}
-		if p.refused || len(side.Rules) == 0 {
+		if p.replaced {
 			continue
 		}
 		if p.namesDomains {
@@ -104,40 +95,39 @@ func (c *Compiler) ruleSetFor(state *model.State, pod *model.Pod, policies []*mo
 	if known := c.ruleSets[set.id]; known != nil {
 		return known
 	}
-	set.peers, set.nets = map[tables.Identity]tables.PortTable{}, map[netip.Prefix]tables.PortTable{}
-	c.ruleSets[set.id], c.unfilled[set] = set, true
+	set.nets = map[netip.Prefix]tables.PortTable{}
+	c.ruleSets[set.id], c.unfilled[set], c.edited[set.id] = set, true, true
 	return set
 }
 
-// layOut gives a rule set its rules, unless its namespace is over its share.
+// layOut gives a rule set its rules, and reports whether its account is still within its cap.
 func (c *Compiler) layOut(set *ruleSet) bool {
-	if set.cost.steps == 0 && !c.over[set.tenant] {
+	if set.cost.steps == 0 && !c.blocked(set) {
 		steps := 1
 		for _, p := range set.parts {
-			if !p.refused {
+			if !p.replaced {
 				steps += p.steps
 			}
 		}
 		c.spend(set, cost{steps: steps})
 	}
-	if set.rules != nil || c.over[set.tenant] {
-		return !c.over[set.tenant]
+	if set.rules != nil || c.blocked(set) {
+		return !c.blocked(set)
 	}
 	var isolating, enforcing []model.Key
-	asking := map[int]bool{} // about pods
 	for _, p := range set.parts {
 		if p.Tier == model.TierBaseline {
 			set.isolate(isolating, enforcing)
 			isolating, enforcing = nil, nil
 		}
-		if first := len(set.rules); !p.refused {
+		if p.closes() {
+			set.add(everything, Origin{Tier: p.Tier, Policy: p.Key, Name: "*"}, tables.Deny, false)
+		} else if !p.replaced {
+			first := len(set.rules)
 			set.addPolicy(p.Policy, set.direction, p.audited)
-			for i, questions := range p.questions {
-				for _, q := range questions {
-					c.ask(set, first+i, q)
-				}
-				if slices.ContainsFunc(questions, func(q question) bool { return q.peer.Nodes == nil }) {
-					asking[first+i] = true
+			for i, queries := range p.queries {
+				for _, q := range queries {
+					c.useSelector(set, first+i, q)
 				}
 			}
 		}
@@ -151,8 +141,8 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 	set.isolate(isolating, enforcing)
 	set.add(everything, Origin{Tier: model.TierBaseline}, tables.Accept, false)
 	set.everyPod = set.matching(func(r *rule) bool { return slices.ContainsFunc(r.Peers, isEveryPod) })
-	set.addDoubts(asking)
-	return !c.over[set.tenant]
+	set.addOverflowRules()
+	return !c.blocked(set)
 }
 
 func (s *ruleSet) addPolicy(p *model.Policy, direction model.Direction, audited bool) {
@@ -205,18 +195,16 @@ func (s *ruleSet) matching(match func(*rule) bool) []int {
 }
 
 func (c *Compiler) dropRuleSet(set *ruleSet) {
-	for id := range set.peers {
-		c.dropPeer(set, id)
+	for id, table := range set.peers.All() {
+		c.releasePeer(set, id, table)
 	}
 	for net, table := range set.nets {
 		write(c.change.Nets, tables.NetKey{RuleSet: set.id, Net: net}, 0)
 		c.release(table)
 	}
-	c.spend(set, set.cost.back())
-	c.stopAsking(set)
+	c.spend(set, set.cost.negated())
+	c.releaseSelectors(set)
 	delete(c.ruleSets, set.id)
-	if !c.unfilled[set] {
-		c.retired.add(set)
-	}
 	delete(c.unfilled, set)
+	c.edited[set.id] = true
 }

@@ -1,7 +1,6 @@
 package compile
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -10,8 +9,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// A question is something that a rule asks about a peer, and that its address alone does not answer.
-type question struct {
+// A query is a rule's test of a peer that its address alone does not decide.
+type query struct {
 	id uint64
 	// Without Pods or Nodes, peer stands for the pods in its Block, or for all,
 	// that declare one of portNames.
@@ -20,24 +19,51 @@ type question struct {
 	portNames []string
 }
 
-// selector is a question that some rule set on this node asks.
+// selector is a query that some rule set on this node uses.
 type selector struct {
-	question
-	users      map[*ruleSet][]int // the rules that ask it
-	identities map[*identity]bool // that answer yes
+	query
+	users      map[*ruleSet][]int // the rules that use it
+	identities map[*identity]bool // that it selects
+	overflow   int                // how many addresses that it selects have tables.Overflow
 	bound      bool               // the addresses' identities take it into account
 
 	// required are the labels of which a pod must have one each.
 	required []labelValues
 	// namespaces, if it names any, are the only ones where it can select.
 	namespaces []string
-	weight     int    // the steps that one test takes
-	steps      int    // that finding its pods took
-	prepaid    bool   // steps has tests of later pods too
-	payer      string // the namespace that those count against
+
+	// accounts counts its rules by namespace. Each is charged in full, as if it were the only one.
+	accounts  map[string]int
+	weight    int  // the steps that one test takes
+	steps     int  // that finding its pods took
+	uncharged int  // further steps of a search under way
+	priced    bool // that search has ended
+	prepaid   bool // steps has tests of later pods too
 }
 
-func (q *question) selects(ns *model.Namespace, pod *model.Pod, addr netip.Addr) bool {
+const (
+	// A selector that the index cannot keep from later pods is charged for so many tests in advance.
+	prepaidTests = 1024
+	// So is each of a namespace's that a pod is tested against, if they take more steps than this.
+	freeSteps, freeStepsPerLabel = 256, 32
+	// A search charges a selector's accounts each time that it has taken this many steps.
+	chargeInterval = 256
+)
+
+// policies returns those of the selector's rules that match.
+func (s *selector) policies(match func(*rule) bool) map[model.Key]bool {
+	keys := map[model.Key]bool{}
+	for set, rules := range s.users {
+		for _, i := range rules {
+			if r := &set.rules[i]; match(r) {
+				keys[r.origin.Policy] = true
+			}
+		}
+	}
+	return keys
+}
+
+func (q *query) selects(ns *model.Namespace, pod *model.Pod, addr netip.Addr) bool {
 	if q.peer.Pods != nil {
 		return q.peer.Pods.Matches(ns, pod.Labels)
 	}
@@ -50,7 +76,7 @@ func (q *question) selects(ns *model.Namespace, pod *model.Pod, addr netip.Addr)
 	return slices.ContainsFunc(pod.Ports, q.names)
 }
 
-func (q *question) names(port model.NamedPort) bool {
+func (q *query) names(port model.NamedPort) bool {
 	_, found := slices.BinarySearch(q.portNames, port.Name)
 	return found
 }
@@ -60,11 +86,12 @@ func isEveryPod(peer model.Peer) bool {
 	return s != nil && s.Namespace == "" && s.Namespaces.Empty() && s.Pods.Empty()
 }
 
-// ask makes one of a set's rules a user of a question's selector.
-func (c *Compiler) ask(set *ruleSet, rule int, q question) {
+// useSelector makes one of a set's rules a user of a query's selector.
+func (c *Compiler) useSelector(set *ruleSet, rule int, q query) {
 	s := c.selectors[q.id]
 	if s == nil {
-		s = &selector{question: q, users: map[*ruleSet][]int{}, identities: map[*identity]bool{}, weight: 1 + size(q.peer.Nodes)}
+		s = &selector{query: q, users: map[*ruleSet][]int{}, identities: map[*identity]bool{}, accounts: map[string]int{}}
+		s.weight = 1 + size(q.peer.Nodes)
 		if pods := q.peer.Pods; pods != nil {
 			s.required, s.namespaces = required(pods.Pods), namedBy(pods)
 			s.weight += size(pods.Pods) + size(pods.Namespaces)
@@ -72,23 +99,57 @@ func (c *Compiler) ask(set *ruleSet, rule int, q question) {
 			s.weight += len(q.peer.Block.Except)
 		}
 		c.selectors[q.id] = s
+		c.work += stepsPerWrite
 	}
 	if len(s.users) == 0 {
-		s.payer, c.unsettled[s] = set.rules[rule].origin.Policy.Namespace, true
-		c.charge(s.payer, cost{steps: s.steps})
+		c.unsettled[s] = true
 	}
 	if s.users[set] == nil {
 		set.selectors = append(set.selectors, s)
-		c.unblind(s)
 	}
 	s.users[set] = append(s.users[set], rule)
+	set.rules[rule].usesSelector = true
+	c.countUser(s, &set.rules[rule], 1)
 }
 
-func (c *Compiler) stopAsking(set *ruleSet) {
+func (c *Compiler) releaseSelectors(set *ruleSet) {
 	for _, s := range set.selectors {
-		if delete(s.users, set); len(s.users) == 0 {
-			c.charge(s.payer, cost{steps: -s.steps})
+		for _, i := range s.users[set] {
+			c.countUser(s, &set.rules[i], -1)
+		}
+		delete(s.users, set)
+		if len(s.users) == 0 {
 			c.unsettled[s] = true
+		}
+	}
+}
+
+// countUser counts a rule in or out. A cluster policy's selectors are the administrator's, and have no cap.
+func (c *Compiler) countUser(s *selector, r *rule, n int) {
+	namespace := r.origin.Policy.Namespace
+	if namespace == cluster {
+		return
+	}
+	first := s.accounts[namespace] == 0
+	add(s.accounts, namespace, n)
+	if first || s.accounts[namespace] == 0 {
+		c.charge(namespace, cost{steps: n * s.steps})
+	}
+}
+
+func (c *Compiler) chargeSelector(s *selector, steps int) {
+	s.steps += steps
+	for namespace := range s.accounts {
+		c.charge(namespace, cost{steps: steps})
+	}
+}
+
+// repriceSelectors has a namespace's selectors searched again, since the pods that they were charged for may have gone.
+func (c *Compiler) repriceSelectors(namespace string) {
+	for _, s := range c.selectors {
+		if s.accounts[namespace] > 0 {
+			c.chargeSelector(s, -s.steps)
+			s.priced, c.unsettled[s] = false, true
 		}
 	}
 }
@@ -107,97 +168,106 @@ func size(s labels.Selector) (n int) {
 
 func (c *Compiler) prepay(s *selector) {
 	if !s.prepaid {
-		price := prepaidTests * max(s.weight, 2)
-		s.steps, s.prepaid = s.steps+price, true
-		c.charge(s.payer, cost{steps: price})
+		s.prepaid = true
+		c.chargeSelector(s, prepaidTests*max(s.weight, 2))
 	}
 }
 
-// chargeTests makes those pay whose selectors the index brought up in numbers for one pod.
+// chargeTests charges the namespaces whose selectors the index brought up in numbers for one pod.
 func (c *Compiler) chargeTests(tested []*selector, free int) {
 	steps := map[string]int{}
 	for _, s := range tested {
-		steps[s.payer] += s.weight
+		for namespace := range s.accounts {
+			steps[namespace] += s.weight
+		}
 	}
 	for _, s := range tested {
-		if steps[s.payer] > free {
-			c.prepay(s)
-		}
-	}
-}
-
-// settle returns the addresses that answer a selector which has come into
-// use or gone out of it. It gives up if that takes a namespace past its share.
-func (c *Compiler) settle(state *model.State) (found []netip.Addr, ok bool) {
-	if len(c.unsettled) == 0 {
-		return nil, len(c.over) == 0
-	}
-	var flipped, gone []*selector
-	for s := range c.unsettled {
-		used := len(s.users) > 0
-		// To search again for one that goes is needless if it selects none, and may be slow if it has prepaid.
-		if !used && s.bound && s.peer.Nodes == nil && (s.prepaid || len(s.identities) == 0) {
-			gone = append(gone, s)
-		} else if used != s.bound {
-			flipped = append(flipped, s)
-		}
-		if used && !s.bound {
-			c.charge(s.payer, cost{steps: -s.steps})
-			if s.steps, s.prepaid = 0, false; s.loose() {
+		for namespace := range s.accounts {
+			if steps[namespace] > free {
 				c.prepay(s)
 			}
 		}
 	}
-	if found = c.search(state, flipped); len(c.over) > 0 {
-		return nil, false
+}
+
+// settle returns the addresses of the selectors that have come into use or gone
+// out of it. It gives up, and returns none, if an account is past its cap.
+func (c *Compiler) settle(state *model.State) []netip.Addr {
+	if len(c.unsettled) == 0 || len(c.over) > 0 {
+		return nil
 	}
-	found = append(found, c.leftBy(state, gone)...)
+	var searched, gone []*selector
 	for s := range c.unsettled {
-		if s.bound = len(s.users) > 0; !s.bound {
-			delete(c.selectors, s.id)
-			c.unblind(s)
+		switch used := len(s.users) > 0; {
+		case used && !s.priced:
+			c.chargeSelector(s, -s.steps)
+			s.uncharged, s.prepaid = 0, false
+			if s.loose() {
+				c.prepay(s)
+			}
+			searched = append(searched, s)
+		case used || !s.bound:
+		// To search again for one that goes is needless if it selects none, and may be slow if it has prepaid.
+		case s.peer.Nodes == nil && (s.prepaid || !s.priced || len(s.identities) == 0):
+			gone = append(gone, s)
+		default:
+			searched = append(searched, s)
 		}
 	}
-	c.unsettled = map[*selector]bool{}
-	for _, s := range flipped {
-		if s.bound {
+	found := c.search(state, searched)
+	for _, s := range searched {
+		c.chargeSelector(s, s.uncharged)
+		s.uncharged = 0
+	}
+	if len(c.over) > 0 {
+		return nil
+	}
+	found = append(found, c.selectedBy(state, gone)...)
+	for s := range c.unsettled {
+		used := len(s.users) > 0
+		if !used {
+			delete(c.selectors, s.id)
+		} else if !s.bound {
 			c.index.add(s)
 		}
+		s.bound, s.priced = used, used
 	}
+	c.unsettled = map[*selector]bool{}
 	if c.index.size > 2*len(c.selectors) {
 		c.index = newIndex()
 		for _, s := range c.selectors {
 			c.index.add(s)
 		}
 	}
-	return found, true
+	return found
 }
 
-// leftBy returns the addresses that selectors which go may have selected, without testing any pod.
-func (c *Compiler) leftBy(state *model.State, gone []*selector) (found []netip.Addr) {
-	for namespace, unknown := range c.waiting {
-		ns := state.Namespace(namespace)
-		if slices.ContainsFunc(gone, func(s *selector) bool { return s.peer.Pods == nil || s.peer.Pods.Covers(ns) }) {
-			found = slices.AppendSeq(found, maps.Keys(unknown))
-		}
-	}
-	obsolete, homes, anywhere := map[*identity]bool{}, map[string]bool{}, false
-	for _, s := range gone {
-		if len(s.identities) == 0 {
+// selectedBy returns the addresses whose identities have any of the selectors, without testing any pod.
+func (c *Compiler) selectedBy(state *model.State, selectors []*selector) (found []netip.Addr) {
+	wanted, namespaces, anywhere := map[*selector]bool{}, map[string]bool{}, false
+	for _, s := range selectors {
+		if len(s.identities)+s.overflow == 0 {
 			continue
 		}
-		maps.Copy(obsolete, s.identities)
-		anywhere = anywhere || s.namespaces == nil
+		wanted[s], anywhere = true, anywhere || s.namespaces == nil
 		for _, name := range s.namespaces {
-			homes[name] = true
+			namespaces[name] = true
 		}
 	}
-	if anywhere {
-		return append(found, c.boundTo(obsolete)...)
+	selected := func(b binding) bool {
+		return b.group != nil && slices.ContainsFunc(b.group.selectors, func(s *selector) bool { return wanted[s] })
 	}
-	for name := range homes {
+	if anywhere {
+		for packed, b := range c.bindings.All() {
+			if selected(b) {
+				found = append(found, packed.Addr())
+			}
+		}
+		return found
+	}
+	for name := range namespaces {
 		for _, addr := range state.Members(name).Claims() {
-			if obsolete[c.identities[c.bindings[model.Pack(addr)].Identity]] {
+			if selected(c.bindings.Get(model.Pack(addr))) {
 				found = append(found, addr)
 			}
 		}
@@ -215,26 +285,32 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 	index := newIndex()
 	var wide []*selector
 	for _, s := range selectors {
-		if index.add(s); s.peer.Nodes == nil && s.namespaces == nil {
+		index.add(s)
+		if s.peer.Nodes == nil && s.namespaces == nil {
 			wide = append(wide, s)
 		}
 	}
 	work := func(s *selector, steps int) {
-		if !s.bound {
-			s.steps += steps
-			c.charge(s.payer, cost{steps: steps})
+		c.work += steps
+		if s.priced {
+			return
+		}
+		s.uncharged += steps
+		if s.uncharged >= chargeInterval {
+			c.chargeSelector(s, s.uncharged)
+			s.uncharged = 0
 		}
 	}
-	visit := func(name string, residents *model.Members) {
+	searchIn := func(name string, members *model.Members) {
 		ns := state.Namespace(name)
-		for pod, addr := range residents.Claims() {
+		for pod, addr := range members.Claims() {
 			had := len(found)
 			index.candidates(ns, pod, func(s *selector) {
 				steps := s.weight
 				if s.selects(ns, pod, addr) {
-					if steps += stepsPerMatch; len(found) == had {
+					steps += stepsPerMatch
+					if len(found) == had {
 						found = append(found, addr)
-						c.effort[s.payer] += stepsPerWrite
 					}
 				}
 				work(s, steps)
@@ -245,17 +321,17 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 		}
 	}
 	for name := range index.within {
-		visit(name, state.Members(name))
+		searchIn(name, state.Members(name))
 	}
 	if wide != nil {
-		// Every one is tried on every namespace, which is paid for beforehand.
+		// Every one is tried on every namespace, which is charged in advance.
 		for _, s := range wide {
 			work(s, s.weight*state.CountNamespacesWithPods())
 		}
-		for name, residents := range state.AllMembers() {
+		for name, members := range state.AllMembers() {
 			var ns *model.Namespace
 			reaches := func(s *selector) bool {
-				if !mayHave(residents, s.required) {
+				if !mayHave(members, s.required) {
 					return false
 				}
 				if ns == nil {
@@ -264,7 +340,7 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 				return s.peer.Pods == nil || s.peer.Pods.Covers(ns)
 			}
 			if len(c.over) == 0 && slices.ContainsFunc(wide, reaches) && index.within[name] == nil {
-				visit(name, residents)
+				searchIn(name, members)
 			}
 		}
 	}
@@ -278,9 +354,9 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 	return found
 }
 
-func mayHave(residents *model.Members, required []labelValues) bool {
+func mayHave(members *model.Members, required []labelValues) bool {
 	for _, r := range required {
-		if !slices.ContainsFunc(r.values, func(value string) bool { return residents.MayHave(r.key, value) }) {
+		if !slices.ContainsFunc(r.values, func(value string) bool { return members.MayHave(r.key, value) }) {
 			return false
 		}
 	}

@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"maps"
 	"net/netip"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -12,18 +13,11 @@ type subject struct {
 	pod   *model.Pod
 	owner tables.Owner
 	sets  [2]*ruleSet
+	// replaced are the policies that select it, but that it does not have as written.
+	replaced []model.Key
 
 	names     map[netip.Addr]tables.NameTables
 	namesDone bool // names are those for the present egress rule set
-}
-
-// RuleSets returns the rule sets of a pod that had a sandbox at the last update.
-func (c *Compiler) RuleSets(pod model.PodID) [2]tables.RuleSet {
-	s := c.subjects[pod]
-	if s == nil {
-		return [2]tables.RuleSet{}
-	}
-	return [2]tables.RuleSet{s.sets[model.Ingress].id, s.sets[model.Egress].id}
 }
 
 // assign gives each subject its rule sets, and collects those that none has any more.
@@ -33,6 +27,7 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 		if present[id] == nil {
 			c.use(s, [2]*ruleSet{})
 			delete(c.subjects, id)
+			c.assigned = true
 		}
 	}
 	for id, pod := range present {
@@ -51,12 +46,41 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 			sets[direction] = c.ruleSetFor(state, pod, policies, model.Direction(direction))
 		}
 		c.use(s, sets)
+		c.assigned, s.replaced = true, nil
+		for _, p := range policies {
+			if c.replaced[pod.Namespace][p.Key] != "" {
+				s.replaced = append(s.replaced, p.Key)
+			}
+		}
 	}
+	c.forgetUnusedReplacements()
 	for _, set := range c.ruleSets {
 		if set.subjects == 0 {
 			c.dropRuleSet(set)
 		}
 	}
+}
+
+func (c *Compiler) reassignIn(state *model.State, namespaces ...string) {
+	changes := model.Changes{Namespaces: map[string]bool{}}
+	for _, namespace := range namespaces {
+		changes.Namespaces[namespace] = true
+	}
+	c.assign(state, changes)
+}
+
+// forgetUnusedReplacements forgets them for the namespaces that have no pod here with a replaced policy.
+func (c *Compiler) forgetUnusedReplacements() {
+	if len(c.replaced) == 0 {
+		return
+	}
+	inUse := map[string]bool{}
+	for id, s := range c.subjects {
+		if s.replaced != nil {
+			inUse[id.Namespace] = true
+		}
+	}
+	maps.DeleteFunc(c.replaced, func(namespace string, _ map[model.Key]string) bool { return !inUse[namespace] })
 }
 
 // presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.
@@ -109,6 +133,5 @@ func (c *Compiler) use(s *subject, sets [2]*ruleSet) {
 			set.subjects++
 		}
 	}
-	c.reassigned = c.reassigned || s.sets != sets
 	s.sets = sets
 }

@@ -4,7 +4,6 @@ import (
 	"maps"
 	"reflect"
 	"slices"
-	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -17,7 +16,7 @@ import (
 
 // TestTablesOverBudgetFailClosed compiles random clusters into far too few
 // rows or addresses. The changes must still add up to the tables, nothing may pass that the
-// evaluator denies, and only those who were reported may lose anything.
+// evaluator denies, and only pods that are Degraded may lose anything.
 func TestTablesOverBudgetFailClosed(t *testing.T) {
 	veths := []int{1, 2, 3}
 	rapid.Check(t, func(t *rapid.T) {
@@ -29,6 +28,9 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 		compiler, sum := compile.New(compile.Salt{}, pick(w, 8, 16, 24, 32, 48, 1000), room), tables.New()
 		for range 12 {
 			several(w, 2, 8, func() bool { w.change(); return true })
+			if pick(w, false, false, true) {
+				compiler.Retry()
+			}
 			change := compiler.Update(w.state)
 			for _, former := range change.Former {
 				if _, changes := change.Addresses[former.Addr]; !changes || former.Binding != sum.Addresses[former.Addr] || len(change.Former) != len(change.Addresses) {
@@ -40,33 +42,22 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 			addUp(t, sum.Nets, change.Nets)
 			addUp(t, sum.Names, change.Names)
 			addUp(t, sum.Addresses, change.Addresses)
-			all := compiler.Tables()
+			result, all := compiler.Result(), compiler.Tables()
 			if !reflect.DeepEqual(sum, all) {
 				t.Fatalf("the changes lack %+v", tables.Diff(sum, all))
 			}
-			if owned := len(slices.Collect(w.state.Addrs())); len(all.Addresses) != min(owned, room) || (owned > room) != (compiler.Unlisted() != nil) {
-				t.Fatalf("%d of %d addresses are listed in a room of %d; short are %q", len(all.Addresses), owned, room, compiler.Unlisted())
-			}
-			limited := map[string]bool{}
-			for _, key := range compiler.Refused() {
-				limited[key.Namespace] = true
-			}
-			for _, namespace := range compiler.Crowded() {
-				limited["peer "+namespace] = true
-			}
-			for namespace, askers := range compiler.Blinded() {
-				for _, asker := range strings.Fields(strings.Join(askers, " ")) {
-					limited[asker+" blind to "+namespace] = true
-				}
-			}
-			for namespace, strip := range compiler.Stripped() {
-				limited[namespace] = limited[namespace] || strip == compile.Closed
+			if owned := len(slices.Collect(w.state.Addrs())); len(all.Addresses) != min(owned, room) || owned > room && result.Problems == nil {
+				t.Fatalf("the map has %d of %d addresses in a room of %d; the problems are %q", len(all.Addresses), owned, room, result.Problems)
 			}
 			p := probe{pick(w, protocols...), pick(w, portNumbers...)}
 			for n, ifindex := range veths {
 				if sandbox := w.sandboxes[sandboxID(n)]; sandbox != nil {
-					all.Endpoints[ifindex] = tables.Endpoint{RuleSets: compiler.RuleSets(sandbox.Pod.ID())}
-					checkClosed(t, w.state, all, sandbox, ifindex, p, limited)
+					pod := result.Pod(sandbox.Pod.ID())
+					if pod.Degraded != "" && result.Problems == nil {
+						t.Fatalf("there is no problem, but %s is degraded: %s", sandbox.Pod.Key, pod.Degraded)
+					}
+					all.Endpoints[ifindex] = tables.Endpoint{RuleSets: pod.RuleSets}
+					checkClosed(t, w.state, all, sandbox, ifindex, p, pod.Degraded)
 				}
 			}
 		}
@@ -83,7 +74,7 @@ func addUp[K, V comparable](t *rapid.T, sum, change map[K]V) {
 	maps.DeleteFunc(sum, func(_ K, value V) bool { return value == *new(V) })
 }
 
-func checkClosed(t *rapid.T, state *model.State, all tables.Tables, sandbox *model.Sandbox, ifindex int, p probe, limited map[string]bool) {
+func checkClosed(t *rapid.T, state *model.State, all tables.Tables, sandbox *model.Sandbox, ifindex int, p probe, degraded string) {
 	for _, addr := range allAddrs {
 		self, peer := model.Party{Addr: sandbox.Addrs[bit[uint8](addr.Is6())], Pod: sandbox.Pod}, state.Owner(addr)
 		for direction, query := range []policy.Query{{From: peer, To: self}, {From: self, To: peer}} {
@@ -93,12 +84,8 @@ func checkClosed(t *rapid.T, state *model.State, all tables.Tables, sandbox *mod
 				q.Relation = Self
 			}
 			want, got := policy.Evaluate(state, query).Enforced[direction].Allowed, q.Allows(lookUp(all, ifindex, q).Enforced)
-			excused := limited[sandbox.Pod.Namespace] || peer.Pod != nil && (limited["peer "+peer.Pod.Namespace] || limited[sandbox.Pod.Namespace+" blind to "+peer.Pod.Namespace])
-			if _, listed := all.Addresses[addr]; !listed && (peer.Pod != nil || peer.Node != nil) {
-				excused = true
-			}
-			if got != want && (got || !excused) {
-				t.Fatalf("%+v for %s: the tables allow it: %v, the evaluator: %v; limited: %v", q, sandbox.Pod.Key, got, want, limited)
+			if got != want && (got || degraded == "") {
+				t.Fatalf("%+v for %s: the tables allow it: %v, the evaluator: %v; degraded: %q", q, sandbox.Pod.Key, got, want, degraded)
 			}
 		}
 	}

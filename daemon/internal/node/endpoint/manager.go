@@ -51,16 +51,16 @@ type Manager struct {
 	state    *model.State
 	compiler *compile.Compiler
 	records  map[string]*record
-	learning map[string]bool        // records being adopted
-	unsaved  map[string]bool        // records that the store has wrong
-	telling  map[string]bool        // records being published
-	loaded   bool                   // state has the whole cluster
-	synced   bool                   // and the sandboxes, so the kernel may be written
-	written  tables.Tables          // the Endpoints and Locals in the kernel
-	unsure   bool                   // the kernel may differ from what was last compiled
-	problems map[string]error       // by the job that failed
-	refused  map[*model.Policy]bool // policies that have been reported as too large
-	resting  map[string]*rest       // by namespace
+	learning map[string]bool      // records being adopted
+	unsaved  map[string]bool      // records that the store has wrong
+	telling  map[string]bool      // records being published
+	loaded   bool                 // state has the whole cluster
+	synced   bool                 // and the sandboxes, so the kernel may be written
+	written  tables.Tables        // the Endpoints and Locals in the kernel
+	unsure   bool                 // the kernel may differ from what was last compiled
+	problems map[string]error     // by the job that failed
+	refused  map[model.Event]bool // policies that have been reported as too large
+	resting  map[string]*rest     // by namespace
 	adopted  uint64
 	repairs  uint64
 }
@@ -157,9 +157,7 @@ func (m *Manager) write(records bool) (err error) {
 		return nil
 	}
 	change := m.compiler.Update(m.state)
-	if m.compiler.LimitsChanged() {
-		m.reportLimits()
-	}
+	m.reportLimits()
 	want := m.written
 	if records = records || m.unsure || m.compiler.Reassigned(); records {
 		want = m.interfaces(tables.New())

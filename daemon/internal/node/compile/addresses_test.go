@@ -23,12 +23,12 @@ func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
 	local, node := pod("flood", 500, nil), &model.Node{Name: "node", Addrs: []netip.Addr{host(1).Addr()}}
 	start(s, local)
 	s.Apply(model.Update{Nodes: map[string]*model.Node{node.Name: node}})
-	change, all := c.Update(s), c.Tables()
-	if !slices.Equal(c.Unlisted(), []string{"flood"}) || !c.Tight() || len(all.Addresses) != room || len(change.Addresses) != 2*42 {
-		t.Fatalf("short are %q, with %d addresses listed and %d written", c.Unlisted(), len(all.Addresses), len(change.Addresses))
+	change, all := c.Update(s), c.Result().Tables()
+	if !slices.Equal(c.quota.short(), []string{"flood"}) || !c.Tight() || len(all.Addresses) != room || len(change.Addresses) != 2*42 {
+		t.Fatalf("short are %q, with %d addresses listed and %d written", c.quota.short(), len(all.Addresses), len(change.Addresses))
 	}
 	nets := func() (n int) {
-		for key := range maps.Keys(c.Tables().Nets) {
+		for key := range maps.Keys(c.Result().Tables().Nets) {
 			if key.RuleSet == tables.OverflowNets {
 				n++
 			}
@@ -41,7 +41,7 @@ func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
 	for addr := range s.Addrs() {
 		_, listed := all.Addresses[addr]
 		if !listed && all.Nets[tables.NetKey{RuleSet: tables.OverflowNets, Net: netip.PrefixFrom(addr, 28).Masked()}] == 0 {
-			t.Fatalf("%s passes for a stranger", addr)
+			t.Fatalf("%s passes for an external address", addr)
 		}
 	}
 
@@ -49,8 +49,9 @@ func TestOnlyTheLargestNamespaceLacksAddresses(t *testing.T) {
 		for n := step.stay; n < flood; n++ {
 			s.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod("flood", 1000+n, nil).Key: nil}})
 		}
-		if c.Update(s); nets() != step.rows || len(c.Tables().Addresses) != room || !c.LimitsChanged() {
-			t.Errorf("with %d pods left, %d rows are for the unlisted, want %d", step.stay, nets(), step.rows)
+		c.Update(s)
+		if nets() != step.rows || len(c.Result().Tables().Addresses) != room || (c.Result().Problems == nil) != (step.rows == 0) {
+			t.Errorf("with %d pods left, %d rows are for overflow, want %d", step.stay, nets(), step.rows)
 		}
 	}
 }
