@@ -497,3 +497,18 @@ func TestAnOversizedClusterPolicyClosesThePodsThatItSelects(t *testing.T) {
 	c.Update(s)
 	expect(t, "with one namespace outside the policy, degraded", degraded(c), "web")
 }
+
+// A thousand rule sets for 3,000 identities would need three million rows.
+func TestAProductOfRuleSetsAndIdentitiesTakesBoundedWork(t *testing.T) {
+	s, c := model.NewState(), New(Salt{}, defaultBudget/8, defaultRoom)
+	split(s, 3000)
+	c.Update(s)
+	apart(s, "greedy", 1000, fromPods(labels.Set{"app": "web"}))
+	c.Update(s)
+	expect(t, "replaced in", replacedIn(c), "greedy")
+	expect(t, "overflowing", overflowing(c))
+	// Each of three rounds may add and remove twice the budget.
+	if limit := 16 * c.budget * stepsPerWrite; c.work > limit {
+		t.Errorf("it took %d steps, want at most %d", c.work, limit)
+	}
+}
