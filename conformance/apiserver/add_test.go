@@ -32,32 +32,28 @@ func awaitIsolated(t *testing.T, p pod) {
 }
 
 func TestAddThatComesBeforeTheWatchHasThePodOrItsNamespace(t *testing.T) {
-	node := newNode(t, lab.New(t))
-	proxy := interpose(t, node)
-	node.Start()
+	node, proxy := startProxiedNode(t)
 	shop := newNamespace(t)
 	admitToDB(t, shop, `namespaceSelector: {matchLabels: {trusted: "true"}}`)
 	awaitIsolated(t, startPod(t, node, shop, "db"))
 
-	release := hold(t, &proxy.watches)
+	release := proxy.holdWatches(t, pods, namespaces)
 	friends := newNamespace(t)
 	labelNamespace(t, friends, `trusted: "true"`)
 	db := newPod(t, node, shop, "late-db")
 	db.Object.Labels["app"] = "db"
 	db.create()
 	must.NoError(t, db.Add())
-	friend, stranger := startPod(t, node, friends, "friend"), startPod(t, node, shop, "stranger")
-	lab.Expect(t, lab.Allow(friend, db, http80), lab.Deny(stranger, db, http80))
+	friend, outsider := startPod(t, node, friends, "friend"), startPod(t, node, shop, "outsider")
+	lab.Expect(t, lab.Allow(friend, db, http80), lab.Deny(outsider, db, http80))
 
 	release()
 	labelNamespace(t, shop, `trusted: "true"`)
-	expectSoon(t, lab.Allow(stranger, db, http80), lab.Allow(friend, db, http80), lab.Deny(friend, db, http81))
+	expectSoon(t, lab.Allow(outsider, db, http80), lab.Allow(friend, db, http80), lab.Deny(friend, db, http81))
 }
 
 func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
-	node := newNode(t, lab.New(t))
-	proxy := interpose(t, node)
-	node.Start()
+	node, proxy := startProxiedNode(t)
 	shop := newNamespace(t)
 	admitToDB(t, shop, fromWeb)
 	db, old := startPod(t, node, shop, "db"), startPod(t, node, shop, "web")
@@ -68,7 +64,7 @@ func TestANamesakeGetsItsOwnLabelsWhileTheWatchHasTheOldPod(t *testing.T) {
 	db.patch(`metadata: {labels: {app: db}}`)
 	awaitIsolated(t, db)
 
-	release := hold(t, &proxy.watches)
+	release := proxy.holdWatches(t, pods, namespaces)
 	old.patch(`metadata: {labels: {edited: "true"}}`)
 	old.deleteObject()
 	namesake := newPod(t, node, shop, "web")
@@ -145,23 +141,21 @@ func TestAnotherNodeLearnsAddressesFromTheConditionAlone(t *testing.T) {
 	l := lab.New(t)
 	here, there, shop := startNode(t, l), startNode(t, l), newNamespace(t)
 	admitToDB(t, shop, fromWeb)
-	db, stranger := startPod(t, there, shop, "db"), startPod(t, here, shop, "stranger")
+	db, outsider := startPod(t, there, shop, "db"), startPod(t, here, shop, "outsider")
 	web := newPod(t, here, shop, "web")
 	web.create()
 	web.patch(`status: {conditions: [{type: PodScheduled, status: "True"}]}`, "status")
 	must.NoError(t, web.Add())
 
 	awaitPublished(t, web)
-	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(outsider, db, http80))
 	if stored := web.stored(); conditionOf(stored, corev1.PodScheduled) == nil || len(stored.Status.PodIPs) > 0 {
 		t.Errorf("more than the condition changed: %+v", stored.Status)
 	}
 }
 
 func TestALatePublicationFailsNoAddAndMissesANamesake(t *testing.T) {
-	node := newNode(t, lab.New(t))
-	proxy := interpose(t, node)
-	node.Start()
+	node, proxy := startProxiedNode(t)
 	shop := newNamespace(t)
 
 	release := hold(t, &proxy.writes)

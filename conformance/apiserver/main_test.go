@@ -5,7 +5,9 @@ package apiserver
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"k8s.io/client-go/dynamic"
@@ -21,30 +23,32 @@ var (
 	planeHost *lab.Host
 	planeAddr = netip.MustParsePrefix("192.168.200.1/32")
 	admin     *dynamic.DynamicClient
-	// kubeconfig has only the rights below.
+	// kubeconfig has only the rights that the chart gives.
 	kubeconfig string
 	nodeCount  int
 )
 
 const daemonUser = "latchd"
 
-const daemonRights = `
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {name: latchd}
-rules:
-- {apiGroups: [""], resources: [pods, namespaces], verbs: [get, list, watch]}
-- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-- {apiGroups: [""], resources: [events], verbs: [create]}
-- {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
-- {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
----
+const daemonBinding = `
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: latchd}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latchd}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
 subjects: [{kind: User, name: latchd}]`
+
+// chartRole returns the ClusterRole that Latch is installed with.
+func chartRole(t lab.T) string {
+	manifest, err := os.ReadFile("../../install/manifests/latch.yaml")
+	must.NoError(t, err)
+	for document := range strings.SplitSeq(string(manifest), "\n---\n") {
+		if strings.Contains(document, "\nkind: ClusterRole\n") {
+			return document
+		}
+	}
+	t.Fatalf("the chart has no ClusterRole")
+	return ""
+}
 
 func TestMain(m *testing.M) {
 	lab.Run(func(t lab.T) {
@@ -69,7 +73,8 @@ func TestMain(m *testing.M) {
 		must.NoError(t, err)
 		admin, err = dynamic.NewForConfig(cfg)
 		must.NoError(t, err)
-		apply(t, "", daemonRights)
+		apply(t, "", chartRole(t))
+		apply(t, "", daemonBinding)
 		if m.Run() != 0 {
 			t.Errorf("some tests failed")
 		}

@@ -41,10 +41,10 @@ func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
 	policy := admitToDB(t, shop, fromWeb)
 	l := lab.New(t)
 	steady, restarted := startNode(t, l), startNode(t, l)
-	db, web, stranger := startPod(t, restarted, shop, "db"), startPod(t, steady, shop, "web"), startPod(t, steady, shop, "stranger")
+	db, web, outsider := startPod(t, restarted, shop, "db"), startPod(t, steady, shop, "web"), startPod(t, steady, shop, "outsider")
 	enforced := []lab.Expectation{
-		lab.Allow(web, db, http80), lab.Deny(stranger, db, http80), // by the NetworkPolicy
-		lab.Allow(db, web, http80), lab.Deny(db, web, http81), lab.Deny(stranger, web, http81), // by the cluster's
+		lab.Allow(web, db, http80), lab.Deny(outsider, db, http80), // by the NetworkPolicy
+		lab.Allow(db, web, http80), lab.Deny(db, web, http81), lab.Deny(outsider, web, http81), // by the cluster's
 	}
 	expectSoon(t, enforced...)
 	held := lab.Hold(t, web, db, lab.IPv4, http80)
@@ -79,7 +79,7 @@ func TestEnforcementOutlastsTheAPIServerAndTheDaemon(t *testing.T) {
 	lab.Expect(t, enforced...)
 	must.NoError(t, held.Alive())
 	remove(t, policy)
-	expectSoon(t, lab.Allow(stranger, db, http80), lab.Deny(stranger, db, http81))
+	expectSoon(t, lab.Allow(outsider, db, http80), lab.Deny(outsider, db, http81))
 }
 
 func TestAHungAPIServerIsNoticed(t *testing.T) {
@@ -117,19 +117,19 @@ func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
 	proxy := interpose(t, here)
 	here.Start()
 	admitToDB(t, shop, fromWeb)
-	db, web, stranger := startPod(t, here, shop, "db"), startPod(t, there, shop, "web"), startPod(t, there, shop, "stranger")
+	db, web, outsider := startPod(t, here, shop, "db"), startPod(t, there, shop, "web"), startPod(t, there, shop, "outsider")
 	guest := startPod(t, there, shop, "guest")
-	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(stranger, db, http80))
+	expectSoon(t, lab.Allow(web, db, http80), lab.Deny(outsider, db, http80))
 	traffic := lab.NewTraffic(t)
 	traffic.KeepBusy(lab.Hold(t, web, db, lab.IPv4, http80))
 	traffic.Allow(t, web, db, lab.UDP(80))
-	traffic.Forbid(t, stranger, db, lab.UDP(80))
+	traffic.Forbid(t, outsider, db, lab.UDP(80))
 	during := func(change func()) {
-		mend := proxy.cut()
+		restore := proxy.cut()
 		awaitStale(t, here)
 		change()
 		traffic.Flow(t)
-		mend()
+		restore()
 	}
 
 	during(func() { guest.patch(`metadata: {labels: {app: web}}`) })
@@ -139,8 +139,8 @@ func TestWatchesThatBreakAndExpireLoseNothing(t *testing.T) {
 	// With the history gone, only a new list can show that the pod was deleted.
 	during(func() {
 		guest.deleteObject()
-		stranger.patch(`metadata: {labels: {edited: "yes"}}`)
-		compact(t, stranger.stored().ResourceVersion)
+		outsider.patch(`metadata: {labels: {edited: "yes"}}`)
+		compact(t, outsider.stored().ResourceVersion)
 	})
 	expectSoon(t, lab.Deny(guest, db, http80))
 	awaitHealthy(t, here)

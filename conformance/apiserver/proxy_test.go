@@ -4,6 +4,7 @@ package apiserver
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"io"
 	"log"
@@ -15,6 +16,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,21 +27,31 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
+const (
+	pods            = "pods"
+	namespaces      = "namespaces"
+	networkPolicies = "networkpolicies"
+	clusterPolicies = "clusternetworkpolicies"
+)
+
 // proxy stands between a node's latchd and the API server, and can hold back
-// what the watches of pods and namespaces deliver, or the daemon's writes.
+// what each resource's watch delivers, or the daemon's lists and writes.
 type proxy struct {
-	watches, writes sync.RWMutex
-	server          *httptest.Server
-	severed         atomic.Bool
+	watches       map[string]*sync.RWMutex
+	reads, writes sync.RWMutex
+	// heldReads counts the lists that wait for the gate.
+	heldReads atomic.Int32
+	server    *httptest.Server
+	severed   atomic.Bool
 
 	mu        sync.Mutex
 	exchanges []exchange
 }
 
 type exchange struct {
-	method, resource, contentType string
-	query                         url.Values
-	status                        int
+	method, resource, accept, contentType string
+	query                                 url.Values
+	status                                int
 }
 
 func interpose(t *testing.T, node *lab.Node) *proxy {
@@ -48,12 +60,18 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	must.NoError(t, err)
 	target, err := url.Parse(plane.URL)
 	must.NoError(t, err)
-	p, forward := &proxy{}, httputil.NewSingleHostReverseProxy(target)
+	p := &proxy{watches: map[string]*sync.RWMutex{pods: {}, namespaces: {}, networkPolicies: {}, clusterPolicies: {}}}
+	forward := httputil.NewSingleHostReverseProxy(target)
 	forward.Transport, err = rest.TransportFor(cfg)
 	must.NoError(t, err)
 	forward.FlushInterval, forward.ModifyResponse, forward.ErrorLog = -1, p.observe, log.New(io.Discard, "", 0)
 
 	server := &httptest.Server{Config: &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Query().Has("limit") {
+			p.heldReads.Add(1)
+			pass(&p.reads)
+			p.heldReads.Add(-1)
+		}
 		if p.severed.Load() {
 			panic(http.ErrAbortHandler)
 		}
@@ -82,17 +100,17 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	return p
 }
 
-// cut breaks every connection, and each new one until mend is called.
-func (p *proxy) cut() (mend func()) {
+// cut breaks every connection, and each new one until restore is called.
+func (p *proxy) cut() (restore func()) {
 	p.severed.Store(true)
 	p.server.CloseClientConnections()
 	return func() { p.severed.Store(false) }
 }
 
 func (p *proxy) observe(r *http.Response) error {
-	e := exchange{r.Request.Method, path.Base(r.Request.URL.Path), r.Header.Get("Content-Type"), r.Request.URL.Query(), r.StatusCode}
-	if e.query.Has("watch") && (e.resource == "pods" || e.resource == "namespaces") {
-		r.Body = heldBody{r.Body, &p.watches}
+	e := exchange{r.Request.Method, path.Base(r.Request.URL.Path), r.Request.Header.Get("Accept"), r.Header.Get("Content-Type"), r.Request.URL.Query(), r.StatusCode}
+	if gate, ok := p.watches[e.resource]; ok && e.query.Has("watch") {
+		r.Body = &heldBody{ReadCloser: r.Body, gate: gate}
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -119,17 +137,49 @@ func hold(t *testing.T, gate *sync.RWMutex) (release func()) {
 	return release
 }
 
+// holdWatches holds back the events of these resources, or else of all that it can.
+func (p *proxy) holdWatches(t *testing.T, resources ...string) (release func()) {
+	var releases []func()
+	for resource, gate := range p.watches {
+		if len(resources) == 0 || slices.Contains(resources, resource) {
+			releases = append(releases, hold(t, gate))
+		}
+	}
+	return func() {
+		for _, release := range releases {
+			release()
+		}
+	}
+}
+
+// lists returns the requests for Namespaces and policies that are not watches.
+func (p *proxy) lists() []exchange {
+	all := slices.Concat(p.seen(namespaces), p.seen(networkPolicies), p.seen(clusterPolicies))
+	return slices.DeleteFunc(all, func(e exchange) bool { return e.query.Has("watch") })
+}
+
 func pass(gate *sync.RWMutex) {
 	gate.RLock()
 	defer gate.RUnlock()
 }
 
+// stallMark stalls a watch for good, at the first event that contains it.
+const stallMark = "stall-the-watch-here"
+
 type heldBody struct {
 	io.ReadCloser
-	gate *sync.RWMutex
+	gate    *sync.RWMutex
+	stalled bool
 }
 
-func (b heldBody) Read(data []byte) (int, error) {
-	defer pass(b.gate)
-	return b.ReadCloser.Read(data)
+func (b *heldBody) Read(data []byte) (int, error) {
+	if b.stalled {
+		_, err := io.Copy(io.Discard, b.ReadCloser)
+		return 0, cmp.Or(err, io.EOF)
+	}
+	n, err := b.ReadCloser.Read(data)
+	pass(b.gate)
+	before, _, found := bytes.Cut(data[:n], []byte(stallMark))
+	b.stalled = found
+	return len(before), err
 }

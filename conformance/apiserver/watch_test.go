@@ -61,9 +61,7 @@ func TestARemotePodsAddressFollowsItsStatus(t *testing.T) {
 }
 
 func TestBuiltInKindsAreStreamedAsProtobuf(t *testing.T) {
-	node := newNode(t, lab.New(t))
-	proxy := interpose(t, node)
-	node.Start()
+	_, proxy := startProxiedNode(t)
 	for _, resource := range []string{"pods", "namespaces", "nodes"} {
 		seen := proxy.seen(resource)
 		if len(seen) != 1 || seen[0].query.Get("sendInitialEvents") != "true" || !strings.Contains(seen[0].contentType, "protobuf") {

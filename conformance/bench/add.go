@@ -25,12 +25,12 @@ import (
 // measureAdd times each plugin of the chain ptp, latch, from its start to its
 // exit. The node has IPv4 alone, which is when ptp is quickest.
 func measureAdd(t lab.T) []row {
-	policies, rounds, crowd := size(1000, 10), size(41, 2), size(110, 5)
+	policies, rounds, burst := size(1000, 10), size(41, 2), size(110, 5)
 	l := lab.New(t)
 	l.Write("cluster.yaml", addCluster(policies))
 	node := l.AddNode(lab.NodeConfig{Families: []lab.Family{lab.IPv4}})
 	// This pod keeps the shared rule set in the kernel.
-	node.AddPod(lab.PodSpec{Name: "resident", Labels: lab.Labels{"app": "server"}})
+	node.AddPod(lab.PodSpec{Name: "first", Labels: lab.Labels{"app": "server"}})
 
 	kinds := []struct {
 		name       string
@@ -72,7 +72,7 @@ func measureAdd(t lab.T) []row {
 			target:   atMost(ratio.median(), 1, ""),
 		})
 	}
-	return append(rows, measureCrowd(t, l, node, crowd), measureIdle(t, node, crowd))
+	return append(rows, measureBurst(t, l, node, burst), measureIdle(t, node, burst))
 }
 
 // settleForAdd lets the daemon take in a pod's object, and the kernel finish with the
@@ -114,12 +114,12 @@ func measureIdle(t lab.T, node *lab.Node, pods int) row {
 	return row{measure: fmt.Sprintf("Idle daemon with %d pods", pods), latch: fmt.Sprintf("%.2f%% of a core", 100*share)}
 }
 
-// measureCrowd starts pods all at once, with the plugin's default timeout.
-func measureCrowd(t lab.T, l *lab.Lab, node *lab.Node, count int) row {
+// measureBurst starts pods all at once, with the plugin's default timeout.
+func measureBurst(t lab.T, l *lab.Lab, node *lab.Node, count int) row {
 	delete(node.Chain[1], "timeout")
 	pods := make([]*lab.Pod, count)
 	for i := range pods {
-		pods[i] = node.NewPod(lab.PodSpec{Name: fmt.Sprint("crowd-", i), Labels: lab.Labels{"app": "server"}})
+		pods[i] = node.NewPod(lab.PodSpec{Name: fmt.Sprint("burst-", i), Labels: lab.Labels{"app": "server"}})
 	}
 	settleForAdd(l)
 	ptp, latch := make(sample, count), make(sample, count)
@@ -128,15 +128,16 @@ func measureCrowd(t lab.T, l *lab.Lab, node *lab.Node, count int) row {
 	for i, pod := range pods {
 		adding.Go(func() {
 			took, err := timedAdd(pod)
-			if ptp[i], latch[i] = took["ptp"], took["latch"]; err != nil {
+			ptp[i], latch[i] = took["ptp"], took["latch"]
+			if err != nil {
 				failed.Add(1)
 				t.Logf("ADD %s: %v", pod.Name, err)
 			}
 		})
 	}
 	adding.Wait()
-	if guarded := int(node.Status().Endpoints) - 1; guarded < count-int(failed.Load()) {
-		t.Errorf("%d ADDs of %d failed, yet only %d pods are guarded", failed.Load(), count, guarded)
+	if enforced := int(node.Status().Endpoints) - 1; enforced < count-int(failed.Load()) {
+		t.Errorf("%d ADDs of %d failed, yet only %d pods are enforced", failed.Load(), count, enforced)
 	}
 	return row{
 		measure:  fmt.Sprintf("ADD of %d pods at once", count),

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"time"
 
@@ -98,7 +99,8 @@ func (p *realPlane) store(operations ...etcdOperation) time.Time {
 func (p *realPlane) load(cluster *bigcluster.Cluster) {
 	var batch []etcdOperation
 	cluster.Objects(func(object runtime.Object) {
-		if batch = append(batch, operationFor(object, false)); len(batch) == 100 {
+		batch = append(batch, operationFor(object, false))
+		if len(batch) == 100 {
 			p.store(batch...)
 			batch = nil
 		}
@@ -111,6 +113,15 @@ func (p *realPlane) requests() (all, pages int) {
 	log, err := os.ReadFile(p.audit)
 	must.NoError(p.t, err)
 	return bytes.Count(log, []byte("\n")), bytes.Count(log, []byte("pods?limit=500"))
+}
+
+// podStartURI matches the reads that precede a pod's start, and the write of its condition.
+var podStartURI = regexp.MustCompile(`"requestURI":"[^"]*(/namespaces/|/namespaces\?fieldSelector|/clusternetworkpolicies)`)
+
+func (p *realPlane) podStartRequests() int {
+	log, err := os.ReadFile(p.audit)
+	must.NoError(p.t, err)
+	return len(podStartURI.FindAllIndex(log, -1))
 }
 
 // watchPods follows pods as a daemon does, on a connection of its own, until t ends.
@@ -151,18 +162,19 @@ func apiServerRows(t lab.T) []row {
 	plane.connect(r.node)
 	began, ready := launch(t, r.node)
 	startBytes := receivedBytes(t, r.node)
-	startRequests, pages := plane.requests()
+	_, pages := plane.requests()
 	listed := "streamed"
 	if pages > 0 {
 		listed = "in pages, since this etcd is too old to stream"
 	}
-	r.addPods()
+	adds := r.addPods()
+	requestsPerPod := float64(plane.podStartRequests()) / float64(len(adds))
 	period := size(8*time.Second, 200*time.Millisecond)
 	f, pods := r.steady(period)
 	var policies sample
 	r.churn(func() { policies = r.editPolicies(size(100, 2)) })
 
-	var changeCPU, changeBytes, startCPU sample
+	var changeCPU, changeBytes, startCPU, startRequests sample
 	perChange := func() float64 {
 		cpu, received := serverCPU(), receivedBytes(t, r.node)
 		changes, _ := r.churn(func() { time.Sleep(period / 2) })
@@ -186,7 +198,10 @@ func apiServerRows(t lab.T) []row {
 	plane.connect(other)
 	for range size(9, 1) {
 		before := serverCPU()
+		requestsBefore, _ := plane.requests()
 		launch(t, other)
+		requests, _ := plane.requests()
+		startRequests = append(startRequests, float64(requests-requestsBefore))
 		startCPU = append(startCPU, serverCPU()-before)
 		other.Stop()
 	}
@@ -197,7 +212,8 @@ func apiServerRows(t lab.T) []row {
 		{measure: "A tenth through kube-apiserver: etcd write to kernel, a pod", latch: latency(pods)},
 		{measure: "The same, a policy", latch: latency(policies)},
 		{measure: "The same, cold start and memory", latch: fmt.Sprintf("%.1f s, %s; %s", ready.Sub(began).Seconds(), listed, f.memory())},
-		{measure: "One daemon's start costs the API server", latch: fmt.Sprintf("%s s of CPU, %.0f MB, %d requests", startCPU.spread(2), startBytes/1e6, startRequests)},
+		{measure: "One daemon's start costs the API server", latch: fmt.Sprintf("%s s of CPU, %.0f MB, %.0f requests", startCPU.spread(2), startBytes/1e6, startRequests.median())},
+		{measure: fmt.Sprintf("Each of %d pods that start together costs it", len(adds)), latch: fmt.Sprintf("%.1f requests", requestsPerPod)},
 		{measure: "One daemon costs it, for each pod change", latch: fmt.Sprintf("%s µs of CPU, %.1f kB; and %.2f requests a second", changeCPU.spread(0), changeBytes.median()/1e3, requestRate)},
 		{measure: "So 5,000 nodes at 500 changes a second cost it", latch: fmt.Sprintf("%.0f cores, %.0f Gbit/s",
 			nodes*changesPerSecond*changeCPU.median()/1e6, nodes*changesPerSecond*changeBytes.median()*8/1e9)},

@@ -119,7 +119,8 @@ func (c *Cluster) workload(namespace int) *workload {
 func (c *Cluster) newPod(w *workload, index int) *Pod {
 	c.serial++
 	p := &Pod{workload: w, serial: c.serial, index: index, node: c.rand.IntN(c.Nodes)}
-	if p.name = fmt.Sprintf("%s-%s-%05x", w.name, w.hash, c.serial); w.kind == "StatefulSet" {
+	p.name = fmt.Sprintf("%s-%s-%05x", w.name, w.hash, c.serial)
+	if w.kind == "StatefulSet" {
 		p.name = fmt.Sprint(w.name, "-", index)
 	}
 	return p

@@ -26,8 +26,8 @@ import (
 
 const clusterPolicies = "clusternetworkpolicies"
 
-// empties has an empty object of each resource.
-var empties = map[string]runtime.Object{
+// emptyObjects has an empty object of each resource.
+var emptyObjects = map[string]runtime.Object{
 	"pods":            &corev1.Pod{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Pod"}},
 	"nodes":           &corev1.Node{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Node"}},
 	"namespaces":      &corev1.Namespace{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Namespace"}},
@@ -68,26 +68,29 @@ func frame(resource string, verb watch.EventType, object runtime.Object) []byte 
 }
 
 // Server stands in for an API server, where a real one would not fit beside
-// the daemon. It streams lists and changes, and takes and forgets any write.
+// the daemon. It streams lists and changes, answers the lists that precede a
+// pod's start, and accepts and ignores any write.
 // It keeps no history, so a watch that is resumed has expired.
 type Server struct {
 	mu      sync.Mutex
 	version int
 	objects map[string]map[string][]byte // ADDED events, by resource and name
 	watches map[chan []byte]string       // to their resources
-	listed  time.Time
+	// scopes has Namespaces and policies, by the list that finds them and by name.
+	scopes map[scope]map[string]runtime.Object
+	listed time.Time
 }
 
 // NewServer returns a server without objects.
 func NewServer() *Server {
-	s := &Server{objects: map[string]map[string][]byte{}, watches: map[chan []byte]string{}}
-	for resource := range empties {
+	s := &Server{objects: map[string]map[string][]byte{}, watches: map[chan []byte]string{}, scopes: map[scope]map[string]runtime.Object{}}
+	for resource := range emptyObjects {
 		s.objects[resource] = map[string][]byte{}
 	}
 	return s
 }
 
-// Write stores or deletes an object, and returns when its event set out.
+// Write stores or deletes an object, and returns when its event was sent.
 func (s *Server) Write(object runtime.Object, deleted bool) time.Time {
 	resource, name := Locate(object)
 	s.mu.Lock()
@@ -100,11 +103,13 @@ func (s *Server) Write(object runtime.Object, deleted bool) time.Time {
 		delete(s.objects[resource], name)
 	} else {
 		added := frame(resource, watch.Added, object)
-		if event = added; s.objects[resource][name] != nil {
+		event = added
+		if s.objects[resource][name] != nil {
 			event = frame(resource, watch.Modified, object)
 		}
 		s.objects[resource][name] = added
 	}
+	s.index(resource, object, deleted)
 	sent := time.Now()
 	for events, watched := range s.watches {
 		if watched == resource {
@@ -129,12 +134,14 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, "{}")
 	case resource == "policy.networking.k8s.io":
 		_, _ = io.WriteString(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1beta1"}]}`)
-	case empties[resource] == nil:
+	case emptyObjects[resource] == nil:
 		w.WriteHeader(http.StatusNotFound)
 	case query.Get("limit") == "1": // asks only if the resource is there
 		_, _ = io.WriteString(w, "{}")
 	case query.Has("sendInitialEvents"):
 		s.stream(w, r, resource)
+	case !query.Has("watch"):
+		s.list(w, r, resource)
 	default:
 		w.WriteHeader(http.StatusGone)
 	}
@@ -144,7 +151,7 @@ func (s *Server) stream(w http.ResponseWriter, r *http.Request, resource string)
 	if resource != clusterPolicies {
 		w.Header().Set("Content-Type", runtime.ContentTypeProtobuf+";stream=watch")
 	}
-	events, end := make(chan []byte, 1<<18), empties[resource].DeepCopyObject()
+	events, end := make(chan []byte, 1<<18), emptyObjects[resource].DeepCopyObject()
 	end.(metav1.Object).SetAnnotations(map[string]string{metav1.InitialEventsAnnotationKey: "true"})
 	s.mu.Lock()
 	objects := maps.Clone(s.objects[resource])
@@ -160,7 +167,8 @@ func (s *Server) stream(w http.ResponseWriter, r *http.Request, resource string)
 	// Large writes leave the daemon most of a small machine.
 	var chunk []byte
 	for _, name := range slices.Sorted(maps.Keys(objects)) {
-		if chunk = append(chunk, objects[name]...); len(chunk) > 1<<18 {
+		chunk = append(chunk, objects[name]...)
+		if len(chunk) > 1<<18 {
 			if _, err := w.Write(chunk); err != nil {
 				return
 			}

@@ -97,7 +97,8 @@ func Start(opts Options) (*ControlPlane, error) {
 }
 
 func (c *ControlPlane) writeKeys() (err error) {
-	if c.ca, err = newAuthority(); err != nil {
+	c.ca, err = newAuthority()
+	if err != nil {
 		return err
 	}
 	addrs := []netip.Addr{c.opts.Address, netip.MustParseAddr("127.0.0.1")}
@@ -161,7 +162,8 @@ func (c *ControlPlane) awaitReady() error {
 	client.Timeout = 10 * time.Second
 	defer client.CloseIdleConnections()
 	for deadline := time.After(startTimeout); ; {
-		if err = ready(client, c.URL); err == nil {
+		err := ready(client, c.URL)
+		if err == nil {
 			return nil
 		}
 		select {
@@ -197,7 +199,7 @@ func (c *ControlPlane) StopAPIServer() { c.apiServer.kill() }
 // SignalAPIServer sends a signal: SIGSTOP makes a server that hangs, until SIGCONT.
 func (c *ControlPlane) SignalAPIServer(signal os.Signal) error { return c.apiServer.Signal(signal) }
 
-// Stop kills both programs. The folder stays.
+// Stop kills both programs. The directory stays.
 func (c *ControlPlane) Stop() {
 	c.apiServer.kill()
 	c.etcd.kill()

@@ -17,7 +17,7 @@ type process struct {
 	done      chan struct{}
 }
 
-// spawn starts a program that logs to a file in the folder, and dies with this process.
+// spawn starts a program that logs to a file in the directory, and dies with this process.
 func (c *ControlPlane) spawn(name string, args ...string) (*process, error) {
 	program, err := Tool(name)
 	if err != nil {

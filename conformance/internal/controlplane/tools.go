@@ -8,7 +8,7 @@ import (
 )
 
 // Tool finds a program in the .cache/tools/bin that "make tools" fills, in or
-// above the working folder, or else on PATH.
+// above the working directory, or else on PATH.
 func Tool(name string) (string, error) {
 	dir, err := os.Getwd()
 	for ; err == nil && dir != "/"; dir = filepath.Dir(dir) {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -31,6 +32,12 @@ type scriptedServer struct {
 	failures map[string]int
 	watches  map[string]chan string
 	events   int
+	// version is that of every list.
+	version string
+	// lists has the resource of each list of a scope, with a star if it was for whole objects.
+	lists []string
+	// gate holds back the answers to those lists, which are from before the wait.
+	gate sync.RWMutex
 }
 
 var resourceTypes = map[string]struct{ apiVersion, kind string }{
@@ -44,6 +51,7 @@ var resourceTypes = map[string]struct{ apiVersion, kind string }{
 func newScriptedServer(t *testing.T, streams bool) *scriptedServer {
 	s := &scriptedServer{
 		streams:  streams,
+		version:  "1",
 		objects:  map[string][]string{"pods": nil, "nodes": nil, "namespaces": nil, "networkpolicies": nil},
 		failures: map[string]int{},
 		watches:  map[string]chan string{},
@@ -67,6 +75,18 @@ func (s *scriptedServer) set(resource string, objects ...string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.objects[resource] = objects
+}
+
+func (s *scriptedServer) setVersion(version int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.version = strconv.Itoa(version)
+}
+
+func (s *scriptedServer) listed() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return strings.Join(slices.Sorted(slices.Values(s.lists)), " ")
 }
 
 // fail answers requests for a resource with a status code, or with 0, properly again.
@@ -99,7 +119,16 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if resource == "events" {
 		s.events++
 	}
+	version, metadataOnly := s.version, r.Header.Get("Accept") == acceptMetadata
+	direct := s.streams && query.Get("limit") == strconv.Itoa(pageSize) && !query.Has("continue")
+	if direct {
+		s.lists = append(s.lists, resource+map[bool]string{false: "*"}[metadataOnly])
+	}
 	s.mu.Unlock()
+	if direct {
+		s.gate.RLock()
+		defer s.gate.RUnlock()
+	}
 	w.Header().Set("Content-Type", "application/json")
 	switch {
 	case failure != 0:
@@ -110,15 +139,21 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1beta1"}]}`)
 	case !served:
 		w.WriteHeader(http.StatusNotFound)
+	case strings.Contains(r.URL.Path, "/pods/"):
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "Pod", %s}`, objects[0])
 	case !query.Has("watch"):
-		servePage(w, resource, objects, query.Get("continue"))
+		t := resourceTypes[resource]
+		if metadataOnly {
+			t.apiVersion, t.kind = "meta.k8s.io/v1", "PartialObjectMetadata"
+		}
+		servePage(w, t.apiVersion, t.kind, version, objects, query.Get("continue"))
 	case !query.Has("sendInitialEvents"):
 		s.serveWatch(w, r, resource)
 	case s.streams:
 		for _, fields := range objects {
 			fmt.Fprintln(w, watchEvent(resource, "ADDED", fields))
 		}
-		fmt.Fprintln(w, watchEvent(resource, "BOOKMARK", `"metadata": {"resourceVersion": "1", "annotations": {"k8s.io/initial-events-end": "true"}}`))
+		fmt.Fprintln(w, watchEvent(resource, "BOOKMARK", `"metadata": {"resourceVersion": "`+version+`", "annotations": {"k8s.io/initial-events-end": "true"}}`))
 		s.serveWatch(w, r, resource)
 	default:
 		w.WriteHeader(http.StatusUnprocessableEntity)
@@ -126,15 +161,14 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // servePage serves one object a page.
-func servePage(w http.ResponseWriter, resource string, objects []string, token string) {
+func servePage(w http.ResponseWriter, apiVersion, kind, version string, objects []string, token string) {
 	var item, next string
 	i, _ := strconv.Atoi(token)
 	if i < len(objects) {
 		item, next = "{"+objects[i]+"}", strconv.Itoa(i+1)
 	}
-	t := resourceTypes[resource]
-	fmt.Fprintf(w, `{"apiVersion": %q, "kind": "%sList", "metadata": {"resourceVersion": "1", "continue": %q}, "items": [%s]}`,
-		t.apiVersion, t.kind, next, item)
+	fmt.Fprintf(w, `{"apiVersion": %q, "kind": "%sList", "metadata": {"resourceVersion": %q, "continue": %q}, "items": [%s]}`,
+		apiVersion, kind, version, next, item)
 }
 
 func (s *scriptedServer) serveWatch(w http.ResponseWriter, r *http.Request, resource string) {

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
@@ -24,20 +25,20 @@ const (
 	clusterPolicies = "clusternetworkpolicies"
 	pageSize        = 500
 	pageTimeout     = time.Minute
-	// A full node starts 110 pods at once, each with two reads and a write.
-	clientQPS, clientBurst = 200, 500
+	// A full node starts 110 pods at once, each with up to five reads and a write.
+	clientQPS, clientBurst = 200, 700
 )
 
 // client speaks to the few API groups that the model needs, over one connection.
 type client struct {
 	core, networking *rest.RESTClient
-	// clusterPolicy follows the order of clusterPolicyVersions.
+	// clusterPolicy follows the order of model.ClusterPolicyVersions.
 	clusterPolicy []*rest.RESTClient
 }
 
 func newClient(cfg *rest.Config) (*client, error) {
 	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme)
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme, metav1.AddMetaToScheme)
 	if err := builder.AddToScheme(scheme); err != nil {
 		return nil, err
 	}
@@ -83,28 +84,52 @@ func newClient(cfg *rest.Config) (*client, error) {
 type resource struct {
 	kind, plural string
 	client       *rest.RESTClient
+	// These narrow its lists.
+	namespace, fieldSelector string
+	metadataOnly             bool
+}
+
+// acceptMetadata asks for a list without its objects' specs.
+const acceptMetadata = runtime.ContentTypeProtobuf + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1," + runtime.ContentTypeJSON
+
+// narrow returns the part of the resource that a scope covers. A Namespace is
+// listed by its name, since only a list has a version that also dates an absence.
+func (r resource) narrow(sc scope, metadataOnly bool) resource {
+	r.metadataOnly = metadataOnly
+	if r.kind == model.KindNamespace {
+		r.fieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, sc.namespace).String()
+	} else {
+		r.namespace = sc.namespace
+	}
+	return r
 }
 
 // builtIn returns the resources that every cluster has.
 func (c *client) builtIn() []resource {
 	return []resource{
-		{model.KindNamespace, "namespaces", c.core},
-		{model.KindNode, "nodes", c.core},
-		{model.KindPod, "pods", c.core},
+		{kind: model.KindNamespace, plural: "namespaces", client: c.core},
+		{kind: model.KindNode, plural: "nodes", client: c.core},
+		{kind: model.KindPod, plural: "pods", client: c.core},
 		c.networkPolicies(),
 	}
 }
 
 func (c *client) networkPolicies() resource {
-	return resource{model.KindNetworkPolicy, "networkpolicies", c.networking}
+	return resource{kind: model.KindNetworkPolicy, plural: "networkpolicies", client: c.networking}
 }
 
 func (r resource) get(opts metav1.ListOptions) *rest.Request {
-	return r.client.Get().Resource(r.plural).SpecificallyVersionedParams(&opts, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+	opts.FieldSelector = r.fieldSelector
+	request := r.client.Get().NamespaceIfScoped(r.namespace, r.namespace != "").Resource(r.plural).
+		SpecificallyVersionedParams(&opts, metav1.ParameterCodec, metav1.SchemeGroupVersion)
+	if r.metadataOnly {
+		request.SetHeader("Accept", acceptMetadata)
+	}
+	return request
 }
 
-// list visits the objects as they are now, and holds only a page of them at a time.
-func (r resource) list(ctx context.Context, visit func(runtime.Object)) (resourceVersion string, err error) {
+// list calls each with every object, by a consistent read. It holds one page at a time.
+func (r resource) list(ctx context.Context, each func(runtime.Object)) (resourceVersion string, err error) {
 	for opts := (metav1.ListOptions{Limit: pageSize}); ; {
 		page, err := r.get(opts).Timeout(pageTimeout).Do(ctx).Get()
 		if err != nil {
@@ -112,12 +137,13 @@ func (r resource) list(ctx context.Context, visit func(runtime.Object)) (resourc
 		}
 		info, err := meta.ListAccessor(page)
 		if err == nil {
-			err = meta.EachListItem(page, func(item runtime.Object) error { visit(item); return nil })
+			err = meta.EachListItem(page, func(item runtime.Object) error { each(item); return nil })
 		}
 		if err != nil {
 			return "", fmt.Errorf("list %s: %w", r.plural, err)
 		}
-		if opts.Continue = info.GetContinue(); opts.Continue == "" {
+		opts.Continue = info.GetContinue()
+		if opts.Continue == "" {
 			return info.GetResourceVersion(), nil
 		}
 	}
@@ -128,7 +154,7 @@ func (r resource) list(ctx context.Context, visit func(runtime.Object)) (resourc
 // and to take the CRD for absent would lift every cluster policy.
 func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 	for _, version := range c.clusterPolicy {
-		r := resource{model.KindClusterPolicy, clusterPolicies, version}
+		r := resource{kind: model.KindClusterPolicy, plural: clusterPolicies, client: version}
 		err := r.probe(ctx)
 		switch {
 		case err == nil:
@@ -136,18 +162,18 @@ func (c *client) findClusterPolicies(ctx context.Context) (*resource, error) {
 		case apierrors.IsNotFound(err):
 			continue
 		case apierrors.IsForbidden(err):
-			// Rights are checked first, and nobody needs them to a kind that is not there.
+			// Authorization comes first, so a kind that does not exist can be forbidden too.
 			if maybe, _, err := c.discover(ctx); err == nil && !maybe {
 				return nil, nil
 			}
 		}
 		return nil, err
 	}
-	// A load balancer may answer "not found" to everything.
-	return nil, c.networkPolicies().probe(ctx)
+	return nil, nil
 }
 
 func (r resource) probe(ctx context.Context) error {
+	r.metadataOnly = true
 	if err := r.get(metav1.ListOptions{Limit: 1}).Timeout(pageTimeout).Do(ctx).Error(); err != nil {
 		return fmt.Errorf("list %s: %w", r.plural, err)
 	}

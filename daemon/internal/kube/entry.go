@@ -9,10 +9,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/validation/field"
 	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -20,8 +20,14 @@ import (
 
 // entry is all that is kept of an object from the API server.
 type entry struct {
-	key model.Key
+	key     model.Key
+	version string
 	model.Object
+}
+
+// newEntry returns an entry without an Object, which to a store means a deletion.
+func newEntry(meta metav1.Object) *entry {
+	return &entry{key: model.Key{Namespace: meta.GetNamespace(), Name: meta.GetName()}, version: meta.GetResourceVersion()}
 }
 
 // A reflector passes lists of entries on, if they are runtime.Objects.
@@ -45,29 +51,27 @@ func newConverter() *converter {
 	return &converter{strings: map[string]string{}, replicas: map[uint64]*model.Pod{}, seed: maphash.MakeSeed()}
 }
 
+// convert is safe for concurrent use on namespaces and policies, which share nothing.
 func (c *converter) convert(object any) *entry {
+	e := newEntry(object.(metav1.Object))
 	switch in := object.(type) {
 	case *corev1.Pod:
-		pod := model.FromPod(in)
-		c.sharePod(pod)
-		return &entry{key: pod.Key, Object: model.Object{Pod: pod}}
+		e.Pod = model.FromPod(in)
+		c.sharePod(e.Pod)
+		e.key = e.Pod.Key
 	case *corev1.Namespace:
-		return &entry{key: model.Key{Name: in.Name}, Object: model.Object{Namespace: model.FromNamespace(in)}}
+		e.Namespace = model.FromNamespace(in)
 	case *corev1.Node:
-		node := model.FromNode(in)
-		node.Labels = c.shareLabels(node.Labels, nil)
-		return &entry{key: model.Key{Name: in.Name}, Object: model.Object{Node: node}}
+		e.Node = model.FromNode(in)
+		e.Node.Labels = c.shareLabels(e.Node.Labels, nil)
 	case *networkingv1.NetworkPolicy:
-		return policyEntry(model.FromNetworkPolicy(in))
+		e.Policy, _ = model.FromNetworkPolicy(in) // Policy.Fault sums up the errors
 	case *cnp.ClusterNetworkPolicy:
-		return policyEntry(model.FromClusterNetworkPolicy(in))
+		e.Policy, _ = model.FromClusterNetworkPolicy(in)
+	default:
+		panic(fmt.Sprintf("no resource holds a %T", object))
 	}
-	panic(fmt.Sprintf("no resource holds a %T", object))
-}
-
-// policyEntry needs no errors, since the policy's Fault sums them up.
-func policyEntry(policy *model.Policy, _ field.ErrorList) *entry {
-	return &entry{key: policy.Key, Object: model.Object{Policy: policy}}
+	return e
 }
 
 func (c *converter) share(s string) string {
@@ -101,7 +105,7 @@ func (c *converter) sharePod(pod *model.Pod) {
 	}
 }
 
-// forget takes note that a pod, if it is one, has gone.
+// forget drops a deleted pod from replicas. It accepts nil.
 func (c *converter) forget(pod *model.Pod) {
 	if pod == nil {
 		return
@@ -111,7 +115,7 @@ func (c *converter) forget(pod *model.Pod) {
 	}
 }
 
-// shareLabels returns set, made of as much of like as it can.
+// shareLabels returns a copy of set that reuses like's memory where the two agree.
 func (c *converter) shareLabels(set, like labels.Set) labels.Set {
 	if len(set) == 0 {
 		return nil

@@ -10,16 +10,15 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/util/workqueue"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// Source is a Source that follows a Kubernetes API server.
+// Source is a model.Source that follows a Kubernetes API server.
 type Source struct {
 	host, node string
 	client     *client
@@ -28,13 +27,20 @@ type Source struct {
 	// queued wakes Run, and crdSeen the follower of cluster policies.
 	queued, crdSeen chan struct{}
 	events          chan model.Event
+	// firstApplied is closed once apply has had the whole cluster.
+	firstApplied <-chan struct{}
+	// prefetchQueue has the namespaces of pending pods that need reads.
+	prefetchQueue *workqueue.Typed[string]
 
 	mu sync.Mutex
 	// next collects changes while current is applied.
-	next, current *batch
-	synced        bool
-	silence       outage
-	legacy        []string // problems
+	next, current   *batch
+	synced          bool
+	heartbeatOutage outage
+	legacyProblems  []string
+	localPods       map[model.Key]*localPod
+	reads           map[scope]*read
+	readsStarted    uint64
 }
 
 type batch struct {
@@ -51,34 +57,42 @@ func New(cfg *rest.Config, node string, log *slog.Logger) (*Source, error) {
 		return nil, err
 	}
 	k := &Source{
-		host:    cfg.Host,
-		node:    node,
-		client:  c,
-		log:     log,
-		stores:  map[string]*store{},
-		queued:  make(chan struct{}, 1),
-		crdSeen: make(chan struct{}, 1),
-		events:  make(chan model.Event, maxQueuedEvents),
-		next:    newBatch(),
+		host:          cfg.Host,
+		node:          node,
+		client:        c,
+		log:           log,
+		stores:        map[string]*store{},
+		queued:        make(chan struct{}, 1),
+		crdSeen:       make(chan struct{}, 1),
+		events:        make(chan model.Event, maxQueuedEvents),
+		next:          newBatch(),
+		prefetchQueue: workqueue.NewTyped[string](),
+		localPods:     map[model.Key]*localPod{},
+		reads:         map[scope]*read{},
 	}
 	for kind := range model.APIVersions {
-		k.stores[kind] = &store{
-			kube: k, kind: kind, converter: newConverter(),
-			objects: map[model.Key]model.Object{}, faults: map[model.Key]string{},
-		}
+		k.stores[kind] = newStore(k, kind)
 	}
+	for _, r := range c.builtIn() {
+		k.stores[r.kind].resource = &r
+	}
+	k.firstApplied = k.next.applied
 	return k, nil
 }
 
-// Run implements Source.
+// Run implements model.Source.
 func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
 	ctx = logr.NewContextWithSlogLogger(ctx, k.log)
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
+	defer k.prefetchQueue.ShutDown()
 	for _, r := range k.client.builtIn() {
-		tasks.Go(func() { k.follow(ctx, r) })
+		tasks.Go(func() { k.follow(ctx, r.kind, func(ctx context.Context) { k.listAndWatch(ctx, r) }) })
 	}
-	tasks.Go(func() { k.followClusterPolicies(ctx) })
+	tasks.Go(func() { k.follow(ctx, model.KindClusterPolicy, k.listAndWatchClusterPolicies) })
+	for range prefetchWorkers {
+		tasks.Go(func() { k.prefetch(ctx) })
+	}
 	tasks.Go(func() { k.heartbeat(ctx) })
 	tasks.Go(func() { k.sendEvents(ctx) })
 	for {
@@ -88,7 +102,7 @@ func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
 		case <-k.queued:
 		}
 		if b := k.take(); b != nil {
-			// The batch lets go of it, since the first is large and takes long to compile.
+			// Callers of Flush hold the batch, and must not keep a large update alive.
 			update := b.update
 			b.update = model.Update{}
 			apply(update)
@@ -120,7 +134,7 @@ func (k *Source) listed() bool {
 	return true
 }
 
-// Flush implements Source. Until every kind is listed, there is nothing to apply.
+// Flush implements model.Source. Until every kind is listed, there is nothing to apply.
 func (k *Source) Flush(ctx context.Context) error {
 	k.mu.Lock()
 	last := k.current
@@ -139,25 +153,12 @@ func (k *Source) Flush(ctx context.Context) error {
 	}
 }
 
-// Fetch implements Source.
-func (k *Source) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) {
-	var pod corev1.Pod
-	err := k.client.core.Get().Namespace(id.Namespace).Resource("pods").Name(id.Name).Do(ctx).Into(&pod)
-	if apierrors.IsNotFound(err) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, fmt.Errorf("get pod %s: %w", id.Key, err)
-	}
-	return model.FromPod(&pod), k.Flush(ctx)
-}
-
-// Status implements Source.
+// Status implements model.Source.
 func (k *Source) Status() model.SourceStatus {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	status := model.SourceStatus{Name: k.host, Synced: k.synced}
-	outages := []outage{k.silence}
+	outages := []outage{k.heartbeatOutage}
 	var faults []string
 	for kind, s := range k.stores {
 		outages = append(outages, s.outage)
@@ -175,7 +176,7 @@ func (k *Source) Status() model.SourceStatus {
 	}
 	slices.Sort(status.Problems)
 	slices.Sort(faults)
-	status.Problems = slices.Concat(status.Problems, k.legacy, faults)
+	status.Problems = slices.Concat(status.Problems, k.legacyProblems, faults)
 	return status
 }
 
@@ -204,9 +205,11 @@ func Snapshot(ctx context.Context, cfg *rest.Config) (model.Update, error) {
 		return model.Update{}, err
 	}
 	resources := c.builtIn()
-	if r, err := c.findClusterPolicies(ctx); err != nil {
+	r, err := c.findClusterPolicies(ctx)
+	if err != nil {
 		return model.Update{}, err
-	} else if r != nil {
+	}
+	if r != nil {
 		resources = append(resources, *r)
 	}
 	update, converter := model.NewUpdate(), newConverter()

@@ -25,7 +25,7 @@ func named(name, uid string) string {
 	return fmt.Sprintf(`"metadata": {"namespace": "shop", "name": %q, "uid": %q, "resourceVersion": "1"}`, name, uid)
 }
 
-const guard = `"metadata": {"name": "guard"}, "spec": {"tier": "Admin", "subject": {"namespaces": {}}}`
+const tenancy = `"metadata": {"name": "tenancy"}, "spec": {"tier": "Admin", "subject": {"namespaces": {}}}`
 
 func TestKubeFollowsAWatchAndCatchesUpWhenItExpires(t *testing.T) {
 	for _, streams := range []bool{true, false} {
@@ -83,13 +83,13 @@ func TestKubeAppliesNothingUntilItHasEveryKind(t *testing.T) {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			server := newScriptedServer(t, true)
 			server.set("pods", named("a", "1"))
-			server.set(clusterPolicies, guard)
+			server.set(clusterPolicies, tenancy)
 			server.fail(c.resource, c.code)
 			r := server.follow(t)
 			must.Become(t, "the failure is reported", func() bool { return r.HasProblem(c.resource) })
 			r.Flushed("")
 			server.fail(c.resource, 0)
-			r.Next("[pod shop/a, policy guard]")
+			r.Next("[pod shop/a, policy tenancy]")
 			must.Become(t, "the source is healthy", r.Healthy)
 		})
 	}
@@ -106,23 +106,23 @@ func TestKubeFindsANewCRDWithoutDiscovery(t *testing.T) {
 	server.fail(model.ClusterPolicyGroup, http.StatusForbidden)
 	r := server.follow(t)
 	r.Next("[]")
-	server.set(clusterPolicies, guard)
-	r.Next("[policy guard]")
+	server.set(clusterPolicies, tenancy)
+	r.Next("[policy tenancy]")
 	must.Become(t, "the source is healthy", r.Healthy)
 }
 
 func TestKubeKeepsClusterPoliciesThatDiscoveryOmits(t *testing.T) {
 	server := newScriptedServer(t, true)
-	server.set(clusterPolicies, guard)
+	server.set(clusterPolicies, tenancy)
 	server.fail(model.ClusterPolicyGroup, http.StatusNotFound)
-	server.follow(t).Next("[policy guard]")
+	server.follow(t).Next("[policy tenancy]")
 }
 
 func TestKubeIsStaleAndKeepsItsObjectsWhileAWatchFails(t *testing.T) {
 	server := newScriptedServer(t, true)
-	server.set(clusterPolicies, guard)
+	server.set(clusterPolicies, tenancy)
 	r := server.follow(t)
-	r.Next("[policy guard]")
+	r.Next("[policy tenancy]")
 	server.fail(clusterPolicies, http.StatusInternalServerError)
 	server.expire(clusterPolicies)
 	must.Become(t, "the failure is reported", func() bool { return r.HasProblem("list " + clusterPolicies) })
@@ -134,11 +134,11 @@ func TestKubeIsStaleAndKeepsItsObjectsWhileAWatchFails(t *testing.T) {
 	r.Flushed("")
 }
 
-func TestKubeDoesNotTakeAStrayNotFoundForAnAbsentCRD(t *testing.T) {
+func TestKubeDoesNotTakeALoadBalancersNotFoundForAnAbsentCRD(t *testing.T) {
 	server := newScriptedServer(t, true)
-	server.set(clusterPolicies, guard)
+	server.set(clusterPolicies, tenancy)
 	r := server.follow(t)
-	r.Next("[policy guard]")
+	r.Next("[policy tenancy]")
 	// A load balancer without a backend may say this of every path.
 	server.fail("networkpolicies", http.StatusNotFound)
 	server.fail(clusterPolicies, http.StatusNotFound)
@@ -168,12 +168,12 @@ func TestKubeReportsAPolicyThatItDoesNotUnderstand(t *testing.T) {
 
 func TestKubeReportsAdminNetworkPolicies(t *testing.T) {
 	server := newScriptedServer(t, true)
-	server.set("adminnetworkpolicies", `"metadata": {"name": "old-guard"}`)
+	server.set("adminnetworkpolicies", `"metadata": {"name": "old"}`)
 	server.fail("baselineadminnetworkpolicies", http.StatusForbidden)
 	r := server.follow(t)
 	r.Next("[]")
 	must.Become(t, "both are reported", func() bool {
-		return r.HasProblem("has adminnetworkpolicies, such as old-guard") && r.HasProblem("may have baselineadminnetworkpolicies")
+		return r.HasProblem("has adminnetworkpolicies, such as old") && r.HasProblem("may have baselineadminnetworkpolicies")
 	})
 
 	server.set("adminnetworkpolicies")
@@ -203,9 +203,9 @@ func TestSnapshotReadsEveryPageOfEveryKind(t *testing.T) {
 	server := newScriptedServer(t, true)
 	server.set("pods", named("a", "1"), named("b", "2"))
 	server.set("namespaces", `"metadata": {"name": "shop"}`)
-	server.set(clusterPolicies, guard)
+	server.set(clusterPolicies, tenancy)
 	u, err := Snapshot(t.Context(), &rest.Config{Host: server.URL})
-	if want := "namespace shop, pod shop/a, pod shop/b, policy guard"; err != nil || modeltest.Summary(u) != want {
+	if want := "namespace shop, pod shop/a, pod shop/b, policy tenancy"; err != nil || modeltest.Summary(u) != want {
 		t.Errorf("got %s, %v, want %s", modeltest.Summary(u), err, want)
 	}
 	server.fail("nodes", http.StatusForbidden)

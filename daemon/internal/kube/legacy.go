@@ -14,7 +14,7 @@ import (
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// The forerunners of ClusterNetworkPolicy are not enforced, and an
+// The predecessors of ClusterNetworkPolicy are not enforced, and an
 // administrator who has written some must not think that they are.
 const legacyVersion = "v1alpha1"
 
@@ -48,9 +48,9 @@ func (k *Source) noteLegacyPolicies(problems []string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for _, problem := range problems {
-		if !slices.Contains(k.legacy, problem) {
+		if !slices.Contains(k.legacyProblems, problem) {
 			k.log.Warn(problem)
 		}
 	}
-	k.legacy = problems
+	k.legacyProblems = problems
 }

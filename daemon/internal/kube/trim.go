@@ -19,46 +19,48 @@ import (
 // Policy needs about a tenth of a pod or a node. To decode the rest would be
 // most of the daemon's work, so it is cut from the protobuf beforehand.
 
-// fields say what to keep of a message, by the numbers in generated.proto.
-type fields []struct {
+// fieldMask says what to keep of a message, by the numbers in generated.proto.
+type fieldMask []struct {
 	number protowire.Number
 	// within, if set, is what to keep of the field's own fields.
-	within fields
+	within fieldMask
 	// having, if set, is text without which the field is of no use.
 	having string
 }
 
-// These cover what model.FromPod, model.FromNode and a reflector read.
+// These cover what model.FromPod, model.FromNode, a reflector and a direct read use.
 var (
-	ofMeta = fields{
+	ofMeta = fieldMask{
 		{number: 1}, {number: 3}, {number: 5}, {number: 6}, // name, namespace, uid, resourceVersion
 		{number: 8}, {number: 9}, {number: 11}, {number: 13}, // creation, deletion, labels, owners
 		{number: 12, having: corev1.MirrorPodAnnotationKey}, {number: 12, having: metav1.InitialEventsAnnotationKey},
 	}
-	ofContainer = fields{{number: 6}, {number: 24}} // ports, restartPolicy
-	ofPod       = fields{
+	ofVersion   = fieldMask{{number: 1}, {number: 3}, {number: 6}} // name, namespace, resourceVersion
+	ofContainer = fieldMask{{number: 6}, {number: 24}}             // ports, restartPolicy
+	ofPod       = fieldMask{
 		{number: 1, within: ofMeta},
 		// containers, initContainers, nodeName, hostNetwork
-		{number: 2, within: fields{{number: 2, within: ofContainer}, {number: 20, within: ofContainer}, {number: 10}, {number: 11}}},
+		{number: 2, within: fieldMask{{number: 2, within: ofContainer}, {number: 20, within: ofContainer}, {number: 10}, {number: 11}}},
 		// phase, conditions, podIP, startTime, podIPs
-		{number: 3, within: fields{
+		{number: 3, within: fieldMask{
 			{number: 1}, {number: 2, having: api.PodCondition}, {number: 2, having: string(corev1.PodReadyToStartContainers)},
 			{number: 6}, {number: 7}, {number: 12},
 		}},
 	}
-	ofNode = fields{
+	ofNode = fieldMask{
 		{number: 1, within: ofMeta},
-		{number: 2, within: fields{{number: 1}, {number: 7}}}, // podCIDR, podCIDRs
-		{number: 3, within: fields{{number: 5}}},              // addresses
+		{number: 2, within: fieldMask{{number: 1}, {number: 7}}}, // podCIDR, podCIDRs
+		{number: 3, within: fieldMask{{number: 5}}},              // addresses
 	}
-	keptOfKind = map[string]fields{
+	keptOfKind = map[string]fieldMask{
 		model.KindPod: headed(ofPod), model.KindPod + "List": headed(headed(ofPod)),
 		model.KindNode: headed(ofNode), model.KindNode + "List": headed(headed(ofNode)),
+		"PartialObjectMetadataList": headed(headed(fieldMask{{number: 1, within: ofVersion}})),
 	}
 )
 
 // headed is for a runtime.Unknown or a list: each has a header, and then its content.
-func headed(f fields) fields { return fields{{number: 1}, {number: 2, within: f}} }
+func headed(f fieldMask) fieldMask { return fieldMask{{number: 1}, {number: 2, within: f}} }
 
 var errMalformed = errors.New("malformed protobuf")
 
@@ -76,7 +78,7 @@ func firstField(message []byte) (number protowire.Number, value []byte, size int
 }
 
 // trim appends to out what f keeps of a message.
-func (f fields) trim(out, message []byte) ([]byte, error) {
+func (f fieldMask) trim(out, message []byte) ([]byte, error) {
 	for len(message) > 0 {
 		number, value, size, err := firstField(message)
 		if err != nil {
@@ -92,7 +94,8 @@ func (f fields) trim(out, message []byte) ([]byte, error) {
 			}
 			out = protowire.AppendTag(out, number, protowire.BytesType)
 			start := len(out)
-			if out, err = keep.within.trim(out, value); err != nil {
+			out, err = keep.within.trim(out, value)
+			if err != nil {
 				return nil, err
 			}
 			var length [binary.MaxVarintLen64]byte
@@ -110,7 +113,8 @@ func valueAt(message []byte, path ...protowire.Number) []byte {
 		if err != nil {
 			return nil
 		}
-		if message = message[size:]; number == path[0] {
+		message = message[size:]
+		if number == path[0] {
 			message, path = value, path[1:]
 		}
 	}
@@ -130,7 +134,8 @@ func (t trimming) Decode(data []byte, defaults *schema.GroupVersionKind, into ru
 	if envelope, ok := bytes.CutPrefix(data, []byte(magic)); ok {
 		if keep := keptOfKind[string(valueAt(envelope, 1, 2))]; keep != nil {
 			var err error
-			if data, err = keep.trim(append(make([]byte, 0, 1024), magic...), envelope); err != nil {
+			data, err = keep.trim(append(make([]byte, 0, 1024), magic...), envelope)
+			if err != nil {
 				return nil, nil, err
 			}
 		}

@@ -32,47 +32,59 @@ const (
 
 var backoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 8 * time.Second, Steps: math.MaxInt32}
 
-// retry calls attempt until ctx ends, with longer pauses while it keeps returning.
-func retry(ctx context.Context, attempt func()) {
-	_ = backoff.DelayWithReset(clock.RealClock{}, backoffReset).Until(ctx, true, true, func(context.Context) (bool, error) {
-		attempt()
+// follow calls listAndWatch until ctx ends, with longer pauses while it keeps returning.
+func (k *Source) follow(ctx context.Context, kind string, listAndWatch func(context.Context)) {
+	_ = backoff.DelayWithReset(clock.RealClock{}, backoffReset).Until(ctx, true, true, func(ctx context.Context) (bool, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		k.mu.Lock()
+		k.stores[kind].stopWatch = cancel
+		k.mu.Unlock()
+		listAndWatch(ctx)
 		return false, nil
 	})
 }
 
-func (k *Source) follow(ctx context.Context, r resource) {
-	reflector := k.newReflector(ctx, r)
-	retry(ctx, func() { k.listAndWatch(ctx, r, reflector) })
-}
-
-// followClusterPolicies is follow for a kind whose CRD can come and go.
-func (k *Source) followClusterPolicies(ctx context.Context) {
+// listAndWatchClusterPolicies is listAndWatch for a kind whose CRD can come and go.
+func (k *Source) listAndWatchClusterPolicies(ctx context.Context) {
 	s := k.stores[model.KindClusterPolicy]
-	retry(ctx, func() {
+	for {
+		s.beginList()
 		r, err := k.client.findClusterPolicies(ctx)
-		for ; err == nil && r == nil; r, err = k.client.findClusterPolicies(ctx) {
-			_ = s.Replace(nil, "")
-			select {
-			case <-k.crdSeen:
-			case <-ctx.Done():
-				return
-			}
+		if err == nil && r == nil {
+			// A load balancer may answer "not found" to everything.
+			err = k.client.networkPolicies().probe(ctx)
 		}
 		if err != nil {
-			k.lost(ctx, s, err)
+			k.reportOutage(ctx, s, err)
 			return
 		}
-		k.listAndWatch(ctx, *r, k.newReflector(ctx, *r))
-	})
+		k.mu.Lock()
+		s.resource = r
+		k.mu.Unlock()
+		if r != nil {
+			k.listAndWatch(ctx, *r)
+			return
+		}
+		_ = s.Replace(nil, "")
+		select {
+		case <-k.crdSeen:
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
-// listAndWatch returns when a watch can no longer be resumed.
-func (k *Source) listAndWatch(ctx context.Context, r resource, reflector *cache.Reflector) {
-	err := reflector.ListAndWatchWithContext(ctx)
-	k.lost(ctx, k.stores[r.kind], fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("broke off or expired"))))
+// listAndWatch returns when a watch can no longer be resumed. Its reflector is
+// new, and so starts from a consistent list, not from a version that it last saw.
+func (k *Source) listAndWatch(ctx context.Context, r resource) {
+	s := k.stores[r.kind]
+	s.beginList()
+	err := k.newReflector(ctx, r).ListAndWatchWithContext(ctx)
+	k.reportOutage(ctx, s, fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("broke off or expired"))))
 }
 
-func (k *Source) lost(ctx context.Context, s *store, cause error) {
+func (k *Source) reportOutage(ctx context.Context, s *store, cause error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if ctx.Err() == nil {
@@ -98,25 +110,25 @@ func (k *Source) newReflector(ctx context.Context, r resource) *cache.Reflector 
 	}
 	return cache.NewReflectorWithOptions(source, nil, s, cache.ReflectorOptions{
 		Name: r.plural, TypeDescription: r.kind, Logger: new(klog.FromContext(ctx)), Backoff: new(backoff),
-		Clock: hastyClock{ctx: ctx},
+		Clock: cancelableClock{ctx: ctx},
 	})
 }
 
-// hastyClock ends its waits with ctx. Between tries at a streaming list a
-// reflector heeds only its clock, which would hold up the daemon's exit.
-type hastyClock struct {
+// cancelableClock ends its waits with ctx. Between tries at a streaming list a
+// reflector waits only on its clock, which would hold up the daemon's exit.
+type cancelableClock struct {
 	clock.RealClock
 	ctx context.Context
 }
 
-func (c hastyClock) After(d time.Duration) <-chan time.Time {
+func (c cancelableClock) After(d time.Duration) <-chan time.Time {
 	over := make(chan time.Time)
 	ctx, cancel := context.WithTimeout(c.ctx, d)
 	context.AfterFunc(ctx, func() { cancel(); close(over) })
 	return over
 }
 
-// watch notes failures that the reflector would retry without a word.
+// watch reports failures that the reflector would retry silently.
 func (k *Source) watch(ctx context.Context, r resource, opts metav1.ListOptions) (watch.Interface, error) {
 	s := k.stores[r.kind]
 	opts.Watch = true
@@ -128,7 +140,7 @@ func (k *Source) watch(ctx context.Context, r resource, opts metav1.ListOptions)
 		// This server has no streaming lists.
 	case !streams:
 		// After a time-out, client-go returns a watch that has ended, and no error.
-		k.lost(ctx, s, fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("no answer"))))
+		k.reportOutage(ctx, s, fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("no answer"))))
 	case !lists:
 		k.mu.Lock()
 		k.endOutage(&s.outage)
@@ -138,7 +150,7 @@ func (k *Source) watch(ctx context.Context, r resource, opts metav1.ListOptions)
 }
 
 // heartbeat tells a silent API server from a quiet cluster, which look alike
-// to a watch. Its question also finds the CRD when that arrives.
+// to a watch. Its request also finds the CRD when that arrives.
 func (k *Source) heartbeat(ctx context.Context) {
 	for heard, sinceLegacy := time.Now(), 0; ; {
 		maybe, legacy, err := k.client.discover(ctx)
@@ -149,7 +161,8 @@ func (k *Source) heartbeat(ctx context.Context) {
 			signal(k.crdSeen)
 		}
 		if legacy {
-			if sinceLegacy++; sinceLegacy%heartbeatsPerLegacyCheck == 1 {
+			sinceLegacy++
+			if sinceLegacy%heartbeatsPerLegacyCheck == 1 {
 				k.noteLegacyPolicies(k.client.findLegacyPolicies(ctx))
 			}
 		} else if err == nil {
@@ -159,9 +172,9 @@ func (k *Source) heartbeat(ctx context.Context) {
 		k.mu.Lock()
 		if err == nil {
 			heard = time.Now()
-			k.endOutage(&k.silence)
+			k.endOutage(&k.heartbeatOutage)
 		} else {
-			k.beginOutage(&k.silence, heard, fmt.Errorf("reach the API server: %w", err))
+			k.beginOutage(&k.heartbeatOutage, heard, fmt.Errorf("reach the API server: %w", err))
 		}
 		interval := max(minHeartbeatInterval, heartbeatPerNode*time.Duration(len(k.stores[model.KindNode].objects)))
 		k.mu.Unlock()

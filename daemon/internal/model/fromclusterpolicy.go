@@ -15,8 +15,8 @@ const maxPriority = 1000
 
 // FromClusterNetworkPolicy converts a ClusterNetworkPolicy. The errors name
 // what it could not understand, such as a field of a newer CRD, which arrives
-// as an empty union. The policy is usable even so: in doubt, an Accept rule
-// matches less, and a Deny or Pass rule denies more.
+// as an empty union. The policy is usable even so: where a part is not understood,
+// an Accept rule matches less, and a Deny or Pass rule denies more.
 func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.ErrorList) {
 	f := faults{stored: in.ResourceVersion != ""}
 	spec := field.NewPath("spec")
@@ -47,7 +47,7 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	add := func(d Direction, i int, in cnp.ClusterNetworkPolicyEgressRule) {
 		rule := f.clusterRule(d, in, spec.Child(d.String()).Index(i))
 		if !tierKnown || !subjectKnown {
-			rule.distrust()
+			rule.failClosed()
 		}
 		p.Sides[d].Rules = append(p.Sides[d].Rules, rule)
 	}
@@ -70,8 +70,8 @@ func asEgress(in cnp.ClusterNetworkPolicyIngressRule) cnp.ClusterNetworkPolicyEg
 	return out
 }
 
-// distrust keeps the rule from letting anything through.
-func (r *Rule) distrust() {
+// failClosed keeps the rule from letting anything through.
+func (r *Rule) failClosed() {
 	if r.Action == Accept {
 		r.Peers = nil
 	} else {
