@@ -106,8 +106,8 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 		{"- from:", "- form:", object + `unknown field "spec.ingress[0].form"`},
 		{"      ports:", "      from: []\n      ports:", object + `duplicate field "spec.ingress[0].from"`},
 		{"8000", "80/TCP", object + `spec.ingress[0].ports[0].port: Invalid value: "80/TCP"`},
-		{"      ports:", "     ports:", `yaml: line 12: did not find expected`},
-		{"apiVersion", "\tapiVersion", `yaml: found character that cannot start any token`},
+		{"      ports:", "     ports:", `document at line 1: yaml: line 12: did not find expected`},
+		{"apiVersion", "\tapiVersion", `document at line 1: yaml: found character that cannot start any token`},
 	} {
 		write(t, file, strings.Replace(policy(8000), c.old, c.typo, 1))
 		want := file + ": " + c.want
@@ -119,7 +119,7 @@ func TestAMistakeIsRefusedInTheSameWordsByBothPrograms(t *testing.T) {
 		}
 	}
 	must.NoError(t, s.enforces(8001))
-	s.restartIsBlockedBy(file, "yaml: found character")
+	s.restartIsBlockedBy(file, "document at line 1: yaml: found character")
 	must.NoError(t, s.enforces(8001))
 }
 

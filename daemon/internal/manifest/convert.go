@@ -31,9 +31,9 @@ func convert(doc document, id model.ObjectID) (model.Object, error) {
 			return model.Object{Node: model.FromNode(in)}, model.ValidateNode(in)
 		})
 	case model.KindNetworkPolicy:
-		return convertWith(doc, id, decodeStrict[policy[networkingv1.NetworkPolicySpec]], fromNetworkPolicy)
+		return convertWith(doc, id, decodePolicy[networkingv1.NetworkPolicySpec], fromNetworkPolicy)
 	case model.KindClusterPolicy:
-		return convertWith(doc, id, decodeStrict[policy[cnp.ClusterNetworkPolicySpec]], func(in *policy[cnp.ClusterNetworkPolicySpec]) (model.Object, field.ErrorList) {
+		return convertWith(doc, id, decodePolicy[cnp.ClusterNetworkPolicySpec], func(in *policy[cnp.ClusterNetworkPolicySpec]) (model.Object, field.ErrorList) {
 			out, errs := model.FromClusterNetworkPolicy(&cnp.ClusterNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
 			return model.Object{Policy: out}, append(errs, missingFields(doc)...)
 		})

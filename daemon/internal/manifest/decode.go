@@ -35,7 +35,23 @@ func decodeSubset[Subset, T any](doc document) (*T, error) {
 		return nil, err
 	}
 	out := new(T)
-	return out, json.Unmarshal(data, out)
+	return out, describeTypeError(json.Unmarshal(data, out))
+}
+
+// decodePolicy is decodeStrict after a round trip that turns JSON's 80.0 into 80, as kubectl's does.
+func decodePolicy[Spec any](doc document) (*policy[Spec], error) {
+	if err := checkDuplicates[map[string]any](doc); err != nil {
+		return nil, err
+	}
+	var value any
+	if err := strictjson.UnmarshalCaseSensitivePreserveInts(doc.json, &value); err != nil {
+		return nil, err
+	}
+	data, err := json.Marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	return decodeStrict[policy[Spec]](document{json: data})
 }
 
 func decode[T any](doc document, refuseUnknown func(path string) bool) (*T, error) {
@@ -54,10 +70,14 @@ func decode[T any](doc document, refuseUnknown func(path string) bool) (*T, erro
 
 // checkDuplicates refuses a document that gives one of T's fields twice.
 func checkDuplicates[T any](doc document) error {
-	if !bytes.HasPrefix(doc.keys, []byte("{")) {
+	keys := doc.keys
+	if keys == nil {
+		keys = doc.json
+	}
+	if !bytes.HasPrefix(keys, []byte("{")) {
 		return nil
 	}
-	duplicates, err := strictjson.UnmarshalStrict(doc.keys, new(T), strictjson.DisallowDuplicateFields)
+	duplicates, err := strictjson.UnmarshalStrict(keys, new(T), strictjson.DisallowDuplicateFields)
 	if len(duplicates) > 0 {
 		return duplicates[0]
 	}
@@ -101,6 +121,8 @@ func describeTypeError(err error) error {
 	switch kind := mismatch.Type.Kind(); {
 	case mismatch.Type == reflect.TypeFor[timestamp]():
 		want = "a time such as 2030-01-02T03:04:05Z"
+	case kind == reflect.Float64:
+		want = "a number"
 	case kind == reflect.String:
 		want = "a string (quote a number, or a word such as yes or no)"
 	case kind == reflect.Bool:

@@ -43,7 +43,7 @@ type document struct {
 	// place locates it in errors, where it has no name.
 	place string
 	json  []byte
-	// keys is JSON with the same keys, each as often as the author wrote it.
+	// keys is set for YAML, whose duplicate keys are missing from json. See yamlKeys.
 	keys []byte
 }
 
@@ -83,7 +83,13 @@ func splitJSON(text []byte) ([]document, error) {
 			}
 			return nil, fmt.Errorf("json: line %d: %w", lineAt(offset), err)
 		}
-		docs = append(docs, document{placeAt(lineAt(decoder.InputOffset() - int64(len(value)))), value, value})
+		// Indentation is most of what kubectl prints, and each later pass would scan it.
+		var compact bytes.Buffer
+		if err := json.Compact(&compact, value); err != nil {
+			return nil, err
+		}
+		start := decoder.InputOffset() - int64(len(value))
+		docs = append(docs, document{place: placeAt(lineAt(start)), json: compact.Bytes()})
 	}
 }
 
@@ -103,7 +109,7 @@ func splitYAML(text []byte) ([]document, error) {
 		if err != nil {
 			// With blank lines before it, the parser's line number is the file's.
 			_, inFile := yamlKeys(append(bytes.Repeat([]byte("\n"), line-1), part...))
-			return nil, cmp.Or(inFile, err)
+			return nil, fmt.Errorf("%s: %w", placeAt(line), cmp.Or(inFile, err))
 		}
 		value, err := yaml.YAMLToJSON(part)
 		if err != nil {

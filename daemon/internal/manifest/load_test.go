@@ -87,8 +87,10 @@ var savedForms = map[string]string{
 	"List":                "apiVersion: v1\nkind: List\nmetadata: {resourceVersion: ''}\nitems:\n" + asItem(cleanPod) + asItem(cleanPolicy),
 	"empty List":          clean + "---\n{apiVersion: v1, kind: List, items: null}",
 	"JSON stream":         podJSON + "\n" + policyJSON,
-	"JSON array":          "[" + podJSON + ",\n\t" + policyJSON + "]",
-	"JSON as YAML":        policyJSON + "\n---\n" + cleanPod,
+	"80.0": strings.Replace(podJSON, `"metadata"`, `"spec": {"containers": [{"ports": [{"containerPort": 80.0}]}]}, "metadata"`, 1) +
+		strings.Replace(policyJSON, "80", "80.0", 1),
+	"JSON array":   "[" + podJSON + ",\n\t" + policyJSON + "]",
+	"JSON as YAML": policyJSON + "\n---\n" + cleanPod,
 	"typed lists": `{"apiVersion": "v1", "kind": "PodList", "items": [{` + podFields + `}]}
 		{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": [{` + policyFields + `}]}`,
 	"anchors": `apiVersion: v1
@@ -196,6 +198,7 @@ func TestAMistakeIsRefusedWithItsObjectAndField(t *testing.T) {
 		{cleanPod + "spec: {hostNetwork: 'true'}", pod + `spec.hostNetwork: must be true or false`},
 		{cleanPod + "spec: {containers: [port: []]}", pod + `unknown field "spec.containers[0].port"`},
 		{cleanPod + "spec: {containers: [ports: [{containerPort: 80, protocol: tcp}]]}", `spec.containers[0].ports[0].protocol: Unsupported value`},
+		{cleanPod + "spec: {containers: [ports: [containerPort: 4.5]]}", pod + `spec.containers.ports.containerPort: must be a whole number`},
 		{cleanPod + "status: {podIPs: [ip: 10.0.0.256]}", pod + `status.podIPs[0].ip: Invalid value`},
 		{cleanPod + "status: {podIP: 10.0.0.1, podIP: 10.0.0.2}", pod + `duplicate field "status.podIP"`},
 		{cleanPod + "status: {phase: Completed}", pod + `status.phase: Unsupported value`},
@@ -244,7 +247,7 @@ func TestAMistakeIsRefusedWithItsObjectAndField(t *testing.T) {
 		// Syntax.
 		{edit("app: web", "app: {{ .Values.app }}"), `invalid map key`},
 		{clean + "---\n" + edit("      app", "\tapp"), `line 34: found character that cannot start any token`},
-		{edit("app: web", "app: *web"), `unknown anchor 'web'`},
+		{edit("app: web", "app: *web"), `document at line 1: yaml: unknown anchor 'web'`},
 		{inUTF16(clean, binary.LittleEndian), `control characters are not allowed`},
 		{strings.Repeat("\x00", 4096), `control characters are not allowed`},
 		{podJSON + "\n" + strings.Replace(policyJSON, `80},`, `80}`, 1), `json: line 3: invalid character '{' after array element`},

@@ -128,7 +128,7 @@ func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) err
 		return nil
 	}
 	var keys list
-	_ = json.Unmarshal(doc.keys, &keys) // What a merge key brings in has no keys of its own.
+	_ = json.Unmarshal(doc.keys, &keys) // JSON has no keys, nor has what a merge key brings in.
 	return p.readItems(document{doc.place + ", items", values.Items, keys.Items}, itemType, depth)
 }
 

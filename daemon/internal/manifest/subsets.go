@@ -54,9 +54,10 @@ type podSpec struct {
 type container struct {
 	RestartPolicy *string `json:"restartPolicy"`
 	Ports         []struct {
-		Name          string `json:"name"`
-		Protocol      string `json:"protocol"`
-		ContainerPort int32  `json:"containerPort"`
+		Name     string `json:"name"`
+		Protocol string `json:"protocol"`
+		// A program may print 80 as 80.0.
+		ContainerPort float64 `json:"containerPort"`
 	} `json:"ports"`
 }
 

@@ -47,7 +47,7 @@ func checkSubset[Subset, T, Model any](t *testing.T, from func(*T) *Model) {
 		data, err := json.Marshal(&filled)
 		must.NoError(t, err)
 		must.NoError(t, json.Unmarshal(data, &whole))
-		subset, err := decodeSubset[Subset, T](document{json: data, keys: data})
+		subset, err := decodeSubset[Subset, T](document{json: data})
 		must.NoError(t, err)
 		if got, want := from(subset), from(&whole); !reflect.DeepEqual(got, want) {
 			t.Fatalf("the subset gives\n%+v, and the whole object\n%+v", got, want)
