@@ -176,12 +176,12 @@ func (s subject) checkOne(own, addr netip.Addr, p probe, direction model.Directi
 	s.tally(want, wantAudited, direction)
 
 	compiled := lookUp(s.tables, s.ifindex, q)
-	allowed, ruling, err := s.d.Evaluate(s.ifindex, q)
-	if err != nil || ruling != compiled || allowed != want.Allowed {
-		s.t.Fatalf("%+v: the evaluator says %+v, the tables %+v, the kernel %v %+v (%v)", q, want, compiled, allowed, ruling, err)
+	allowed, got, err := s.d.Evaluate(s.ifindex, q)
+	if err != nil || got != compiled || allowed != want.Allowed {
+		s.t.Fatalf("%+v: the evaluator says %+v, the tables %+v, the kernel %v %+v (%v)", q, want, compiled, allowed, got, err)
 	}
-	s.sameRule(q, ruling.RuleSet, ruling.Enforced, want)
-	s.sameRule(q, ruling.RuleSet, ruling.Audited, wantAudited)
+	s.sameRule(q, got.RuleSet, got.Enforced, want)
+	s.sameRule(q, got.RuleSet, got.Audited, wantAudited)
 
 	if !q.Egress && !inboundFrames {
 		return
