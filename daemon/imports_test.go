@@ -16,7 +16,7 @@ import (
 // order is how data flows. A package may import only those before it.
 var order = []string{
 	"sandboxed", "cow", "model", "model/modeltest", "kube", "manifest", "policy", "wire", "explain",
-	"node/health", "node/tables", "node/compile", "node/datapath", "node/podnet", "node/reconcile",
+	"node/health", "node/tables", "node/compile", "node/datapath", "node/rundir", "node/podnet", "node/reconcile",
 	"node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/server",
 	"cli/analyze", "cli",
 }

@@ -213,7 +213,7 @@ func TestAddRefusesAnInterfaceItCannotEnforceOn(t *testing.T) {
 		pod := r.NewPod(lab.PodSpec{Name: name})
 		pod.Result = result
 		must.NoError(t, makeEth0(pod))
-		expectError(t, r.alone("ADD", pod), codeUnenforced, "eth0", "cannot be guarded")
+		expectError(t, r.alone("ADD", pod), codeUnenforced, "eth0", "cannot be enforced")
 		must.NoError(t, r.alone("DEL", pod))
 	}
 	r.expectEndpoints()

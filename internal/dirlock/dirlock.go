@@ -4,25 +4,53 @@ package dirlock
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// Take locks a directory until the closer is closed or the process ends. If
-// another process has the lock, the error wraps held.
-func Take(dir string, held error) (io.Closer, error) {
-	lock, err := os.Open(dir)
-	if err != nil {
-		return nil, err
+// Lock is a lock on a directory, which lasts until Close or the end of the
+// process. The zero value holds none.
+type Lock struct{ dir *os.File }
+
+// Take locks the directory that is now at path, unless l already has that very
+// one. If another process has the lock, the error wraps held.
+func (l *Lock) Take(path string, held error) error {
+	if l.Holds(path) {
+		return nil
 	}
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		lock.Close()
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		dir.Close()
 		if errors.Is(err, unix.EWOULDBLOCK) {
 			err = held
 		}
-		return nil, fmt.Errorf("lock %s: %w", dir, err)
+		return fmt.Errorf("lock %s: %w", path, err)
 	}
-	return lock, nil
+	l.Close()
+	l.dir = dir
+	return nil
+}
+
+// Holds reports whether the locked directory is still at path.
+func (l *Lock) Holds(path string) bool {
+	locked, err := l.dir.Stat() // fails if there is none
+	if err != nil {
+		return false
+	}
+	now, err := os.Stat(path)
+	return err == nil && os.SameFile(locked, now)
+}
+
+// Close releases the lock, if there is one.
+func (l *Lock) Close() error {
+	dir := l.dir
+	l.dir = nil
+	if dir == nil {
+		return nil
+	}
+	return dir.Close()
 }

@@ -75,16 +75,20 @@ type StatusResponse struct {
 	Disabled bool `protobuf:"varint,7,opt,name=disabled,proto3" json:"disabled,omitempty"`
 	// Whether every policy is in audit mode on this node.
 	Audit bool `protobuf:"varint,8,opt,name=audit,proto3" json:"audit,omitempty"`
-	// How many sandboxes are guarded.
+	// How many sandboxes have finished their ADD or adoption.
 	Endpoints uint32 `protobuf:"varint,9,opt,name=endpoints,proto3" json:"endpoints,omitempty"`
 	// How many sandboxes that started without Latch it has found since it started.
 	Adopted uint32 `protobuf:"varint,10,opt,name=adopted,proto3" json:"adopted,omitempty"`
-	// How many lost hooks the daemon has put back since it started.
+	// How many lost hooks and pins the daemon has put back since it started.
 	Repairs uint32 `protobuf:"varint,11,opt,name=repairs,proto3" json:"repairs,omitempty"`
 	// What is wrong on this node now.
 	Problems []string `protobuf:"bytes,12,rep,name=problems,proto3" json:"problems,omitempty"`
 	// The kernel's counters by name, such as "denied". They outlive the daemon.
-	Counters      map[string]uint64 `protobuf:"bytes,13,rep,name=counters,proto3" json:"counters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Counters map[string]uint64 `protobuf:"bytes,13,rep,name=counters,proto3" json:"counters,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// How many of this node's pods are in each state, less those on the host's network.
+	PodStates map[string]uint32 `protobuf:"bytes,14,rep,name=pod_states,json=podStates,proto3" json:"pod_states,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The pods that are Degraded or Unenforced, by namespace and name.
+	Pods          []*PodStatus `protobuf:"bytes,15,rep,name=pods,proto3" json:"pods,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -210,10 +214,101 @@ func (x *StatusResponse) GetCounters() map[string]uint64 {
 	return nil
 }
 
+func (x *StatusResponse) GetPodStates() map[string]uint32 {
+	if x != nil {
+		return x.PodStates
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetPods() []*PodStatus {
+	if x != nil {
+		return x.Pods
+	}
+	return nil
+}
+
+// PodStatus is a pod's state and its cause. The fields are as in Endpoint.
+type PodStatus struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Namespace     string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	State         string                 `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	Reason        string                 `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	Message       string                 `protobuf:"bytes,5,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PodStatus) Reset() {
+	*x = PodStatus{}
+	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PodStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PodStatus) ProtoMessage() {}
+
+func (x *PodStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PodStatus.ProtoReflect.Descriptor instead.
+func (*PodStatus) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PodStatus) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *PodStatus) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *PodStatus) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *PodStatus) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *PodStatus) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
 // SourceStatus says how far the daemon's model can be trusted.
 type SourceStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The API server's address, or the folder of manifests.
+	// The API server's address, or the directory of manifests.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Whether the whole cluster has been read.
 	Synced bool `protobuf:"varint,2,opt,name=synced,proto3" json:"synced,omitempty"`
@@ -227,7 +322,7 @@ type SourceStatus struct {
 
 func (x *SourceStatus) Reset() {
 	*x = SourceStatus{}
-	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	mi := &file_admin_v1_admin_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -239,7 +334,7 @@ func (x *SourceStatus) String() string {
 func (*SourceStatus) ProtoMessage() {}
 
 func (x *SourceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	mi := &file_admin_v1_admin_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -252,7 +347,7 @@ func (x *SourceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SourceStatus.ProtoReflect.Descriptor instead.
 func (*SourceStatus) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SourceStatus) GetName() string {
@@ -291,7 +386,7 @@ type ListEndpointsRequest struct {
 
 func (x *ListEndpointsRequest) Reset() {
 	*x = ListEndpointsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	mi := &file_admin_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -303,7 +398,7 @@ func (x *ListEndpointsRequest) String() string {
 func (*ListEndpointsRequest) ProtoMessage() {}
 
 func (x *ListEndpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	mi := &file_admin_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -316,20 +411,22 @@ func (x *ListEndpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEndpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListEndpointsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 type ListEndpointsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Ordered by namespace and name.
-	Endpoints     []*Endpoint `protobuf:"bytes,1,rep,name=endpoints,proto3" json:"endpoints,omitempty"`
+	// The sandboxes, ordered by namespace and name.
+	Endpoints []*Endpoint `protobuf:"bytes,1,rep,name=endpoints,proto3" json:"endpoints,omitempty"`
+	// The pods that have no sandbox, or whose ADD or adoption is under way, in the same order.
+	Pending       []*Endpoint `protobuf:"bytes,2,rep,name=pending,proto3" json:"pending,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListEndpointsResponse) Reset() {
 	*x = ListEndpointsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[4]
+	mi := &file_admin_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -341,7 +438,7 @@ func (x *ListEndpointsResponse) String() string {
 func (*ListEndpointsResponse) ProtoMessage() {}
 
 func (x *ListEndpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[4]
+	mi := &file_admin_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -354,12 +451,19 @@ func (x *ListEndpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEndpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListEndpointsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListEndpointsResponse) GetEndpoints() []*Endpoint {
 	if x != nil {
 		return x.Endpoints
+	}
+	return nil
+}
+
+func (x *ListEndpointsResponse) GetPending() []*Endpoint {
+	if x != nil {
+		return x.Pending
 	}
 	return nil
 }
@@ -377,19 +481,32 @@ type Endpoint struct {
 	Interfaces []string `protobuf:"bytes,6,rep,name=interfaces,proto3" json:"interfaces,omitempty"`
 	// Whether it started without Latch and was found later.
 	Adopted bool `protobuf:"varint,7,opt,name=adopted,proto3" json:"adopted,omitempty"`
-	// Whether an enforced NetworkPolicy isolates it.
+	// Whether an enforced NetworkPolicy or a cluster policy's default deny isolates it. Never set for an Unenforced pod.
 	IngressIsolated bool `protobuf:"varint,8,opt,name=ingress_isolated,json=ingressIsolated,proto3" json:"ingress_isolated,omitempty"`
 	EgressIsolated  bool `protobuf:"varint,9,opt,name=egress_isolated,json=egressIsolated,proto3" json:"egress_isolated,omitempty"`
 	// The policies that select it, in the order of evaluation.
-	Policies      []*PolicyRef `protobuf:"bytes,10,rep,name=policies,proto3" json:"policies,omitempty"`
-	Node          string       `protobuf:"bytes,11,opt,name=node,proto3" json:"node,omitempty"`
+	Policies []*PolicyRef `protobuf:"bytes,10,rep,name=policies,proto3" json:"policies,omitempty"`
+	Node     string       `protobuf:"bytes,11,opt,name=node,proto3" json:"node,omitempty"`
+	// "Pending", "Enforced", "Degraded" or "Unenforced".
+	State string `protobuf:"bytes,12,opt,name=state,proto3" json:"state,omitempty"`
+	// Why it is not Enforced: one word in CamelCase, and a text for people.
+	Reason  string `protobuf:"bytes,13,opt,name=reason,proto3" json:"reason,omitempty"`
+	Message string `protobuf:"bytes,14,opt,name=message,proto3" json:"message,omitempty"`
+	// What its packets meet in each direction. Empty without a sandbox.
+	//
+	//	"open"      everything passes
+	//	"filtered"  a cluster policy denies some traffic, and the rest passes
+	//	"isolated"  what no rule allows is denied: to everyone, or by a cluster policy to every pod
+	//	"partial"   policy restricts it, but some traffic can avoid Latch
+	Ingress       string `protobuf:"bytes,15,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	Egress        string `protobuf:"bytes,16,opt,name=egress,proto3" json:"egress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Endpoint) Reset() {
 	*x = Endpoint{}
-	mi := &file_admin_v1_admin_proto_msgTypes[5]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -401,7 +518,7 @@ func (x *Endpoint) String() string {
 func (*Endpoint) ProtoMessage() {}
 
 func (x *Endpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[5]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -414,7 +531,7 @@ func (x *Endpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Endpoint.ProtoReflect.Descriptor instead.
 func (*Endpoint) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Endpoint) GetNamespace() string {
@@ -494,6 +611,41 @@ func (x *Endpoint) GetNode() string {
 	return ""
 }
 
+func (x *Endpoint) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *Endpoint) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Endpoint) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Endpoint) GetIngress() string {
+	if x != nil {
+		return x.Ingress
+	}
+	return ""
+}
+
+func (x *Endpoint) GetEgress() string {
+	if x != nil {
+		return x.Egress
+	}
+	return ""
+}
+
 type ExplainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each end is NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME or an IP address.
@@ -513,7 +665,7 @@ type ExplainRequest struct {
 
 func (x *ExplainRequest) Reset() {
 	*x = ExplainRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +677,7 @@ func (x *ExplainRequest) String() string {
 func (*ExplainRequest) ProtoMessage() {}
 
 func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +690,7 @@ func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainRequest.ProtoReflect.Descriptor instead.
 func (*ExplainRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ExplainRequest) GetFrom() string {
@@ -598,7 +750,7 @@ type ExplainResponse struct {
 
 func (x *ExplainResponse) Reset() {
 	*x = ExplainResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -610,7 +762,7 @@ func (x *ExplainResponse) String() string {
 func (*ExplainResponse) ProtoMessage() {}
 
 func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -623,7 +775,7 @@ func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainResponse.ProtoReflect.Descriptor instead.
 func (*ExplainResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ExplainResponse) GetVerdict() string {
@@ -696,7 +848,7 @@ type Side struct {
 
 func (x *Side) Reset() {
 	*x = Side{}
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -708,7 +860,7 @@ func (x *Side) String() string {
 func (*Side) ProtoMessage() {}
 
 func (x *Side) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -721,7 +873,7 @@ func (x *Side) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Side.ProtoReflect.Descriptor instead.
 func (*Side) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Side) GetEnforced() *Decision {
@@ -745,7 +897,7 @@ func (x *Side) GetKernel() *KernelAnswer {
 	return nil
 }
 
-// KernelAnswer is what the loaded program said to the same question.
+// KernelAnswer is what the loaded program said to the same query.
 type KernelAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -759,7 +911,7 @@ type KernelAnswer struct {
 
 func (x *KernelAnswer) Reset() {
 	*x = KernelAnswer{}
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -771,7 +923,7 @@ func (x *KernelAnswer) String() string {
 func (*KernelAnswer) ProtoMessage() {}
 
 func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -784,7 +936,7 @@ func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelAnswer.ProtoReflect.Descriptor instead.
 func (*KernelAnswer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *KernelAnswer) GetNode() string {
@@ -823,7 +975,7 @@ type StreamFlowsRequest struct {
 
 func (x *StreamFlowsRequest) Reset() {
 	*x = StreamFlowsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +987,7 @@ func (x *StreamFlowsRequest) String() string {
 func (*StreamFlowsRequest) ProtoMessage() {}
 
 func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +1000,7 @@ func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsRequest.ProtoReflect.Descriptor instead.
 func (*StreamFlowsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StreamFlowsRequest) GetFilter() *FlowFilter {
@@ -892,7 +1044,7 @@ type StreamFlowsResponse struct {
 
 func (x *StreamFlowsResponse) Reset() {
 	*x = StreamFlowsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -904,7 +1056,7 @@ func (x *StreamFlowsResponse) String() string {
 func (*StreamFlowsResponse) ProtoMessage() {}
 
 func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -917,7 +1069,7 @@ func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsResponse.ProtoReflect.Descriptor instead.
 func (*StreamFlowsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StreamFlowsResponse) GetFlows() []*Flow {
@@ -944,7 +1096,7 @@ type ListConnectionsRequest struct {
 
 func (x *ListConnectionsRequest) Reset() {
 	*x = ListConnectionsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1108,7 @@ func (x *ListConnectionsRequest) String() string {
 func (*ListConnectionsRequest) ProtoMessage() {}
 
 func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1121,7 @@ func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
 func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
@@ -988,7 +1140,7 @@ type ListConnectionsResponse struct {
 
 func (x *ListConnectionsResponse) Reset() {
 	*x = ListConnectionsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1000,7 +1152,7 @@ func (x *ListConnectionsResponse) String() string {
 func (*ListConnectionsResponse) ProtoMessage() {}
 
 func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1013,7 +1165,7 @@ func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
 func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListConnectionsResponse) GetConnections() []*Connection {
@@ -1031,7 +1183,7 @@ type ListMapsRequest struct {
 
 func (x *ListMapsRequest) Reset() {
 	*x = ListMapsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1043,7 +1195,7 @@ func (x *ListMapsRequest) String() string {
 func (*ListMapsRequest) ProtoMessage() {}
 
 func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1056,7 +1208,7 @@ func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
 func (*ListMapsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 type ListMapsResponse struct {
@@ -1069,7 +1221,7 @@ type ListMapsResponse struct {
 
 func (x *ListMapsResponse) Reset() {
 	*x = ListMapsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1081,7 +1233,7 @@ func (x *ListMapsResponse) String() string {
 func (*ListMapsResponse) ProtoMessage() {}
 
 func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1094,7 +1246,7 @@ func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
 func (*ListMapsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListMapsResponse) GetNode() string {
@@ -1123,7 +1275,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1287,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1300,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Map) GetName() string {
@@ -1180,7 +1332,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1192,7 +1344,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1205,7 +1357,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 type VerifyResponse struct {
@@ -1219,7 +1371,7 @@ type VerifyResponse struct {
 
 func (x *VerifyResponse) Reset() {
 	*x = VerifyResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1383,7 @@ func (x *VerifyResponse) String() string {
 func (*VerifyResponse) ProtoMessage() {}
 
 func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1396,7 @@ func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
 func (*VerifyResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *VerifyResponse) GetNode() string {
@@ -1269,7 +1421,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1281,7 +1433,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1294,7 +1446,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 type GetModelResponse struct {
@@ -1306,7 +1458,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1318,7 +1470,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1331,7 +1483,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -1346,7 +1498,7 @@ var File_admin_v1_admin_proto protoreflect.FileDescriptor
 const file_admin_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x14admin/v1/admin.proto\x12\x0elatch.admin.v1\x1a\x14admin/v1/flows.proto\x1a\x14admin/v1/model.proto\x1a\x16admin/v1/verdict.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
-	"\rStatusRequest\"\xed\x03\n" +
+	"\rStatusRequest\"\xa8\x05\n" +
 	"\x0eStatusResponse\x12\x14\n" +
 	"\x05ready\x18\x01 \x01(\bR\x05ready\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x18\n" +
@@ -1361,19 +1513,32 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	" \x01(\rR\aadopted\x12\x18\n" +
 	"\arepairs\x18\v \x01(\rR\arepairs\x12\x1a\n" +
 	"\bproblems\x18\f \x03(\tR\bproblems\x12H\n" +
-	"\bcounters\x18\r \x03(\v2,.latch.admin.v1.StatusResponse.CountersEntryR\bcounters\x1a;\n" +
+	"\bcounters\x18\r \x03(\v2,.latch.admin.v1.StatusResponse.CountersEntryR\bcounters\x12L\n" +
+	"\n" +
+	"pod_states\x18\x0e \x03(\v2-.latch.admin.v1.StatusResponse.PodStatesEntryR\tpodStates\x12-\n" +
+	"\x04pods\x18\x0f \x03(\v2\x19.latch.admin.v1.PodStatusR\x04pods\x1a;\n" +
 	"\rCountersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x93\x01\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a<\n" +
+	"\x0ePodStatesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\x85\x01\n" +
+	"\tPodStatus\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
+	"\x05state\x18\x03 \x01(\tR\x05state\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x18\n" +
+	"\amessage\x18\x05 \x01(\tR\amessage\"\x93\x01\n" +
 	"\fSourceStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06synced\x18\x02 \x01(\bR\x06synced\x12;\n" +
 	"\vstale_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"staleSince\x12\x1a\n" +
 	"\bproblems\x18\x04 \x03(\tR\bproblems\"\x16\n" +
-	"\x14ListEndpointsRequest\"O\n" +
+	"\x14ListEndpointsRequest\"\x83\x01\n" +
 	"\x15ListEndpointsResponse\x126\n" +
-	"\tendpoints\x18\x01 \x03(\v2\x18.latch.admin.v1.EndpointR\tendpoints\"\xe8\x02\n" +
+	"\tendpoints\x18\x01 \x03(\v2\x18.latch.admin.v1.EndpointR\tendpoints\x122\n" +
+	"\apending\x18\x02 \x03(\v2\x18.latch.admin.v1.EndpointR\apending\"\xe2\x03\n" +
 	"\bEndpoint\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1388,7 +1553,12 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x0fegress_isolated\x18\t \x01(\bR\x0eegressIsolated\x125\n" +
 	"\bpolicies\x18\n" +
 	" \x03(\v2\x19.latch.admin.v1.PolicyRefR\bpolicies\x12\x12\n" +
-	"\x04node\x18\v \x01(\tR\x04node\"v\n" +
+	"\x04node\x18\v \x01(\tR\x04node\x12\x14\n" +
+	"\x05state\x18\f \x01(\tR\x05state\x12\x16\n" +
+	"\x06reason\x18\r \x01(\tR\x06reason\x12\x18\n" +
+	"\amessage\x18\x0e \x01(\tR\amessage\x12\x18\n" +
+	"\aingress\x18\x0f \x01(\tR\aingress\x12\x16\n" +
+	"\x06egress\x18\x10 \x01(\tR\x06egress\"v\n" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x12\n" +
@@ -1462,81 +1632,86 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_admin_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
 	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
-	(*SourceStatus)(nil),            // 2: latch.admin.v1.SourceStatus
-	(*ListEndpointsRequest)(nil),    // 3: latch.admin.v1.ListEndpointsRequest
-	(*ListEndpointsResponse)(nil),   // 4: latch.admin.v1.ListEndpointsResponse
-	(*Endpoint)(nil),                // 5: latch.admin.v1.Endpoint
-	(*ExplainRequest)(nil),          // 6: latch.admin.v1.ExplainRequest
-	(*ExplainResponse)(nil),         // 7: latch.admin.v1.ExplainResponse
-	(*Side)(nil),                    // 8: latch.admin.v1.Side
-	(*KernelAnswer)(nil),            // 9: latch.admin.v1.KernelAnswer
-	(*StreamFlowsRequest)(nil),      // 10: latch.admin.v1.StreamFlowsRequest
-	(*StreamFlowsResponse)(nil),     // 11: latch.admin.v1.StreamFlowsResponse
-	(*ListConnectionsRequest)(nil),  // 12: latch.admin.v1.ListConnectionsRequest
-	(*ListConnectionsResponse)(nil), // 13: latch.admin.v1.ListConnectionsResponse
-	(*ListMapsRequest)(nil),         // 14: latch.admin.v1.ListMapsRequest
-	(*ListMapsResponse)(nil),        // 15: latch.admin.v1.ListMapsResponse
-	(*Map)(nil),                     // 16: latch.admin.v1.Map
-	(*VerifyRequest)(nil),           // 17: latch.admin.v1.VerifyRequest
-	(*VerifyResponse)(nil),          // 18: latch.admin.v1.VerifyResponse
-	(*GetModelRequest)(nil),         // 19: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),        // 20: latch.admin.v1.GetModelResponse
-	nil,                             // 21: latch.admin.v1.StatusResponse.CountersEntry
-	(*timestamppb.Timestamp)(nil),   // 22: google.protobuf.Timestamp
-	(*PolicyRef)(nil),               // 23: latch.admin.v1.PolicyRef
-	(*Party)(nil),                   // 24: latch.admin.v1.Party
-	(*Decision)(nil),                // 25: latch.admin.v1.Decision
-	(*FlowFilter)(nil),              // 26: latch.admin.v1.FlowFilter
-	(*durationpb.Duration)(nil),     // 27: google.protobuf.Duration
-	(*Flow)(nil),                    // 28: latch.admin.v1.Flow
-	(*Connection)(nil),              // 29: latch.admin.v1.Connection
-	(*Model)(nil),                   // 30: latch.admin.v1.Model
+	(*PodStatus)(nil),               // 2: latch.admin.v1.PodStatus
+	(*SourceStatus)(nil),            // 3: latch.admin.v1.SourceStatus
+	(*ListEndpointsRequest)(nil),    // 4: latch.admin.v1.ListEndpointsRequest
+	(*ListEndpointsResponse)(nil),   // 5: latch.admin.v1.ListEndpointsResponse
+	(*Endpoint)(nil),                // 6: latch.admin.v1.Endpoint
+	(*ExplainRequest)(nil),          // 7: latch.admin.v1.ExplainRequest
+	(*ExplainResponse)(nil),         // 8: latch.admin.v1.ExplainResponse
+	(*Side)(nil),                    // 9: latch.admin.v1.Side
+	(*KernelAnswer)(nil),            // 10: latch.admin.v1.KernelAnswer
+	(*StreamFlowsRequest)(nil),      // 11: latch.admin.v1.StreamFlowsRequest
+	(*StreamFlowsResponse)(nil),     // 12: latch.admin.v1.StreamFlowsResponse
+	(*ListConnectionsRequest)(nil),  // 13: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 14: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 15: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 16: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 17: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 18: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 19: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 20: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 21: latch.admin.v1.GetModelResponse
+	nil,                             // 22: latch.admin.v1.StatusResponse.CountersEntry
+	nil,                             // 23: latch.admin.v1.StatusResponse.PodStatesEntry
+	(*timestamppb.Timestamp)(nil),   // 24: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 25: latch.admin.v1.PolicyRef
+	(*Party)(nil),                   // 26: latch.admin.v1.Party
+	(*Decision)(nil),                // 27: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 28: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 29: google.protobuf.Duration
+	(*Flow)(nil),                    // 30: latch.admin.v1.Flow
+	(*Connection)(nil),              // 31: latch.admin.v1.Connection
+	(*Model)(nil),                   // 32: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
-	2,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	21, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	22, // 2: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
-	5,  // 3: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
-	23, // 4: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
-	24, // 5: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	24, // 6: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
-	8,  // 7: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
-	8,  // 8: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
-	25, // 9: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	25, // 10: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
-	9,  // 11: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	26, // 12: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	27, // 13: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
-	28, // 14: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
-	26, // 15: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	29, // 16: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
-	16, // 17: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
-	30, // 18: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 19: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	3,  // 20: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	6,  // 21: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	10, // 22: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
-	12, // 23: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
-	14, // 24: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
-	17, // 25: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
-	19, // 26: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 27: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	4,  // 28: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	7,  // 29: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	11, // 30: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
-	13, // 31: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
-	15, // 32: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
-	18, // 33: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
-	20, // 34: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	27, // [27:35] is the sub-list for method output_type
-	19, // [19:27] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	3,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
+	22, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	23, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
+	2,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
+	24, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	6,  // 5: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
+	6,  // 6: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
+	25, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	26, // 8: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	26, // 9: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	9,  // 10: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
+	9,  // 11: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
+	27, // 12: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	27, // 13: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	10, // 14: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
+	28, // 15: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	29, // 16: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	30, // 17: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	28, // 18: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	31, // 19: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	17, // 20: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	32, // 21: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 22: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	4,  // 23: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	7,  // 24: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	11, // 25: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	13, // 26: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	15, // 27: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	18, // 28: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	20, // 29: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 30: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	5,  // 31: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	8,  // 32: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	12, // 33: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	14, // 34: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	16, // 35: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	19, // 36: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	21, // 37: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	30, // [30:38] is the sub-list for method output_type
+	22, // [22:30] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -1547,14 +1722,14 @@ func file_admin_v1_admin_proto_init() {
 	file_admin_v1_flows_proto_init()
 	file_admin_v1_model_proto_init()
 	file_admin_v1_verdict_proto_init()
-	file_admin_v1_admin_proto_msgTypes[10].OneofWrappers = []any{}
+	file_admin_v1_admin_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   22,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -33,8 +33,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// AdminService is what latchctl calls, on admin.sock in the run folder. It
-// only reads: no call changes a verdict. Each daemon speaks for its own node.
+// AdminService is what latchctl calls, on admin.sock in the run directory. It
+// only reads: no call changes anything. Each daemon speaks for its own node.
 //
 // Fields that hold one word of a fixed set are strings, so that their JSON
 // reads well in logs. A later release may add words, as it may add fields.
@@ -45,9 +45,9 @@ const (
 //	INVALID_ARGUMENT  the request cannot be understood
 //	NOT_FOUND         no such pod or node
 type AdminServiceClient interface {
-	// Status applies what the source has pending, then reports the daemon's health.
+	// Status waits until the changes that have reached the node are applied, then reports the daemon's health.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
-	// ListEndpoints lists the pod sandboxes that this node guards.
+	// ListEndpoints lists the pod sandboxes on this node.
 	ListEndpoints(ctx context.Context, in *ListEndpointsRequest, opts ...grpc.CallOption) (*ListEndpointsResponse, error)
 	// Explain says what policy makes of a new connection, and why.
 	Explain(ctx context.Context, in *ExplainRequest, opts ...grpc.CallOption) (*ExplainResponse, error)
@@ -175,8 +175,8 @@ func (c *adminServiceClient) GetModel(ctx context.Context, in *GetModelRequest, 
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
 //
-// AdminService is what latchctl calls, on admin.sock in the run folder. It
-// only reads: no call changes a verdict. Each daemon speaks for its own node.
+// AdminService is what latchctl calls, on admin.sock in the run directory. It
+// only reads: no call changes anything. Each daemon speaks for its own node.
 //
 // Fields that hold one word of a fixed set are strings, so that their JSON
 // reads well in logs. A later release may add words, as it may add fields.
@@ -187,9 +187,9 @@ func (c *adminServiceClient) GetModel(ctx context.Context, in *GetModelRequest, 
 //	INVALID_ARGUMENT  the request cannot be understood
 //	NOT_FOUND         no such pod or node
 type AdminServiceServer interface {
-	// Status applies what the source has pending, then reports the daemon's health.
+	// Status waits until the changes that have reached the node are applied, then reports the daemon's health.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)
-	// ListEndpoints lists the pod sandboxes that this node guards.
+	// ListEndpoints lists the pod sandboxes on this node.
 	ListEndpoints(context.Context, *ListEndpointsRequest) (*ListEndpointsResponse, error)
 	// Explain says what policy makes of a new connection, and why.
 	Explain(context.Context, *ExplainRequest) (*ExplainResponse, error)

@@ -39,5 +39,13 @@ const (
 	ReasonUnknown        = "unknown"
 )
 
+// The words in Endpoint.Ingress and Endpoint.Egress.
+const (
+	ExposureOpen     = "open"
+	ExposureFiltered = "filtered"
+	ExposureIsolated = "isolated"
+	ExposurePartial  = "partial"
+)
+
 // FilterAudit is the verdict by which a filter selects the flows that have an Audit.
 const FilterAudit = "audit"

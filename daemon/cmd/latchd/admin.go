@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"os"
@@ -9,12 +8,10 @@ import (
 	"syscall"
 
 	"github.com/spf13/pflag"
-	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
 
-	"github.com/latch-policy/latch/api"
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
+	"github.com/latch-policy/latch/daemon/internal/node/health"
 	"github.com/latch-policy/latch/daemon/internal/node/server"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
@@ -35,29 +32,18 @@ func (o *adminOptions) addFlags(f *pflag.FlagSet) {
 	f.Int64Var(&o.flowLog.MaxBytes, "flow-log-max-bytes", 100<<20, "size at which the flow log is renamed to FILE.1; 0 for never")
 }
 
-// serveAdmin runs the admin service, the flow records and the metrics until ctx ends or one fails.
-func serveAdmin(ctx context.Context, o *options, admin *grpc.Server, parts server.Admin, metrics *server.Metrics) error {
-	history := flowlog.NewHistory(o.admin.flowHistory)
-	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.Node, Manager: parts.Manager}, history, metrics.CountFlow)
+// recordFlows returns the recorder of flows, and starts the flow log if there is one.
+func (o *adminOptions) recordFlows(parts server.Admin, metrics *server.Metrics) (_ *flowlog.Recorder, stopLog func(), _ error) {
+	history := flowlog.NewHistory(o.flowHistory)
+	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.NodeName, Loop: parts.Loop}, history, metrics.CountFlow)
+	if err != nil || o.flowLog.Path == "" {
+		return recorder, func() {}, err
+	}
+	metrics.Shipper, err = o.shipper(history, func(err error) { parts.Health.Report(health.FlowLog, err) })
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	if o.admin.flowLog.Path != "" {
-		if metrics.Shipper, err = o.admin.shipper(history, func(err error) { parts.Manager.Note("flow log", err) }); err != nil {
-			return err
-		}
-		stop := metrics.Shipper.Start()
-		defer stop()
-	}
-	server.RegisterAdmin(admin, parts, recorder)
-
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return recorder.Run(ctx) })
-	group.Go(func() error { return server.Serve(ctx, admin, api.AdminSocket(o.endpoint.RunDir)) })
-	if o.admin.metricsAddress != "" {
-		group.Go(func() error { return metrics.Serve(ctx, o.admin.metricsAddress) })
-	}
-	return group.Wait()
+	return recorder, metrics.Shipper.Start(), nil
 }
 
 func (o *adminOptions) shipper(history *flowlog.History, report func(error)) (*flowlog.Shipper, error) {

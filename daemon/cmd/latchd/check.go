@@ -15,17 +15,17 @@ import (
 // check refuses, before anything is touched, the values that would pass
 // unnoticed or fail late. It drops the spaces after a list's commas.
 func (o *options) check() error {
-	for _, list := range [][]string{o.endpoint.RoutingNamespaces, o.endpoint.NetnsDirs, o.admin.flowVerdicts} {
+	for _, list := range [][]string{o.loop.RoutingNamespaces, o.netnsDirs, o.admin.flowVerdicts} {
 		for i := range list {
 			list[i] = strings.TrimSpace(list[i])
 		}
 	}
-	for _, name := range o.endpoint.RoutingNamespaces {
+	for _, name := range o.loop.RoutingNamespaces {
 		if len(validation.IsDNS1123Label(name)) > 0 {
 			return fmt.Errorf("--routing-namespaces: %q is not the name of a namespace", name)
 		}
 	}
-	for _, dir := range o.endpoint.NetnsDirs {
+	for _, dir := range o.netnsDirs {
 		if !filepath.IsAbs(dir) {
 			return fmt.Errorf("--netns-dirs: %q is not an absolute path", dir)
 		}
@@ -34,10 +34,12 @@ func (o *options) check() error {
 		return fmt.Errorf("--metrics-address: %q is not HOST:PORT or :PORT", o.admin.metricsAddress)
 	}
 	switch {
-	case o.endpoint.Node == "":
+	case o.loop.Node == "":
 		return errors.New("--node-name is required")
-	case strings.ContainsFunc(o.endpoint.Node, unicode.IsSpace):
-		return fmt.Errorf("--node-name: %q has white space, which no node's name has", o.endpoint.Node)
+	case strings.ContainsFunc(o.loop.Node, unicode.IsSpace):
+		return fmt.Errorf("--node-name: %q has white space, which no node's name has", o.loop.Node)
+	case o.loop.CheckInterval <= 0 || o.sweepInterval <= 0:
+		return errors.New("the check and sweep intervals must be above zero")
 	case o.names.MinTTL < 0:
 		return errors.New("--dns-min-ttl must not be negative")
 	case o.admin.flowHistory < 1:

@@ -14,14 +14,18 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
-	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 )
 
 var version = "devel"
 
 type options struct {
-	endpoint              endpoint.Config
+	loop                  reconcile.Config
+	runDir                string
+	netnsDirs             []string
+	sweepInterval         time.Duration
 	datapath              datapath.Config
 	names                 fqdn.Config
 	kubeconfig, manifests string
@@ -54,29 +58,29 @@ func command() *cobra.Command {
 		PreRunE:           func(*cobra.Command, []string) error { return o.check() },
 		RunE:              func(cmd *cobra.Command, _ []string) error { return run(cmd.Context(), o) },
 	}
-	root.PersistentFlags().StringVar(&o.endpoint.RunDir, "run-dir", api.DefaultRunDir, "folder for sockets and endpoint records")
-	root.PersistentFlags().StringVar(&o.datapath.Dir, "bpf-dir", o.datapath.Dir, "folder for pins, on a BPF file system; one is mounted if need be")
+	root.PersistentFlags().StringVar(&o.runDir, "run-dir", api.DefaultRunDir, "directory for sockets and endpoint records")
+	root.PersistentFlags().StringVar(&o.datapath.Dir, "bpf-dir", o.datapath.Dir, "directory for pins, on a BPF file system; one is mounted if need be")
 
 	f := root.Flags()
 	f.SortFlags = false
-	f.StringVar(&o.endpoint.Node, "node-name", "", "this node's name in the cluster (required)")
+	f.StringVar(&o.loop.Node, "node-name", "", "this node's name in the cluster (required)")
 	f.StringVar(&o.kubeconfig, "kubeconfig", "", "watch the cluster that this file names")
-	f.StringVar(&o.manifests, "manifests", "", "watch this folder of manifests instead of a cluster")
-	f.BoolVar(&o.endpoint.Audit, "audit", false, "enforce no policy, and record what each would do")
-	f.StringSliceVar(&o.endpoint.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
-	f.StringSliceVar(&o.endpoint.NetnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
+	f.StringVar(&o.manifests, "manifests", "", "watch this directory of manifests instead of a cluster")
+	f.BoolVar(&o.loop.Audit, "audit", false, "enforce no policy, and record what each would do")
+	f.StringSliceVar(&o.loop.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
+	f.StringSliceVar(&o.netnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
 	f.Func("trusted-resolvers", "addresses or CIDRs whose DNS answers count for domain-name rules (default: the kube-dns pods)", o.trust)
 	f.DurationVar(&o.names.MinTTL, "dns-min-ttl", time.Minute, "the least time for which a DNS answer allows new connections")
 	f.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
-	f.DurationVar(&o.endpoint.CheckInterval, "check-interval", 2*time.Second, "how often to repair hooks, clear away dead endpoints and adopt pods")
-	f.DurationVar(&o.endpoint.SweepInterval, "sweep-interval", 10*time.Second, "how often to free expired flows")
+	f.DurationVar(&o.loop.CheckInterval, "check-interval", 2*time.Second, "how often to repair hooks, pins and sockets, clear away dead endpoints and adopt pods")
+	f.DurationVar(&o.sweepInterval, "sweep-interval", 10*time.Second, "how often to free expired flows")
 
 	d := &o.datapath
 	f.BoolVar(&d.NoMount, "no-mount", false, "fail if --bpf-dir is not on a BPF file system, rather than mount one")
 	f.StringVar((*string)(&d.TCHook), "tc-hook", string(d.TCHook), "how to attach to veths: auto, tcx or clsact")
 	f.StringVar((*string)(&d.VerdictHook), "verdict-hook", string(d.VerdictHook), "how to attach the verdict: auto, netfilter or xt_bpf")
-	f.Uint32Var(&d.MaxFlows, "max-flows", d.MaxFlows, "answered flows without a seat, on the node")
-	f.Uint32Var(&d.MaxFlowsPerPod, "max-flows-per-pod", d.MaxFlowsPerPod, "answered flows without a seat, of one pod")
+	f.Uint32Var(&d.MaxFlows, "max-flows", d.MaxFlows, "answered flows outside the direct flow table, on the node")
+	f.Uint32Var(&d.MaxFlowsPerPod, "max-flows-per-pod", d.MaxFlowsPerPod, "answered flows outside the direct flow table, of one pod")
 	f.Uint32Var(&d.MaxPendingFlows, "max-pending-flows", d.MaxPendingFlows, "size of each of the two tables of unanswered flows")
 	f.Uint32Var(&d.MaxAddresses, "max-addresses", d.MaxAddresses, "addresses of pods and nodes in the cluster")
 	f.Uint32Var(&d.MaxRows, "max-rows", d.MaxRows, "rows in each table of compiled rules")
@@ -91,13 +95,13 @@ func command() *cobra.Command {
 
 	root.AddCommand(
 		action("disable", "Let everything pass, at once, whether or not the daemon runs", "Enforcement is off on this node. `latchd enable` turns it on.",
-			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, true) }),
+			func() error { return rundir.SetDisabled(o.runDir, d.Dir, true) }),
 		action("enable", "Enforce again after disable", "Enforcement is on.",
-			func() error { return endpoint.SetDisabled(o.endpoint.RunDir, d.Dir, false) }),
-		action("mount", "From a container, mount a BPF file system on the node if --bpf-dir lacks one", "The folder for pins is on a BPF file system.",
+			func() error { return rundir.SetDisabled(o.runDir, d.Dir, false) }),
+		action("mount", "From a container, mount a BPF file system on the node if --bpf-dir lacks one", "The directory for pins is on a BPF file system.",
 			func() error { return datapath.MountOnNode(d.Dir) }),
 		action("teardown", "Remove every hook, pin and record; stop the daemon first", "Latch has left the kernel.",
-			func() error { return teardown(o) }),
+			func() error { return rundir.Teardown(o.runDir, d.Dir) }),
 	)
 	return root
 }

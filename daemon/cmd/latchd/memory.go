@@ -5,25 +5,17 @@ import (
 	"os"
 	"runtime/debug"
 
-	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
 
-// thrifty trades a little CPU for memory, of which a node has less to spare.
-type thrifty struct{ model.Source }
-
-func (t thrifty) Run(ctx context.Context, apply func(model.Update)) error {
-	collectAt(40) // while listing, which keeps less than the first update does
-	first := true
-	return t.Source.Run(ctx, func(update model.Update) {
-		if first {
-			first = false
-			// The peak is here: the whole cluster is in the update and in the model.
-			collectAt(10)
-			defer debug.FreeOSMemory()
-			defer collectAt(25)
-		}
-		apply(update)
-	})
+// tuneCollector trades a little CPU for memory, of which a node has less to spare.
+func tuneCollector(ctx context.Context, loop *reconcile.Loop) {
+	collectAt(40) // while listing, which keeps less than the first commit does
+	_, _ = loop.Await(ctx, func(s *reconcile.Snapshot) bool { return s.Stage >= reconcile.Loaded })
+	collectAt(10) // the peak is here
+	_, _ = loop.Await(ctx, func(s *reconcile.Snapshot) bool { return s.Stage == reconcile.Writing })
+	collectAt(25)
+	debug.FreeOSMemory()
 }
 
 // collectAt sets by how many percent the heap grows between collections.

@@ -4,12 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
+	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
@@ -21,19 +20,27 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
+	"github.com/latch-policy/latch/daemon/internal/node/health"
+	"github.com/latch-policy/latch/daemon/internal/node/podstate"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 	"github.com/latch-policy/latch/daemon/internal/node/server"
-	"github.com/latch-policy/latch/internal/dirlock"
 )
 
-// run wires the daemon's parts together, and runs them until ctx ends or one fails.
+// run claims the node and opens its kernel state, and then serves until ctx ends or a part fails.
 func run(ctx context.Context, o *options) error {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
 	klog.SetSlogLogger(log)
-	src, err := openSource(o, log)
+	source, err := openSource(o, log)
 	if err != nil {
 		return err
 	}
-	release, err := claimNode(o.endpoint.RunDir)
+	dir := &rundir.Dir{Path: o.runDir}
+	if err := dir.Claim(); err != nil {
+		return err
+	}
+	defer dir.Close()
+	release, err := datapath.ClaimNode()
 	if err != nil {
 		return err
 	}
@@ -43,65 +50,79 @@ func run(ctx context.Context, o *options) error {
 		return err
 	}
 	defer dp.Close()
-	manager, err := endpoint.New(o.endpoint, thrifty{src}, dp, log)
-	if err != nil {
-		return err
-	}
-	names, err := fqdn.New(o.names, o.endpoint.RunDir, manager, dp, log)
-	if err != nil {
-		return err
+	dp.SetDisabled(dir.Disabled())
+	if dp.Disabled() {
+		log.Warn("enforcement is off on this node until `latchd enable`")
 	}
 	tc, verdict := dp.Hooks()
-	log.Info("starting", "version", version, "node", o.endpoint.Node, "source", src.Status().Name, "tc", tc, "verdict", verdict)
+	log.Info("starting", "version", version, "node", o.loop.Node, "source", source.Status().Name, "tc", tc, "verdict", verdict)
+	return serve(ctx, o, source, dir, dp, log)
+}
 
-	parts := server.Admin{Node: o.endpoint.Node, Version: version, Manager: manager, Datapath: dp, Source: src}
+// serve wires the daemon's parts together.
+func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir, dp *datapath.Datapath, log *slog.Logger) error {
+	interval := o.loop.CheckInterval
+	h := health.New(log)
+	names, err := fqdn.NewCache(rundir.Names(dir.Path), dp)
+	if err != nil {
+		return err
+	}
+	loop := reconcile.New(o.loop, dp, names, source.Record, h, log)
+	node := &endpoint.Node{
+		Config: endpoint.Config{NetnsDirs: o.netnsDirs, CheckInterval: interval},
+		Loop:   loop, Datapath: dp, Source: source, Health: h, Log: log,
+		Store: endpoint.NewStore(rundir.Records(dir.Path), loop, h, log),
+	}
+	if err := node.Restore(); err != nil {
+		return err
+	}
+	states := podstate.Reader{Datapath: dp, Source: source, Health: h}
+	publisher := podstate.NewPublisher(states, loop, log)
+	snooper := &fqdn.Snooper{Config: o.names, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
+
+	parts := server.Admin{NodeName: o.loop.Node, Version: version, Node: node, States: states, Names: names}
 	metrics := server.NewMetrics(parts)
-	cni, admin := server.NewServers(metrics)
-	server.RegisterCNI(cni, manager, log)
+	cni := server.NewCNISocket(api.CNISocket(dir.Path), metrics)
+	admin := server.NewAdminSocket(api.AdminSocket(dir.Path))
+	server.RegisterCNI(cni.Server, endpoint.CNI{Node: node}, publisher)
+	recorder, stopFlowLog, err := o.admin.recordFlows(parts, metrics)
+	if err != nil {
+		return err
+	}
+	defer stopFlowLog()
+	server.RegisterAdmin(admin.Server, parts, recorder)
+
+	// The loop stops last, so that every call that waits for it gets its answer.
+	loopCtx, stopLoop := context.WithCancel(context.WithoutCancel(ctx))
+	var writer errgroup.Group
+	writer.Go(func() error { loop.Run(loopCtx); return nil })
+	defer func() { stopLoop(); _ = writer.Wait(); node.Store.Save() }()
 
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return manager.Run(ctx) })
-	group.Go(func() error { names.Run(ctx); return nil })
-	group.Go(func() error { return server.Serve(ctx, cni, api.CNISocket(o.endpoint.RunDir)) })
-	group.Go(func() error { return serveAdmin(ctx, o, admin, parts, metrics) })
+	start := func(job func(context.Context)) { group.Go(func() error { job(ctx); return nil }) }
+	repeat := func(job health.Job, interval time.Duration, run func() error) {
+		start(func(ctx context.Context) { h.Repeat(ctx, job, interval, run) })
+	}
+	start(func(ctx context.Context) { tuneCollector(ctx, loop) })
+	group.Go(func() error { return source.Run(ctx, loop.Submit) })
+	start(endpoint.NewChecker(node).Run)
+	start(node.Store.Run)
+	start(snooper.Run)
+	repeat(health.Publishing, interval, func() error { return publisher.PublishAll(ctx) })
+	repeat(health.Sweep, o.sweepInterval, dp.Sweep)
+	repeat(health.RunDir, interval, func() error {
+		if err := dir.Claim(); err != nil {
+			return err
+		}
+		return errors.Join(cni.Restore(log), admin.Restore(log), dir.RestoreDisabled(dp))
+	})
+	group.Go(func() error { return cni.Serve(ctx) })
+	group.Go(func() error { return admin.Serve(ctx) })
+	group.Go(func() error { return recorder.Run(ctx) })
+	if o.admin.metricsAddress != "" {
+		group.Go(func() error { return metrics.Serve(ctx, o.admin.metricsAddress) })
+	}
 	return group.Wait()
-}
-
-// claimNode keeps other daemons off the node, until its result is called.
-func claimNode(runDir string) (func(), error) {
-	var info unix.Stat_t
-	if err := errors.Join(os.MkdirAll(runDir, 0o700), unix.Stat(runDir, &info)); err != nil {
-		return nil, fmt.Errorf("make the run folder: %w", err)
-	}
-	if int(info.Uid) != os.Geteuid() || info.Mode&0o022 != 0 {
-		return nil, fmt.Errorf("another user could replace the sockets and records in %s (owner %d, mode %o): let only root write there",
-			runDir, info.Uid, info.Mode&0o777)
-	}
-	lock, err := dirlock.Take(runDir, datapath.ErrLocked)
-	if err != nil {
-		return nil, err
-	}
-	release, err := datapath.ClaimNode()
-	if err != nil {
-		lock.Close()
-		return nil, err
-	}
-	return func() { release(); lock.Close() }, nil
-}
-
-// teardown makes the daemon's checks, so that wrong flags cannot harm one that runs.
-func teardown(o *options) error {
-	if lock, err := dirlock.Take(o.endpoint.RunDir, datapath.ErrLocked); err == nil {
-		defer lock.Close()
-	} else if !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	release, err := datapath.ClaimNode()
-	if err != nil {
-		return err
-	}
-	defer release()
-	return endpoint.Teardown(o.endpoint.RunDir, o.datapath.Dir)
 }
 
 func openSource(o *options, log *slog.Logger) (model.Source, error) {
@@ -113,11 +134,11 @@ func openSource(o *options, log *slog.Logger) (model.Source, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig: %w", err)
 		}
-		return kube.New(config, o.endpoint.Node, log)
+		return kube.New(config, o.loop.Node, log)
 	}
 	config, err := rest.InClusterConfig()
 	if err != nil {
 		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
 	}
-	return kube.New(config, o.endpoint.Node, log)
+	return kube.New(config, o.loop.Node, log)
 }

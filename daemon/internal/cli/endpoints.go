@@ -14,7 +14,16 @@ func (a *app) endpointsCommand() *cobra.Command {
 	var namespace string
 	cmd := &cobra.Command{
 		Use:   "endpoints",
-		Short: "List the pods that Latch guards, and their policies",
+		Short: "List the pods, their states and their policies",
+		Long: `List the pods, their states and their policies.
+
+STATE is Pending, Enforced, Degraded or Unenforced, and REASON says why.
+INGRESS and EGRESS say what the pod's packets meet:
+
+  open      everything passes
+  filtered  a cluster policy denies some traffic, and the rest passes
+  isolated  what no rule allows is denied
+  partial   policy restricts the pod, but some traffic can avoid Latch`,
 		Example: `  latchctl endpoints
   latchctl endpoints -n shop -o json`,
 		Args: cobra.NoArgs,
@@ -26,16 +35,14 @@ func (a *app) endpointsCommand() *cobra.Command {
 			if len(lists) == 0 {
 				return err
 			}
-			var all []*adminv1.Endpoint
+			var endpoints, pending []*adminv1.Endpoint
 			for _, list := range lists {
-				all = append(all, list.Endpoints...)
+				endpoints, pending = append(endpoints, list.Endpoints...), append(pending, list.Pending...)
 			}
-			all = slices.DeleteFunc(all, func(e *adminv1.Endpoint) bool { return namespace != "" && e.Namespace != namespace })
-			slices.SortStableFunc(all, wire.ByName)
 			if a.format == formatJSON {
-				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: all})
+				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: sortedIn(namespace, endpoints), Pending: sortedIn(namespace, pending)})
 			} else {
-				a.out.table(endpointRows(all))
+				a.out.table(endpointRows(sortedIn(namespace, append(endpoints, pending...))))
 			}
 			return err
 		},
@@ -45,8 +52,15 @@ func (a *app) endpointsCommand() *cobra.Command {
 	return cmd
 }
 
+// sortedIn keeps the endpoints of one namespace, or with "" of all.
+func sortedIn(namespace string, all []*adminv1.Endpoint) []*adminv1.Endpoint {
+	all = slices.DeleteFunc(all, func(e *adminv1.Endpoint) bool { return namespace != "" && e.Namespace != namespace })
+	slices.SortStableFunc(all, wire.ByName)
+	return all
+}
+
 func endpointRows(endpoints []*adminv1.Endpoint) [][]string {
-	rows := [][]string{{"POD", "NODE", "ADDRESSES", "INTERFACES", "INGRESS", "EGRESS", "ADOPTED", "POLICIES"}}
+	rows := [][]string{{"POD", "NODE", "ADDRESSES", "INTERFACES", "INGRESS", "EGRESS", "ADOPTED", "POLICIES", "STATE", "REASON"}}
 	for _, e := range endpoints {
 		var policies []string
 		for _, p := range e.Policies {
@@ -54,9 +68,17 @@ func endpointRows(endpoints []*adminv1.Endpoint) [][]string {
 		}
 		rows = append(rows, []string{
 			e.Namespace + "/" + e.Name, cmp.Or(e.Node, "-"), listed(e.Addresses), listed(e.Interfaces),
-			pick(e.IngressIsolated, "isolated", "open"), pick(e.EgressIsolated, "isolated", "open"),
-			pick(e.Adopted, "yes", "no"), listed(policies),
+			exposure(e, e.Ingress, e.IngressIsolated), exposure(e, e.Egress, e.EgressIsolated),
+			pick(e.Adopted, "yes", "no"), listed(policies), cmp.Or(e.State, "-"), pick(e.Reason == "", "-", e.Reason+": "+e.Message),
 		})
 	}
 	return rows
+}
+
+// exposure goes by the flag for a node whose daemon reports no state, as during a rolling upgrade.
+func exposure(e *adminv1.Endpoint, word string, isolated bool) string {
+	if e.State == "" {
+		return pick(isolated, adminv1.ExposureIsolated, adminv1.ExposureOpen)
+	}
+	return cmp.Or(word, "-")
 }

@@ -10,16 +10,18 @@ import (
 	"github.com/spf13/cobra"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 func (a *app) statusCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "status",
 		Short: "Show the daemon's health",
-		Long: `Show the daemon's health. Exits 0 once new pods can be served.
+		Long: `Show the daemon's health, and name each pod that is Degraded or Unenforced.
+Exits 0 while new pods can be served.
 
-Changes that have reached the node are applied first, so that afterwards they
-are in the kernel or listed as problems.`,
+It first waits for the changes that have reached the node, so that afterwards
+they are in the kernel or listed as problems.`,
 		Example: `  latchctl status
   latchctl status -o json | jq .counters`,
 		Args: cobra.NoArgs,
@@ -61,6 +63,12 @@ func statusRows(s *adminv1.StatusResponse) [][]string {
 			counters = append(counters, fmt.Sprintf("%s %d", name, s.Counters[name]))
 		}
 	}
+	var states []string
+	for _, state := range model.PodStates {
+		if n := s.PodStates[state.String()]; n > 0 {
+			states = append(states, fmt.Sprintf("%d %s", n, state))
+		}
+	}
 	rows := [][]string{
 		{"Node:", s.Node},
 		{"Ready:", pick(s.Ready, "yes", "no")},
@@ -69,7 +77,11 @@ func statusRows(s *adminv1.StatusResponse) [][]string {
 		{"Source:", fmt.Sprintf("%s, %s", s.Source.GetName(), freshness)},
 		{"Hooks:", fmt.Sprintf("%s on veths, %s after NAT, %d repaired", s.TcHook, s.VerdictHook, s.Repairs)},
 		{"Endpoints:", fmt.Sprintf("%d, %d adopted since the daemon started", s.Endpoints, s.Adopted)},
+		{"Pods:", pick(len(states) > 0, strings.Join(states, ", "), "-")},
 		{"Counters:", pick(len(counters) > 0, strings.Join(counters, ", "), "all 0")},
+	}
+	for _, p := range s.Pods {
+		rows = append(rows, []string{p.State + ":", fmt.Sprintf("%s/%s (%s): %s", p.Namespace, p.Name, p.Reason, p.Message)})
 	}
 	for _, problem := range slices.Concat(s.Source.GetProblems(), s.Problems) {
 		rows = append(rows, []string{"Problem:", problem})

@@ -7,10 +7,10 @@ type PodState uint8
 const (
 	// Enforced pods have every interface covered, by the current policy as written.
 	Enforced PodState = 1 + iota
-	// Pending pods have no sandbox yet, or are being adopted.
-	Pending
 	// Degraded pods are covered, but by something stricter or older than what is written.
 	Degraded
+	// Pending pods have no sandbox yet, or are being adopted.
+	Pending
 	// Unenforced pods have some traffic that Latch has no means to stop.
 	Unenforced
 )
@@ -19,7 +19,7 @@ const (
 var PodStates = []PodState{Enforced, Pending, Degraded, Unenforced}
 
 func (s PodState) String() string {
-	return [...]string{"", "Enforced", "Pending", "Degraded", "Unenforced"}[s]
+	return [...]string{"", "Enforced", "Degraded", "Pending", "Unenforced"}[s]
 }
 
 // Covered reports whether nothing passes that policy forbids.

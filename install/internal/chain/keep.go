@@ -25,7 +25,8 @@ func (n Node) Lock() (io.Closer, error) {
 	if err := os.MkdirAll(n.BinDir, 0o755); err != nil {
 		return nil, err
 	}
-	return dirlock.Take(n.BinDir, errors.New("another latch-install is running there: stop it first"))
+	var lock dirlock.Lock
+	return &lock, lock.Take(n.BinDir, errors.New("another latch-install is running there: stop it first"))
 }
 
 // Installed reports whether the node has had Latch before.

@@ -2,6 +2,7 @@ package datapath
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -24,7 +25,7 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 	a := &agreement{d: mustOpen(t, testConfig(t)), veths: mustVeths(t, sandboxCount), bridge: bridgeMAC, seen: map[string]int{}}
 	a.eachStep(t, func(s step) {
 		anew := a.newCompiler()
-		s.compile(anew, s.fresh())
+		anew.Update(s.fresh())
 		wantTables(s.t, a.d, a.withVeths(anew, s.world))
 		wantTables(s.t, a.d, s.tables)
 
@@ -67,10 +68,13 @@ func (a *agreement) eachStep(t *testing.T, check func(step)) {
 		compiler, written := a.newCompiler(), tables.New()
 		must.NoError(t, a.d.Replace(written))
 		for range 8 {
-			change := w.compile(compiler, w.state)
+			change := compiler.Update(w.state)
 			want := a.withVeths(compiler, w)
 			change.Endpoints, change.Locals = tables.DiffMap(written.Endpoints, want.Endpoints), tables.DiffMap(written.Locals, want.Locals)
 			must.NoError(t, a.d.Apply(change))
+			names, err := a.d.ReadNames()
+			must.NoError(t, err)
+			must.NoError(t, a.d.ApplyNames(tables.Diff(names, w.learned(compiler.Result(), a.d.Salt()))))
 			written = want
 			check(step{a, w, compiler, want})
 			several(w, 1, 4, func() bool { w.change(); return true })
@@ -110,14 +114,17 @@ func (w *world) probe() probe {
 
 // withVeths returns the compiler's tables, with an endpoint for each sandbox.
 func (a *agreement) withVeths(c *compile.Compiler, w *world) tables.Tables {
-	t := c.Tables()
+	t := c.Result().Tables()
+	learned := w.learned(c.Result(), a.d.Salt())
+	t.Names = learned.Names
+	maps.Copy(t.Ports, learned.Ports)
 	for n, ifindex := range a.veths {
 		sandbox := w.sandboxes[sandboxID(n)]
 		if sandbox == nil {
 			continue
 		}
 		owner := compile.Salt(a.d.Salt()).Owner(sandbox.Pod.ID())
-		t.Endpoints[ifindex] = tables.Endpoint{RuleSets: c.RuleSets(sandbox.Pod.ID()), Owner: owner, Pod: ifindex, Bridge: a.bridge}
+		t.Endpoints[ifindex] = tables.Endpoint{RuleSets: c.Result().Pod(sandbox.Pod.ID()).RuleSets, Owner: owner, Pod: ifindex, Bridge: a.bridge}
 		for _, addr := range sandbox.Addrs {
 			if w.state.Owner(addr).Pod.Same(sandbox.Pod) {
 				t.Locals[addr] = tables.Local{Owner: owner, Ifindex: ifindex}

@@ -16,6 +16,7 @@ import (
 // Apply makes a change take effect at one instant. It writes what is new beside
 // what is old, raises the epoch, and then collects. If it fails or the process
 // dies, either all of the change is in force or none; call Replace next.
+// Names are left to ApplyNames.
 func (d *Datapath) Apply(change tables.Tables) error {
 	if change.Len() == 0 {
 		return nil
@@ -26,7 +27,6 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	put(&w, bpfMapPorts, change.Ports, encodePortKey, encodeRow)
 	put(&w, bpfMapPeers, change.Peers, encodePeerKey, encodePortTable)
 	put(&w, bpfMapNets, change.Nets, encodeNetKey, encodePortTable)
-	put(&w, bpfMapNames, change.Names, encodeNameKey, encodeNameTables)
 	w.stageAddresses(change)
 	for ifindex, endpoint := range change.Endpoints {
 		w.stageEndpoint(uint32(ifindex), endpoint)
@@ -41,7 +41,6 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	drop(&w, bpfMapLocals, change.Locals, encodeAddr)
 	drop(&w, bpfMapEndpoints, change.Endpoints, func(ifindex int) uint32 { return uint32(ifindex) })
 	drop(&w, bpfMapAddresses, change.Addresses, encodeAddr)
-	drop(&w, bpfMapNames, change.Names, encodeNameKey)
 	drop(&w, bpfMapNets, change.Nets, encodeNetKey)
 	drop(&w, bpfMapPeers, change.Peers, encodePeerKey)
 	drop(&w, bpfMapPorts, change.Ports, encodePortKey)
@@ -52,11 +51,11 @@ func (d *Datapath) Apply(change tables.Tables) error {
 func (d *Datapath) Vacate(change tables.Tables) error {
 	gone := maps.Clone(change.Addresses)
 	maps.DeleteFunc(gone, func(_ netip.Addr, b tables.Binding) bool { return b != tables.Binding{} })
-	return d.Apply(tables.Tables{Addresses: gone, Nets: unlistedNets(change)})
+	return d.Apply(tables.Tables{Addresses: gone, Nets: overflowNets(change)})
 }
 
-// unlistedNets returns the rows that must be there before an address that is still in use may go.
-func unlistedNets(t tables.Tables) map[tables.NetKey]tables.PortTable {
+// overflowNets returns the rows that must be there before an address that is still in use may go.
+func overflowNets(t tables.Tables) map[tables.NetKey]tables.PortTable {
 	nets := maps.Clone(t.Nets)
 	maps.DeleteFunc(nets, func(key tables.NetKey, value tables.PortTable) bool {
 		return key.RuleSet != tables.OverflowNets || value == 0
@@ -92,7 +91,8 @@ type batch[K, V any] struct {
 const smallestBatch, largestBatch = 8, 1024
 
 func (b *batch[K, V]) add(key K, value ...V) {
-	if b.keys, b.values = append(b.keys, key), append(b.values, value...); len(b.keys) == largestBatch {
+	b.keys, b.values = append(b.keys, key), append(b.values, value...)
+	if len(b.keys) == largestBatch {
 		b.flush()
 	}
 }
@@ -148,7 +148,7 @@ func (w *writer) stageAddresses(change tables.Tables) {
 	for _, former := range change.Former {
 		stage(former.Addr, former.Binding, former.Binding != tables.Binding{})
 	}
-	if change.Former == nil { // so the kernel must say
+	if change.Former == nil { // so they are read from the kernel
 		var old bpfAddress
 		for addr := range change.Addresses {
 			if w.err != nil {

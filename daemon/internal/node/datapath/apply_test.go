@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
+	"github.com/latch-policy/latch/internal/dirlock"
 	"github.com/latch-policy/latch/internal/must"
 )
 
@@ -154,8 +155,8 @@ func TestAChangeThatDoesNotFitLeavesNoTrace(t *testing.T) {
 
 func TestPinsOfAnotherDaemonOrALaterReleaseAreRefused(t *testing.T) {
 	config := testConfig(t)
-	_, lock, err := openPins(config.Dir, true)
-	must.NoError(t, err)
+	var lock dirlock.Lock
+	must.NoError(t, errors.Join(requireBPF(config.Dir, true), lock.Take(config.Dir, ErrLocked)))
 	if _, err := Open(config, slog.Default()); !errors.Is(err, ErrLocked) {
 		t.Errorf("a second daemon: %v", err)
 	}

@@ -45,7 +45,7 @@ func (d *Datapath) chooseVethHook() error {
 		}
 		d.sides[i] = side{name == bpfProgLatchFromPod, d.programs[name], id}
 	}
-	d.veth, d.otherVeth = tcx{d.pins}, clsact{}
+	d.veth, d.otherVeth = tcx{d.links}, clsact{}
 	err := probeTCX(d.sides[0].program)
 	if d.config.TCHook == TCX {
 		return err
@@ -60,11 +60,11 @@ func (d *Datapath) chooseVethHook() error {
 }
 
 // Attach runs this binary's programs on a veth, which needs an entry in
-// Endpoints. If one side fails, the other is still guarded.
+// Endpoints. If one side fails, the other is still attached.
 func (d *Datapath) Attach(ifindex int) error { return d.attach(ifindex, false) }
 
 // attach puts to_pod first, to see the answers to what from_pod lets out. When replacing
-// an older pair it goes last, since it may need word that the older from_pod does not leave.
+// an older pair it goes last, since it may need entries that the older from_pod does not write.
 func (d *Datapath) attach(ifindex int, replacing bool) error {
 	sides := d.sides
 	if replacing {
@@ -113,23 +113,19 @@ func (d *Datapath) hookedSides(ifindex int) (count int) {
 	return count
 }
 
-// Detach takes the programs off a veth, which may have gone.
-func (d *Datapath) Detach(ifindex int) error {
-	return errors.Join(d.veth.detach(ifindex), d.otherVeth.detach(ifindex))
-}
-
-// DropDeadLinks removes the pins of links whose interface has gone. It passes
-// over those that are known to be there, and must not run beside Attach.
+// DropDeadLinks removes the pins of links whose interface has gone. It skips those that are known to be
+// there. Nothing else takes a program off a veth, which would leave whatever is behind it open.
 func (d *Datapath) DropDeadLinks(there func(ifindex int) bool) error {
-	return tcx{d.pins}.dropDead(there)
+	return tcx{d.links}.dropDead(there)
 }
 
 // Teardown removes every hook and pin. It fails while a daemon has them open.
 func Teardown(dir string) error {
 	// Filters and tables outlive pins, so they are looked for in any case.
-	lock, err := dirlock.Take(dir, ErrLocked)
+	var lock dirlock.Lock
+	defer lock.Close()
+	err := lock.Take(dir, ErrLocked)
 	if err == nil {
-		defer lock.Close()
 		err = checkFormat(dir)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

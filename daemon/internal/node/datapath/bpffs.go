@@ -12,17 +12,17 @@ import (
 
 var errNoBPFFS = errors.New("is not on a BPF file system (bpffs)")
 
-// requireBPF makes dir a folder on a BPF file system, mounting one if it must and may.
+// requireBPF makes dir a directory on a BPF file system, mounting one if it must and may.
 func requireBPF(dir string, mount bool) error {
 	dir = filepath.Clean(dir)
-	// Nothing can be made in sysfs, so there the mount goes on the folder meant for it.
+	// Nothing can be made in sysfs, so there the mount goes on the directory meant for it.
 	const usual = "/sys/fs/bpf"
 	target := dir
 	if rel, err := filepath.Rel(usual, dir); err == nil && filepath.IsLocal(rel) {
 		target = usual
 	}
 	if err := os.MkdirAll(target, 0o700); err != nil {
-		return fmt.Errorf("make the folder for pins: %w", err)
+		return fmt.Errorf("make the directory for pins: %w", err)
 	}
 	var info unix.Statfs_t
 	if err := unix.Statfs(target, &info); err != nil {
@@ -58,7 +58,7 @@ func MountOnNode(dir string) error {
 	done := make(chan error)
 	go func() {
 		runtime.LockOSThread() // for good, so that the thread ends with this goroutine
-		// A thread that shares its root folder cannot change its mount namespace.
+		// A thread that shares its root directory cannot change its mount namespace.
 		if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(int(node.Fd()), unix.CLONE_NEWNS)); err != nil {
 			done <- fmt.Errorf("enter the node's mount namespace: %w", err)
 			return

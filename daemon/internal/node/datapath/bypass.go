@@ -20,7 +20,7 @@ var bypassers = map[string]string{
 }
 
 // CheckPath fails if a veth's packets would go round netfilter, where they get their verdict.
-func CheckPath(ifindex int) error {
+func (d *Datapath) CheckPath(ifindex int) error {
 	var ids []ebpf.ProgramID
 	found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: ebpf.AttachTCXIngress})
 	switch {
@@ -39,13 +39,16 @@ func CheckPath(ifindex int) error {
 		}
 	}
 	for _, id := range ids {
+		if id == d.sides[1].id {
+			continue // our own
+		}
 		name, err := programName(id)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("identify its program %d: %w", id, err)
 		}
 		for prefix, cni := range bypassers {
 			if strings.HasPrefix(name, prefix) {
-				return fmt.Errorf("%s (program %s) forwards its packets past netfilter, where Latch judges them; use that CNI's own policy engine", cni, name)
+				return fmt.Errorf("%s (program %s) forwards its packets past netfilter, where Latch evaluates them; use that CNI's own policy engine", cni, name)
 			}
 		}
 	}

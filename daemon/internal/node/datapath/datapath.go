@@ -12,6 +12,8 @@ import (
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/rlimit"
+
+	"github.com/latch-policy/latch/internal/dirlock"
 )
 
 // Datapath is the open, pinned state of one node. Apply and Replace must not run
@@ -21,12 +23,15 @@ type Datapath struct {
 	log    *slog.Logger
 	pins   pins
 	open   []io.Closer
+	links  *links
+	pinsMu sync.Mutex // for lock, and the maps' pins
+	lock   dirlock.Lock
 
 	maps     map[string]*ebpf.Map
 	programs map[string]*ebpf.Program
 	flows    map[string]*ebpf.Map // the tables that the maps of those names point to
 	state    *bpfState            // the kernel's own memory
-	accounts sync.Mutex           // keeps a sweep from closing an account that Apply has just opened
+	accounts sync.Mutex           // keeps a sweep from deleting a usage entry that Apply has just made
 
 	// The hooks in use, and the others, which an earlier daemon may have used.
 	sides                 [2]side
@@ -57,11 +62,12 @@ func (d *Datapath) start() (err error) {
 		return fmt.Errorf("lift the limit on locked memory, which Linux 5.10 applies to maps: give latchd the capability SYS_RESOURCE "+
 			"(in the chart, --set 'security.extraCapabilities={SYS_RESOURCE}') or an unlimited RLIMIT_MEMLOCK: %w", err)
 	}
-	var lock io.Closer
-	if d.pins, lock, err = openPins(d.config.Dir, !d.config.NoMount); err != nil {
+	d.pins = pinsIn(d.config.Dir)
+	d.links = newLinks(d.pins)
+	d.open = append(d.open, &d.lock, d.links)
+	if err := d.openPins(); err != nil {
 		return err
 	}
-	d.open = append(d.open, lock)
 	spec, err := loadBpf()
 	if err != nil {
 		return err
@@ -133,7 +139,8 @@ func (d *Datapath) upgrade() error {
 		whole := sides == len(d.sides)
 		lost = lost || !whole
 		// A hook that is lost and cannot be put back is no reason to leave the other pods without a daemon.
-		if err := d.attach(ifindex, whole); err != nil && d.outdated(ifindex) {
+		err := d.attach(ifindex, whole)
+		if err != nil && d.outdated(ifindex) {
 			return err
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
 	"testing"
 
@@ -68,6 +69,10 @@ func wantTables(t failer, d *Datapath, want tables.Tables) {
 	t.Helper()
 	have, err := d.Read()
 	must.NoError(t, err)
+	learned, err := d.ReadNames()
+	must.NoError(t, err)
+	have.Names = learned.Names
+	maps.Copy(have.Ports, learned.Ports)
 	if diff := tables.Diff(have, want); diff.Len() > 0 {
 		t.Fatalf("the kernel's tables need these changes: %+v", diff)
 	}

@@ -20,6 +20,7 @@ func (d *Datapath) openMaps(spec *ebpf.CollectionSpec) error {
 		spec.Maps[name].MaxEntries = d.config.MaxRows
 	}
 	spec.Maps[bpfMapNets].MaxEntries += min(2*tables.MaxOverflowNets, math.MaxUint32-d.config.MaxRows)
+	spec.Maps[bpfMapPorts].MaxEntries += min(tables.MaxLearnedRows, math.MaxUint32-d.config.MaxRows)
 	for name, want := range spec.Maps {
 		m, err := d.openMap(want, d.pins.mapPath(name))
 		if err != nil {

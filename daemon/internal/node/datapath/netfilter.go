@@ -3,7 +3,6 @@ package datapath
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 
 	"github.com/cilium/ebpf"
@@ -13,7 +12,7 @@ import (
 
 // netfilter attaches the verdict by pinned links, which no flush of rules removes.
 type netfilter struct {
-	pins    pins
+	links   *links
 	program *ebpf.Program
 	id      ebpf.ProgramID
 }
@@ -49,7 +48,7 @@ func (n *netfilter) attach() (missing bool, _ error) {
 // attachAt uses that two links cannot share a priority. A link cannot be
 // updated, so a new one goes beside the old, and then takes over its pin.
 func (n *netfilter) attachAt(point netfilterPoint) (missing bool, _ error) {
-	old, err := pinnedInfo(n.pins.linkPath(point.name))
+	old, err := n.links.info(point.name)
 	if err != nil {
 		return false, err
 	}
@@ -62,7 +61,8 @@ func (n *netfilter) attachAt(point netfilterPoint) (missing bool, _ error) {
 		return true, err
 	}
 	for try := range int32(32) {
-		if err = n.link(point, point.priority+try*point.step); !errors.Is(err, unix.EBUSY) {
+		err = n.link(point, point.priority+try*point.step)
+		if !errors.Is(err, unix.EBUSY) {
 			break
 		}
 	}
@@ -74,33 +74,20 @@ func (n *netfilter) link(point netfilterPoint, priority int32) error {
 	if err != nil {
 		return err
 	}
-	defer l.Close()
-	return repin(l, n.pins.linkPath(point.name))
-}
-
-func pinnedInfo(path string) (*link.Info, error) {
-	l, err := link.LoadPinnedLink(path, nil)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	defer l.Close()
-	return l.Info()
+	return n.links.put(point.name, l)
 }
 
 func (n *netfilter) present() bool {
 	return !slices.ContainsFunc(netfilterPoints, func(point netfilterPoint) bool {
-		info, _ := pinnedInfo(n.pins.linkPath(point.name))
+		info, _ := n.links.info(point.name)
 		return info == nil
 	})
 }
 
 func (n *netfilter) detach() error {
-	var paths []string
+	var errs []error
 	for _, point := range netfilterPoints {
-		paths = append(paths, n.pins.linkPath(point.name), n.pins.linkPath(point.name)+nextSuffix)
+		errs = append(errs, n.links.drop(point.name, always), n.links.drop(point.name+nextSuffix, always))
 	}
-	return unpin(paths...)
+	return errors.Join(errs...)
 }

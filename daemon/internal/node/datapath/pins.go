@@ -3,24 +3,21 @@ package datapath
 import (
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
-
-	"github.com/latch-policy/latch/internal/dirlock"
 )
 
-// pinFormat names the folder of the pins. It stands for the layouts in bpf/layout.h.
+// pinFormat names the directory of the pins. It stands for the layouts in bpf/layout.h.
 const pinFormat = "v1"
 
 var anyFormat = regexp.MustCompile(`^v[0-9]+$`)
 
-// ErrLocked means that another process has the pinned state or the run folder.
+// ErrLocked means that another process has the pinned state or the run directory.
 var ErrLocked = errors.New("another latchd is running")
 
-// pins is the folder for the present format.
+// pins is the directory for the present format.
 type pins string
 
 func pinsIn(dir string) pins { return pins(filepath.Join(dir, pinFormat)) }
@@ -28,24 +25,58 @@ func pinsIn(dir string) pins { return pins(filepath.Join(dir, pinFormat)) }
 func (p pins) mapPath(name string) string  { return filepath.Join(string(p), "maps", name) }
 func (p pins) linkPath(name string) string { return filepath.Join(string(p), "links", name) }
 
-// openPins prepares dir and locks it until the closer is closed.
-func openPins(dir string, mount bool) (pins, io.Closer, error) {
-	if err := requireBPF(dir, mount); err != nil {
-		return "", nil, err
+// openPins prepares the directory for pins, and locks it against other daemons.
+func (d *Datapath) openPins() error {
+	dir := d.config.Dir
+	if err := requireBPF(dir, !d.config.NoMount); err != nil {
+		return err
 	}
-	lock, err := dirlock.Take(dir, ErrLocked)
-	if err != nil {
-		return "", nil, err
+	if err := d.lock.Take(dir, ErrLocked); err != nil {
+		return err
 	}
-	p := pinsIn(dir)
-	if err = checkFormat(dir); err == nil {
-		err = errors.Join(os.MkdirAll(p.mapPath(""), 0o700), os.MkdirAll(p.linkPath(""), 0o700))
+	if err := checkFormat(dir); err != nil {
+		return err
 	}
-	if err != nil {
-		lock.Close()
-		return "", nil, err
+	return errors.Join(os.MkdirAll(d.pins.mapPath(""), 0o700), os.MkdirAll(d.pins.linkPath(""), 0o700))
+}
+
+// RestorePins pins again whatever has lost its pin, and counts those. The
+// daemon holds every map and link open, so no packet notices.
+func (d *Datapath) RestorePins() (restored int, _ error) {
+	d.pinsMu.Lock()
+	defer d.pinsMu.Unlock()
+	if err := d.openPins(); err != nil {
+		return 0, err
 	}
-	return p, lock, nil
+	for name, m := range d.maps {
+		pinned, err := restorePin(m, d.pins.mapPath(name))
+		if err != nil {
+			return restored, err
+		}
+		if pinned {
+			restored++
+		}
+	}
+	links, err := d.links.restore()
+	return restored + links, err
+}
+
+// pinnable is a map or a link.
+type pinnable interface {
+	Pin(path string) error
+	Unpin() error
+}
+
+// restorePin reports whether an object had to be pinned again.
+func restorePin(object pinnable, path string) (bool, error) {
+	if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
+		return false, err
+	}
+	// The object remembers its last pin, and would take that to be there.
+	if err := object.Unpin(); err != nil {
+		return false, err
+	}
+	return true, repin(object, path)
 }
 
 // checkFormat refuses pins of a later release, whose programs are still enforcing.
@@ -67,7 +98,7 @@ func checkFormat(dir string) error {
 const nextSuffix = "-next"
 
 // repin pins an object over whatever is at path, in one step.
-func repin(object interface{ Pin(string) error }, path string) error {
+func repin(object pinnable, path string) error {
 	next := path + nextSuffix
 	if err := unpin(next); err != nil {
 		return err
@@ -78,13 +109,9 @@ func repin(object interface{ Pin(string) error }, path string) error {
 	return os.Rename(next, path)
 }
 
-// unpin drops a pin. The kernel frees the object later, which is much quicker than detaching.
-func unpin(paths ...string) error {
-	var errs []error
-	for _, path := range paths {
-		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-			errs = append(errs, err)
-		}
+func unpin(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
-	return errors.Join(errs...)
+	return nil
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// Read returns the tables that are in force.
+// Read returns the tables that are in force, less what ReadNames returns.
 func (d *Datapath) Read() (tables.Tables, error) {
 	t, _, err := d.read()
 	return t, err
@@ -41,7 +41,6 @@ func (d *Datapath) read() (tables.Tables, staged, error) {
 		readInto(t.Ports, d.maps[bpfMapPorts], (*bpfPortKey).decode, (*bpfRow).decode),
 		readInto(t.Peers, d.maps[bpfMapPeers], (*bpfPeerKey).decode, decodePortTable),
 		readInto(t.Nets, d.maps[bpfMapNets], (*bpfNetKey).decode, decodePortTable),
-		readInto(t.Names, d.maps[bpfMapNames], (*bpfNameKey).decode, (*bpfNameTables).decode),
 		readInto(t.Locals, d.maps[bpfMapLocals], (*bpfAddr).decode, (*bpfLocal).decode),
 		each(d.maps[bpfMapAddresses], func(addr *bpfAddr, a *bpfAddress) {
 			t.Addresses[addr.decode()] = a.at(epoch)
@@ -59,6 +58,7 @@ func (d *Datapath) read() (tables.Tables, staged, error) {
 	if err != nil {
 		return t, s, fmt.Errorf("read the tables: %w", err)
 	}
+	maps.DeleteFunc(t.Ports, isLearned)
 	return t, s, nil
 }
 
@@ -81,7 +81,7 @@ func (d *Datapath) Replace(want tables.Tables) error {
 		return errors.Join(full, err)
 	}
 	maps.DeleteFunc(lean.Addresses, func(_ netip.Addr, b tables.Binding) bool { return b == tables.Binding{} })
-	maps.Copy(lean.Nets, unlistedNets(want))
+	maps.Copy(lean.Nets, overflowNets(want))
 	if err := d.replace(lean); err != nil {
 		return err
 	}
@@ -133,9 +133,6 @@ func (d *Datapath) dropUnused(have, want tables.Tables) error {
 		} else {
 			unused.Nets[key] = 0
 		}
-	}
-	for _, names := range have.Names {
-		used[names.Opening], used[names.Ongoing] = true, true
 	}
 	for key := range have.Ports {
 		if _, wanted := want.Ports[key]; !wanted && !used[key.Table] {

@@ -3,20 +3,17 @@ package datapath
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"math"
-	"os"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 	"golang.org/x/sys/unix"
 )
 
-// tcx attaches by links, which last as long as their pins.
-type tcx struct{ pins pins }
+// tcx attaches by links, which last until their interface goes.
+type tcx struct{ links *links }
 
 func probeTCX(program *ebpf.Program) error {
 	_, err := link.AttachTCX(link.TCXOptions{Interface: math.MaxInt32, Program: program, Attach: ebpf.AttachTCXIngress})
@@ -28,41 +25,34 @@ func probeTCX(program *ebpf.Program) error {
 
 func (tcx) kind() Hook { return TCX }
 
-func (t tcx) path(ifindex int, fromPod bool) string {
+func tcxName(ifindex int, fromPod bool) string {
 	if fromPod {
-		return t.pins.linkPath(fmt.Sprint("from-pod-", ifindex))
+		return fmt.Sprint("from-pod-", ifindex)
 	}
-	return t.pins.linkPath(fmt.Sprint("to-pod-", ifindex))
+	return fmt.Sprint("to-pod-", ifindex)
 }
 
-// open returns the pinned link and its program, or nil if it is missing or detached.
-func (t tcx) open(ifindex int, fromPod bool) (link.Link, ebpf.ProgramID, error) {
-	l, err := link.LoadPinnedLink(t.path(ifindex, fromPod), nil)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, 0, nil
+func attachedTo(info *link.Info, ifindex int) bool {
+	return info != nil && info.TCX() != nil && int(info.TCX().Ifindex) == ifindex
+}
+
+// program returns what runs on one side, or zero if the link is missing or detached.
+func (t tcx) program(ifindex int, s side) (ebpf.ProgramID, error) {
+	info, err := t.links.info(tcxName(ifindex, s.fromPod))
+	if !attachedTo(info, ifindex) {
+		return 0, err
 	}
-	if err != nil {
-		return nil, 0, err
-	}
-	info, err := l.Info()
-	if err != nil || info.TCX() == nil || int(info.TCX().Ifindex) != ifindex {
-		l.Close()
-		return nil, 0, err
-	}
-	return l, info.Program, nil
+	return info.Program, nil
 }
 
 func (t tcx) attach(ifindex int, s side) error {
-	l, id, err := t.open(ifindex, s.fromPod)
-	if err != nil {
+	name := tcxName(ifindex, s.fromPod)
+	id, err := t.program(ifindex, s)
+	if err != nil || id == s.id {
 		return err
 	}
-	if l != nil {
-		defer l.Close()
-		if id == s.id {
-			return nil
-		}
-		if err := l.Update(s.program); !errors.Is(err, unix.ENOLINK) {
+	if id != 0 {
+		if err := t.links.update(name, s.program); !errors.Is(err, unix.ENOLINK) {
 			return err
 		}
 	}
@@ -72,55 +62,34 @@ func (t tcx) attach(ifindex int, s side) error {
 		options.Attach = ebpf.AttachTCXIngress
 	}
 	fresh, err := link.AttachTCX(options)
-	// A link that has just lost its pin lingers until the kernel gets round to it.
-	for try := 0; errors.Is(err, unix.EEXIST) && try < 100; try++ {
-		time.Sleep(10 * time.Millisecond)
-		fresh, err = link.AttachTCX(options)
-	}
 	if err != nil {
 		return err
 	}
-	defer fresh.Close()
-	if err := unpin(t.path(ifindex, s.fromPod)); err != nil {
-		return err
-	}
-	return fresh.Pin(t.path(ifindex, s.fromPod))
+	return t.links.put(name, fresh)
 }
 
 func (t tcx) current(ifindex int, s side) bool {
-	l, id, _ := t.open(ifindex, s.fromPod)
-	if l == nil {
-		return false
-	}
-	l.Close()
+	id, _ := t.program(ifindex, s) // a link that cannot be read counts as missing
 	return id == s.id
 }
 
 func (t tcx) present(ifindex int, s side) bool {
-	l, _, _ := t.open(ifindex, s.fromPod)
-	if l != nil {
-		l.Close()
-	}
-	return l != nil
+	id, _ := t.program(ifindex, s)
+	return id != 0
 }
 
 func (t tcx) detach(ifindex int) error {
-	return unpin(t.path(ifindex, true), t.path(ifindex, false))
+	return errors.Join(t.links.drop(tcxName(ifindex, true), always), t.links.drop(tcxName(ifindex, false), always))
 }
 
 func (t tcx) dropDead(there func(int) bool) error {
-	pinned, err := os.ReadDir(t.pins.linkPath(""))
+	names, err := t.links.names()
 	errs := []error{err}
-	for _, pin := range pinned {
-		side, number, _ := strings.Cut(pin.Name(), "-pod-")
+	for _, name := range names {
+		_, number, _ := strings.Cut(strings.TrimSuffix(name, nextSuffix), "-pod-")
 		ifindex, err := strconv.Atoi(number)
-		if err != nil || there(ifindex) {
-			continue // the verdict's, or in use
-		}
-		if l, _, err := t.open(ifindex, side == "from"); l != nil {
-			l.Close()
-		} else if err == nil {
-			errs = append(errs, unpin(t.pins.linkPath(pin.Name())))
+		if err == nil && !there(ifindex) { // the others are the verdict's, or in use
+			errs = append(errs, t.links.drop(name, func(info *link.Info) bool { return !attachedTo(info, ifindex) }))
 		}
 	}
 	return errors.Join(errs...)

@@ -26,7 +26,7 @@ const (
 )
 
 func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
-	links, table := &netfilter{pins: d.pins}, &xtables{}
+	links, table := &netfilter{links: d.links}, &xtables{}
 	if d.config.VerdictHook != XtBPF {
 		// Asking first spares an old kernel's daemon from reading all of its BTF.
 		err := features.HaveProgramType(ebpf.Netfilter)

@@ -171,14 +171,26 @@ func (w *world) fresh() *model.State {
 	return s
 }
 
-// compile returns the change that brings c's tables up to a state and to the names that the pods have learned.
-func (w *world) compile(c *compile.Compiler, s *model.State) tables.Tables {
+// learned returns the rows for the names that the pods have learned.
+func (w *world) learned(result *compile.Result, salt compile.Salt) tables.Tables {
+	t := tables.New()
 	for r, names := range w.resolved {
-		if s.Resolved(r) != names {
-			s.SetResolved(r, names)
+		rules := result.Pod(r.Pod).Domains
+		if rules == nil || names == nil {
+			continue
+		}
+		table := func(names []string) tables.PortTable {
+			id, rows := rules.Table(names)
+			if id != 0 {
+				maps.Copy(t.Ports, rows())
+			}
+			return id
+		}
+		if found := (tables.NameTables{Opening: table(names.Fresh), Ongoing: table(slices.Concat(names.Fresh, names.Expired))}); found.Ongoing != 0 {
+			t.Names[tables.NameKey{RuleSet: rules.RuleSet, Owner: salt.Owner(r.Pod), Addr: r.Addr}] = found
 		}
 	}
-	return c.Update(s)
+	return t
 }
 
 // freshNames returns the names that allow a pod new connections to an address.

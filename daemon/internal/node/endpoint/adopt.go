@@ -3,155 +3,105 @@ package endpoint
 import (
 	"errors"
 	"fmt"
-	"iter"
 	"maps"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// strays are the node's veths that no record has: pods that no ADD announced,
-// and others that are none of our business, such as a nested node's uplink.
-type strays map[podnet.Veth]*stray
+// unmanagedGrace spares a veth that may be between the primary CNI and our own ADD or DEL.
+const unmanagedGrace = 500 * time.Millisecond
 
-type stray struct {
-	seen, inspected time.Time
-	network         *podnet.Network // nil if it could not be found
+// adopter finds the pods that no ADD announced. It changes no sandbox itself.
+type adopter struct {
+	*Node
+	// unmanaged has the veths that no sandbox has, and since when. Some are no pod's, such as a nested node's uplink.
+	unmanaged map[podnet.Veth]time.Time
+	// missing spaces the searches for each pod whose addresses are in no such veth's namespace.
+	missing retries[model.PodID]
+	err     error // of the last search
 }
 
-const (
-	// A younger veth may be between the primary CNI and our own ADD or DEL.
-	strayGrace = 500 * time.Millisecond
-	// A stray that is nobody's is looked into again this often.
-	strayReview = 30 * time.Second
-)
-
-func adoptedID(ifindex int) string { return fmt.Sprint("adopted-", ifindex) }
-
-// localPods yields the pods that may have a sandbox here, under mu.
-func (m *Manager) localPods() iter.Seq[*model.Pod] {
-	return func(yield func(*model.Pod) bool) {
-		for _, pods := range []iter.Seq[*model.Pod]{m.state.LocalPods(), m.state.UnboundPods()} {
-			for pod := range pods {
-				if !pod.HostNetwork && !yield(pod) {
-					return
-				}
-			}
-		}
-	}
+// adoption is one change that a search calls for.
+type adoption struct {
+	sandbox *reconcile.Sandbox
+	// replaces is the sandbox of that ID as the search saw it, if there was one.
+	replaces *reconcile.Sandbox
+	remove   bool
 }
 
-// adoptStrays guards the sandboxes that have the addresses which the kubelet
-// reports for this node's pods, and veths that were added to known sandboxes.
-func (m *Manager) adoptStrays(veths map[int]podnet.Veth) error {
-	records := m.snapshot()
-	networks, errs := m.inspectStrays(veths, records)
-	listed := m.listedAddrs(records)
-
-	var taken []*record
-	take := func(r *record, pod *model.Pod, learn bool) {
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.put(r, pod)
-		taken = append(taken, r)
-		if learn {
-			m.learning[r.ID] = true
+// apply reports false if the sandboxes have changed since the search, which the next will see.
+func (a adoption) apply(e *reconcile.Editor) bool {
+	if e.Get(a.sandbox.ID) != a.replaces {
+		return false
+	}
+	for _, i := range a.sandbox.Interfaces {
+		if holder := e.Holding(i.Index); holder != nil && holder != a.replaces {
+			return false
 		}
 	}
-	for _, network := range networks {
-		r := &record{Since: time.Now(), Adopted: true, Veths: recordVeths(network.Interfaces)}
-		if i := slices.IndexFunc(records, func(known *record) bool { return known.Veths[0].Netns == r.Veths[0].Netns }); i >= 0 {
-			m.log.Warn("guarding a veth that was added after ADD", "pod", records[i].Pod.id().Key)
-			pod := records[i].Pod.pod(m.config.Node)
-			r.keepOwn(pod, m.owned(r.addrs()))
-			take(records[i].with(r.Veths), pod, false)
-		} else if pod := r.claimant(listed); pod != nil {
-			r.ID = adoptedID(r.Veths[0].Index)
-			r.keepOwn(pod, m.owned(r.addrs()))
-			take(r, pod, !m.datapath.Hooked(r.Veths[0].Index))
-		} else {
-			continue
-		}
-		if err := guardable(network); err != nil {
-			m.log.Error("a pod is not wholly guarded", "veth", r.Veths[0].Name, "error", err)
-		}
+	if a.remove {
+		e.Remove(a.sandbox.ID)
+	} else {
+		e.Put(a.sandbox)
 	}
-	// After a reboot the kubelet's addresses are stale for a moment, and may have misled us.
-	for _, old := range records {
-		if pod := old.claimant(listed); old.Adopted && pod != nil && pod.ID() != old.Pod.id() && !m.stillListed(old) {
-			m.log.Warn("an adopted sandbox turns out to be another pod's", "pod", pod.Key, "was", old.Pod.id().Key)
-			r := old.with(nil)
-			r.keepOwn(pod, nil)
-			take(r, pod, false)
-		}
-	}
-	if taken == nil {
-		return errors.Join(errs...)
-	}
-	if err := m.Change(func(*model.State) {}); err != nil {
-		return err
-	}
-	return errors.Join(append(errs, m.takeOver(taken))...)
+	return true
 }
 
-// inspectStrays returns the namespaces behind the strays.
-func (m *Manager) inspectStrays(veths map[int]podnet.Veth, records []*record) (networks map[int]*podnet.Network, errs []error) {
-	unrecorded := maps.Clone(veths)
-	for _, r := range records {
-		for _, v := range r.Veths {
-			delete(unrecorded, v.Index)
-		}
-	}
-	starting, now := m.Ready() != nil, time.Now()
-	var paths map[int]string
-	before := m.strays
-	m.strays, networks = strays{}, map[int]*podnet.Network{}
-	for _, v := range unrecorded {
-		s := before[v]
-		if s == nil {
-			s = &stray{seen: now}
-		}
-		m.strays[v] = s
-		if !starting && now.Sub(s.seen) < strayGrace {
-			continue
-		}
-		// A young one may still be getting its addresses.
-		if now.Sub(s.inspected) > min(strayReview, s.inspected.Sub(s.seen)) || s.inspected.IsZero() {
-			if paths == nil {
-				paths = podnet.Locate(m.config.NetnsDirs)
-			}
-			s.inspected, s.network = now, nil
-			if path, found := paths[v.NetnsID]; found {
-				var err error
-				if s.network, err = podnet.Inspect(path); !errors.Is(err, podnet.ErrNoNamespace) {
-					errs = append(errs, err)
-				}
-			}
-		}
-		if s.network != nil && slices.ContainsFunc(s.network.Interfaces, func(i podnet.Interface) bool { return i.Veth == v }) {
-			networks[v.NetnsID] = s.network
-		}
-	}
-	return networks, errs
+func adoptedID(index int) string { return fmt.Sprint("adopted-", index) }
+
+// search is one look for pods to adopt.
+type search struct {
+	*adopter
+	*reconcile.Snapshot
+	veths podnet.Veths
+	// listed has this node's pods by the addresses that the kubelet reports, less those that have had an ADD.
+	listed map[netip.Addr]*model.Pod
+	// networks are the namespaces behind unmanaged veths that have yet to be given a pod.
+	networks map[int]*podnet.Network
+	// others are the namespaces that have no veth to the node. They are read once, if need be.
+	others  func() []*podnet.Network
+	found   map[model.PodID]bool
+	virtual int // the last virtual index given out
+	changes []adoption
+	errs    []error
 }
 
-// listedAddrs returns this node's pods by the addresses that the kubelet reports,
-// less those whose sandbox an ADD has named.
-func (m *Manager) listedAddrs(records []*record) map[netip.Addr]*model.Pod {
+func (a *adopter) search(snapshot *reconcile.Snapshot, veths podnet.Veths) ([]adoption, error) {
+	s := &search{
+		adopter: a, Snapshot: snapshot, veths: veths, listed: listedAddrs(snapshot),
+		found: map[model.PodID]bool{}, virtual: tables.FirstVirtualIndex - 1,
+	}
+	s.others = sync.OnceValue(s.inspectOthers)
+	s.inspectUnmanaged()
+	s.reviewAdopted()
+	for _, id := range slices.Sorted(maps.Keys(s.networks)) {
+		s.matchByAddress(s.networks[id])
+	}
+	s.findMissing()
+	return s.changes, errors.Join(s.errs...)
+}
+
+func podsThatMayRunHere(state *model.State) []*model.Pod {
+	return slices.AppendSeq(slices.Collect(state.LocalPods()), state.UnboundPods())
+}
+
+func listedAddrs(s *reconcile.Snapshot) map[netip.Addr]*model.Pod {
 	added := map[model.PodID]bool{}
-	for _, r := range records {
-		added[r.Pod.id()] = added[r.Pod.id()] || !r.Adopted
+	for _, sandbox := range s.Sandboxes {
+		added[sandbox.Pod.ID()] = added[sandbox.Pod.ID()] || !sandbox.Adopted
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	pods, since := map[netip.Addr]*model.Pod{}, map[netip.Addr]time.Time{}
-	for pod := range m.localPods() {
+	for _, pod := range podsThatMayRunHere(s.Model) {
 		for _, c := range pod.Claims {
-			rival := pods[c.Addr]
-			better := rival == nil || rival.Terminating && !pod.Terminating || rival.Terminating == pod.Terminating && c.Since.After(since[c.Addr])
+			other := pods[c.Addr]
+			better := other == nil || other.Terminating && !pod.Terminating || other.Terminating == pod.Terminating && c.Since.After(since[c.Addr])
 			if better && !c.Unconfirmed && !added[pod.ID()] {
 				pods[c.Addr], since[c.Addr] = pod, c.Since
 			}
@@ -160,57 +110,153 @@ func (m *Manager) listedAddrs(records []*record) map[netip.Addr]*model.Pod {
 	return pods
 }
 
-// stillListed reports whether a record's own pod still lists one of its addresses.
-func (m *Manager) stillListed(r *record) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	pod := m.state.Pod(r.Pod.id().Key)
-	return pod != nil && pod.ID() == r.Pod.id() && slices.ContainsFunc(r.addrs(), pod.Lists)
-}
-
-// owned says which of some addresses the model gives to a pod or a node.
-func (m *Manager) owned(addrs []netip.Addr) map[netip.Addr]bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	owned := map[netip.Addr]bool{}
+// claimant returns the pod that lists the first of some addresses that any pod lists.
+func (s *search) claimant(addrs []netip.Addr) *model.Pod {
 	for _, addr := range addrs {
-		owner := m.state.Owner(addr)
-		owned[addr] = owner.Pod != nil || owner.Node != nil
-	}
-	return owned
-}
-
-// claimant returns the pod that lists the first of a record's addresses that any pod lists.
-func (r *record) claimant(listed map[netip.Addr]*model.Pod) *model.Pod {
-	for _, v := range r.Veths {
-		for _, addr := range v.Addrs {
-			if pod := listed[addr]; pod != nil {
-				return pod
-			}
+		if pod := s.listed[addr]; pod != nil {
+			return pod
 		}
 	}
 	return nil
 }
 
-// keepOwn drops others' addresses, which a running pod may have given
-// itself, and marks those that the kubelet reports for publishing.
-func (r *record) keepOwn(pod *model.Pod, owned map[netip.Addr]bool) {
-	for i, v := range r.Veths {
-		r.Veths[i].Addrs = slices.DeleteFunc(slices.Clone(v.Addrs), func(addr netip.Addr) bool {
-			return owned[addr] && !pod.Lists(addr)
-		})
-	}
-	r.Publish = slices.DeleteFunc(r.addrs(), func(addr netip.Addr) bool { return !pod.Lists(addr) })
-}
-
-// with returns a copy of r that also has those of the veths that it lacks.
-func (r *record) with(veths []veth) *record {
-	more := *r
-	more.Veths = slices.Clone(r.Veths)
-	for _, v := range veths {
-		if !r.has(v.Index) {
-			more.Veths = append(more.Veths, v)
+func (s *search) inspectUnmanaged() {
+	before, now := s.unmanaged, time.Now()
+	s.unmanaged, s.networks = map[podnet.Veth]time.Time{}, map[int]*podnet.Network{}
+	for index, veth := range s.veths {
+		if s.Sandboxes.Holding(index) != nil {
+			continue
+		}
+		since, known := before[veth]
+		if !known && s.Health.HasStarted() {
+			since = now
+		}
+		s.unmanaged[veth] = since
+		if now.Sub(since) < unmanagedGrace || s.networks[veth.NetnsID] != nil {
+			continue
+		}
+		network, err := podnet.Inspect(veth.NetnsID, podnet.VethAt)
+		if err == nil && len(network.Veths) > 0 {
+			s.networks[veth.NetnsID] = network
+		} else if !errors.Is(err, podnet.ErrNoNamespace) {
+			s.errs = append(s.errs, err)
 		}
 	}
-	return &more
+}
+
+// reviewAdopted corrects what a stale status has caused, as after a reboot.
+func (s *search) reviewAdopted() {
+	for _, old := range s.Sandboxes {
+		if !old.Adopted {
+			continue
+		}
+		current := s.Model.Pod(old.Pod.Key)
+		stillListed := current.Same(old.Pod) && slices.ContainsFunc(old.Addrs(), current.Lists)
+		byAddress := old.Interfaces[0].Virtual()
+		switch pod := s.claimant(old.Addrs()); {
+		case byAddress && (!stillListed || !pod.Same(old.Pod)):
+			s.changes = append(s.changes, adoption{sandbox: old, replaces: old, remove: true})
+		case !stillListed && pod != nil && !pod.Same(old.Pod):
+			s.Log.Warn("an adopted sandbox turns out to be another pod's", "pod", pod.Key, "was", old.Pod.Key)
+			sandbox := old.Copy()
+			sandbox.Pod, sandbox.Publish, sandbox.Phase = pod, nil, old.Phase.After(reconcile.HookLost)
+			s.changes, s.found[pod.ID()] = append(s.changes, adoption{sandbox: sandbox, replaces: old}), true
+		case stillListed && !byAddress:
+			s.found[old.Pod.ID()] = true
+		}
+	}
+}
+
+// matchByAddress adopts a namespace that has an address which a pod lists, or adds its new veths to its sandbox.
+func (s *search) matchByAddress(network *podnet.Network) {
+	known := s.Sandboxes.Find(func(sandbox *reconcile.Sandbox) bool {
+		return !sandbox.Interfaces[0].Virtual() && sandbox.Interfaces[0].SameNumbers(s.veths[sandbox.Interfaces[0].Index]) && sandbox.Netns() == network.NetnsID
+	})
+	if known == nil {
+		addrs := network.Addrs()
+		if network.HasOtherVeths() { // it may be a host or a router, whose other addresses mean nothing here
+			addrs = (&podnet.Network{Veths: network.Veths}).Addrs()
+		}
+		if pod := s.claimant(addrs); pod != nil {
+			s.adopt(pod, network)
+		}
+		return
+	}
+	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
+	sandbox := known.Copy()
+	for _, i := range s.ownInterfaces(known.Pod, network) {
+		if !known.Has(i.Index) {
+			sandbox.Interfaces = append(sandbox.Interfaces, i)
+		}
+	}
+	sandbox.Phase = known.Phase.After(reconcile.HookLost)
+	s.changes = append(s.changes, adoption{sandbox: sandbox, replaces: known})
+	delete(s.networks, network.NetnsID)
+}
+
+// ownInterfaces leaves out the addresses of other pods and of nodes, which a running pod may have given itself.
+func (s *search) ownInterfaces(pod *model.Pod, network *podnet.Network) []reconcile.Interface {
+	interfaces := interfacesOf(network)
+	for n, i := range interfaces {
+		interfaces[n].Addrs = slices.DeleteFunc(slices.Clone(i.Addrs), func(addr netip.Addr) bool {
+			owner := s.Model.Owner(addr)
+			return (owner.Pod != nil && !owner.Pod.Same(pod) || owner.Node != nil) && !pod.Lists(addr)
+		})
+	}
+	return interfaces
+}
+
+// adopt makes a pod's sandbox from its namespace, which may have no veth or be unknown.
+func (s *search) adopt(pod *model.Pod, network *podnet.Network) {
+	sandbox := &reconcile.Sandbox{Pod: pod, Since: time.Now(), Adopted: true, Phase: reconcile.Learning, Interfaces: s.ownInterfaces(pod, network)}
+	var unrouted []netip.Addr
+	for _, addr := range s.addrsOf(pod) {
+		if _, has := sandbox.InterfaceWith(addr); has {
+			continue
+		}
+		// The address is on another interface of the pod's, or in a stack of its own.
+		veth, err := s.veths.RouteTo(addr)
+		s.errs = append(s.errs, err)
+		if n := slices.IndexFunc(sandbox.Interfaces, func(i reconcile.Interface) bool { return i.Index == veth.Index }); n >= 0 {
+			sandbox.Interfaces[n].Addrs = append(sandbox.Interfaces[n].Addrs, addr)
+		} else if len(sandbox.Interfaces) > 0 && len(network.Others) == 0 {
+			sandbox.Interfaces[0].Addrs = append(sandbox.Interfaces[0].Addrs, addr)
+		} else {
+			unrouted = append(unrouted, addr)
+		}
+	}
+	if unrouted != nil {
+		sandbox.Interfaces = append(sandbox.Interfaces, reconcile.Interface{Veth: podnet.Veth{Index: s.virtualIndex(), NetnsID: network.NetnsID}, Addrs: unrouted})
+	}
+	if len(sandbox.Interfaces) == 0 {
+		return
+	}
+	first := sandbox.Interfaces[0]
+	sandbox.ID, sandbox.Bypass = adoptedID(first.Index), s.bypassOf(sandbox, network)
+	if first.Virtual() {
+		sandbox.Since = time.Time{} // any sandbox that ADD gives one of its addresses knows better
+	} else if s.Datapath.Hooked(first.Index) {
+		sandbox.Phase = reconcile.Seeding // it is closed or enforced already, and must not open
+	}
+	s.changes, s.found[pod.ID()] = append(s.changes, adoption{sandbox: sandbox}), true
+	delete(s.networks, network.NetnsID)
+}
+
+// addrsOf returns the addresses that the kubelet reports for a pod, less those that have since been given to another.
+func (s *search) addrsOf(pod *model.Pod) (addrs []netip.Addr) {
+	for _, c := range pod.Claims {
+		holder := s.Sandboxes.At(c.Addr)
+		if s.listed[c.Addr] == pod && (holder == nil || holder.Interfaces[0].Virtual()) {
+			addrs = append(addrs, c.Addr)
+		}
+	}
+	return addrs
+}
+
+func (s *search) virtualIndex() int {
+	s.virtual++
+	for s.Sandboxes.Holding(s.virtual) != nil {
+		s.virtual++
+	}
+	return s.virtual
 }

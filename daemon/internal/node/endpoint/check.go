@@ -1,132 +1,196 @@
 package endpoint
 
 import (
+	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"slices"
+	"sync"
 
+	"github.com/latch-policy/latch/daemon/internal/node/health"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
 
-// check makes the node what it should be. It clears away sandboxes whose veths
-// have gone, mends lost hooks and adopts pods that no ADD announced. The first
-// time that the cluster is known, it also takes over from the last daemon.
-func (m *Manager) check() {
-	m.hooks.Lock()
-	defer m.hooks.Unlock()
-	veths, err := podnet.Veths()
-	if m.Note("interfaces", err); err != nil {
-		return
-	}
-	m.Note("clean-up", errors.Join(m.prune(veths), m.datapath.DropDeadLinks(func(i int) bool { return veths[i].Index != 0 })))
+// Checker makes the node what it should be, at each interval. It clears away
+// sandboxes whose veths have gone, repairs the others, and adopts pods that no ADD announced.
+type Checker struct {
+	*Node
+	adopter adopter
+	seeder  seeder
+	workers sync.WaitGroup
+	// reseed has the sandboxes that have yet to be seeded since the verdict's hook was lost.
+	reseed map[string]bool
+	// seeding spaces the tries at each sandbox whose seeding fails.
+	seeding retries[string]
+}
 
-	m.mu.Lock()
-	if m.loaded && !m.synced {
-		m.note("restore", m.restore(veths))
-		m.synced = true
-	}
-	for id := range m.unsaved {
-		m.save(id)
-	}
-	if m.unsure {
-		_ = m.commit() // noted
-	}
-	current, guarding := !m.unsure, len(m.written.Endpoints) > 0
-	m.mu.Unlock()
-	if !current && !guarding {
-		return
-	}
+// NewChecker returns a node's checker.
+func NewChecker(n *Node) *Checker {
+	return &Checker{Node: n, adopter: adopter{Node: n}, seeder: seeder{Node: n}, reseed: map[string]bool{}}
+}
 
-	err = m.hookVerdict()
-	m.Note("hooks", m.mend())
-	if !current || err != nil {
-		return
-	}
-	m.Note("adoption", m.adoptStrays(veths))
-	if m.Ready() != nil {
-		close(m.ready)
-		m.log.Info("ready", "endpoints", len(m.snapshot()))
+// Run takes over from the last daemon once the loop has the cluster, and checks
+// until ctx ends. Hooks are repaired even while the source cannot be read.
+func (c *Checker) Run(ctx context.Context) {
+	defer c.workers.Wait()
+	for tried := false; ; {
+		wait, cancel := context.WithTimeout(ctx, c.CheckInterval)
+		s, _ := c.Loop.Await(wait, func(s *reconcile.Snapshot) bool { return s.Stage == reconcile.Loaded && !tried })
+		cancel()
+		if ctx.Err() != nil {
+			return
+		}
+		if s.Stage == reconcile.Loaded {
+			tried, c.adopter.err = true, c.takeOver(ctx, s)
+		}
+		c.Health.Report(health.Interfaces, c.check(ctx, c.Loop.Snapshot()))
 	}
 }
 
-// hookVerdict makes sure of the verdict's hook, under hooks.
-func (m *Manager) hookVerdict() error {
-	lost, err := m.datapath.AttachVerdict()
-	m.Note("verdict", err)
-	if m.unseen = m.unseen || lost; lost && err == nil {
-		m.repaired(errors.New("the verdict's hook was missing, or a veth's while no daemon ran"))
+func (c *Checker) check(ctx context.Context, s *reconcile.Snapshot) error {
+	defer c.Health.Watch(health.Interfaces)()
+	// After the snapshot, so that a veth which the listing lacks has really gone.
+	veths, err := podnet.ListVeths()
+	if err != nil {
+		return err
+	}
+	written, err := c.Datapath.Endpoints()
+	if err != nil {
+		return err
+	}
+	repairErr := c.repairNode(s.InForce() || len(written) > 0)
+	if c.verdictLost.Swap(false) {
+		for _, sandbox := range s.Sandboxes {
+			c.reseed[sandbox.ID] = true
+		}
+	}
+
+	c.seeder.forget()
+	var errs []error
+	for _, sandbox := range s.Sandboxes {
+		// Until a veth has its entry, a hook there would drop everything.
+		canHook := !slices.ContainsFunc(sandbox.Interfaces, func(i reconcile.Interface) bool { return written[i.Index].Owner == 0 })
+		errs = append(errs, c.checkSandbox(ctx, sandbox, veths, canHook))
+	}
+	if s.InForce() && repairErr == nil {
+		c.adopt(ctx, veths)
+	}
+	c.report()
+	return errors.Join(append(errs, c.Datapath.DropDeadLinks(func(index int) bool { return veths[index].Index != 0 }))...)
+}
+
+// checkSandbox compares a sandbox with the node, and leaves any repair to a worker.
+func (c *Checker) checkSandbox(ctx context.Context, s *reconcile.Sandbox, veths podnet.Veths, canHook bool) error {
+	lock := c.lockOf(s)
+	if !lock.TryLock() {
+		return nil // a CNI call or a worker is at it
+	}
+	if c.Loop.Snapshot().Sandboxes.Get(s.ID) != s {
+		lock.Unlock()
+		return nil // it has changed since the listing
+	}
+	now, err := c.observe(s, veths)
+	if now != nil && canHook && (c.reseed[s.ID] || c.MissingHooks(now) != nil && !hasUnhooked(now)) {
+		now.Phase = now.Phase.After(reconcile.HookLost)
+		delete(c.reseed, s.ID)
+	}
+	seed := now != nil && canHook && now.Phase != reconcile.Active && (now.Unseeded == "" || c.seeding.due(s.ID))
+	switch {
+	case now == nil:
+		c.Log.Info("cleared away an endpoint whose veth has gone", "pod", s.Pod.Key)
+		c.work(lock, func() { _ = c.Loop.Edit(ctx, func(e *reconcile.Editor) { c.remove(e, s) }) }) // the loop reports a failure
+	case seed || canHook && hasUnhooked(now):
+		c.work(lock, func() { c.activate(ctx, now, seed) })
+	case now.Bypass != s.Bypass || !slices.EqualFunc(now.Interfaces, s.Interfaces, func(a, b reconcile.Interface) bool { return a.Veth == b.Veth }):
+		c.work(lock, func() { _ = c.replace(ctx, now) })
+	default:
+		lock.Unlock()
 	}
 	return err
 }
 
-// prune follows what has happened to the recorded veths.
-func (m *Manager) prune(veths map[int]podnet.Veth) error {
-	var errs []error
-	for _, r := range m.snapshot() {
-		var rest, gone []veth
-		changed := false
-		for _, v := range r.Veths {
-			// One that is only renamed still has its hooks.
-			if now := veths[v.Index]; v.numbered(now) && (now.Name == v.Name || m.datapath.Hooked(v.Index)) {
-				rest = append(rest, recordVeth(now, v.Addrs))
-				changed = changed || now.Bridge != v.Bridge || now.Name != v.Name
-			} else {
-				gone = append(gone, v)
-			}
-		}
-		if rest == nil {
-			m.log.Info("cleared away an endpoint whose veth has gone", "pod", r.Pod.id().Key)
-			errs = append(errs, m.release(r))
+// observe returns a copy of a sandbox as it now is, or nil if it has gone.
+func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.Sandbox, error) {
+	now := s.Copy()
+	now.Interfaces = nil
+	for _, i := range s.Interfaces {
+		// A veth that is only renamed still has its hooks.
+		if veth := veths[i.Index]; i.SameNumbers(veth) && (veth.Name == i.Name || c.Datapath.Hooked(i.Index)) {
+			i.Veth = veth
+		} else if !i.Virtual() {
 			continue
 		}
-		for _, v := range gone {
-			errs = append(errs, m.datapath.Detach(v.Index))
-		}
-		if changed || gone != nil {
-			errs = append(errs, m.setVeths(r.ID, rest))
+		now.Interfaces = append(now.Interfaces, i)
+	}
+	if len(now.Interfaces) == 0 || now.Interfaces[0].Virtual() != s.Interfaces[0].Virtual() {
+		return nil, nil
+	}
+	if now.Netns() == podnet.NoNetns {
+		now.Bypass = c.bypassOf(now, nil)
+		return now, nil
+	}
+	network, err := podnet.Inspect(now.Netns(), veths.At)
+	switch {
+	case errors.Is(err, podnet.ErrNoNamespace):
+		return nil, nil
+	case err != nil:
+		return now, fmt.Errorf("pod %s: %w", s.Pod.Key, err)
+	}
+	// A veth that is newer than the listing would pass for one that leads elsewhere.
+	if len(network.Others) > 0 {
+		if again, err := podnet.Inspect(now.Netns(), podnet.VethAt); err == nil {
+			network = again
 		}
 	}
-	return errors.Join(errs...)
+	now.Bypass = c.bypassOf(now, network)
+	return now, nil
 }
 
-// setVeths changes a record's veths, under hooks.
-func (m *Manager) setVeths(id string, veths []veth) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	r := *m.records[id]
-	r.Veths = veths
-	m.put(&r, m.podOf(&r))
-	return m.commit()
+// work runs f in the background, and then releases the lock, which the caller has taken.
+func (c *Checker) work(lock *sync.Mutex, f func()) {
+	c.workers.Go(func() {
+		defer lock.Unlock()
+		f()
+	})
 }
 
-// mend puts back lost hooks, and seeds the connections that they missed.
-func (m *Manager) mend() error {
-	var missed []*record
-	for _, r := range m.snapshot() {
-		m.mu.Lock()
-		written := !slices.ContainsFunc(r.Veths, func(v veth) bool { return m.written.Endpoints[v.Index].Owner == 0 })
-		learning := m.learning[r.ID]
-		m.mu.Unlock()
-		if !written {
-			continue // a hook would drop everything
+func (c *Checker) adopt(ctx context.Context, veths podnet.Veths) {
+	changes, err := c.adopter.search(c.Loop.Snapshot(), veths)
+	for _, change := range changes {
+		lock := c.lockOf(change.sandbox)
+		if lock.TryLock() {
+			c.work(lock, func() { c.applyAdoption(ctx, change) })
 		}
-		lost := m.unhooked(r)
-		if lost != nil && !learning {
-			// At once, since seeding takes a while and most flows are still known. takeOver reports a failure.
-			if err := m.hook(r); err == nil {
-				m.repaired(errors.Join(lost...))
+	}
+	c.adopter.err = err
+	if !c.Health.HasStarted() {
+		c.workers.Wait()
+		c.report()
+		c.Store.Save()
+		c.Health.Start()
+		c.Log.Info("ready", "endpoints", len(c.Loop.Snapshot().Sandboxes))
+	}
+}
+
+// report lists the jobs that keep failing, and forgets the sandboxes that have gone.
+func (c *Checker) report() {
+	sandboxes := c.Loop.Snapshot().Sandboxes
+	hooks, adoption := []error{}, []error{c.adopter.err}
+	for _, s := range sandboxes {
+		for _, i := range s.Interfaces {
+			if i.Unhooked != "" {
+				hooks = append(hooks, fmt.Errorf("pod %s: %s", s.Pod.Key, i.Unhooked))
 			}
 		}
-		if lost != nil || learning || m.unseen {
-			missed = append(missed, r)
+		if s.Unseeded != "" {
+			adoption = append(adoption, fmt.Errorf("pod %s: %s", s.Pod.Key, s.Unseeded))
 		}
 	}
-	m.unseen = false
-	return m.takeOver(missed)
-}
-
-func (m *Manager) repaired(cause error) {
-	m.log.Warn("repaired a lost hook", "cause", cause)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.repairs++
+	c.Health.Report(health.Hooks, errors.Join(hooks...))
+	c.Health.Report(health.Adoption, errors.Join(adoption...))
+	maps.DeleteFunc(c.reseed, func(id string, _ bool) bool { return sandboxes.Get(id) == nil })
+	c.seeding.keep(func(id string) bool { return sandboxes.Get(id) != nil && sandboxes.Get(id).Unseeded != "" })
+	c.Store.Restore()
 }

@@ -1,45 +1,44 @@
 package endpoint
 
 import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"hash/crc32"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
 
 // recordFormat is the version of the JSON below. A field may be added without raising it.
 const recordFormat = 1
 
-// record is a sandbox as it is stored. Once in the manager it is replaced, never changed.
+// record is a sandbox as it is stored.
 type record struct {
-	Format int `json:"format"`
-	// ID is the runtime's, or made up for an adopted sandbox.
-	ID          string       `json:"id"`
-	Since       time.Time    `json:"since"`
-	Adopted     bool         `json:"adopted,omitempty"`
-	Attachments []Attachment `json:"attachments,omitempty"`
-	Veths       []veth       `json:"veths"`
-	// Publish holds the addresses that other nodes have yet to be told.
-	Publish []netip.Addr `json:"publish,omitempty"`
-	Pod     podRecord    `json:"pod"`
+	Format      int                    `json:"format"`
+	ID          string                 `json:"id"`
+	Since       time.Time              `json:"since"`
+	Adopted     bool                   `json:"adopted,omitempty"`
+	Attachments []reconcile.Attachment `json:"attachments,omitempty"`
+	Veths       []vethRecord           `json:"veths"`
+	Publish     []netip.Addr           `json:"publish,omitempty"`
+	Pod         podRecord              `json:"pod"`
+	Unseeded    bool                   `json:"unseeded,omitempty"`
+	// Sum is the CRC of all the text before it. It is optional, and the last field in every format.
+	Sum *uint32 `json:"sum,omitempty"`
 }
 
-// Attachment is one CNI ADD.
-type Attachment struct {
-	Network     string `json:"network"`
-	ContainerID string `json:"containerID"`
-	Ifname      string `json:"ifname"`
-}
-
-type veth struct {
-	Index  int          `json:"index"`
-	Name   string       `json:"name"`
-	Peer   int          `json:"peer"`
-	Netns  int          `json:"netnsID"`
-	Bridge [6]byte      `json:"bridge,omitzero"`
-	Addrs  []netip.Addr `json:"addresses"`
+type vethRecord struct {
+	Index    int          `json:"index"`
+	Name     string       `json:"name"`
+	Peer     int          `json:"peer"`
+	Netns    int          `json:"netnsID"`
+	Bridge   [6]byte      `json:"bridge,omitzero"`
+	Addrs    []netip.Addr `json:"addresses"`
+	Unhooked string       `json:"unhooked,omitempty"`
 }
 
 // podRecord keeps a pod's policy in force if its object goes before its sandbox.
@@ -57,58 +56,45 @@ type portRecord struct {
 	Port     uint16 `json:"port"`
 }
 
-func recordPod(pod *model.Pod) podRecord {
-	r := podRecord{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Labels: pod.Labels}
-	for _, p := range pod.Ports {
-		r.Ports = append(r.Ports, portRecord{p.Name, uint8(p.Protocol), p.Port})
+func encodeRecord(s *reconcile.Sandbox) ([]byte, error) {
+	r := record{
+		Format: recordFormat, ID: s.ID, Since: s.Since, Adopted: s.Adopted, Attachments: s.Attachments, Publish: s.Publish,
+		Pod:      podRecord{Namespace: s.Pod.Namespace, Name: s.Pod.Name, UID: s.Pod.UID, Labels: s.Pod.Labels},
+		Unseeded: s.Phase == reconcile.Seeding,
 	}
-	return r
-}
-
-func (r podRecord) id() model.PodID {
-	return model.PodID{Key: model.Key{Namespace: r.Namespace, Name: r.Name}, UID: r.UID}
-}
-
-func (r podRecord) pod(node string) *model.Pod {
-	pod := &model.Pod{Key: r.id().Key, UID: r.UID, Labels: r.Labels, Node: node}
-	for _, p := range r.Ports {
-		pod.Ports = append(pod.Ports, model.NamedPort{Name: p.Name, Protocol: model.Protocol(p.Protocol), Port: p.Port})
+	for _, i := range s.Interfaces {
+		r.Veths = append(r.Veths, vethRecord{i.Index, i.Name, i.Peer, i.NetnsID, i.Bridge, i.Addrs, i.Unhooked})
 	}
-	return pod
-}
-
-func recordVeth(v podnet.Veth, addrs []netip.Addr) veth {
-	return veth{v.Index, v.Name, v.Peer, v.NetnsID, v.Bridge, addrs}
-}
-
-func recordVeths(interfaces []podnet.Interface) []veth {
-	var veths []veth
-	for _, i := range interfaces {
-		veths = append(veths, recordVeth(i.Veth, i.Addrs))
+	for _, p := range s.Pod.Ports {
+		r.Pod.Ports = append(r.Pod.Ports, portRecord{p.Name, uint8(p.Protocol), p.Port})
 	}
-	return veths
+	data, err := json.Marshal(r)
+	if err != nil {
+		return nil, err
+	}
+	r.Sum = new(crc32.ChecksumIEEE(bytes.TrimSuffix(data, []byte("}"))))
+	return json.Marshal(r)
 }
 
-// numbered reports whether a veth on the node has this one's numbers, as a later one can too.
-func (v veth) numbered(now podnet.Veth) bool {
-	return v.Index == now.Index && v.Peer == now.Peer && v.Netns == now.NetnsID
+// matches reports whether r, which was read from data, has the right checksum or none.
+func (r *record) matches(data []byte) bool {
+	return r.Sum == nil || *r.Sum == crc32.ChecksumIEEE(bytes.TrimSuffix(data, fmt.Appendf(nil, `,"sum":%d}`, *r.Sum)))
 }
 
-// is reports whether another has this one's numbers and name.
-func (v veth) is(other veth) bool {
-	return v.Index == other.Index && v.Peer == other.Peer && v.Netns == other.Netns && v.Name == other.Name
-}
-
-// addrs returns all the addresses that the sandbox may send from.
-func (r *record) addrs() []netip.Addr {
-	var addrs []netip.Addr
+func (r *record) sandbox(node string) *reconcile.Sandbox {
+	s := &reconcile.Sandbox{
+		ID: r.ID, Since: r.Since, Adopted: r.Adopted, Attachments: r.Attachments, Publish: r.Publish, Phase: reconcile.Active,
+		Pod: &model.Pod{Key: model.Key{Namespace: r.Pod.Namespace, Name: r.Pod.Name}, UID: r.Pod.UID, Labels: r.Pod.Labels, Node: node},
+	}
+	if r.Unseeded {
+		s.Phase = reconcile.Seeding
+	}
 	for _, v := range r.Veths {
-		addrs = append(addrs, v.Addrs...)
+		veth := podnet.Veth{Index: v.Index, Name: v.Name, Peer: v.Peer, NetnsID: v.Netns, Bridge: v.Bridge}
+		s.Interfaces = append(s.Interfaces, reconcile.Interface{Veth: veth, Addrs: v.Addrs, Unhooked: v.Unhooked})
 	}
-	slices.SortFunc(addrs, netip.Addr.Compare)
-	return slices.Compact(addrs)
-}
-
-func (r *record) has(ifindex int) bool {
-	return slices.ContainsFunc(r.Veths, func(v veth) bool { return v.Index == ifindex })
+	for _, p := range r.Pod.Ports {
+		s.Pod.Ports = append(s.Pod.Ports, model.NamedPort{Name: p.Name, Protocol: model.Protocol(p.Protocol), Port: p.Port})
+	}
+	return s
 }

@@ -12,59 +12,50 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/compile"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
-	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
-// unjudged are the reasons for drops that no rule decides.
-var unjudged = map[datapath.Outcome]string{
+// unevaluated are the reasons for drops that no rule decides.
+var unevaluated = map[datapath.Outcome]string{
 	datapath.Spoofed: adminv1.ReasonSpoofed, datapath.Malformed: adminv1.ReasonMalformed, datapath.OrphanFragment: adminv1.ReasonOrphanFragment,
 }
 
 // Namer puts names to the kernel's numbers. It is not safe for concurrent use.
-// Every call holds the manager's lock for a while, so keep batches small.
 type Namer struct {
-	Node    string
-	Manager *endpoint.Manager
+	Node string
+	Loop *reconcile.Loop
 	// pods is by the index that keys their flows. The former are kept because
 	// a pod's last events can come after it has gone.
 	pods, former map[int]*model.Pod
 	gateways     explain.Gateways
 }
 
-func (n *Namer) refresh() {
+func (n *Namer) refresh() *reconcile.Snapshot {
+	s := n.Loop.Snapshot()
 	n.pods, n.former, n.gateways = map[int]*model.Pod{}, n.pods, explain.Gateways{}
-	for _, e := range n.Manager.Endpoints() {
-		n.pods[e.Interfaces[0].Index] = e.Pod
+	for _, sandbox := range s.Sandboxes {
+		n.pods[sandbox.Interfaces[0].Index] = sandbox.Pod
 	}
+	return s
 }
 
 // Flows names events.
 func (n *Namer) Flows(events []datapath.Event) []*adminv1.Flow {
-	n.refresh()
-	// The manager cannot be asked from inside its view.
-	origins := map[datapath.Result][2]*compile.Origin{}
-	for _, e := range events {
-		if _, known := origins[e.Result]; !known {
-			origins[e.Result] = [2]*compile.Origin{n.origin(e.Result.RuleSet, e.Result.Enforced), n.origin(e.Result.RuleSet, e.Result.Audited)}
+	s := n.refresh()
+	origin := func(set tables.RuleSet, decision tables.Decision) *compile.Origin {
+		if origin, ok := s.Compiled.Origin(set, decision); ok {
+			return &origin
 		}
+		return nil
 	}
 	flows := make([]*adminv1.Flow, len(events))
-	n.Manager.View(func(s *model.State) {
-		for i, e := range events {
-			flows[i] = n.flow(s, e, origins[e.Result][0], origins[e.Result][1])
-		}
-	})
-	return flows
-}
-
-func (n *Namer) origin(set tables.RuleSet, decision tables.Decision) *compile.Origin {
-	if origin, ok := n.Manager.Rule(set, decision); ok {
-		return &origin
+	for i, e := range events {
+		flows[i] = n.flow(s.Model, e, origin(e.Result.RuleSet, e.Result.Enforced), origin(e.Result.RuleSet, e.Result.Audited))
 	}
-	return nil
+	return flows
 }
 
 func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compile.Origin) *adminv1.Flow {
@@ -73,7 +64,8 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 		Direction: direction(e.Query), Protocol: model.Protocol(e.Query.Protocol).String(),
 	}
 	f.Source, f.Destination, f.Service = n.ends(s, e.Tuple, e.Query)
-	if f.Reason = unjudged[e.Outcome]; f.Reason != "" {
+	f.Reason = unevaluated[e.Outcome]
+	if f.Reason != "" {
 		return f
 	}
 	if e.Outcome == datapath.Cut {
@@ -87,7 +79,7 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 	return f
 }
 
-// decision tells what the kernel decided, not what the model would decide now.
+// decision says what the kernel decided, not what the model would decide now.
 func decision(s *model.State, q datapath.Query, made tables.Decision, origin *compile.Origin) *adminv1.Decision {
 	d := &adminv1.Decision{Verdict: wire.Verdict(q.Allows(made))}
 	switch {
@@ -101,7 +93,8 @@ func decision(s *model.State, q datapath.Query, made tables.Decision, origin *co
 	case len(origin.Isolating) == 0:
 		d.Reason = adminv1.ReasonNotIsolated
 	default:
-		if d.Reason = adminv1.ReasonIsolated; q.Allows(made) {
+		d.Reason = adminv1.ReasonIsolated
+		if q.Allows(made) {
 			d.Reason = adminv1.ReasonSelf
 		}
 		for _, key := range origin.Isolating {
@@ -119,19 +112,17 @@ func policyRef(s *model.State, key model.Key, tier model.Tier) *adminv1.PolicyRe
 
 // Connections names entries of the flow table.
 func (n *Namer) Connections(flows []datapath.Flow) []*adminv1.Connection {
-	n.refresh()
+	s := n.refresh().Model
 	connections := make([]*adminv1.Connection, len(flows))
-	n.Manager.View(func(s *model.State) {
-		for i, f := range flows {
-			c := &adminv1.Connection{
-				Node: n.Node, Direction: direction(f.Query), Protocol: model.Protocol(f.Tuple.Protocol).String(),
-				State: f.Stage.String(), Cut: f.Cut, Evictable: !f.Answered, OwnNode: f.Query.Relation == datapath.FromNode,
-				Age: durationpb.New(f.Age), Idle: durationpb.New(f.Idle), ExpiresIn: durationpb.New(f.Lifetime),
-			}
-			c.Source, c.Destination, c.Service = n.ends(s, f.Tuple, f.Query)
-			connections[i] = c
+	for i, f := range flows {
+		c := &adminv1.Connection{
+			Node: n.Node, Direction: direction(f.Query), Protocol: model.Protocol(f.Tuple.Protocol).String(),
+			State: f.Stage.String(), Cut: f.Cut, Evictable: !f.Answered, OwnNode: f.Query.Relation == datapath.FromNode,
+			Age: durationpb.New(f.Age), Idle: durationpb.New(f.Idle), ExpiresIn: durationpb.New(f.Lifetime),
 		}
-	})
+		c.Source, c.Destination, c.Service = n.ends(s, f.Tuple, f.Query)
+		connections[i] = c
+	}
 	return connections
 }
 

@@ -11,10 +11,11 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
 
 const (
-	// batchSize events are named under one hold of the manager's lock.
+	// batchSize events are named from one snapshot.
 	batchSize = 512
 	// gatherTime lets a burst of events arrive before it is named.
 	gatherTime = 5 * time.Millisecond
@@ -43,9 +44,9 @@ func NewRecorder(dp *datapath.Datapath, namer Namer, h *History, observe func(*a
 
 // Run records until ctx ends. When it falls behind, the kernel drops events and counts them.
 func (r *Recorder) Run(ctx context.Context) error {
-	for began := time.Now(); r.namer.Manager.Ready() != nil && time.Since(began) < startTime && ctx.Err() == nil; {
-		pause(ctx, gatherTime)
-	}
+	starting, cancel := context.WithTimeout(ctx, startTime)
+	_, _ = r.namer.Loop.Await(starting, (*reconcile.Snapshot).InForce)
+	cancel()
 	events := make(chan datapath.Event, batchSize)
 	var group errgroup.Group
 	group.Go(func() error {
@@ -75,6 +76,9 @@ func (r *Recorder) record(ctx context.Context, first datapath.Event, more <-chan
 	for range len(more) {
 		batch = append(batch, <-more)
 	}
+	// The kernel has a commit, and makes events under it, a moment before its snapshot is published.
+	epoch := r.datapath.Epoch()
+	_, _ = r.namer.Loop.Await(ctx, func(s *reconcile.Snapshot) bool { return s.Epoch >= epoch })
 	flows := r.namer.Flows(batch)
 	for _, flow := range flows {
 		r.observe(flow)

@@ -10,10 +10,15 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 )
 
-// journal keeps the book across restarts, as lines of JSON.
-type journal string
+// journal keeps the entries across restarts, as lines of JSON.
+type journal struct {
+	path string
+	// behind is set while the file lacks a line.
+	behind bool
+}
 
 type line struct {
 	Namespace string     `json:"namespace"`
@@ -28,57 +33,60 @@ func lineOf(pod model.PodID, learned pair, expiry time.Time) line {
 	return line{pod.Namespace, pod.Name, pod.UID, learned.name, learned.addr, expiry}
 }
 
-// load passes over a line that a killed daemon left unfinished. It applies no
-// limit, since open connections may rest on what an earlier daemon had room for.
-func (j journal) load(b *book) error {
-	data, err := os.ReadFile(string(j))
+// load skips a line that a killed daemon left unfinished. It applies no
+// limit, since open connections may depend on what an earlier daemon had room for.
+func (j *journal) load(es *entries) error {
+	data, err := os.ReadFile(j.path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for text := range bytes.Lines(data) {
 		var l line
 		if json.Unmarshal(text, &l) == nil && l.Addr.IsValid() {
-			b.put(model.PodID{Key: model.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}, pair{l.Addr, l.Name}, l.Expiry)
+			es.put(model.PodID{Key: model.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}, pair{l.Addr, l.Name}, l.Expiry)
 		}
 	}
 	return nil
 }
 
-func (j journal) add(lines []line) error {
+// add appends to the file. It makes none: one that has gone has taken earlier lines with it, and only rewrite has those.
+func (j *journal) add(lines []line) error {
 	if len(lines) == 0 {
 		return nil
 	}
-	return write(string(j), os.O_APPEND, lines)
+	file, err := os.OpenFile(j.path, os.O_WRONLY|os.O_APPEND, 0)
+	if err == nil {
+		// A line starts on a line of its own, whatever became of the last.
+		_, err = file.Write(append([]byte("\n"), encode(lines)...))
+		err = errors.Join(err, file.Close())
+	}
+	j.behind = j.behind || err != nil
+	return err
 }
 
-// rewrite leaves only what the book has.
-func (j journal) rewrite(b *book) error {
+// whole reports whether the file is there and has every line.
+func (j *journal) whole() bool {
+	_, err := os.Stat(j.path)
+	return err == nil && !j.behind
+}
+
+// rewrite leaves just what es has.
+func (j *journal) rewrite(es *entries) error {
 	var lines []line
-	for pod, p := range b.pods {
+	for pod, p := range es.pods {
 		for _, e := range p.oldestFirst() {
 			lines = append(lines, lineOf(pod, e.pair, e.expiry))
 		}
 	}
-	next := string(j) + ".next"
-	if err := write(next, os.O_TRUNC, lines); err != nil {
-		_ = os.Remove(next) // on a full disk, it has taken the last of the room
-		return err
-	}
-	return os.Rename(next, string(j))
+	err := rundir.WriteFile(j.path, encode(lines))
+	j.behind = err != nil
+	return err
 }
 
-func write(path string, mode int, lines []line) error {
-	// A line starts on a line of its own, whatever became of the last.
-	text := bytes.NewBufferString("\n")
+func encode(lines []line) []byte {
+	var text bytes.Buffer
 	for _, l := range lines {
-		if err := json.NewEncoder(text).Encode(l); err != nil {
-			return err
-		}
+		_ = json.NewEncoder(&text).Encode(l) // every field can be encoded
 	}
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|mode, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = text.WriteTo(file)
-	return errors.Join(err, file.Close())
+	return text.Bytes()
 }

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"slices"
 
 	"github.com/containernetworking/plugins/pkg/ns"
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/internal/nldump"
@@ -26,7 +28,7 @@ type Connection struct {
 	Far netip.AddrPort
 	// FromNode is set if the node itself opened it.
 	FromNode bool
-	// Guessed is set if only a socket tells of it.
+	// Guessed is set if only a socket shows it.
 	Guessed bool
 }
 
@@ -45,12 +47,12 @@ type Tracker struct {
 // who opened a connection and where a Service sent it.
 func NewTracker() (*Tracker, error) {
 	t := &Tracker{byLocal: map[netip.Addr]map[ends]Connection{}}
-	own, err := addresses(&netlink.Handle{})
+	own, err := nldump.Addresses(&netlink.Handle{})
 	if err != nil {
 		return nil, fmt.Errorf("list the node's addresses: %w", err)
 	}
-	for _, addrs := range own {
-		t.nodeAddrs = append(t.nodeAddrs, addrs...)
+	for _, a := range own {
+		t.nodeAddrs = append(t.nodeAddrs, addrOf(a.IP))
 	}
 	for _, family := range []netlink.InetFamily{unix.AF_INET, unix.AF_INET6} {
 		flows, err := nldump.Whole(func() ([]*netlink.ConntrackFlow, error) {
@@ -61,6 +63,9 @@ func NewTracker() (*Tracker, error) {
 			return nil, fmt.Errorf("read the node's conntrack table: %w", err)
 		}
 		for _, f := range flows {
+			if tcp, is := f.ProtoInfo.(*netlink.ProtoInfoTCP); is && tcp.State >= nl.TCP_CONNTRACK_TIME_WAIT && tcp.State != nl.TCP_CONNTRACK_LISTEN {
+				continue
+			}
 			from, to := endsOf(f.Forward)
 			backend, sender := endsOf(f.Reverse)
 			t.add(Connection{Protocol: f.Forward.Protocol, Local: from, Remote: to, Far: backend, Outbound: true})
@@ -118,11 +123,19 @@ func (t *Tracker) Connections(sockets []Socket, addrs []netip.Addr) []Connection
 	return found
 }
 
+// Tracked returns all that conntrack knows of an address, for a pod whose sockets cannot be read.
+func (t *Tracker) Tracked(addr netip.Addr) []Connection {
+	return slices.Collect(maps.Values(t.byLocal[addr]))
+}
+
 // Socket is a TCP or UDP socket in a pod.
 type Socket struct {
 	ends
 	state uint64
 }
+
+// Local returns the address that the socket is bound to.
+func (s Socket) Local() netip.Addr { return s.local.Addr() }
 
 // Sockets returns the sockets in a namespace.
 func Sockets(path string) (sockets []Socket, _ error) {

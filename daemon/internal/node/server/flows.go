@@ -1,7 +1,6 @@
 package server
 
 import (
-	"iter"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -13,8 +12,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
-// perMessage keeps a stream's messages well under gRPC's default limit.
-const perMessage = 256
+// perMessage keeps a message under 32 KiB. gRPC gives a larger one a buffer of 1 MiB, which a stalled reader holds.
+const perMessage = 64
 
 func (s *adminService) StreamFlows(req *adminv1.StreamFlowsRequest, stream adminv1.AdminService_StreamFlowsServer) error {
 	query, err := flowlog.NewQuery(req)
@@ -24,31 +23,24 @@ func (s *adminService) StreamFlows(req *adminv1.StreamFlowsRequest, stream admin
 	return s.flows.Stream(stream.Context(), query, stream.Send)
 }
 
-func selected[T any](all iter.Seq[T], wanted func(T) bool) (kept []T) {
-	for item := range all {
-		if wanted(item) {
-			kept = append(kept, item)
-		}
-	}
-	return kept
-}
-
 func (s *adminService) ListConnections(req *adminv1.ListConnectionsRequest, stream adminv1.AdminService_ListConnectionsServer) error {
 	filter, err := wire.NewFilter(req.Filter)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
-	namer := flowlog.Namer{Node: s.Node, Manager: s.Manager}
+	namer := flowlog.Namer{Node: s.NodeName, Loop: s.Loop}
 	var batch []datapath.Flow
 	var failed error
 	send := func() {
 		if failed == nil {
-			failed = stream.Send(&adminv1.ListConnectionsResponse{Connections: selected(slices.Values(namer.Connections(batch)), filter.Connection)})
+			wanted := slices.DeleteFunc(namer.Connections(batch), func(c *adminv1.Connection) bool { return !filter.Connection(c) })
+			failed = stream.Send(&adminv1.ListConnectionsResponse{Connections: wanted})
 		}
 		batch = batch[:0]
 	}
 	err = s.Datapath.Flows(func(f datapath.Flow) {
-		if batch = append(batch, f); len(batch) == perMessage {
+		batch = append(batch, f)
+		if len(batch) == perMessage {
 			send()
 		}
 	})

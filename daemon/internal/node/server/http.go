@@ -11,34 +11,24 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/time/rate"
 )
 
 // Serve offers /metrics, /healthz and /readyz on a TCP address until ctx ends.
 func (m *Metrics) Serve(ctx context.Context, address string) error {
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", oneEach(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		// This takes the manager's lock, so a daemon that is wedged does not answer.
-		m.admin.Manager.Status()
-		fmt.Fprintln(w, "ok")
-	})
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		// The reason can name objects, and anyone may ask here.
-		if m.admin.Manager.Ready() != nil {
-			http.Error(w, "not ready: latchctl status says why", http.StatusServiceUnavailable)
-			return
-		}
-		fmt.Fprintln(w, "ok")
-	})
+	mux.Handle("GET /metrics", throttled(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})))
+	mux.Handle("GET /healthz", probe(m.admin.Health.Live))
+	mux.Handle("GET /readyz", probe(m.admin.Health.Ready))
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
 		return fmt.Errorf("serve metrics: %w", err)
 	}
 	server := &http.Server{
 		Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute,
-		MaxHeaderBytes: maxHeaders, ConnState: (&visitors{from: map[net.Conn]netip.Addr{}}).track,
+		MaxHeaderBytes: maxHeaders, ConnState: (&connections{from: map[net.Conn]netip.Addr{}}).track,
 	}
-	defer m.retire()
+	defer m.stop()
 	defer context.AfterFunc(ctx, func() { server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve metrics: %w", err)
@@ -46,50 +36,59 @@ func (m *Metrics) Serve(ctx context.Context, address string) error {
 	return nil
 }
 
-// oneEach gives an address one place in the queue, so that no pod can keep Prometheus out.
-func oneEach(next http.Handler) http.Handler {
-	var busy sync.Map
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		host, _, _ := net.SplitHostPort(r.RemoteAddr)
-		if _, waiting := busy.LoadOrStore(host, true); waiting {
-			http.Error(w, "this address has a scrape under way", http.StatusServiceUnavailable)
+func probe(check func() error) http.HandlerFunc {
+	return func(w http.ResponseWriter, _ *http.Request) {
+		// The reason can name objects, and anyone may ask here.
+		if check() != nil {
+			http.Error(w, "not ready: latchctl status or the log says why", http.StatusServiceUnavailable)
 			return
 		}
-		defer busy.Delete(host)
-		next.ServeHTTP(w, r)
-	})
+		fmt.Fprintln(w, "ok")
+	}
+}
+
+const scrapesPerSecond = 10
+
+// throttled serves requests in the order in which they came, so a pod that asks without pause cannot keep Prometheus out.
+func throttled(next http.Handler) http.HandlerFunc {
+	limiter := rate.NewLimiter(scrapesPerSecond, scrapesPerSecond)
+	return func(w http.ResponseWriter, r *http.Request) {
+		if limiter.Wait(r.Context()) == nil {
+			next.ServeHTTP(w, r)
+		}
+	}
 }
 
 const (
-	maxVisitors        = 256
-	maxVisitorsPerAddr = 8
+	maxConnections        = 256
+	maxConnectionsPerAddr = 8
 )
 
-// visitors bounds the connections that pods can hold. Those over loopback do
+// connections bounds how many pods can hold. Those over loopback do
 // not count, so that the kubelet's probes always get in.
-type visitors struct {
+type connections struct {
 	mu   sync.Mutex
 	from map[net.Conn]netip.Addr
 }
 
-func (v *visitors) track(conn net.Conn, state http.ConnState) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
+func (c *connections) track(conn net.Conn, state http.ConnState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	if state == http.StateClosed {
-		delete(v.from, conn)
+		delete(c.from, conn)
 	}
 	addr := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()
 	if state != http.StateNew || addr.IsLoopback() {
 		return
 	}
 	same := 0
-	for _, other := range v.from {
+	for _, other := range c.from {
 		if other == addr {
 			same++
 		}
 	}
-	if len(v.from) < maxVisitors && same < maxVisitorsPerAddr {
-		v.from[conn] = addr
+	if len(c.from) < maxConnections && same < maxConnectionsPerAddr {
+		c.from[conn] = addr
 	} else {
 		conn.Close()
 	}

@@ -2,15 +2,11 @@ package server
 
 import (
 	"context"
-	"strings"
 	"sync/atomic"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-
-	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 )
 
 // docs/limits.md states these.
@@ -22,27 +18,25 @@ const (
 	maxCNICalls     = 512
 	maxAdminCalls   = 32
 	maxAdminStreams = 32
-
-	// longestYield keeps an ADD that waits for its pod from shutting operators out.
-	longestYield = 100 * time.Millisecond
 )
 
-// NewServers returns the gRPC servers for the two sockets.
-func NewServers(metrics *Metrics) (cni, admin *grpc.Server) {
-	cniCalls := newQuota("calls", maxCNICalls)
-	adminCalls, streams := newQuota("calls", maxAdminCalls), newQuota("streams", maxAdminStreams)
-	turns := &turns{first: cniCalls, yield: longestYield, turn: make(chan struct{}, 1)}
-	return newServer(grpc.ChainUnaryInterceptor(metrics.timeCNI, cniCalls.unary)),
-		newServer(grpc.ChainUnaryInterceptor(adminCalls.unary, turns.unary), grpc.StreamInterceptor(streams.stream))
+// NewCNISocket returns the server that the plugin calls.
+func NewCNISocket(path string, metrics *Metrics) *Socket {
+	return newSocket(path, grpc.ChainUnaryInterceptor(metrics.timeCNI, newQuota("calls", maxCNICalls).unary))
 }
 
-func newServer(options ...grpc.ServerOption) *grpc.Server {
-	return grpc.NewServer(append(options,
+// NewAdminSocket returns the server that latchctl calls.
+func NewAdminSocket(path string) *Socket {
+	return newSocket(path, grpc.UnaryInterceptor(newQuota("calls", maxAdminCalls).unary), grpc.StreamInterceptor(newQuota("streams", maxAdminStreams).stream))
+}
+
+func newSocket(path string, options ...grpc.ServerOption) *Socket {
+	return &Socket{path: path, Server: grpc.NewServer(append(options,
 		grpc.WaitForHandlers(true), // they use the datapath, which is closed next
 		grpc.MaxRecvMsgSize(maxRequest), grpc.MaxHeaderListSize(maxHeaders),
 		// Clients queue at this one, so it is above those that refuse.
 		grpc.MaxConcurrentStreams(2*maxCNICalls),
-	)...)
+	)...)}
 }
 
 // A quota refuses calls past a number at once.
@@ -55,11 +49,11 @@ type quota struct {
 func newQuota(what string, limit int64) *quota { return &quota{what: what, limit: limit} }
 
 func (q *quota) run(f func() error) error {
-	if q.used.Add(1) > q.limit {
-		q.used.Add(-1)
+	used := q.used.Add(1)
+	defer q.used.Add(-1)
+	if used > q.limit {
 		return status.Errorf(codes.ResourceExhausted, "latchd is already serving %d %s on this socket, which is its limit", q.limit, q.what)
 	}
-	defer q.used.Add(-1)
 	return f()
 }
 
@@ -73,28 +67,4 @@ func (q *quota) unary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, han
 
 func (q *quota) stream(server any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
 	return q.run(func() error { return handle(server, stream) })
-}
-
-// turns runs the admin service's calls one at a time, and after the plugin's.
-// They take the manager's locks, where an ADD would queue behind them all.
-type turns struct {
-	first *quota
-	yield time.Duration
-	turn  chan struct{}
-}
-
-func (t *turns) unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
-	if !strings.HasPrefix(info.FullMethod, "/"+adminv1.AdminService_ServiceDesc.ServiceName+"/") {
-		return handle(ctx, req)
-	}
-	select {
-	case t.turn <- struct{}{}:
-		defer func() { <-t.turn }()
-	case <-ctx.Done():
-		return nil, status.FromContextError(ctx.Err()).Err()
-	}
-	for began := time.Now(); t.first.used.Load() > 0 && time.Since(began) < t.yield; {
-		time.Sleep(time.Millisecond)
-	}
-	return handle(ctx, req)
 }

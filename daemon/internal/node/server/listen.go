@@ -6,27 +6,65 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net"
 	"os"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 )
 
-// Serve offers g's services on a unix socket that only its owner can open, until ctx ends.
-func Serve(ctx context.Context, g *grpc.Server, path string) error {
-	listener, err := listen(path)
+// Socket is a gRPC server on a unix socket that only its owner can open.
+type Socket struct {
+	Server *grpc.Server
+	path   string
+
+	mu       sync.Mutex
+	listener *net.UnixListener // nil unless Serve is running
+	file     fs.FileInfo
+}
+
+// Serve offers the server's services until ctx ends.
+func (s *Socket) Serve(ctx context.Context) error {
+	s.mu.Lock()
+	err := s.listen()
+	s.mu.Unlock()
 	if err != nil {
-		return fmt.Errorf("listen on %s: %w", path, err)
-	}
-	// Calls under way are cut off: their clients must cope with a killed daemon anyway.
-	defer g.Stop()
-	defer context.AfterFunc(ctx, g.Stop)()
-	if err := g.Serve(ownerOnly{listener}); !errors.Is(err, grpc.ErrServerStopped) {
 		return err
 	}
+	<-ctx.Done()
+	s.mu.Lock()
+	s.listener = nil
+	s.mu.Unlock()
+	// Calls under way are cut off: their clients must cope with a killed daemon anyway.
+	s.Server.Stop()
 	return nil
+}
+
+// Restore listens anew if the socket's file has been deleted or replaced. Open connections stay.
+func (s *Socket) Restore(log *slog.Logger) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if now, err := os.Lstat(s.path); s.listener == nil || err == nil && os.SameFile(now, s.file) {
+		return nil
+	}
+	log.Warn("listening again on a socket whose file had gone", "path", s.path)
+	s.listener.SetUnlinkOnClose(false)
+	s.listener.Close()
+	return s.listen()
+}
+
+func (s *Socket) listen() error {
+	listener, err := listen(s.path)
+	if err != nil {
+		return fmt.Errorf("listen on %s: %w", s.path, err)
+	}
+	s.listener = listener.(*net.UnixListener)
+	s.file, err = os.Lstat(s.path)
+	go func() { _ = s.Server.Serve(ownerOnly{listener}) }() // it ends when the listener is closed
+	return err
 }
 
 // ownerOnly hangs up on other users, in case the socket's mode has been loosened.

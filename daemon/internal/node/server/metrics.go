@@ -30,10 +30,9 @@ type Metrics struct {
 	cni      *prometheus.HistogramVec
 
 	mu       sync.Mutex // held through a scrape
-	retired  bool
+	stopped  bool
 	maps     []datapath.MapInfo
 	mapsRead time.Time
-	rested   time.Time // when the next scrape may start
 }
 
 // NewMetrics returns the metrics of a daemon.
@@ -71,11 +70,11 @@ func (m *Metrics) timeCNI(ctx context.Context, req any, info *grpc.UnaryServerIn
 	return resp, err
 }
 
-// retire waits for scrapes to leave the datapath, which is about to be closed, and keeps them out.
-func (m *Metrics) retire() {
+// stop waits for scrapes to leave the datapath, which is about to be closed, and keeps them out.
+func (m *Metrics) stop() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.retired = true
+	m.stopped = true
 }
 
 // scraped collects the metrics that are read when Prometheus asks.
@@ -86,12 +85,9 @@ func (scraped) Describe(chan<- *prometheus.Desc) {}
 func (m scraped) Collect(out chan<- prometheus.Metric) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.retired {
+	if m.stopped {
 		return
 	}
-	// Anyone may ask, and a scrape takes the manager's lock. So they get a tenth of the time.
-	time.Sleep(time.Until(m.rested))
-	defer func(began time.Time) { m.rested = time.Now().Add(min(9*time.Since(began), time.Second)) }(time.Now())
 	for _, collect := range []func(sink) error{m.collectStatus, m.collectEndpoints, m.collectMaps} {
 		if err := collect(out); err != nil {
 			out <- prometheus.NewInvalidMetric(prometheus.NewInvalidDesc(err), err)
@@ -100,7 +96,7 @@ func (m scraped) Collect(out chan<- prometheus.Metric) {
 }
 
 func (m scraped) collectStatus(out sink) error {
-	s, err := m.admin.status()
+	s, err := m.admin.status(m.admin.Loop.Snapshot())
 	if err != nil {
 		return err
 	}
@@ -109,11 +105,14 @@ func (m scraped) collectStatus(out sink) error {
 		stale = time.Since(s.Source.StaleSince.AsTime())
 	}
 	out.gauge("latch_info", "Always 1.", 1, labels{"node": s.Node, "version": s.Version, "tc_hook": s.TcHook, "verdict_hook": s.VerdictHook})
-	out.gauge("latch_ready", "1 once new pods can be served.", one(s.Ready), nil)
+	out.gauge("latch_ready", "1 while new pods can be served.", one(s.Ready), nil)
 	out.gauge("latch_disabled", "1 while enforcement is turned off.", one(s.Disabled), nil)
 	out.gauge("latch_source_stale_seconds", "How long the model has not followed its source, or 0.", stale.Seconds(), nil)
 	out.gauge("latch_problems", "How many problems latchctl status lists.", float64(len(s.Problems)+len(s.Source.Problems)), nil)
-	out.counter("latch_hook_repairs_total", "Lost hooks that were put back.", uint64(s.Repairs), nil)
+	out.counter("latch_hook_repairs_total", "Lost hooks and pins that were put back.", uint64(s.Repairs), nil)
+	for state, n := range s.PodStates {
+		out.gauge("latch_pods", "Pods of this node in each state, less those on the host's network.", float64(n), labels{"state": state})
+	}
 	for outcome, n := range s.Counters {
 		out.counter("latch_outcomes_total", "The kernel's counters, which no rate limit touches.", n, labels{"outcome": outcome})
 	}
@@ -129,20 +128,21 @@ func (m scraped) collectStatus(out sink) error {
 
 func (m scraped) collectEndpoints(out sink) error {
 	var all, adopted, ingress, egress float64
-	for _, e := range m.admin.endpoints() {
+	for _, e := range m.admin.endpoints(m.admin.Loop.Snapshot()).Endpoints {
 		all, adopted, ingress, egress = all+1, adopted+one(e.Adopted), ingress+one(e.IngressIsolated), egress+one(e.EgressIsolated)
 	}
-	out.gauge("latch_endpoints", "Guarded sandboxes.", all, nil)
-	out.gauge("latch_endpoints_adopted", "Guarded sandboxes that started without Latch.", adopted, nil)
+	out.gauge("latch_endpoints", "Sandboxes that Latch has.", all, nil)
+	out.gauge("latch_endpoints_adopted", "Sandboxes that started without Latch.", adopted, nil)
 	for direction, n := range map[string]float64{adminv1.DirectionIngress: ingress, adminv1.DirectionEgress: egress} {
-		out.gauge("latch_endpoints_isolated", "Guarded sandboxes that a NetworkPolicy isolates.", n, labels{"direction": direction})
+		out.gauge("latch_endpoints_isolated", "Sandboxes that are isolated.", n, labels{"direction": direction})
 	}
 	return nil
 }
 
 func (m scraped) collectMaps(out sink) (err error) {
 	if time.Since(m.mapsRead) > mapsMaxAge {
-		if m.maps, err = m.admin.Datapath.Maps(); err != nil {
+		m.maps, err = m.admin.Datapath.Maps()
+		if err != nil {
 			return err
 		}
 		m.mapsRead = time.Now()

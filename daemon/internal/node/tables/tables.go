@@ -40,6 +40,9 @@ const (
 // rows and Names have a writer of their own, and no epoch.
 const Learned PortTable = 1
 
+// MaxLearnedRows is the room that Ports has for them, beside that for compiled rules.
+const MaxLearnedRows = 1 << 16
+
 // Action is what a decision does.
 type Action uint8
 

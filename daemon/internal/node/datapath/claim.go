@@ -18,21 +18,21 @@ import (
 // namespace can have it, and unlike a lock or a socket's name, only root's.
 const claimedGroup = 0x1a7c
 
-// ClaimNode fails if a daemon runs on this node, whatever its folders, and
+// ClaimNode fails if a daemon runs on this node, whatever its directories, and
 // keeps others off until release is called.
 func ClaimNode() (release func(), _ error) {
 	claim, taken := claimGroup()
 	if taken {
-		return nil, fmt.Errorf("%w with other folders: it has NFLOG group %d", ErrLocked, claimedGroup)
+		return nil, fmt.Errorf("%w with other directories: it has NFLOG group %d", ErrLocked, claimedGroup)
 	}
 	if claim != nil {
 		return func() { claim.Close() }, nil
 	}
 	// In a kernel without NFLOG, a daemon's tap gives it away.
-	links, _ := nldump.Whole(netlink.LinkList) // the folders' locks are the first defence
+	links, _ := nldump.Whole(netlink.LinkList) // the directories' locks are the first defence
 	for _, l := range links {
 		if name := l.Attrs().Name; l.Type() == "tuntap" && strings.HasPrefix(name, tapPrefix) {
-			return nil, fmt.Errorf("%w with other folders: it has the device %s", ErrLocked, name)
+			return nil, fmt.Errorf("%w with other directories: it has the device %s", ErrLocked, name)
 		}
 	}
 	return func() {}, nil

@@ -9,6 +9,7 @@ import (
 
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 	"github.com/latch-policy/latch/daemon/internal/sandboxed"
 )
@@ -28,7 +29,8 @@ func TestAKnownBackendBeatsAGuessInEitherOrder(t *testing.T) {
 	if err := dp.Apply(tables.Tables{Endpoints: map[int]tables.Endpoint{ifindex: {Owner: 4, Pod: ifindex, Learning: true}}}); err != nil {
 		t.Fatal(err)
 	}
-	m, r := &Manager{datapath: dp}, &record{Veths: []veth{{Index: ifindex}}}
+	s := &seeder{Node: &Node{Datapath: dp}}
+	sandbox := &reconcile.Sandbox{Interfaces: []reconcile.Interface{{Veth: podnet.Veth{Index: ifindex}}}}
 	service, backend := netip.MustParseAddrPort("10.96.0.1:80"), netip.MustParseAddrPort("10.244.2.2:8080")
 	for port, guesses := range map[uint16][]bool{40000: {true, false}, 40001: {false, true}} {
 		local := netip.AddrPortFrom(netip.MustParseAddr("10.244.1.2"), port)
@@ -37,7 +39,7 @@ func TestAKnownBackendBeatsAGuessInEitherOrder(t *testing.T) {
 			if guessed {
 				c.Far = service
 			}
-			if err := m.seedOne(r, c); err != nil {
+			if err := s.seedOne(sandbox, c); err != nil {
 				t.Fatal(err)
 			}
 		}

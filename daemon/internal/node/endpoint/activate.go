@@ -1,0 +1,73 @@
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+)
+
+// activate attaches the programs that a running sandbox lacks, and seeds the
+// connections that they have not seen. The caller has the sandbox's lock, and gives up s.
+func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool) {
+	adopting := s.Phase == reconcile.Learning
+	if adopting {
+		// Before, so that no connection stalls, and below, for those that open meanwhile.
+		_ = c.seeder.seed(s)
+	}
+	lost := errors.Join(c.MissingHooks(s)...)
+	c.attach(s)
+	if lost != nil && !adopting && !hasUnhooked(s) {
+		c.repaired(lost.Error())
+		s.Phase, seed = s.Phase.After(reconcile.HookLost), true
+	}
+	// Seeding takes a while, and a veth without hooks must not stay open meanwhile.
+	if !adopting && c.replace(ctx, s) != nil || !seed {
+		return
+	}
+	s = s.Copy()
+	event := reconcile.Seeded
+	s.Unseeded = ""
+	if err := c.seeder.seed(s); err != nil {
+		event, s.Unseeded = reconcile.SeedingFailed, fmt.Sprintf("connections that were open before may be dropped: %v", err)
+	}
+	s.Phase = s.Phase.After(event)
+	if c.replace(ctx, s) == nil && adopting {
+		c.Health.Adoptions.Add(1)
+		c.Log.Warn("adopted a pod that was running without policy", "pod", s.Pod.Key, "addresses", s.Addrs())
+	}
+}
+
+// attach notes in s the veths where it fails, which are then enforced by address.
+func (c *Checker) attach(s *reconcile.Sandbox) {
+	for n, i := range s.Interfaces {
+		if i.Virtual() {
+			continue
+		}
+		s.Interfaces[n].Unhooked = ""
+		if err := c.Datapath.Attach(i.Index); err != nil && !errors.Is(err, datapath.ErrNoDevice) {
+			s.Interfaces[n].Unhooked = fmt.Sprintf("%s: %v", i.Name, err)
+		}
+	}
+}
+
+func hasUnhooked(s *reconcile.Sandbox) bool {
+	return slices.ContainsFunc(s.Interfaces, func(i reconcile.Interface) bool { return i.Unhooked != "" })
+}
+
+// replace gives the loop a new version of a sandbox. The loop reports a failure, and tries again.
+func (c *Checker) replace(ctx context.Context, s *reconcile.Sandbox) error {
+	return c.Loop.Edit(ctx, func(e *reconcile.Editor) { e.Replace(s) })
+}
+
+// applyAdoption carries out what the adopter has found, unless a CNI call has come first.
+func (c *Checker) applyAdoption(ctx context.Context, change adoption) {
+	applied := false
+	err := c.Loop.Edit(ctx, func(e *reconcile.Editor) { applied = change.apply(e) })
+	if err == nil && applied && !change.remove {
+		c.activate(ctx, change.sandbox.Copy(), true)
+	}
+}

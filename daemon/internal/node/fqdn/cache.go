@@ -1,0 +1,191 @@
+// Package fqdn learns addresses for domain-name rules from the DNS answers that
+// pods receive. An answer reaches its pod after the kernel has its addresses.
+// They are written without the reconcile loop, so no answer waits for a commit.
+package fqdn
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/compile"
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
+)
+
+// Cache owns the learned addresses: in memory, in a journal and in the kernel.
+type Cache struct {
+	// nearLimit asks for a trim.
+	nearLimit chan struct{}
+
+	mu      sync.Mutex
+	entries *entries
+	journal journal
+	rows    *rows
+	// A pod has rows for its present rules and, during a commit, for its next ones.
+	present, next map[model.PodID]*compile.Domains
+	refused       int // since the last log line
+}
+
+// NewCache opens the journal at path. It writes nothing until Prepare.
+func NewCache(path string, dp *datapath.Datapath) (*Cache, error) {
+	c := &Cache{
+		nearLimit: make(chan struct{}, 1), entries: newEntries(), journal: journal{path: path}, rows: newRows(dp),
+		present: map[model.PodID]*compile.Domains{}, next: map[model.PodID]*compile.Domains{},
+	}
+	if err := c.journal.load(c.entries); err != nil {
+		return nil, fmt.Errorf("read the learned names: %w", err)
+	}
+	c.entries.expire(time.Now())
+	c.entries.takeChanges()
+	return c, nil
+}
+
+// Prepare implements reconcile.Names. What it cannot write stays denied, and the next expiry reports and retries it.
+func (c *Cache) Prepare(next map[model.PodID]*compile.Domains) {
+	for pod, rules := range next {
+		c.setRules(pod, func() { c.next[pod] = rules })
+	}
+	for _, pod := range c.podsIn(c.next) {
+		if next[pod] == nil {
+			c.setRules(pod, func() { delete(c.next, pod) })
+		}
+	}
+}
+
+// Commit implements reconcile.Names.
+func (c *Cache) Commit() {
+	for _, pod := range slices.Concat(c.podsIn(c.present), c.podsIn(c.next)) {
+		c.setRules(pod, func() {
+			c.present[pod] = c.next[pod]
+			if c.present[pod] == nil {
+				delete(c.present, pod)
+			}
+		})
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.rows.takeOver()
+}
+
+func (c *Cache) podsIn(rules map[model.PodID]*compile.Domains) []model.PodID {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(rules))
+}
+
+// setRules lets change alter one pod's rules, and rewrites its rows. Answers wait for one pod at most.
+func (c *Cache) setRules(pod model.PodID, change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	before := c.rulesOf(pod)
+	change()
+	after := c.rulesOf(pod)
+	for set, rules := range after {
+		if before[set] == nil {
+			for addr := range c.entries.addrs(pod) {
+				c.rows.set(rules, pod, addr, c.entries.names(pod, addr))
+			}
+		}
+	}
+	for set, rules := range before {
+		if after[set] == nil {
+			for addr := range c.entries.addrs(pod) {
+				c.rows.set(rules, pod, addr, nil)
+			}
+		}
+	}
+	_ = c.rows.write()
+}
+
+func (c *Cache) rulesOf(pod model.PodID) map[tables.RuleSet]*compile.Domains {
+	all := map[tables.RuleSet]*compile.Domains{}
+	for _, rules := range []*compile.Domains{c.present[pod], c.next[pod]} {
+		if rules != nil {
+			all[rules.RuleSet] = rules
+		}
+	}
+	return all
+}
+
+// peersOf returns the domain names in a pod's rules. The caller holds mu.
+func (c *Cache) peersOf(pod model.PodID) (peers []model.Peer) {
+	for _, rules := range c.rulesOf(pod) {
+		peers = append(peers, rules.Peers...)
+	}
+	return peers
+}
+
+// wanted reports whether any pod here is under a domain-name rule.
+func (c *Cache) wanted() bool { return len(c.podsIn(c.present)) > 0 }
+
+// learn adds those of an answer's bindings that a pod's rules name, each for minTTL at least.
+func (c *Cache) learn(pod model.PodID, bindings []binding, minTTL time.Duration) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	peers := c.peersOf(pod)
+	var lines []line
+	for _, b := range bindings {
+		if !slices.ContainsFunc(peers, func(p model.Peer) bool { return p.MatchesDomain(b.name) }) {
+			continue
+		}
+		// In whole seconds, so that a name asked for without pause costs one line a second.
+		expiry := time.Now().Add(min(max(b.ttl, minTTL, time.Second), maxTTL) + time.Second).Truncate(time.Second)
+		learned := pair{b.addr, b.name}
+		if !c.entries.hasRoom(pod, learned) {
+			c.refused++
+			continue
+		}
+		extended := c.entries.put(pod, learned, expiry)
+		if extended {
+			lines = append(lines, lineOf(pod, learned, expiry))
+		}
+	}
+	if c.entries.nearLimit(pod) {
+		select {
+		case c.nearLimit <- struct{}{}:
+		default:
+		}
+	}
+	err := c.journal.add(lines)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = c.journal.rewrite(c.entries)
+	}
+	return errors.Join(c.write(), err)
+}
+
+// write hands the changed entries to the kernel. The caller holds mu.
+func (c *Cache) write() error {
+	for r, names := range c.entries.takeChanges() {
+		for _, rules := range c.rulesOf(r.Pod) {
+			c.rows.set(rules, r.Pod, r.Addr, names)
+		}
+	}
+	return c.rows.write()
+}
+
+// Describe enters in a model what one pod has learned.
+func (c *Cache) Describe(state *model.State, pod model.PodID) {
+	c.mu.Lock()
+	learned := map[netip.Addr]*model.Names{}
+	for addr := range c.entries.addrs(pod) {
+		learned[addr] = c.entries.names(pod, addr)
+	}
+	c.mu.Unlock()
+	for addr, names := range learned {
+		state.SetResolved(model.Resolution{Pod: pod, Addr: addr}, names)
+	}
+}
+
+// Tables returns what the kernel's ReadNames should.
+func (c *Cache) Tables() tables.Tables {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.rows.tables()
+}

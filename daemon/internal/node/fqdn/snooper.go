@@ -1,0 +1,139 @@
+package fqdn
+
+import (
+	"context"
+	"log/slog"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/health"
+	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+)
+
+// Config is what an operator can choose.
+type Config struct {
+	// Trusted has the resolvers, by their own address or the one that pods dial.
+	// If it is empty, they are the pods of kube-system labelled k8s-app=kube-dns.
+	Trusted []netip.Prefix
+	// MinTTL covers clients that cache an answer longer than it says.
+	MinTTL time.Duration
+}
+
+const maxTTL = 24 * time.Hour
+
+// Snooper reads the DNS answers to pods under domain-name rules, and fills a Cache from them.
+type Snooper struct {
+	Config
+	Cache    *Cache
+	Loop     *reconcile.Loop
+	Datapath *datapath.Datapath
+	Health   *health.Health
+	Log      *slog.Logger
+
+	// Only receive uses these.
+	fragments, streams buffers
+}
+
+// Run learns until ctx ends. A node on which it cannot still enforces all else.
+func (s *Snooper) Run(ctx context.Context) {
+	s.fragments, s.streams = buffers{}, buffers{}
+	var expiry sync.WaitGroup
+	defer expiry.Wait()
+	expiry.Go(func() {
+		if s.awaitRules(ctx) == nil {
+			s.expire(ctx)
+		}
+	})
+	for ctx.Err() == nil {
+		err := s.serve(ctx)
+		if !s.Cache.wanted() {
+			err = nil
+		}
+		s.Health.Report(health.DNSSnooping, err)
+		pause(ctx, 2*time.Second)
+	}
+}
+
+func (s *Snooper) awaitRules(ctx context.Context) error {
+	_, err := s.Loop.Await(ctx, (*reconcile.Snapshot).InForce)
+	return err
+}
+
+func (s *Snooper) serve(ctx context.Context) error {
+	tap, err := s.Datapath.OpenDNSTap()
+	if err != nil {
+		return err
+	}
+	defer tap.Close()
+	s.Health.Report(health.DNSSnooping, nil)
+	// Until the rules are known, answers are better left to pass.
+	if s.awaitRules(ctx) != nil {
+		return nil //nolint:nilerr // the daemon is stopping
+	}
+	return tap.Serve(ctx, s.receive)
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+// receive learns from a frame, and returns the veth that it was on its way to.
+func (s *Snooper) receive(frame []byte) (ifindex int) {
+	p, ok := parseFrame(frame)
+	if !ok {
+		return 0
+	}
+	snapshot := s.Loop.Snapshot()
+	sandbox := snapshot.Sandboxes.At(p.to)
+	if sandbox == nil {
+		return 0
+	}
+	veth, _ := sandbox.InterfaceWith(p.to)
+	// Parts go on at once. The pod can use none until it has the last.
+	segment, ok := parseSegment(s.fragments.defragment(p))
+	if !ok {
+		return veth.Index
+	}
+	// The flow knows the backend behind a Service.
+	q, _ := s.Datapath.Query(datapath.Tuple{Pod: sandbox.Interfaces[0].Index, Local: segment.to, Remote: segment.from, Protocol: segment.protocol})
+	if !q.Egress {
+		return 0 // a copy so old that its flow has gone
+	}
+	if !s.trusts(snapshot.Model, segment.from.Addr(), q.Peer) {
+		return veth.Index
+	}
+	messages := [][]byte{segment.payload}
+	if segment.protocol == unix.IPPROTO_TCP {
+		messages = s.streams.messages(segment)
+	}
+	var bindings []binding
+	for _, message := range messages {
+		bindings = append(bindings, readAnswer(message)...)
+	}
+	// Expiry clears the problem once it has made up for the failure.
+	if err := s.Cache.learn(sandbox.Pod.ID(), bindings, s.MinTTL); err != nil {
+		s.Health.Report(health.LearnedNames, err)
+	}
+	return veth.Index
+}
+
+func (c Config) trusts(s *model.State, dialled, backend netip.Addr) bool {
+	owner := s.Owner(backend)
+	system := owner.Pod != nil && owner.Pod.Namespace == "kube-system"
+	if len(c.Trusted) == 0 {
+		return system && owner.Pod.Labels["k8s-app"] == "kube-dns"
+	}
+	// With externalIPs, a tenant's Service can lead any address to a backend of its choice.
+	return slices.ContainsFunc(c.Trusted, func(net netip.Prefix) bool {
+		return net.Contains(backend) || net.Contains(dialled) && (system || owner.Node != nil)
+	})
+}
