@@ -16,6 +16,27 @@ groups:
         annotations:
           summary: Network policy is turned off on {{ $labels.instance }}
           description: Everything passes until `latchd enable` is run on the node.
+      - alert: LatchPodsUnenforced
+        expr: latch_pods{state="Unenforced"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.instance }} can bypass network policy"
+          description: Run `kubectl latch status`, which names each pod and the reason.
+      - alert: LatchPodsDegraded
+        expr: latch_pods{state="Degraded"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.instance }} have a stricter or older policy than is written"
+          description: They may lose traffic that policy allows. Run `kubectl latch status`, which names each pod and the reason.
+      - alert: LatchPodsPending
+        expr: latch_pods{state="Pending"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has had pods waiting for enforcement for 30 minutes"
+          description: They have no sandbox yet, or are still being adopted. Find them with `kubectl latch endpoints`, and read their events.
       - alert: LatchSourceStale
         expr: latch_source_stale_seconds > 300
         labels: {severity: warning}
