@@ -171,13 +171,7 @@ func TestAnAttachThatFailsHalfWay(t *testing.T) {
 	remove := r.obstruct(pod)
 	expectError(t, r.add(t.Context(), pod), cause)
 	r.awaitHealth()
-	veth := pod.HostVeth()
-	must.NoError(t, r.Do(func() error {
-		if left, err := netlink.FilterList(veth, netlink.HANDLE_MIN_EGRESS); err != nil || len(left) > 0 {
-			return fmt.Errorf("the failed ADD left the filters %v: %w", left, err)
-		}
-		return nil
-	}))
+	lab.Expect(t, lab.Deny(r.untrusted, pod, lab.UDP(7002))) // what was attached stays, and drops everything
 
 	remove()
 	must.NoError(t, r.add(t.Context(), pod))
