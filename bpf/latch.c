@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: (GPL-2.0-only OR Apache-2.0)
 // The programs' entry points. The architecture page shows where each is attached.
 
+#include "byaddress.h"
 #include "control.h"
 #include "verdict.h"
 #include "veth.h"
@@ -58,22 +59,42 @@ extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym;
 #define CT_NEW 2
 #define CT_UNTRACKED 7
 
-SEC("netfilter")
-int latch_verdict(struct bpf_nf_ctx *ctx)
+static __always_inline bool link_allows(struct bpf_nf_ctx *ctx)
 {
 	struct sk_buff *skb = ctx->skb;
 	__u32 info = bpf_core_field_exists(skb->_nfct) ? skb->_nfct & CT_INFO_MASK : 0;
 	bool anew = info == CT_NEW || info == CT_UNTRACKED;
 	if (!needs_verdict(skb->skb_iif, skb->tc_index, anew))
-		return NF_ACCEPT;
+		return true;
 	bool ipv4 = ctx->state->pf == NFPROTO_IPV4;
 	if (!skb->tc_index && !anew &&
 	    from_outside(ipv4 ? HEADER(skb, struct iphdr)->saddr : HEADER(skb, struct ipv6hdr)->saddr.in6_u.u6_addr32[3]))
-		return NF_ACCEPT;
+		return true;
 	struct bpf_dynptr packet;
 	if (bpf_dynptr_from_skb((struct __sk_buff *)skb, 0, &packet))
+		return false;
+	return verdict(READ_DYNPTR, &packet, ipv4, skb->tc_index, anew);
+}
+
+SEC("netfilter")
+int latch_verdict(struct bpf_nf_ctx *ctx)
+{
+	return link_allows(ctx) ? NF_ACCEPT : NF_DROP;
+}
+
+// Each form of the verdict has a variant for nodes with a pod that is enforced by
+// address. It takes several times as long to verify, so it is loaded only there.
+SEC("netfilter")
+int latch_verdict_by_address(struct bpf_nf_ctx *ctx)
+{
+	if (!link_allows(ctx))
 		return NF_DROP;
-	return verdict(READ_DYNPTR, &packet, ipv4, skb->tc_index, anew) ? NF_ACCEPT : NF_DROP;
+	if (!any_by_address())
+		return NF_ACCEPT;
+	struct bpf_dynptr packet;
+	if (bpf_dynptr_from_skb((struct __sk_buff *)ctx->skb, 0, &packet))
+		return NF_DROP;
+	return verdict_by_address(READ_DYNPTR, &packet, ctx->state->pf == NFPROTO_IPV4, ctx->skb->skb_iif) ? NF_ACCEPT : NF_DROP;
 }
 
 // The verdict as xt_bpf matches, which match what must be dropped. They cannot
@@ -93,6 +114,14 @@ static __always_inline int match(struct __sk_buff *skb, bool anew)
 	return !verdict(READ_SOCKET_FILTER, skb, ipv4, skb->tc_index, anew);
 }
 
+static __always_inline bool match_by_address(struct __sk_buff *skb)
+{
+	__u8 version;
+	if (!any_by_address() || !load(READ_SOCKET_FILTER, skb, 0, &version, sizeof(version)))
+		return false;
+	return !verdict_by_address(READ_SOCKET_FILTER, skb, version >> 4 == 4, skb->ingress_ifindex);
+}
+
 SEC("socket")
 int latch_match_new(struct __sk_buff *skb)
 {
@@ -103,6 +132,18 @@ SEC("socket")
 int latch_match_old(struct __sk_buff *skb)
 {
 	return match(skb, false);
+}
+
+SEC("socket")
+int latch_match_new_by_address(struct __sk_buff *skb)
+{
+	return match(skb, true) || match_by_address(skb);
+}
+
+SEC("socket")
+int latch_match_old_by_address(struct __sk_buff *skb)
+{
+	return match(skb, false) || match_by_address(skb);
 }
 
 // Names the types that no map mentions, so that Go gets them too.

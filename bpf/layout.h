@@ -65,9 +65,10 @@ enum endpoint_flag {
 	ENDPOINT_BRIDGED = 1,  // a bridge's port
 	ENDPOINT_ROUTES = 2,   // may send from any address
 	ENDPOINT_LEARNING = 4, // being adopted: tracked, but not yet denied
+	ENDPOINT_BY_ADDRESS = 8, // has no hooks, and need not be an interface (byaddress.h)
 };
 
-// One host-side veth.
+// One host-side veth, or a pod that has none.
 struct endpoint {
 	__u64 since;
 	__u64 now[2]; // rule sets, by direction

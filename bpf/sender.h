@@ -41,12 +41,15 @@ static __noinline bool take_hairpin(const struct packet_ctx *c, enum hairpin kin
 }
 
 // Fragmenting a forwarded packet can lose its incoming interface. Such a packet
-// has no socket, unless it is a local pod's, which its tag or source shows.
+// has no socket, unless it is a local pod's, which its tag or source shows. A pod that is
+// enforced by address can send whole packets without one, as ipvlan does.
 static __always_inline bool made_by_node(struct __sk_buff *skb, const struct packet_ctx *c)
 {
 	if (skb->ingress_ifindex)
 		return false;
-	return !c->packet.fragment || (skb->sk && !skb->tc_index && !bpf_map_lookup_elem(&locals, &c->packet.src));
+	if (c->packet.fragment && (!skb->sk || skb->tc_index))
+		return false;
+	return !(c->packet.fragment || c->state->by_address) || !bpf_map_lookup_elem(&locals, &c->packet.src);
 }
 
 static __always_inline enum relation sender(struct __sk_buff *skb, const struct packet_ctx *c)

@@ -106,7 +106,7 @@ static __always_inline bool verdict(enum reader reader, void *from, bool ipv4, _
 		free_sender_entry(&c.packet, tag);
 		if (!load_endpoint(&c, tuple->ifindex))
 			return c.state->disabled;
-	} else if (!find_sending_pod(&c, translated_anew) || follows_flow_untranslated(&c)) {
+	} else if (!find_sending_pod(&c, translated_anew) || c.flags & ENDPOINT_BY_ADDRESS || follows_flow_untranslated(&c)) {
 		return true;
 	}
 	bool deferred = tuple && !(tag & TAG_KNOWN);

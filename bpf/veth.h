@@ -5,42 +5,9 @@
 #include <linux/if_ether.h>
 #include <linux/pkt_cls.h>
 
-#include "admit.h"
 #include "dns.h"
+#include "match.h"
 #include "sender.h"
-
-// The result of looking a packet up in the flow tables.
-enum flow_match {
-	NO_FLOW,
-	FLOW_ALLOWED,
-	FLOW_HAIRPIN, // allowed, and on its way back to the pod that sends it
-	FLOW_CUT,
-};
-
-// An error belongs to the flow that it quotes, if it goes to that packet's sender.
-static __noinline bool key_for_quoted(struct __sk_buff *skb, struct packet_ctx *c)
-{
-	struct packet quoted = {};
-	parse_tc(skb, &c->packet, is_ipv4(&c->packet.src), &quoted);
-	hide_from_verifier(quoted);
-	if (quoted.kind != KIND_PLAIN || !same_addr(&quoted.src, &c->packet.dst))
-		return false;
-	key_for(&c->key, c->key.pod, &quoted, !c->dir);
-	hide_from_verifier(c->key);
-	return true;
-}
-
-static __noinline enum flow_match match_icmp_error(struct __sk_buff *skb, struct packet_ctx *c)
-{
-	if (!key_for_quoted(skb, c))
-		return NO_FLOW;
-	struct found found;
-	find(c, &found);
-	bool cut = reevaluate(c, &found);
-	key_for(&c->key, c->key.pod, &c->packet, c->dir);
-	hide_from_verifier(c->key);
-	return found.flow && !cut ? FLOW_ALLOWED : NO_FLOW;
-}
 
 static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packet_ctx *c)
 {
@@ -81,7 +48,7 @@ static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struc
 	case KIND_LATER_FRAGMENT:
 		return first_fragment_passed(c) ? FLOW_ALLOWED : NO_FLOW;
 	case KIND_ICMP_ERROR:
-		return match_icmp_error(skb, c);
+		return match_icmp_error(READ_TC, skb, c);
 	default:
 		return match_flow(skb, c);
 	}

@@ -71,9 +71,10 @@ type bpfEndpoint struct {
 type bpfEndpointFlag uint32
 
 const (
-	bpfEndpointFlagENDPOINT_BRIDGED  bpfEndpointFlag = 1
-	bpfEndpointFlagENDPOINT_ROUTES   bpfEndpointFlag = 2
-	bpfEndpointFlagENDPOINT_LEARNING bpfEndpointFlag = 4
+	bpfEndpointFlagENDPOINT_BRIDGED    bpfEndpointFlag = 1
+	bpfEndpointFlagENDPOINT_ROUTES     bpfEndpointFlag = 2
+	bpfEndpointFlagENDPOINT_LEARNING   bpfEndpointFlag = 4
+	bpfEndpointFlagENDPOINT_BY_ADDRESS bpfEndpointFlag = 8
 )
 
 type bpfEvent struct {
@@ -296,35 +297,38 @@ type bpfUsage struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapAddresses      = "addresses"
-	bpfMapAnswered       = "answered"
-	bpfMapCounters       = "counters"
-	bpfMapCursor         = "cursor"
-	bpfMapEndpoints      = "endpoints"
-	bpfMapEvents         = "events"
-	bpfMapFragments      = "fragments"
-	bpfMapHairpins       = "hairpins"
-	bpfMapLocals         = "locals"
-	bpfMapNames          = "names"
-	bpfMapNets           = "nets"
-	bpfMapNotes          = "notes"
-	bpfMapOrigins        = "origins"
-	bpfMapOverflow       = "overflow"
-	bpfMapPeers          = "peers"
-	bpfMapPending        = "pending"
-	bpfMapPorts          = "ports"
-	bpfMapSeats          = "seats"
-	bpfMapSenders        = "senders"
-	bpfMapSlots          = "slots"
-	bpfMapState          = "state"
-	bpfMapUsage          = "usage"
-	bpfProgLatchControl  = "latch_control"
-	bpfProgLatchFromPod  = "latch_from_pod"
-	bpfProgLatchMatchNew = "latch_match_new"
-	bpfProgLatchMatchOld = "latch_match_old"
-	bpfProgLatchToPod    = "latch_to_pod"
-	bpfProgLatchVerdict  = "latch_verdict"
-	bpfVarExportedTypes  = "exported_types"
+	bpfMapAddresses               = "addresses"
+	bpfMapAnswered                = "answered"
+	bpfMapCounters                = "counters"
+	bpfMapCursor                  = "cursor"
+	bpfMapEndpoints               = "endpoints"
+	bpfMapEvents                  = "events"
+	bpfMapFragments               = "fragments"
+	bpfMapHairpins                = "hairpins"
+	bpfMapLocals                  = "locals"
+	bpfMapNames                   = "names"
+	bpfMapNets                    = "nets"
+	bpfMapNotes                   = "notes"
+	bpfMapOrigins                 = "origins"
+	bpfMapOverflow                = "overflow"
+	bpfMapPeers                   = "peers"
+	bpfMapPending                 = "pending"
+	bpfMapPorts                   = "ports"
+	bpfMapSeats                   = "seats"
+	bpfMapSenders                 = "senders"
+	bpfMapSlots                   = "slots"
+	bpfMapState                   = "state"
+	bpfMapUsage                   = "usage"
+	bpfProgLatchControl           = "latch_control"
+	bpfProgLatchFromPod           = "latch_from_pod"
+	bpfProgLatchMatchNew          = "latch_match_new"
+	bpfProgLatchMatchNewByAddress = "latch_match_new_by_address"
+	bpfProgLatchMatchOld          = "latch_match_old"
+	bpfProgLatchMatchOldByAddress = "latch_match_old_by_address"
+	bpfProgLatchToPod             = "latch_to_pod"
+	bpfProgLatchVerdict           = "latch_verdict"
+	bpfProgLatchVerdictByAddress  = "latch_verdict_by_address"
+	bpfVarExportedTypes           = "exported_types"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -369,12 +373,15 @@ type bpfSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
-	LatchControl  *ebpf.ProgramSpec `ebpf:"latch_control"`
-	LatchFromPod  *ebpf.ProgramSpec `ebpf:"latch_from_pod"`
-	LatchMatchNew *ebpf.ProgramSpec `ebpf:"latch_match_new"`
-	LatchMatchOld *ebpf.ProgramSpec `ebpf:"latch_match_old"`
-	LatchToPod    *ebpf.ProgramSpec `ebpf:"latch_to_pod"`
-	LatchVerdict  *ebpf.ProgramSpec `ebpf:"latch_verdict"`
+	LatchControl           *ebpf.ProgramSpec `ebpf:"latch_control"`
+	LatchFromPod           *ebpf.ProgramSpec `ebpf:"latch_from_pod"`
+	LatchMatchNew          *ebpf.ProgramSpec `ebpf:"latch_match_new"`
+	LatchMatchNewByAddress *ebpf.ProgramSpec `ebpf:"latch_match_new_by_address"`
+	LatchMatchOld          *ebpf.ProgramSpec `ebpf:"latch_match_old"`
+	LatchMatchOldByAddress *ebpf.ProgramSpec `ebpf:"latch_match_old_by_address"`
+	LatchToPod             *ebpf.ProgramSpec `ebpf:"latch_to_pod"`
+	LatchVerdict           *ebpf.ProgramSpec `ebpf:"latch_verdict"`
+	LatchVerdictByAddress  *ebpf.ProgramSpec `ebpf:"latch_verdict_by_address"`
 }
 
 // bpfMapSpecs contains maps before they are loaded into the kernel.
@@ -494,12 +501,15 @@ type bpfVariables struct {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
-	LatchControl  *ebpf.Program `ebpf:"latch_control"`
-	LatchFromPod  *ebpf.Program `ebpf:"latch_from_pod"`
-	LatchMatchNew *ebpf.Program `ebpf:"latch_match_new"`
-	LatchMatchOld *ebpf.Program `ebpf:"latch_match_old"`
-	LatchToPod    *ebpf.Program `ebpf:"latch_to_pod"`
-	LatchVerdict  *ebpf.Program `ebpf:"latch_verdict"`
+	LatchControl           *ebpf.Program `ebpf:"latch_control"`
+	LatchFromPod           *ebpf.Program `ebpf:"latch_from_pod"`
+	LatchMatchNew          *ebpf.Program `ebpf:"latch_match_new"`
+	LatchMatchNewByAddress *ebpf.Program `ebpf:"latch_match_new_by_address"`
+	LatchMatchOld          *ebpf.Program `ebpf:"latch_match_old"`
+	LatchMatchOldByAddress *ebpf.Program `ebpf:"latch_match_old_by_address"`
+	LatchToPod             *ebpf.Program `ebpf:"latch_to_pod"`
+	LatchVerdict           *ebpf.Program `ebpf:"latch_verdict"`
+	LatchVerdictByAddress  *ebpf.Program `ebpf:"latch_verdict_by_address"`
 }
 
 func (p *bpfPrograms) Close() error {
@@ -507,9 +517,12 @@ func (p *bpfPrograms) Close() error {
 		p.LatchControl,
 		p.LatchFromPod,
 		p.LatchMatchNew,
+		p.LatchMatchNewByAddress,
 		p.LatchMatchOld,
+		p.LatchMatchOldByAddress,
 		p.LatchToPod,
 		p.LatchVerdict,
+		p.LatchVerdictByAddress,
 	)
 }
 

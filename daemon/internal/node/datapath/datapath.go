@@ -40,6 +40,7 @@ type Datapath struct {
 	verdictMu             sync.Mutex
 	lostBeforeOpen        bool // a hook was missing, and nobody has been told yet
 	verdictSet            bool
+	byAddress             *ebpf.CollectionSpec // the verdict for pods without hooks, until it is in use
 }
 
 // Open locks the pinned state, creates what is missing, and switches every
@@ -92,7 +93,7 @@ func (d *Datapath) start() (err error) {
 	if err := d.chooseVethHook(); err != nil {
 		return err
 	}
-	if err := d.chooseVerdictHook(spec); err != nil {
+	if err := d.chooseVerdictHook(d.verdictSpec(spec)); err != nil {
 		return err
 	}
 	if err := d.upgrade(); err != nil {
@@ -105,6 +106,10 @@ func (d *Datapath) start() (err error) {
 
 // load loads some of the programs, against the pinned maps.
 func (d *Datapath) load(all *ebpf.CollectionSpec, names ...string) error {
+	return d.loadInto(d.programs, all, names...)
+}
+
+func (d *Datapath) loadInto(programs map[string]*ebpf.Program, all *ebpf.CollectionSpec, names ...string) error {
 	spec := all.Copy()
 	for name := range spec.Programs {
 		if !slices.Contains(names, name) {
@@ -117,8 +122,8 @@ func (d *Datapath) load(all *ebpf.CollectionSpec, names ...string) error {
 	}
 	defer collection.Close()
 	for _, name := range names {
-		d.programs[name] = collection.DetachProgram(name)
-		d.open = append(d.open, d.programs[name])
+		programs[name] = collection.DetachProgram(name)
+		d.open = append(d.open, programs[name])
 	}
 	return nil
 }

@@ -147,12 +147,13 @@ func (e *bpfEndpoint) at(epoch uint64) tables.Endpoint {
 		sets = e.Before
 	}
 	return tables.Endpoint{
-		RuleSets: [2]tables.RuleSet{tables.RuleSet(sets[0]), tables.RuleSet(sets[1])},
-		Owner:    tables.Owner(e.Owner),
-		Pod:      int(e.Pod),
-		Bridge:   e.BridgeMac,
-		Routes:   e.Flags&uint32(bpfEndpointFlagENDPOINT_ROUTES) != 0,
-		Learning: e.Flags&uint32(bpfEndpointFlagENDPOINT_LEARNING) != 0,
+		RuleSets:  [2]tables.RuleSet{tables.RuleSet(sets[0]), tables.RuleSet(sets[1])},
+		Owner:     tables.Owner(e.Owner),
+		Pod:       int(e.Pod),
+		Bridge:    e.BridgeMac,
+		Routes:    e.Flags&uint32(bpfEndpointFlagENDPOINT_ROUTES) != 0,
+		Learning:  e.Flags&uint32(bpfEndpointFlagENDPOINT_LEARNING) != 0,
+		ByAddress: e.Flags&uint32(bpfEndpointFlagENDPOINT_BY_ADDRESS) != 0,
 	}
 }
 
@@ -168,6 +169,7 @@ func encodeEndpoint(e tables.Endpoint) bpfEndpoint {
 		BridgeMac: e.Bridge,
 		Flags: uint32(bpfEndpointFlagENDPOINT_BRIDGED)*bit[uint32](e.Bridge != [6]byte{}) |
 			uint32(bpfEndpointFlagENDPOINT_ROUTES)*bit[uint32](e.Routes) |
-			uint32(bpfEndpointFlagENDPOINT_LEARNING)*bit[uint32](e.Learning),
+			uint32(bpfEndpointFlagENDPOINT_LEARNING)*bit[uint32](e.Learning) |
+			uint32(bpfEndpointFlagENDPOINT_BY_ADDRESS)*bit[uint32](e.ByAddress),
 	}
 }

@@ -10,9 +10,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Tuple is a flow as its pod sees it, before any translation.
+// Tuple is a flow as its pod sees it, before any translation. For a pod that is enforced
+// by address, Remote is the true peer: a Service's backend, or a client before masquerade.
 type Tuple struct {
-	// Pod is the index of the pod's first veth.
+	// Pod is the index of the pod's first veth, or its virtual index.
 	Pod           int
 	Local, Remote netip.AddrPort
 	Protocol      uint8

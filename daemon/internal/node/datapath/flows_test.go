@@ -202,6 +202,49 @@ func TestAnotherSenderOnTheNodesDatagramFlowGetsNoneOfItsAnswers(t *testing.T) {
 	}
 }
 
+// ipvlan hands a pod's packets to the node's own output path, without an incoming interface.
+func TestByAddressOnlyTheNodePassesForTheNode(t *testing.T) {
+	config, ifindex := testConfig(t), mustVeths(t, 1)[0]
+	config.VerdictHook = XtBPF
+	d, want := mustOpen(t, config), admitting(ifindex, 0)
+	isolated := [2]tables.RuleSet{want.Endpoints[ifindex].RuleSets[0], want.Endpoints[ifindex].RuleSets[0]}
+	sender, receiver, node := foeAddr, netip.MustParseAddr("10.0.0.4"), netip.MustParseAddr("10.0.0.254")
+	for i, addr := range []netip.Addr{sender, receiver} {
+		index, owner := tables.FirstVirtualIndex+i, tables.Owner(100+4*i)
+		want.Endpoints[index] = tables.Endpoint{RuleSets: isolated, Owner: owner, Pod: index, ByAddress: true}
+		want.Locals[addr] = tables.Local{Owner: owner, Ifindex: index}
+	}
+	e := want.Endpoints[tables.FirstVirtualIndex]
+	e.RuleSets[1] = want.Endpoints[ifindex].RuleSets[1]
+	want.Endpoints[tables.FirstVirtualIndex] = e
+	must.NoError(t, d.Apply(want))
+	must.NoError(t, d.SetByAddress(true))
+	d.Close()
+	d = mustOpen(t, config) // the next daemon must enforce them from its start
+	t.Cleanup(func() { must.NoError(t, d.verdict.detach()) })
+
+	c := conversation{t: t, protocol: unix.IPPROTO_UDP}
+	for i, step := range []struct {
+		program  string
+		incoming int
+		from, to netip.Addr
+		want     bool
+	}{
+		{bpfProgLatchMatchNew, 0, sender, node, true},
+		{bpfProgLatchMatchNew, 0, receiver, node, false},
+		{bpfProgLatchMatchNew, 0, sender, receiver, false},
+		{bpfProgLatchToPod, 0, sender, podAddr, false},
+		{bpfProgLatchToPod, 0, node, podAddr, true},
+		{bpfProgLatchMatchNew, 0, node, receiver, true},
+		{bpfProgLatchMatchNew, elsewhere, node, receiver, false},
+	} {
+		frame := c.frame(netip.AddrPortFrom(step.from, 40000), netip.AddrPortFrom(step.to, 80), 0)
+		if passed := passes(t, d, step.program, ifindex, step.incoming, frame); passed != step.want {
+			t.Errorf("step %d: from %s to %s passed: %v, want %v", i, step.from, step.to, passed, step.want)
+		}
+	}
+}
+
 func TestACutConnectionDoesNotHoldItsQuotaForDays(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	good := admitting(ifindex, 0)

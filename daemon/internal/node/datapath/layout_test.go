@@ -49,7 +49,7 @@ func TestPinnedNumbersKeepTheirMeanings(t *testing.T) {
 		{fmt.Sprint(bpfRelationRELATION_PEER, bpfRelationRELATION_NODE, bpfRelationRELATION_SELF), "0 1 2"},
 		{fmt.Sprint(bpfGenerationCURRENT, bpfGenerationFORMER), "0 1"},
 		{fmt.Sprint(bpfSentSENT_ACK, bpfSentSENT_FIN), "1 2"},
-		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING), "1 2 4"},
+		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING, bpfEndpointFlagENDPOINT_BY_ADDRESS), "1 2 4 8"},
 		{fmt.Sprint(bpfOutcomeOUTCOME_ALLOWED, bpfOutcomeOUTCOME_DENIED, bpfOutcomeOUTCOME_CUT, bpfOutcomeOUTCOME_MALFORMED, bpfOutcomeOUTCOME_SPOOFED,
 			bpfOutcomeOUTCOME_ORPHAN_FRAGMENT, bpfOutcomeOUTCOME_NO_ENDPOINT, bpfOutcomeOUTCOME_OVER_QUOTA, bpfOutcomeOUTCOME_EVENTS_LOST), "0 1 2 3 4 5 6 7 8"},
 	} {

@@ -85,12 +85,6 @@ func (d *Datapath) Salt() [16]byte { return d.state.Salt }
 // Epoch counts the changes that have taken effect.
 func (d *Datapath) Epoch() uint64 { return atomic.LoadUint64(&d.state.Epoch) }
 
-// SetByAddress says whether any endpoint has ByAddress set. The verdict program looks for
-// such endpoints only then, so set it before the first is written and clear it after the last is gone.
-func (d *Datapath) SetByAddress(present bool) {
-	atomic.StoreUint32(&d.state.ByAddress, bit[uint32](present))
-}
-
 // Disabled reports whether an operator has turned enforcement off.
 func (d *Datapath) Disabled() bool { return atomic.LoadUint32(&d.state.Disabled) != 0 }
 
