@@ -84,7 +84,7 @@ func New(salt Salt, budget, room int) *Compiler {
 }
 
 // Update takes the state's changes and returns those of the tables, except for
-// Endpoints and Locals, which depend on interfaces. Always pass the same state.
+// Endpoints, Locals and Names, which depend on interfaces and DNS. Always pass the same state.
 func (c *Compiler) Update(state *model.State) tables.Tables {
 	changes := state.TakeChanges()
 	c.update = update{
@@ -105,7 +105,6 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	c.startQuota(state, len(changes.Addrs))
 	c.fill(state, slices.AppendSeq(make([]netip.Addr, 0, len(changes.Addrs)), maps.Keys(changes.Addrs)))
 	c.retryOverload(state, reassign || len(changes.Addrs) > 0)
-	c.learn(state, changes.Resolved)
 
 	c.dropUndoneBindings()
 	c.applyQuota(state, changes.Addrs)

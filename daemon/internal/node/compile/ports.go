@@ -89,9 +89,6 @@ func (c *Compiler) acquire(set *ruleSet, rules []int, destination []model.NamedP
 
 func (c *Compiler) release(id tables.PortTable) {
 	table := c.portTables.Get(id)
-	if table == nil {
-		return
-	}
 	c.spend(table.set, cost{steps: -table.rules})
 	table.users--
 	if table.users > 0 {

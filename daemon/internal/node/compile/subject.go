@@ -2,22 +2,16 @@ package compile
 
 import (
 	"maps"
-	"net/netip"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
 // subject is a pod that has a sandbox on this node, or soon will.
 type subject struct {
-	pod   *model.Pod
-	owner tables.Owner
-	sets  [2]*ruleSet
+	pod  *model.Pod
+	sets [2]*ruleSet
 	// replaced are the policies that select it, but that it does not have as written.
 	replaced []model.Key
-
-	names     map[netip.Addr]tables.NameTables
-	namesDone bool // names are those for the present egress rule set
 }
 
 // assign gives each subject its rule sets, and collects those that none has any more.
@@ -25,7 +19,7 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 	present := presentPods(state)
 	for id, s := range c.subjects {
 		if present[id] == nil {
-			c.use(s, [2]*ruleSet{})
+			s.use([2]*ruleSet{})
 			delete(c.subjects, id)
 			c.assigned = true
 		}
@@ -33,7 +27,7 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 	for id, pod := range present {
 		s := c.subjects[id]
 		if s == nil {
-			s = &subject{owner: c.salt.Owner(id), names: map[netip.Addr]tables.NameTables{}}
+			s = &subject{}
 			c.subjects[id] = s
 		}
 		if s.pod == pod && !affected(state, changes, pod) {
@@ -45,7 +39,7 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 		for direction := range sets {
 			sets[direction] = c.ruleSetFor(state, pod, policies, model.Direction(direction))
 		}
-		c.use(s, sets)
+		s.use(sets)
 		c.assigned, s.replaced = true, nil
 		for _, p := range policies {
 			if c.replaced[pod.Namespace][p.Key] != "" {
@@ -118,13 +112,7 @@ func affected(state *model.State, changes model.Changes, pod *model.Pod) bool {
 	return false
 }
 
-func (c *Compiler) use(s *subject, sets [2]*ruleSet) {
-	if s.sets[model.Egress] != sets[model.Egress] {
-		for addr := range s.names {
-			c.setNames(s, addr, tables.NameTables{})
-		}
-		s.namesDone = false
-	}
+func (s *subject) use(sets [2]*ruleSet) {
 	for direction, set := range sets {
 		if old := s.sets[direction]; old != nil {
 			old.subjects--

@@ -217,7 +217,7 @@ func (s subject) send(own netip.Addr, q Query) bool {
 }
 
 func (s subject) sameRule(q Query, set tables.RuleSet, got tables.Decision, want policy.Decision) {
-	origin, known := s.compiler.Origin(set, got)
+	origin, known := s.compiler.Result().Origin(set, got)
 	var wantOrigin compile.Origin
 	// A Pass in the last tier is what let the connection through, so the kernel names it.
 	if last := len(want.Passed) - 1; last >= 0 && want.Passed[last].Policy.Tier == model.TierBaseline {

@@ -40,15 +40,18 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 			addUp(t, sum.Ports, change.Ports)
 			addUp(t, sum.Peers, change.Peers)
 			addUp(t, sum.Nets, change.Nets)
-			addUp(t, sum.Names, change.Names)
 			addUp(t, sum.Addresses, change.Addresses)
-			result, all := compiler.Result(), compiler.Tables()
+			result := compiler.Result()
+			all := result.Tables()
 			if !reflect.DeepEqual(sum, all) {
 				t.Fatalf("the changes lack %+v", tables.Diff(sum, all))
 			}
 			if owned := len(slices.Collect(w.state.Addrs())); len(all.Addresses) != min(owned, room) || owned > room && result.Problems == nil {
 				t.Fatalf("the map has %d of %d addresses in a room of %d; the problems are %q", len(all.Addresses), owned, room, result.Problems)
 			}
+			learned := w.learned(result, compile.Salt{})
+			all.Names = learned.Names
+			maps.Copy(all.Ports, learned.Ports)
 			p := probe{pick(w, protocols...), pick(w, portNumbers...)}
 			for n, ifindex := range veths {
 				if sandbox := w.sandboxes[sandboxID(n)]; sandbox != nil {
@@ -56,8 +59,43 @@ func TestTablesOverBudgetFailClosed(t *testing.T) {
 					if pod.Degraded != "" && result.Problems == nil {
 						t.Fatalf("there is no problem, but %s is degraded: %s", sandbox.Pod.Key, pod.Degraded)
 					}
-					all.Endpoints[ifindex] = tables.Endpoint{RuleSets: pod.RuleSets}
-					checkClosed(t, w.state, all, sandbox, ifindex, p, pod.Degraded)
+					all.Endpoints[ifindex] = tables.Endpoint{RuleSets: pod.RuleSets, Owner: compile.Salt{}.Owner(sandbox.Pod.ID())}
+					checkClosed(t, w, all, sandbox, ifindex, p, pod.Degraded)
+				}
+			}
+		}
+	})
+}
+
+// TestOverloadNeedsAnEnforcedCause changes random clusters that have few rows. Whenever
+// their enforced policies alone would fit, retries must leave no pod Degraded.
+func TestOverloadNeedsAnEnforcedCause(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		w := newWorld(t)
+		for n := range sandboxCount {
+			w.sandbox(n, false)
+		}
+		budget := pick(w, 16, 24, 32, 48, 64)
+		compiler := compile.New(compile.Salt{}, budget, 100)
+		for range 12 {
+			several(w, 2, 8, func() bool { w.change(); return true })
+			compiler.Update(w.state)
+			compiler.Retry()
+			compiler.Update(w.state)
+
+			enforced, anew := w.fresh(), compile.New(compile.Salt{}, budget, 100)
+			for p := range w.state.Policies() {
+				if w.state.Audited(p) {
+					enforced.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: nil}})
+				}
+			}
+			anew.Update(enforced)
+			for _, sandbox := range w.sandboxes {
+				if sandbox == nil || anew.Result().Problems != nil {
+					continue
+				}
+				if why := compiler.Result().Pod(sandbox.Pod.ID()).Degraded; why != "" {
+					t.Fatalf("the enforced policies fit, but %s is degraded: %s", sandbox.Pod.Key, why)
 				}
 			}
 		}
@@ -74,16 +112,19 @@ func addUp[K, V comparable](t *rapid.T, sum, change map[K]V) {
 	maps.DeleteFunc(sum, func(_ K, value V) bool { return value == *new(V) })
 }
 
-func checkClosed(t *rapid.T, state *model.State, all tables.Tables, sandbox *model.Sandbox, ifindex int, p probe, degraded string) {
+func checkClosed(t *rapid.T, w *world, all tables.Tables, sandbox *model.Sandbox, ifindex int, p probe, degraded string) {
 	for _, addr := range allAddrs {
-		self, peer := model.Party{Addr: sandbox.Addrs[bit[uint8](addr.Is6())], Pod: sandbox.Pod}, state.Owner(addr)
+		self, peer := model.Party{Addr: sandbox.Addrs[bit[uint8](addr.Is6())], Pod: sandbox.Pod}, w.state.Owner(addr)
 		for direction, query := range []policy.Query{{From: peer, To: self}, {From: self, To: peer}} {
 			query.Protocol, query.Port, query.Forwarded = p.protocol, p.port, true
 			q := Query{Egress: model.Direction(direction) == model.Egress, Peer: addr, Port: p.port, Protocol: uint8(p.protocol)}
+			if q.Egress {
+				query.Domains = w.freshNames(sandbox.Pod, addr)
+			}
 			if peer.Pod.Same(self.Pod) {
 				q.Relation = Self
 			}
-			want, got := policy.Evaluate(state, query).Enforced[direction].Allowed, q.Allows(lookUp(all, ifindex, q).Enforced)
+			want, got := policy.Evaluate(w.state, query).Enforced[direction].Allowed, q.Allows(lookUp(all, ifindex, q).Enforced)
 			if got != want && (got || degraded == "") {
 				t.Fatalf("%+v for %s: the tables allow it: %v, the evaluator: %v; degraded: %q", q, sandbox.Pod.Key, got, want, degraded)
 			}
