@@ -18,7 +18,7 @@ import (
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// MaxFileSize bounds a CNI configuration file. docs/limits.md states it.
+// MaxFileSize bounds a CNI configuration file. docs/dev/daemon.md states it.
 const MaxFileSize = 1 << 20
 
 const (

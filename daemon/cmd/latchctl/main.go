@@ -15,7 +15,7 @@ import (
 var version = "devel"
 
 func main() {
-	// docs/limits.md says how much memory a manifest may take.
+	// docs/manifests.md says how much memory a manifest may take.
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
 	}

@@ -78,7 +78,7 @@ func (a *app) readFlows(recording *analyze.Recording, path string) error {
 	return nil
 }
 
-// maxRecordSize has room for a pod that thousands of policies isolate. docs/limits.md states it.
+// maxRecordSize has room for a pod that thousands of policies isolate. docs/dev/daemon.md states it.
 const maxRecordSize = 1 << 20
 
 // eachRecord reads flow records, on one line each or on many as jq prints them.

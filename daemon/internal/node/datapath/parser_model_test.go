@@ -9,7 +9,7 @@ import (
 	"github.com/gopacket/gopacket/layers"
 )
 
-// The model reads a packet as docs/flows.md says that the programs do.
+// The model reads a packet as docs/dev/datapath.md says that the programs do.
 
 type shape int
 

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// docs/limits.md states these.
+// docs/dev/daemon.md states these.
 const (
 	// The largest real request is a GC, with 80 bytes for each attachment.
 	maxRequest = 256 << 10
