@@ -90,6 +90,10 @@ func (n *node) endpoints() []lab.Endpoint {
 	n.T.Helper()
 	endpoints := n.Node.Endpoints()
 	slices.SortFunc(endpoints, func(a, b lab.Endpoint) int { return strings.Compare(a.Name, b.Name) })
+	for i := range endpoints {
+		// These are no part of a record, and the release leaves cluster policies out of them.
+		endpoints[i].IngressIsolated, endpoints[i].EgressIsolated = false, false
+	}
 	for _, pod := range []*lab.Pod{n.client, n.untrusted, n.hairpin, n.browser, n.resolver} {
 		if !slices.ContainsFunc(endpoints, func(e lab.Endpoint) bool { return e.ContainerID == pod.Runtime.ContainerID }) {
 			n.T.Fatalf("no endpoint has the container ID of %s: %+v", pod.Name, endpoints)
