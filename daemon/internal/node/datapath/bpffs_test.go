@@ -6,7 +6,7 @@ import (
 	"testing"
 )
 
-func TestWithoutLeaveToMountAPlainFolderIsRefused(t *testing.T) {
+func TestWithoutLeaveToMountAPlainDirectoryIsRefused(t *testing.T) {
 	config := DefaultConfig()
 	config.Dir, config.NoMount = t.TempDir(), true
 	if _, err := Open(config, slog.Default()); !errors.Is(err, errNoBPFFS) {
