@@ -17,28 +17,37 @@ type binding struct {
 	ttl  time.Duration
 }
 
-const maxAliases = 16
+// link says that a name leads to another, through one CNAME or a chain of them.
+type link struct {
+	name, target string
+	ttl          time.Duration
+}
+
+// records are what an answer says about its question and each name that it leads to.
+type records struct {
+	question string
+	bindings []binding
+	links    []link
+}
+
+const maxLinks = 16
 
 var addrSizes = map[dnsmessage.Type]uint16{dnsmessage.TypeA: 4, dnsmessage.TypeAAAA: 16}
 
-// readAnswer returns what a message says about its question and that name's
-// aliases. Other records are not the pod's to rely on. Of a message that is cut
-// short, as a first fragment is, the whole records count.
-func readAnswer(message []byte) []binding {
+// readAnswer returns what a message says about its question and the chain of
+// CNAMEs from it. Other records are not the pod's to rely on. Of a message
+// that is cut short, as a first fragment is, the whole records count.
+func readAnswer(message []byte) records {
 	var p dnsmessage.Parser
 	header, err := p.Start(message)
 	if err != nil || !header.Response || header.OpCode != 0 || header.RCode != dnsmessage.RCodeSuccess {
-		return nil
+		return records{}
 	}
 	questions, err := p.AllQuestions()
 	if err != nil || len(questions) != 1 {
-		return nil
+		return records{}
 	}
-	type alias struct {
-		target string
-		ttl    time.Duration
-	}
-	aliases, addrs := map[string]alias{}, map[string][]binding{}
+	cnames, addrs := map[string]link{}, map[string][]binding{}
 	for {
 		record, err := p.Answer()
 		if err != nil {
@@ -51,7 +60,7 @@ func readAnswer(message []byte) []binding {
 		name, ttl := canonical(record.Header.Name), time.Duration(max(int32(record.Header.TTL), 0))*time.Second
 		switch body := record.Body.(type) {
 		case *dnsmessage.CNAMEResource:
-			aliases[name] = alias{canonical(body.CNAME), ttl}
+			cnames[name] = link{name, canonical(body.CNAME), ttl}
 		case *dnsmessage.AResource:
 			addrs[name] = append(addrs[name], binding{name, netip.AddrFrom4(body.A), ttl})
 		case *dnsmessage.AAAAResource:
@@ -59,25 +68,32 @@ func readAnswer(message []byte) []binding {
 		}
 	}
 
-	chain := []string{canonical(questions[0].Name)}
+	return follow(canonical(questions[0].Name), cnames, addrs)
+}
+
+// follow walks the chain from a question. A name leads to a later one, or
+// to an address, for as long as the shortest record between them lasts.
+func follow(question string, cnames map[string]link, addrs map[string][]binding) records {
+	found, last := records{question: question}, question
+	var toLast []link // from each earlier name
 	for {
-		next, aliased := aliases[chain[len(chain)-1]]
+		next, aliased := cnames[last]
 		if !aliased {
 			break
 		}
-		if len(chain) > maxAliases {
-			return nil
+		if len(toLast) == maxLinks {
+			return records{}
 		}
-		chain = append(chain, next.target)
+		for i, l := range toLast {
+			toLast[i] = link{l.name, next.target, min(l.ttl, next.ttl)}
+		}
+		toLast, last = append(toLast, next), next.target
+		found.links = append(found.links, toLast...)
 	}
-	var found []binding
-	for _, b := range addrs[chain[len(chain)-1]] {
-		// A name lasts as long as the shortest link between it and the address.
-		for _, name := range slices.Backward(chain) {
-			if a, aliased := aliases[name]; aliased {
-				b.ttl = min(b.ttl, a.ttl)
-			}
-			found = append(found, binding{name, b.addr, b.ttl})
+	for _, b := range addrs[last] {
+		found.bindings = append(found.bindings, b)
+		for _, l := range slices.Backward(toLast) {
+			found.bindings = append(found.bindings, binding{l.name, b.addr, min(l.ttl, b.ttl)})
 		}
 	}
 	return found

@@ -32,9 +32,9 @@ func pack(t testing.TB, m *dns.Msg) []byte {
 	return message
 }
 
-func describe(bindings []binding) string {
+func describe(found records) string {
 	var lines []string
-	for _, b := range bindings {
+	for _, b := range found.bindings {
 		lines = append(lines, fmt.Sprintf("%s %s %.0f", b.name, b.addr, b.ttl.Seconds()))
 	}
 	slices.Sort(lines)
@@ -87,7 +87,8 @@ func TestOnlySuccessfulAnswersToOneQuestionTeach(t *testing.T) {
 		"additional records": func(m *dns.Msg) { m.Answer, m.Extra = nil, m.Answer },
 	} {
 		m := answer(t, "a.test.", "a.test. 9 A 192.0.2.1")
-		if spoil(m); readAnswer(pack(t, m)) != nil {
+		spoil(m)
+		if readAnswer(pack(t, m)).bindings != nil {
 			t.Errorf("%s taught an address", name)
 		}
 	}
@@ -99,7 +100,7 @@ func TestAChainMayHaveSixteenLinks(t *testing.T) {
 		for i := range links {
 			records = append(records, fmt.Sprintf("n%d.test. 9 CNAME n%d.test.", i, i+1))
 		}
-		if got := readAnswer(pack(t, answer(t, "n0.test.", records...))); len(got) != want {
+		if got := readAnswer(pack(t, answer(t, "n0.test.", records...))).bindings; len(got) != want {
 			t.Errorf("%d links taught %d names, want %d", links, len(got), want)
 		}
 	}
@@ -127,12 +128,12 @@ func FuzzAnswer(f *testing.F) {
 		// Where the other library can read the message, it must find each address among the answers.
 		var other dns.Msg
 		readable := other.Unpack(message) == nil
-		for _, b := range readAnswer(message) {
-			vouched := slices.ContainsFunc(other.Answer, func(r dns.RR) bool {
+		for _, b := range readAnswer(message).bindings {
+			listed := slices.ContainsFunc(other.Answer, func(r dns.RR) bool {
 				addr, _ := netip.ParseAddr(strings.TrimPrefix(r.String(), r.Header().String()))
 				return addr.Unmap() == b.addr && r.Header().Class == dns.ClassINET && b.ttl.Seconds() <= float64(r.Header().Ttl)
 			})
-			if readable && (!vouched || !other.Response || other.Rcode&0xf != dns.RcodeSuccess) {
+			if readable && (!listed || !other.Response || other.Rcode&0xf != dns.RcodeSuccess) {
 				t.Errorf("learned %s for %s from\n%s", b.addr, b.ttl, &other)
 			}
 			unfit := strings.ContainsFunc(b.name, func(r rune) bool { return r <= ' ' || r > '~' || 'A' <= r && r <= 'Z' })

@@ -108,7 +108,8 @@ func (all buffers) defragment(p packet) packet {
 func (all buffers) messages(s segment) (messages [][]byte) {
 	key := bufferKey{from: s.from, to: s.to}
 	if s.syn {
-		if s.seq++; all[key] == nil || all[key].first != s.seq {
+		s.seq++
+		if all[key] == nil || all[key].first != s.seq {
 			all.open(key, s.seq)
 		}
 	}

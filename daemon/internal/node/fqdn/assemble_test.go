@@ -100,7 +100,8 @@ func TestAGapThatNeverFillsEndsItsStream(t *testing.T) {
 		all, syn := buffers{}, synTo(1, 0)
 		all.messages(syn)
 		for i := range count + 1 {
-			if all.messages(dataAfter(syn, 1+i*size, make([]byte, size))); (len(all) == 1) != (i < count) {
+			all.messages(dataAfter(syn, 1+i*size, make([]byte, size)))
+			if (len(all) == 1) != (i < count) {
 				t.Fatalf("%d buffers after %d early segments of %d bytes", len(all), i+1, size)
 			}
 		}

@@ -4,9 +4,7 @@
 package fqdn
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"net/netip"
 	"slices"
@@ -26,6 +24,7 @@ type Cache struct {
 
 	mu      sync.Mutex
 	entries *entries
+	aliases aliases
 	journal journal
 	rows    *rows
 	// A pod has rows for its present rules and, during a commit, for its next ones.
@@ -36,14 +35,15 @@ type Cache struct {
 // NewCache opens the journal at path. It writes nothing until Prepare.
 func NewCache(path string, dp *datapath.Datapath) (*Cache, error) {
 	c := &Cache{
-		nearLimit: make(chan struct{}, 1), entries: newEntries(), journal: journal{path: path}, rows: newRows(dp),
+		nearLimit: make(chan struct{}, 1), entries: newEntries(), aliases: aliases{}, journal: journal{path: path}, rows: newRows(dp),
 		present: map[model.PodID]*compile.Domains{}, next: map[model.PodID]*compile.Domains{},
 	}
-	if err := c.journal.load(c.entries); err != nil {
+	if err := c.journal.load(c.entries, c.aliases); err != nil {
 		return nil, fmt.Errorf("read the learned names: %w", err)
 	}
 	c.entries.expire(time.Now())
 	c.entries.takeChanges()
+	c.aliases.expire(time.Now())
 	return c, nil
 }
 
@@ -59,7 +59,7 @@ func (c *Cache) Prepare(next map[model.PodID]*compile.Domains) {
 	}
 }
 
-// Commit implements reconcile.Names.
+// Commit implements reconcile.Names. The next expiry reports and retries what it cannot write.
 func (c *Cache) Commit() {
 	for _, pod := range slices.Concat(c.podsIn(c.present), c.podsIn(c.next)) {
 		c.setRules(pod, func() {
@@ -72,6 +72,7 @@ func (c *Cache) Commit() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.rows.takeOver()
+	_ = c.rows.write()
 }
 
 func (c *Cache) podsIn(rules map[model.PodID]*compile.Domains) []model.PodID {
@@ -124,41 +125,6 @@ func (c *Cache) peersOf(pod model.PodID) (peers []model.Peer) {
 
 // wanted reports whether any pod here is under a domain-name rule.
 func (c *Cache) wanted() bool { return len(c.podsIn(c.present)) > 0 }
-
-// learn adds those of an answer's bindings that a pod's rules name, each for minTTL at least.
-func (c *Cache) learn(pod model.PodID, bindings []binding, minTTL time.Duration) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	peers := c.peersOf(pod)
-	var lines []line
-	for _, b := range bindings {
-		if !slices.ContainsFunc(peers, func(p model.Peer) bool { return p.MatchesDomain(b.name) }) {
-			continue
-		}
-		// In whole seconds, so that a name asked for without pause costs one line a second.
-		expiry := time.Now().Add(min(max(b.ttl, minTTL, time.Second), maxTTL) + time.Second).Truncate(time.Second)
-		learned := pair{b.addr, b.name}
-		if !c.entries.hasRoom(pod, learned) {
-			c.refused++
-			continue
-		}
-		extended := c.entries.put(pod, learned, expiry)
-		if extended {
-			lines = append(lines, lineOf(pod, learned, expiry))
-		}
-	}
-	if c.entries.nearLimit(pod) {
-		select {
-		case c.nearLimit <- struct{}{}:
-		default:
-		}
-	}
-	err := c.journal.add(lines)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = c.journal.rewrite(c.entries)
-	}
-	return errors.Join(c.write(), err)
-}
 
 // write hands the changed entries to the kernel. The caller holds mu.
 func (c *Cache) write() error {

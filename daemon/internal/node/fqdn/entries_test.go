@@ -142,12 +142,12 @@ func TestTheJournalSurvivesATornLine(t *testing.T) {
 	j := &journal{path: filepath.Join(t.TempDir(), "names.jsonl")}
 	load := func() *entries {
 		es := newEntries()
-		must.NoError(t, j.load(es))
+		must.NoError(t, j.load(es, aliases{}))
 		es.expire(at(15))
 		return es
 	}
 	expectChanges(t, load())
-	must.NoError(t, j.rewrite(newEntries()))
+	must.NoError(t, j.rewrite(newEntries(), nil))
 
 	must.NoError(t, j.add([]line{lineOf(web, pair{addr(1), "old.test"}, at(10)), lineOf(web, pair{addr(1), `\027.test`}, at(10))}))
 	must.NoError(t, j.add([]line{lineOf(web, pair{addr(1), `\027.test`}, at(20)), lineOf(web, pair{addr(2), "torn.test"}, at(20))}))
@@ -159,7 +159,7 @@ func TestTheJournalSurvivesATornLine(t *testing.T) {
 	es := load()
 	expectChanges(t, es, want...)
 
-	must.NoError(t, j.rewrite(es))
+	must.NoError(t, j.rewrite(es, nil))
 	text, err := os.ReadFile(j.path)
 	must.NoError(t, err)
 	if lines := strings.Fields(string(text)); len(lines) != 3 {
@@ -173,7 +173,7 @@ func TestTheJournalSurvivesATornLine(t *testing.T) {
 }
 
 func TestAJournalThatCannotBeReadIsAnError(t *testing.T) {
-	if err := (&journal{path: t.TempDir()}).load(newEntries()); err == nil {
+	if err := (&journal{path: t.TempDir()}).load(newEntries(), aliases{}); err == nil {
 		t.Error("a directory passed for a journal")
 	}
 }

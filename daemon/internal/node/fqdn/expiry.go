@@ -1,9 +1,12 @@
 package fqdn
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -27,10 +30,12 @@ func (s *Snooper) expire(ctx context.Context) {
 		case <-time.After(time.Second):
 		}
 		now := time.Now()
-		empty, err := s.Cache.expire(now)
-		due := err == nil && !empty && (nearLimit || now.Sub(trimmed) > trimInterval)
+		trimmable, err := s.Cache.expire(now)
+		due := trimmable && (nearLimit || now.Sub(trimmed) > trimInterval)
 		if due {
-			trimmed, err = now, s.trim()
+			trimmed = now
+			trimErr := s.trim()
+			err = cmp.Or(err, trimErr)
 		}
 		s.Health.Report(health.LearnedNames, err)
 		if due {
@@ -40,17 +45,20 @@ func (s *Snooper) expire(ctx context.Context) {
 	}
 }
 
-// expire also writes the journal anew if it has been deleted, or lacks a line.
-func (c *Cache) expire(now time.Time) (empty bool, _ error) {
+// expire also writes the journal anew if it has been deleted, or lacks a line. A trim
+// needs the kernel to know what has expired. No other failure stops one, since it makes room.
+func (c *Cache) expire(now time.Time) (trimmable bool, _ error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	empty := c.entries.size == 0 && len(c.aliases) == 0 && !c.journal.appended
 	c.entries.expire(now)
-	empty = c.entries.size == 0
-	err := errors.Join(c.rows.collect(), c.write())
+	c.aliases.expire(now)
+	err := c.rows.collect()
+	kernelErr := c.write()
 	if !empty && !c.journal.whole() {
-		err = errors.Join(err, c.journal.rewrite(c.entries))
+		err = errors.Join(err, c.journal.rewrite(c.entries, c.aliases))
 	}
-	return empty, err
+	return !empty && kernelErr == nil, errors.Join(kernelErr, err)
 }
 
 // trim drops what has expired and is not in use. The kernel already lets no
@@ -70,22 +78,31 @@ func (s *Snooper) trim() error {
 		return err
 	}
 
-	c := s.Cache
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	pods, rules := map[int]model.PodID{}, map[model.PodID][]model.Peer{}
+	// A pod learns only once it is in a snapshot, so one that is read under the lock has every pod that has.
+	s.Cache.mu.Lock()
+	defer s.Cache.mu.Unlock()
+	pods := map[int]model.PodID{}
 	for _, sandbox := range s.Loop.Snapshot().Sandboxes {
-		pod := sandbox.Pod.ID()
-		pods[sandbox.Interfaces[0].Index], rules[pod] = pod, c.peersOf(pod)
+		pods[sandbox.Interfaces[0].Index] = sandbox.Pod.ID()
 	}
 	inUse := map[model.Resolution]bool{}
 	for u := range open {
 		inUse[model.Resolution{Pod: pods[u.pod], Addr: u.peer}] = true
 	}
-	c.entries.trim(rules, inUse)
-	if c.refused > 0 {
-		s.Log.Warn("pods at their limit of learned addresses were denied more", "addresses", c.refused)
-		c.refused = 0
+	if s.Cache.refused > 0 {
+		s.Log.Warn("pods at their limit of learned addresses were denied more", "addresses", s.Cache.refused)
+		s.Cache.refused = 0
 	}
-	return errors.Join(c.write(), c.journal.rewrite(c.entries))
+	return s.Cache.trim(slices.Collect(maps.Values(pods)), inUse)
+}
+
+// trim keeps only these pods, and of what has expired only what is in use. The caller holds mu.
+func (c *Cache) trim(pods []model.PodID, inUse map[model.Resolution]bool) error {
+	rules := map[model.PodID][]model.Peer{}
+	for _, pod := range pods {
+		rules[pod] = c.peersOf(pod)
+	}
+	c.entries.trim(rules, inUse)
+	maps.DeleteFunc(c.aliases, func(pod model.PodID, _ []alias) bool { return !slices.Contains(pods, pod) })
+	return errors.Join(c.write(), c.journal.rewrite(c.entries, c.aliases))
 }

@@ -104,15 +104,15 @@ func TestTheLastFragmentToArriveYieldsTheWhole(t *testing.T) {
 		for _, order := range [][]int{{0, 1, 2, 3}, {0, 3, 2, 1}, {0, 2, 2, 3, 1}} {
 			all, whole := buffers{}, packetOf(t, want)
 			fragments := fragmentsOf(whole, 7, 40)
-			stranger := fragmentsOf(whole, 8, 40)[1]
-			stranger.payload = make([]byte, 40)
+			unrelated := fragmentsOf(whole, 8, 40)[1]
+			unrelated.payload = make([]byte, 40)
 			for i, n := range order {
 				got, ok := all.read(frameOf(t, fragments[n]))
 				switch last := i == len(order)-1; {
 				case ok != (i == 0 || last), ok && !bytes.HasPrefix(want.payload, got.payload), last && !reflect.DeepEqual(got, want):
 					t.Errorf("order %v, step %d: got %+v, %t", order, i, got, ok)
 				}
-				all.read(frameOf(t, stranger))
+				all.read(frameOf(t, unrelated))
 			}
 			if len(all) != 0 {
 				t.Errorf("order %v left a buffer", order)
@@ -121,7 +121,7 @@ func TestTheLastFragmentToArriveYieldsTheWhole(t *testing.T) {
 	}
 }
 
-// FuzzFrames feeds frames one after another through all that a learner does with their bytes.
+// FuzzFrames feeds frames one after another through all that the snooper does with their bytes.
 func FuzzFrames(f *testing.F) {
 	message := pack(f, answer(f, "a.test.", "a.test. 9 CNAME b.test.", "b.test. 9 A 192.0.2.1"))
 	for _, s := range segments(message) {
@@ -138,7 +138,8 @@ func FuzzFrames(f *testing.F) {
 			sent := slices.Clone(frame)
 			if s, ok := fragments.read(frame); ok {
 				for _, message := range append(streams.messages(s), s.payload) {
-					if readAnswer(message); len(message) > len(a)+len(b)+len(c) {
+					readAnswer(message)
+					if len(message) > len(a)+len(b)+len(c) {
 						t.Errorf("a message of %d bytes came from less", len(message))
 					}
 				}

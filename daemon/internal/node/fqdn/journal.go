@@ -13,37 +13,52 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 )
 
-// journal keeps the entries across restarts, as lines of JSON.
+// journal keeps the entries and aliases across restarts, as lines of JSON.
 type journal struct {
 	path string
 	// behind is set while the file lacks a line.
 	behind bool
+	// appended is set while it may have lines that a rewrite would drop.
+	appended bool
 }
 
+// line has an address or an alias's target. A daemon that knows no aliases skips a line without an address.
 type line struct {
 	Namespace string     `json:"namespace"`
 	Pod       string     `json:"pod"`
 	UID       string     `json:"uid,omitempty"`
 	Name      string     `json:"name"`
-	Addr      netip.Addr `json:"address"`
+	Addr      netip.Addr `json:"address,omitzero"`
+	Target    string     `json:"target,omitempty"`
 	Expiry    time.Time  `json:"expiry"`
 }
 
 func lineOf(pod model.PodID, learned pair, expiry time.Time) line {
-	return line{pod.Namespace, pod.Name, pod.UID, learned.name, learned.addr, expiry}
+	return line{pod.Namespace, pod.Name, pod.UID, learned.name, learned.addr, "", expiry}
 }
 
-// load skips a line that a killed daemon left unfinished. It applies no
-// limit, since open connections may depend on what an earlier daemon had room for.
-func (j *journal) load(es *entries) error {
+func aliasLine(pod model.PodID, a alias) line {
+	return line{pod.Namespace, pod.Name, pod.UID, a.name, netip.Addr{}, a.target, a.expiry}
+}
+
+// load skips a line that a killed daemon left unfinished. It applies no limit
+// to addresses, since open connections may depend on what an earlier daemon had room for.
+func (j *journal) load(es *entries, as aliases) error {
 	data, err := os.ReadFile(j.path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for text := range bytes.Lines(data) {
 		var l line
-		if json.Unmarshal(text, &l) == nil && l.Addr.IsValid() {
-			es.put(model.PodID{Key: model.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}, pair{l.Addr, l.Name}, l.Expiry)
+		if err := json.Unmarshal(text, &l); err != nil {
+			continue
+		}
+		pod := model.PodID{Key: model.Key{Namespace: l.Namespace, Name: l.Pod}, UID: l.UID}
+		if l.Addr.IsValid() {
+			es.put(pod, pair{l.Addr, l.Name}, l.Expiry)
+		} else if l.Target != "" {
+			as.put(pod, alias{l.Name, l.Target, l.Expiry})
+			as.shrink(pod)
 		}
 	}
 	return nil
@@ -60,7 +75,7 @@ func (j *journal) add(lines []line) error {
 		_, err = file.Write(append([]byte("\n"), encode(lines)...))
 		err = errors.Join(err, file.Close())
 	}
-	j.behind = j.behind || err != nil
+	j.behind, j.appended = j.behind || err != nil, true
 	return err
 }
 
@@ -70,16 +85,21 @@ func (j *journal) whole() bool {
 	return err == nil && !j.behind
 }
 
-// rewrite leaves just what es has.
-func (j *journal) rewrite(es *entries) error {
+// rewrite leaves just what es and as have.
+func (j *journal) rewrite(es *entries, as aliases) error {
 	var lines []line
 	for pod, p := range es.pods {
 		for _, e := range p.oldestFirst() {
 			lines = append(lines, lineOf(pod, e.pair, e.expiry))
 		}
 	}
+	for pod, list := range as {
+		for _, a := range list {
+			lines = append(lines, aliasLine(pod, a))
+		}
+	}
 	err := rundir.WriteFile(j.path, encode(lines))
-	j.behind = err != nil
+	j.behind, j.appended = err != nil, false
 	return err
 }
 

@@ -25,9 +25,19 @@ type rows struct {
 	names      map[tables.NameKey]tables.NameTables
 	portTables map[tables.PortTable]*portTable
 	portRows   int
-	full       bool // a table did not fit since the last collection
-	unwritten  tables.Tables
-	tookOver   bool
+	// tooLarge has the tables that did not fit since room was last freed, and denied the names that lack one of them.
+	tooLarge  map[tables.PortTable]bool
+	denied    map[tables.NameKey]request
+	unwritten tables.Tables
+	// inherited is set while the kernel may have rows of an earlier daemon that are no longer in force.
+	inherited, tookOver bool
+}
+
+// request has the arguments of a call of set.
+type request struct {
+	rules *compile.Domains
+	pod   model.PodID
+	names *model.Names
 }
 
 type portTable struct {
@@ -40,6 +50,7 @@ func newRows(dp *datapath.Datapath) *rows {
 	return &rows{
 		datapath: dp, unwritten: tables.New(),
 		names: map[tables.NameKey]tables.NameTables{}, portTables: map[tables.PortTable]*portTable{},
+		tooLarge: map[tables.PortTable]bool{}, denied: map[tables.NameKey]request{},
 	}
 }
 
@@ -47,13 +58,18 @@ func newRows(dp *datapath.Datapath) *rows {
 func (r *rows) set(rules *compile.Domains, pod model.PodID, addr netip.Addr, names *model.Names) {
 	key := tables.NameKey{RuleSet: rules.RuleSet, Owner: compile.Salt(r.datapath.Salt()).Owner(pod), Addr: addr}
 	before, now := r.names[key], tables.NameTables{}
+	delete(r.denied, key)
 	if names != nil {
-		now.Opening = r.acquire(rules, names.Fresh)
-		now.Ongoing = r.acquire(rules, slices.Concat(names.Fresh, names.Expired))
-		if now.Ongoing == 0 && r.full {
-			now.Ongoing = before.Ongoing // open connections keep what they had
-			r.use(now.Ongoing, 1)
+		opening, openingFits := r.acquire(rules, names.Fresh)
+		ongoing, ongoingFits := r.acquire(rules, slices.Concat(names.Fresh, names.Expired))
+		if !ongoingFits {
+			ongoing = before.Ongoing // open connections keep what they had
+			r.use(ongoing, 1)
 		}
+		if !openingFits || !ongoingFits {
+			r.denied[key] = request{rules, pod, names}
+		}
+		now = tables.NameTables{Opening: opening, Ongoing: ongoing}
 	}
 	r.use(before.Opening, -1)
 	r.use(before.Ongoing, -1)
@@ -63,23 +79,30 @@ func (r *rows) set(rules *compile.Domains, pod model.PodID, addr netip.Addr, nam
 	r.names[key], r.unwritten.Names[key] = now, now
 	if now == (tables.NameTables{}) {
 		delete(r.names, key)
+		if !r.tookOver {
+			// Until a commit succeeds, these may be the rules that an earlier daemon left in force.
+			delete(r.unwritten.Names, key)
+		}
 	}
 }
 
-func (r *rows) acquire(rules *compile.Domains, names []string) tables.PortTable {
+func (r *rows) acquire(rules *compile.Domains, names []string) (_ tables.PortTable, fits bool) {
 	id, makeRows := rules.Table(names)
+	if r.tooLarge[id] {
+		return 0, false
+	}
 	if id != 0 && r.portTables[id] == nil {
 		table := &portTable{rows: makeRows()}
 		if r.portRows+len(table.rows) > tables.MaxLearnedRows {
-			r.full = true
-			return 0
+			r.tooLarge[id] = true
+			return 0, false
 		}
 		r.portTables[id] = table
 		r.portRows += len(table.rows)
 		maps.Copy(r.unwritten.Ports, table.rows)
 	}
 	r.use(id, 1)
-	return id
+	return id, true
 }
 
 func (r *rows) use(id tables.PortTable, users int) {
@@ -89,8 +112,9 @@ func (r *rows) use(id tables.PortTable, users int) {
 	}
 }
 
-// collect frees the port tables that have gone unused, and fails if any has been refused since it last ran.
+// collect frees the port tables that have gone unused, and gives their room to addresses that were denied it. It fails while any still is.
 func (r *rows) collect() error {
+	before := r.portRows
 	for id, table := range r.portTables {
 		if table.users == 0 && time.Since(table.lastUsed) > unusedFor {
 			delete(r.portTables, id)
@@ -100,28 +124,34 @@ func (r *rows) collect() error {
 			}
 		}
 	}
-	if r.full {
-		r.full = false
+	if r.portRows < before || len(r.denied) == 0 {
+		clear(r.tooLarge)
+		for key, q := range maps.Clone(r.denied) {
+			r.set(q.rules, q.pod, key.Addr, q.names)
+		}
+	}
+	if len(r.denied) > 0 {
 		return errNoRows
 	}
 	return nil
 }
 
-// takeOver deletes the rows of an earlier daemon that this one has not written again. It does so once.
+// takeOver has write delete the rows of an earlier daemon that this one has not set again. Only the first call counts.
 func (r *rows) takeOver() {
-	if r.tookOver {
-		return
+	if !r.tookOver {
+		r.inherited, r.tookOver = true, true
 	}
-	have, err := r.datapath.ReadNames()
-	if err != nil {
-		return
-	}
-	r.unwritten, r.tookOver = tables.Diff(have, r.tables()), true
-	_ = r.write()
 }
 
 // write keeps a change that fails, for the next call.
 func (r *rows) write() error {
+	if r.inherited {
+		have, err := r.datapath.ReadNames()
+		if err != nil {
+			return err
+		}
+		r.unwritten, r.inherited = tables.Diff(have, r.tables()), false
+	}
 	if r.unwritten.Len() == 0 {
 		return nil
 	}

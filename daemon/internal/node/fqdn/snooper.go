@@ -25,8 +25,6 @@ type Config struct {
 	MinTTL time.Duration
 }
 
-const maxTTL = 24 * time.Hour
-
 // Snooper reads the DNS answers to pods under domain-name rules, and fills a Cache from them.
 type Snooper struct {
 	Config
@@ -115,13 +113,11 @@ func (s *Snooper) receive(frame []byte) (ifindex int) {
 	if segment.protocol == unix.IPPROTO_TCP {
 		messages = s.streams.messages(segment)
 	}
-	var bindings []binding
 	for _, message := range messages {
-		bindings = append(bindings, readAnswer(message)...)
-	}
-	// Expiry clears the problem once it has made up for the failure.
-	if err := s.Cache.learn(sandbox.Pod.ID(), bindings, s.MinTTL); err != nil {
-		s.Health.Report(health.LearnedNames, err)
+		// Expiry clears the problem once it has made up for the failure.
+		if err := s.Cache.learn(sandbox.Pod.ID(), readAnswer(message), s.MinTTL); err != nil {
+			s.Health.Report(health.LearnedNames, err)
+		}
 	}
 	return veth.Index
 }
