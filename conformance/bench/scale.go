@@ -112,6 +112,7 @@ type scaleFigures struct {
 	// These are in milliseconds.
 	add, addBesideEnormous                      sample
 	pod, policy, clusterPolicy, broad, enormous sample
+	beside                                      besideCommits
 }
 
 func measureScale(t lab.T, s bigcluster.Size) (f scaleFigures) {
@@ -127,13 +128,15 @@ func measureScale(t lab.T, s bigcluster.Size) (f scaleFigures) {
 	f.footprint, f.pod = r.steady(size(30*time.Second, 200*time.Millisecond))
 	r.churn(func() {
 		f.policy = r.editPolicies(size(300, 3))
+		r.settle()
 		f.clusterPolicy = r.edit(size(50, 2), false, func(_ *bigcluster.Pod, version int) runtime.Object {
 			return bigcluster.ClusterPolicies(version)[0]
 		})
 		for range size(10, 2) {
-			f.broad = append(f.broad, r.edit(1, false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Broad(pod, version) })...)
-			r.node.Status() // skips the minimum commit interval after a costly change
+			r.settle()
+			f.broad = append(f.broad, r.editOne(0, broad))
 		}
+		f.beside = r.probeBesideCommits()
 	})
 	r.check()
 	f.enormous, f.addBesideEnormous = r.addBesideEnormous()
@@ -151,9 +154,9 @@ func (r *rig) addBesideEnormous() (refusals, adds sample) {
 	other := r.pods[slices.IndexFunc(r.cluster.Locals, func(p *bigcluster.Pod) bool { return p.Object().Namespace != tenant.Object().Namespace })]
 	for range size(5, 1) {
 		// One refused version has the same rules as the next, so a small one goes between.
-		r.node.Status()
 		r.editPolicies(1)
-		refusals = append(refusals, r.edit(1, false, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Enormous(pod, version) })...)
+		r.settle()
+		refusals = append(refusals, r.editOne(0, func(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Enormous(pod, version) }))
 	}
 	stop := make(chan struct{})
 	var wg sync.WaitGroup
@@ -195,6 +198,12 @@ func scaleRows(t lab.T) []row {
 		both("The same, a cluster policy for every pod", atMost(full.clusterPolicy.quantile(0.99), 50, "ms"), func(f scaleFigures) string { return latency(f.clusterPolicy) }),
 		both("The same, a selector for a third of all pods comes or goes", atMost(full.broad.quantile(0.99), 50, "ms"), func(f scaleFigures) string { return latency(f.broad) }),
 		both("The same, an enormous policy is refused", target{}, func(f scaleFigures) string { return latency(f.enormous) }),
+		both("During a commit for a third of all pods: resolve under a domain rule, then connect", target{}, func(f scaleFigures) string {
+			return f.beside.describe(f.beside.during.lookups, f.beside.rest.lookups)
+		}),
+		both("The same, an admin read (endpoints or explain)", target{}, func(f scaleFigures) string {
+			return f.beside.describe(f.beside.during.reads, f.beside.rest.reads)
+		}),
 		both("The whole chain's ADD", target{}, func(f scaleFigures) string { return latency(f.add) }),
 		both("The same, while another tenant keeps rewriting an enormous policy", target{}, func(f scaleFigures) string { return latency(f.addBesideEnormous) }),
 		both("Cold start", atMost(full.afterList, 10, "s after the last object"), func(f scaleFigures) string {

@@ -22,6 +22,7 @@ import (
 type rig struct {
 	t       lab.T
 	cluster *bigcluster.Cluster
+	lab     *lab.Lab
 	node    *lab.Node
 	// write changes the cluster, and returns when the change set out.
 	write func(object runtime.Object, deleted bool) time.Time
@@ -35,8 +36,11 @@ type rig struct {
 }
 
 func newRig(t lab.T, l *lab.Lab, size bigcluster.Size) *rig {
-	node := l.AddNode(lab.NodeConfig{Name: bigcluster.LocalNode, Families: []lab.Family{lab.IPv4}, NoDaemon: true})
-	return &rig{t: t, cluster: bigcluster.New(size), node: node}
+	node := l.AddNode(lab.NodeConfig{
+		Name: bigcluster.LocalNode, Families: []lab.Family{lab.IPv4}, NoDaemon: true,
+		Flags: []string{"--trusted-resolvers", resolverAddr.String()},
+	})
+	return &rig{t: t, cluster: bigcluster.New(size), lab: l, node: node}
 }
 
 // launch starts a node's daemon, and returns when it could first serve an ADD.
@@ -136,19 +140,35 @@ func (r *rig) edit(count int, spread bool, policy func(pod *bigcluster.Pod, vers
 		if !spread {
 			n = 0
 		}
-		n %= len(r.veths)
-		r.mu.Lock()
-		r.version++
-		object := policy(r.cluster.Locals[n], r.version)
-		r.mu.Unlock()
-		expect, finish := r.maps.watchArrivals()
-		changed := r.maps.reruled(r.veths[n])
-		expect <- arrival{r.write(object, false), changed, func(ms float64) { took = append(took, ms) }}
-		must.NoError(r.t, finish())
+		took = append(took, r.editOne(n%len(r.veths), policy))
 		time.Sleep(size(50*time.Millisecond, 0))
 	}
 	return took
 }
+
+// editOne does so for the local pod with index n.
+func (r *rig) editOne(n int, policy func(pod *bigcluster.Pod, version int) runtime.Object) (took float64) {
+	r.mu.Lock()
+	r.version++
+	object := policy(r.cluster.Locals[n], r.version)
+	r.mu.Unlock()
+	expect, finish := r.maps.watchArrivals()
+	changed := r.maps.reruled(r.veths[n])
+	expect <- arrival{r.write(object, false), changed, func(ms float64) { took = ms }}
+	must.NoError(r.t, finish())
+	return took
+}
+
+// minCommitInterval is the daemon's, which follows a costly commit, and a margin.
+const minCommitInterval = 1100 * time.Millisecond
+
+// settle returns once a policy would be committed at once. Status waits for the last commit, but not for the interval after it.
+func (r *rig) settle() {
+	r.node.Status()
+	time.Sleep(size(minCommitInterval, 0))
+}
+
+func broad(pod *bigcluster.Pod, version int) runtime.Object { return bigcluster.Broad(pod, version) }
 
 func (r *rig) editPolicies(count int) sample {
 	return r.edit(count, true, func(pod *bigcluster.Pod, version int) runtime.Object { return r.cluster.Edit(pod, version) })

@@ -2,6 +2,7 @@ package bigcluster
 
 import (
 	"fmt"
+	"net/netip"
 
 	corev1 "k8s.io/api/core/v1"
 	netv1 "k8s.io/api/networking/v1"
@@ -105,6 +106,24 @@ func Enormous(pod *Pod, version int) *netv1.NetworkPolicy {
 		block := &netv1.IPBlock{CIDR: fmt.Sprintf("198.18.%d.%d/32", n>>8, n&255)}
 		p.Spec.Ingress[0].Ports = append(p.Spec.Ingress[0].Ports, port(intstr.FromInt32(int32(10000+2*n)))...)
 		p.Spec.Ingress = append(p.Spec.Ingress, netv1.NetworkPolicyIngressRule{From: peers{{IPBlock: block}}, Ports: port(intstr.FromInt32(80))})
+	}
+	return p
+}
+
+// DomainPolicy returns a cluster policy that lets a pod's workload reach just a resolver and a domain name.
+func DomainPolicy(pod *Pod, resolver netip.Addr, name string) *cnp.ClusterNetworkPolicy {
+	p := ClusterPolicies(0)[0]
+	p.Name = "domain"
+	p.Spec = cnp.ClusterNetworkPolicySpec{
+		Tier: cnp.AdminTier, Priority: 1,
+		Subject: cnp.ClusterNetworkPolicySubject{Pods: &cnp.NamespacedPod{
+			NamespaceSelector: *having(corev1.LabelMetadataName, namespaceName(pod.namespace)), PodSelector: *having(nameLabel, pod.workload.name),
+		}},
+		Egress: []cnp.ClusterNetworkPolicyEgressRule{
+			{Action: "Accept", To: []cnp.ClusterNetworkPolicyEgressPeer{{Networks: []cnp.CIDR{cnp.CIDR(netip.PrefixFrom(resolver, resolver.BitLen()).String())}}}},
+			{Action: "Accept", To: []cnp.ClusterNetworkPolicyEgressPeer{{DomainNames: []cnp.DomainName{cnp.DomainName(name)}}}},
+			{Action: "Deny", To: []cnp.ClusterNetworkPolicyEgressPeer{{Networks: []cnp.CIDR{"0.0.0.0/0"}}}},
+		},
 	}
 	return p
 }
