@@ -55,16 +55,22 @@ func newRig(t *testing.T, flags ...string) *rig {
 }
 
 // newIdleRig is a rig whose daemon, pods and traffic wait for run.
-func newIdleRig(t *testing.T, flags ...string) *rig {
+func newIdleRig(t *testing.T, flags ...string) *rig { return newIdleRigOn(t, lab.PTP, flags...) }
+
+func newIdleRigOn(t *testing.T, primary func(*lab.Node) []lab.Plugin, flags ...string) *rig {
 	t.Parallel()
 	l := lab.New(t)
 	l.Write("policies.yaml", policies)
 	flags = append([]string{"--check-interval=" + must.Scale(200*time.Millisecond).String()}, flags...)
-	return &rig{Node: l.AddNode(lab.NodeConfig{NoDaemon: true, Flags: flags}), t: t, lab: l}
+	return &rig{Node: l.AddNode(lab.NodeConfig{Primary: primary, NoDaemon: true, Flags: flags}), t: t, lab: l}
 }
 
 func (r *rig) run() *rig {
 	r.Start()
+	return r.populate()
+}
+
+func (r *rig) populate() *rig {
 	r.client, r.server, r.untrusted = r.AddPod(spec("client")), r.AddPod(spec("server")), r.AddPod(spec("untrusted"))
 	r.traffic = lab.NewTraffic(r.t)
 	for _, port := range heldOpen {
