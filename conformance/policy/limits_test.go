@@ -110,7 +110,7 @@ func TestATenantWithTooManyIdentitiesClosesOnlyItsOwnPods(t *testing.T) {
 }
 
 func TestATenantThatTellsAnothersPodsApartLosesItsOwnPolicy(t *testing.T) {
-	c := newCluster(t, lab.NodeConfig{Flags: []string{"--max-rows=1200"}})
+	c := newCluster(t, lab.NodeConfig{Flags: []string{"--max-rows=1200", "--check-interval=100ms"}})
 	var friends []*lab.Pod
 	for n := range 6 {
 		friends = append(friends, c.Pod(fmt.Sprint("friend-", n, "/server")))
@@ -122,6 +122,16 @@ func TestATenantThatTellsAnothersPodsApartLosesItsOwnPolicy(t *testing.T) {
 	client := c.Pod("shop/client", "app=web", "id=n151")
 	c.expectProblem("NetworkPolicy nosy/split: its selectors tell too many pods of namespace shop apart")
 	c.Expect(allow(client, friends[0], web), allow(client, friends[5], web), deny(client, nosy, web))
+
+	// The policy comes back by itself once those pods have gone.
+	c.Remove("shop.yaml")
+	must.Eventually(t, func() error {
+		if problems := c.Node.Status().Problems; len(problems) > 0 {
+			return fmt.Errorf("the problems are %q", problems)
+		}
+		return nil
+	})
+	c.Expect(allow(client, nosy, web))
 }
 
 // numberedPods are 150 pods on another node, each with a label of its own.

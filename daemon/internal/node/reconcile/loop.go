@@ -62,10 +62,15 @@ func New(config Config, dp *datapath.Datapath, names Names, record func(model.Ev
 	return l
 }
 
+// checksPerRetry spaces the attempts to compile what did not fit, which are costly.
+const checksPerRetry = 15
+
 // Run takes events until ctx ends. All that came during one commit go into the next.
 func (l *Loop) Run(ctx context.Context) {
 	check := time.NewTicker(l.config.CheckInterval)
 	defer check.Stop()
+	retry := time.NewTicker(checksPerRetry * l.config.CheckInterval)
+	defer retry.Stop()
 	for {
 		select {
 		case <-ctx.Done():
@@ -73,6 +78,12 @@ func (l *Loop) Run(ctx context.Context) {
 		case <-l.queue.wake:
 		case <-l.interval.over:
 			l.apply(l.interval.end())
+			l.queue.push(event{})
+		case <-retry.C:
+			pending := l.writer.compiler.Retry()
+			if !pending {
+				continue
+			}
 			l.queue.push(event{})
 		case <-check.C:
 			if !l.needsRewrite() {
