@@ -67,10 +67,6 @@ func newIdleRigOn(t *testing.T, primary func(*lab.Node) []lab.Plugin, flags ...s
 
 func (r *rig) run() *rig {
 	r.Start()
-	return r.populate()
-}
-
-func (r *rig) populate() *rig {
 	r.client, r.server, r.untrusted = r.AddPod(spec("client")), r.AddPod(spec("server")), r.AddPod(spec("untrusted"))
 	r.traffic = lab.NewTraffic(r.t)
 	for _, port := range heldOpen {

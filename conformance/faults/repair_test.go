@@ -197,21 +197,24 @@ func TestAVethThatTakesNoHookIsEnforcedByAddressAndDelaysNoOther(t *testing.T) {
 }
 
 func TestSeedingThatFailsIsTriedAgainAndLeavesNothingOpen(t *testing.T) {
-	r := newIdleRig(t)
-	// Adoption can then see the pod's interfaces, but not its sockets.
-	elsewhere := filepath.Join(r.lab.Dir, "netns")
-	r.Start("--netns-dirs=" + elsewhere)
-	r.populate()
+	r := newRig(t)
 	pod := r.unchained("server-2")
 	outside := r.lab.AddOutside("198.51.100.1")
 	held := lab.Hold(t, pod, outside, lab.IPv4, heldOpen[0])
+	// Adoption can then see the pod's interfaces, but not its sockets.
+	mounted, hidden := pod.NetNS, filepath.Join(r.lab.Dir, "netns")
+	move := func(from, to string) {
+		must.NoError(t, errors.Join(os.WriteFile(to, nil, 0o600), unix.Mount(from, to, "", unix.MS_BIND, ""), unix.Unmount(from, unix.MNT_DETACH)))
+		pod.NetNS = to
+	}
+	move(mounted, hidden)
 	must.NoError(t, pod.Publish())
 	r.awaitState(pod, "Degraded", "ConnectionsUnknown")
 	lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.untrusted, pod, open...))
-	r.Restart("--netns-dirs=" + elsewhere)
+	r.Restart()
 	r.awaitState(pod, "Degraded", "ConnectionsUnknown")
 
-	must.NoError(t, os.Symlink(r.NetNSDir, elsewhere))
+	move(hidden, mounted)
 	r.awaitState(pod, "Enforced", "")
 	lab.ExpectAlive(t, held)
 	r.expectRecovery("server-2")

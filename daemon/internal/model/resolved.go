@@ -31,7 +31,6 @@ type Names struct {
 // SetResolved records what led to an address, or with nil forgets it.
 func (s *State) SetResolved(r Resolution, names *Names) {
 	set(&s.resolved, r, names)
-	s.changes.Resolved[r] = true
 }
 
 // Resolved returns the names that led to an address, or nil.

@@ -70,8 +70,6 @@ type Changes struct {
 	Policies map[Key]*Policy
 	// Namespaces have other labels.
 	Namespaces map[string]bool
-	// Resolved have other names.
-	Resolved map[Resolution]bool
 	// Sandboxes is set if one has come or gone, or its pod has changed, or an expected pod has.
 	Sandboxes bool
 }
@@ -93,7 +91,7 @@ func (s *State) Clone() *State {
 }
 
 func newChanges() Changes {
-	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}, Resolved: map[Resolution]bool{}}
+	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}}
 }
 
 // TakeChanges returns what has changed since it was last called.

@@ -65,8 +65,8 @@ func TestTrafficOnWhichTwoPoliciesAgreeSeesNoChange(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	must.NoError(t, d.Apply(admitting(ifindex, 0)))
 	done := make(chan struct{})
-	var judging sync.WaitGroup
-	judging.Go(func() {
+	var evaluating sync.WaitGroup
+	evaluating.Go(func() {
 		for {
 			if err := onlyFriendIsAdmitted(d, ifindex); err != nil {
 				t.Error(err)
@@ -79,7 +79,7 @@ func TestTrafficOnWhichTwoPoliciesAgreeSeesNoChange(t *testing.T) {
 			}
 		}
 	})
-	defer judging.Wait()
+	defer evaluating.Wait()
 	defer close(done)
 	for version := range uint64(500) {
 		must.NoError(t, d.Apply(tables.Diff(admitting(ifindex, version), admitting(ifindex, version+1))))
@@ -91,23 +91,23 @@ func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
 	config := testConfig(t)
 	config.MaxAddresses = 2 * manyAddresses
 	d, ifindex := mustOpen(t, config), mustVeths(t, 1)[0]
-	crowded := func(version uint64) tables.Tables {
+	full := func(version uint64) tables.Tables {
 		all := admitting(ifindex, version)
 		for n := range manyAddresses {
 			all.Addresses[netip.AddrFrom4([4]byte{10, 9, byte(n >> 8), byte(n)})] = tables.Binding{Identity: 5, Owner: tables.Owner(4 + 4*version)}
 		}
 		return all
 	}
-	must.NoError(t, d.Apply(crowded(0)))
+	must.NoError(t, d.Apply(full(0)))
 	epoch := d.Epoch()
 	must.NoError(t, d.Apply(tables.New()))
-	must.NoError(t, d.Replace(crowded(0)))
+	must.NoError(t, d.Replace(full(0)))
 	if d.Epoch() != epoch {
-		t.Error("changes of nothing raised the epoch, which has every flow judged again")
+		t.Error("changes of nothing raised the epoch, which has every flow evaluated again")
 	}
 
 	// This fails once the addresses are staged.
-	failing := tables.Diff(crowded(0), crowded(1))
+	failing := tables.Diff(full(0), full(1))
 	for n := range d.maps[bpfMapLocals].MaxEntries() {
 		failing.Locals[netip.AddrFrom4([4]byte{10, 7, byte(n >> 8), byte(n)})] = tables.Local{Owner: 4, Ifindex: ifindex}
 	}
@@ -115,11 +115,11 @@ func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
 		t.Fatal("the map of locals did not fill up")
 	}
 	have, err := d.Read()
-	if must.NoError(t, err); !maps.Equal(have.Addresses, crowded(0).Addresses) {
+	if must.NoError(t, err); !maps.Equal(have.Addresses, full(0).Addresses) {
 		t.Error("staged addresses are in force")
 	}
-	must.NoError(t, d.Replace(crowded(1)))
-	wantTables(t, d, crowded(1))
+	must.NoError(t, d.Replace(full(1)))
+	wantTables(t, d, full(1))
 }
 
 func TestAChangeThatDoesNotFitLeavesNoTrace(t *testing.T) {

@@ -23,42 +23,43 @@ func (d *Datapath) verdictSpec(plain *ebpf.CollectionSpec) *ebpf.CollectionSpec 
 }
 
 // SetByAddress says whether any endpoint has ByAddress set. Set it before the first is written,
-// and clear it after the last is gone. Until it has succeeded, such endpoints are not enforced.
-//
-// The first call that sets it loads a larger verdict program, which takes about a second, and
-// replaces the one in place. If none is in place, that is left to AttachVerdict.
-func (d *Datapath) SetByAddress(present bool) error {
-	d.verdictMu.Lock()
-	defer d.verdictMu.Unlock()
-	if present && d.byAddress != nil {
-		if err := d.replaceVerdict(d.byAddress); err != nil {
-			return fmt.Errorf("enforce pods by address: %w", err)
-		}
-		d.byAddress = nil
-	}
+// and clear it after the last is gone. Such endpoints are enforced only after LoadByAddress.
+func (d *Datapath) SetByAddress(present bool) {
 	atomic.StoreUint32(&d.state.ByAddress, bit[uint32](present))
-	return nil
 }
 
-func (d *Datapath) replaceVerdict(spec *ebpf.CollectionSpec) (err error) {
-	programs := map[string]*ebpf.Program{} // d.programs is read without a lock
-	switch hook := d.verdict.(type) {
-	case *netfilter:
-		if err := d.loadInto(programs, spec, bpfProgLatchVerdict); err != nil {
-			return err
-		}
-		hook.program = programs[bpfProgLatchVerdict]
-		hook.id, err = programID(hook.program)
-	case *xtables:
-		if err := d.loadInto(programs, spec, bpfProgLatchMatchNew, bpfProgLatchMatchOld); err != nil {
-			return err
-		}
-		hook.matchNew, hook.matchOld = programs[bpfProgLatchMatchNew], programs[bpfProgLatchMatchOld]
-		hook.id, err = programID(hook.matchNew)
+// LoadByAddress loads the larger verdict program that enforces by address, and replaces the one in
+// place. If none is in place, that is left to AttachVerdict. The first call takes about a second.
+func (d *Datapath) LoadByAddress() error {
+	d.byAddressMu.Lock()
+	defer d.byAddressMu.Unlock()
+	if d.byAddress == nil {
+		return nil
 	}
-	if err != nil || !d.verdict.present() {
+	names := []string{bpfProgLatchVerdict}
+	if d.verdict.kind() == XtBPF {
+		names = []string{bpfProgLatchMatchNew, bpfProgLatchMatchOld}
+	}
+	programs := map[string]*ebpf.Program{} // d.programs is read without a lock
+	if err := d.loadInto(programs, d.byAddress, names...); err != nil {
+		return fmt.Errorf("enforce pods by address: %w", err)
+	}
+	id, err := programID(programs[names[0]])
+	if err != nil {
 		return err
 	}
-	_, err = d.verdict.attach()
+	d.byAddress = nil
+
+	d.verdictMu.Lock()
+	defer d.verdictMu.Unlock()
+	switch hook := d.verdict.(type) {
+	case *netfilter:
+		hook.program, hook.id = programs[bpfProgLatchVerdict], id
+	case *xtables:
+		hook.matchNew, hook.matchOld, hook.id = programs[bpfProgLatchMatchNew], programs[bpfProgLatchMatchOld], id
+	}
+	if d.verdict.present() {
+		_, err = d.verdict.attach()
+	}
 	return err
 }

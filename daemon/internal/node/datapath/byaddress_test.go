@@ -65,7 +65,8 @@ func eachRoutedNode(t *testing.T, f func(*testing.T, *routedNode)) {
 			d := mustOpen(t, config)
 			must.Get(d.AttachVerdict())
 			t.Cleanup(func() { must.NoError(t, d.verdict.detach()) })
-			must.NoError(t, d.SetByAddress(true))
+			d.SetByAddress(true)
+			must.NoError(t, d.LoadByAddress())
 			for family, format := range map[string]string{"IPv4": "10.9.%d.%d", "IPv6": "fd09:%d::%d"} {
 				t.Run(family, func(t *testing.T) { f(t, newRoutedNode(t, d, format)) })
 			}
@@ -365,11 +366,11 @@ func TestByAddressAdoptionKeepsSeededConnections(t *testing.T) {
 	eachRoutedNode(t, func(t *testing.T, n *routedNode) {
 		n.addServices()
 		pod, patience := n.macvlan, must.Patience()
-		must.NoError(t, n.d.SetByAddress(false))
+		n.d.SetByAddress(false)
 		conn := must.Get(n.dial("tcp", pod, netip.AddrPortFrom(n.external.service, servicePort), patience))
 		n.learning = true
 		n.setRules(nil)
-		must.NoError(t, n.d.SetByAddress(true))
+		n.d.SetByAddress(true)
 		must.NoError(t, exchange(conn, patience))
 
 		tuple := Tuple{pod.index, netip.MustParseAddrPort(conn.LocalAddr().String()), n.external.echo(), unix.IPPROTO_TCP}

@@ -40,6 +40,7 @@ type Datapath struct {
 	verdictMu             sync.Mutex
 	lostBeforeOpen        bool // a hook was missing, and nobody has been told yet
 	verdictSet            bool
+	byAddressMu           sync.Mutex
 	byAddress             *ebpf.CollectionSpec // the verdict for pods without hooks, until it is in use
 }
 

@@ -218,7 +218,8 @@ func TestByAddressOnlyTheNodePassesForTheNode(t *testing.T) {
 	e.RuleSets[1] = want.Endpoints[ifindex].RuleSets[1]
 	want.Endpoints[tables.FirstVirtualIndex] = e
 	must.NoError(t, d.Apply(want))
-	must.NoError(t, d.SetByAddress(true))
+	d.SetByAddress(true)
+	must.NoError(t, d.LoadByAddress())
 	d.Close()
 	d = mustOpen(t, config) // the next daemon must enforce them from its start
 	t.Cleanup(func() { must.NoError(t, d.verdict.detach()) })

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
@@ -20,25 +21,33 @@ func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool)
 	}
 	lost := errors.Join(c.MissingHooks(s)...)
 	c.attach(s)
+	var loadErr error
+	if s.ByAddress() {
+		loadErr = c.Datapath.LoadByAddress()
+	}
 	if lost != nil && !adopting && !hasUnhooked(s) {
 		c.repaired(lost.Error())
 		s.Phase, seed = s.Phase.After(reconcile.HookLost), true
 	}
 	// Seeding takes a while, and a veth without hooks must not stay open meanwhile.
-	if !adopting && c.replace(ctx, s) != nil || !seed {
+	if !adopting {
+		c.replace(ctx, s)
+	}
+	if !seed {
 		return
 	}
 	s = s.Copy()
 	event := reconcile.Seeded
 	s.Unseeded = ""
-	if err := c.seeder.seed(s); err != nil {
+	if err := errors.Join(loadErr, c.seeder.seed(s)); err != nil {
 		event, s.Unseeded = reconcile.SeedingFailed, fmt.Sprintf("connections that were open before may be dropped: %v", err)
 	}
 	s.Phase = s.Phase.After(event)
-	if c.replace(ctx, s) == nil && adopting {
+	if adopting {
 		c.Health.Adoptions.Add(1)
 		c.Log.Warn("adopted a pod that was running without policy", "pod", s.Pod.Key, "addresses", s.Addrs())
 	}
+	c.replace(ctx, s)
 }
 
 // attach notes in s the veths where it fails, which are then enforced by address.
@@ -59,15 +68,15 @@ func hasUnhooked(s *reconcile.Sandbox) bool {
 }
 
 // replace gives the loop a new version of a sandbox. The loop reports a failure, and tries again.
-func (c *Checker) replace(ctx context.Context, s *reconcile.Sandbox) error {
-	return c.Loop.Edit(ctx, func(e *reconcile.Editor) { e.Replace(s) })
+func (c *Checker) replace(ctx context.Context, s *reconcile.Sandbox) {
+	_ = c.Loop.Edit(ctx, func(e *reconcile.Editor) { e.Replace(s) })
 }
 
 // applyAdoption carries out what the adopter has found, unless a CNI call has come first.
 func (c *Checker) applyAdoption(ctx context.Context, change adoption) {
-	applied := false
-	err := c.Loop.Edit(ctx, func(e *reconcile.Editor) { applied = change.apply(e) })
-	if err == nil && applied && !change.remove {
+	var applied atomic.Bool // the loop may get to it after ctx has ended
+	err := c.Loop.Edit(ctx, func(e *reconcile.Editor) { applied.Store(change.apply(e)) })
+	if err == nil && applied.Load() && !change.remove {
 		c.activate(ctx, change.sandbox.Copy(), true)
 	}
 }

@@ -104,7 +104,7 @@ func (c *Checker) checkSandbox(ctx context.Context, s *reconcile.Sandbox, veths 
 	case seed || canHook && hasUnhooked(now):
 		c.work(lock, func() { c.activate(ctx, now, seed) })
 	case now.Bypass != s.Bypass || !slices.EqualFunc(now.Interfaces, s.Interfaces, func(a, b reconcile.Interface) bool { return a.Veth == b.Veth }):
-		c.work(lock, func() { _ = c.replace(ctx, now) })
+		c.work(lock, func() { c.replace(ctx, now) })
 	default:
 		lock.Unlock()
 	}

@@ -27,6 +27,9 @@ func (c CNI) Check(at reconcile.Attachment, netns string) error {
 	if err := errors.Join(c.MissingHooks(s)...); err != nil {
 		return fmt.Errorf("%w: %w", ErrTransient, err)
 	}
+	if s.Phase == reconcile.Learning {
+		return fmt.Errorf("%w: pod %s is being adopted", ErrTransient, s.Pod.Key)
+	}
 	if s.Bypass != "" {
 		return fmt.Errorf("%w: %s", ErrUnenforceable, s.Bypass)
 	}

@@ -121,13 +121,12 @@ func statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node []model.Po
 		add(model.Pending, Attaching, "its ADD is under way")
 	case reconcile.Learning:
 		add(model.Pending, Adopting, "it started without Latch, and is being adopted")
-	case reconcile.Seeding:
+	case reconcile.Seeding, reconcile.Active:
 		add(model.Degraded, ConnectionsUnknown, sandbox.Unseeded)
-	case reconcile.Active:
-	}
-	add(model.Unenforced, Bypass, sandbox.Bypass)
-	for _, i := range sandbox.Interfaces {
-		add(model.Unenforced, HookMissing, i.Unhooked)
+		add(model.Unenforced, Bypass, sandbox.Bypass)
+		for _, i := range sandbox.Interfaces {
+			add(model.Unenforced, HookMissing, i.Unhooked)
+		}
 	}
 	add(model.Degraded, OverLimit, s.Compiled.Pod(sandbox.Pod.ID()).Degraded)
 	var faults []string

@@ -80,8 +80,8 @@ func (l *Loop) Run(ctx context.Context) {
 			l.apply(l.interval.end())
 			l.queue.push(event{})
 		case <-retry.C:
-			pending := l.writer.compiler.Retry()
-			if !pending {
+			due := l.writer.compiler.Retry()
+			if !due {
 				continue
 			}
 			l.queue.push(event{})

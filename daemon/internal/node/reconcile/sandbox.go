@@ -106,6 +106,9 @@ func (s *Sandbox) Addrs() []netip.Addr {
 	return slices.Compact(addrs)
 }
 
+// ByAddress reports whether any of the sandbox's interfaces is enforced by address.
+func (s *Sandbox) ByAddress() bool { return slices.ContainsFunc(s.Interfaces, Interface.ByAddress) }
+
 // Has reports whether one of the sandbox's interfaces has this index.
 func (s *Sandbox) Has(index int) bool {
 	return slices.ContainsFunc(s.Interfaces, func(i Interface) bool { return i.Index == index })

@@ -42,7 +42,7 @@ func (w *writer) commit(state *model.State, sandboxes Sandboxes, sandboxesChange
 		change.Locals = tables.DiffMap(before.Locals, w.interfaces.Locals)
 		w.names.Prepare(domainsOf(compiled, sandboxes))
 	}
-	byAddress := reassigned && slices.ContainsFunc(sandboxes, func(s *Sandbox) bool { return slices.ContainsFunc(s.Interfaces, Interface.ByAddress) })
+	byAddress := reassigned && slices.ContainsFunc(sandboxes, (*Sandbox).ByAddress)
 	if byAddress {
 		w.datapath.SetByAddress(true)
 	}

@@ -86,6 +86,7 @@ func SetDisabled(dir, bpfDir string, disabled bool) error {
 	if !disabled {
 		return errors.Join(err, os.RemoveAll(api.DisabledFile(dir)))
 	}
+	// With no pins there may be nothing in the kernel, and pods must still start.
 	return errors.Join(err, os.MkdirAll(dir, 0o700), os.WriteFile(api.DisabledFile(dir), nil, 0o600))
 }
 
