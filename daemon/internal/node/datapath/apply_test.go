@@ -115,7 +115,8 @@ func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
 		t.Fatal("the map of locals did not fill up")
 	}
 	have, err := d.Read()
-	if must.NoError(t, err); !maps.Equal(have.Addresses, full(0).Addresses) {
+	must.NoError(t, err)
+	if !maps.Equal(have.Addresses, full(0).Addresses) {
 		t.Error("staged addresses are in force")
 	}
 	must.NoError(t, d.Replace(full(1)))
