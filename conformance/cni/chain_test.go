@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/containernetworking/cni/pkg/types"
@@ -15,6 +16,7 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/internal/must"
 	"github.com/latch-policy/latch/internal/nldump"
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 // eachPlace runs a test behind each primary, with latch before and after another plugin.
@@ -116,4 +118,24 @@ func TestAsADropIn(t *testing.T) {
 	// Some runtimes leave drop-ins out of DEL.
 	must.NoError(t, pod.Del())
 	r.awaitNoEndpoints()
+}
+
+func TestStatusOutlastsARestartButNotAnOutage(t *testing.T) {
+	r := newRig(t, lab.NodeConfig{})
+	age := func(by time.Duration) {
+		then := time.Now().Add(-by)
+		must.NoError(t, os.Chtimes(settings.LastReadyFile(r.RunDir), then, then))
+	}
+	must.NoError(t, r.status())
+	r.Stop()
+	must.NoError(t, r.status())
+	age(4 * time.Minute)
+	must.NoError(t, r.status())
+	age(6 * time.Minute)
+	expectError(t, r.status(), codeNotAvailable, "latchd")
+
+	r.Start()
+	must.NoError(t, r.status())
+	r.Kill()
+	must.NoError(t, r.status())
 }

@@ -47,15 +47,34 @@ func newRuntime(t *testing.T, l *lab.Lab, name string) (r runtime, file string, 
 	return runtime{n, libcni.NewCNIConfigWithCacheDir([]string{n.Dir + "/bin"}, n.Dir+"/cache", nil)}, file, text
 }
 
-func (r runtime) start(t *testing.T, name, role string) *lab.Pod {
+// network returns the first configuration, as containerd picks it.
+func (r runtime) network(t *testing.T) *libcni.NetworkConfigList {
 	t.Helper()
-	list, err := libcni.LoadNetworkConf(r.Dir+"/net.d", lab.NetworkName)
+	files, err := libcni.ConfFiles(r.Dir+"/net.d", []string{".conf", ".conflist", ".json"})
 	must.NoError(t, err)
-	pod := r.NewPod(lab.PodSpec{Name: name, Labels: lab.Labels{"role": role}})
-	must.NoError(t, r.Do(func() (err error) {
+	if filepath.Ext(files[0]) == ".conflist" {
+		return must.Get(libcni.NetworkConfFromFile(files[0]))
+	}
+	return must.Get(libcni.ConfListFromConf(must.Get(libcni.ConfFromFile(files[0])))) //nolint:staticcheck // as runtimes do
+}
+
+// add undoes an ADD that fails, as runtimes do.
+func (r runtime) add(t *testing.T, list *libcni.NetworkConfigList, pod *lab.Pod) error {
+	t.Helper()
+	err := r.Do(func() (err error) {
 		pod.Result, err = r.cni.AddNetworkList(context.Background(), list, pod.Runtime)
 		return err
-	}))
+	})
+	if err != nil {
+		must.NoError(t, r.Do(func() error { return r.cni.DelNetworkList(context.Background(), list, pod.Runtime) }))
+	}
+	return err
+}
+
+func (r runtime) start(t *testing.T, name, role string) *lab.Pod {
+	t.Helper()
+	pod := r.NewPod(lab.PodSpec{Name: name, Labels: lab.Labels{"role": role}})
+	must.NoError(t, r.add(t, r.network(t), pod))
 	result, err := types100.GetResult(pod.Result)
 	must.NoError(t, err)
 	for _, ip := range result.IPs {
@@ -117,6 +136,7 @@ func TestInstallAndRemovalByHand(t *testing.T) {
 
 			runInstaller(t, r.Node, "once", "--plugin", lab.Build(t, lab.Latch))
 			held := lab.Hold(t, client, server, lab.IPv4, lab.TCP(7000))
+			must.NoError(t, r.cni.GetStatusNetworkList(t.Context(), r.network(t)))
 			r.Kill()
 			r.remove(t)
 			must.NoError(t, held.Alive())

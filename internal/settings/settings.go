@@ -47,6 +47,9 @@ type Settings struct {
 	Timeout time.Duration
 }
 
+// LastReadyFile is the file that the plugin touches whenever STATUS finds the daemon ready.
+func LastReadyFile(runDir string) string { return filepath.Join(runDir, "last-ready") }
+
 // Parse reads an entry. An error comes with the key at fault.
 func Parse(entry []byte) (s Settings, badKey string, err error) {
 	// The keys go through a map, because decoding into a struct ignores their case.

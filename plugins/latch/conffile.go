@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -18,6 +19,25 @@ func configDirs() []string {
 	return []string{"/etc/cni/net.d", "/var/lib/rancher/k3s/agent/etc/cni/net.d"}
 }
 
+// configFiles returns the files in a directory that runtimes consider, in their order.
+func configFiles(dir string) (files []string) {
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		if !e.IsDir() && slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(e.Name())) {
+			files = append(files, filepath.Join(dir, e.Name()))
+		}
+	}
+	return files
+}
+
+func readConfigFile(file string) ([]byte, error) {
+	// Opening a pipe would block.
+	if info, err := os.Stat(file); err == nil && (!info.Mode().IsRegular() || info.Size() > settings.MaxFileSize) {
+		return nil, fmt.Errorf("%s is not a regular file of at most %d MiB", file, settings.MaxFileSize>>20)
+	}
+	return os.ReadFile(file)
+}
+
 // findConfigFile returns the first file that gives a network a latch entry
 // with the key, or "". A runtime never tells a plugin which file it read.
 func findConfigFile(network, key string) string {
@@ -25,20 +45,14 @@ func findConfigFile(network, key string) string {
 		return string(entry["type"]) == `"latch"` && (key == "" || entry[key] != nil)
 	}
 	for _, dir := range configDirs() {
-		files, _ := filepath.Glob(filepath.Join(dir, "*"))
-		dropIns, _ := filepath.Glob(filepath.Join(dir, network, "*.conf"))
-		for _, file := range append(files, dropIns...) {
-			info, err := os.Stat(file)
-			if err != nil || !info.Mode().IsRegular() || info.Size() > settings.MaxFileSize ||
-				!slices.Contains([]string{".conflist", ".conf", ".json"}, filepath.Ext(file)) {
-				continue
-			}
+		dropIns := configFiles(filepath.Join(dir, network))
+		for _, file := range append(configFiles(dir), dropIns...) {
 			var list struct {
 				Name    string
 				Plugins []map[string]json.RawMessage
 			}
 			var alone map[string]json.RawMessage
-			text, err := os.ReadFile(file)
+			text, err := readConfigFile(file)
 			if err := errors.Join(err, json.Unmarshal(text, &list), json.Unmarshal(text, &alone)); err != nil {
 				continue
 			}

@@ -22,6 +22,7 @@ type config struct {
 
 	runDir  string
 	timeout time.Duration
+	origin  settings.Origin
 }
 
 func parseConfig(stdin []byte) (*config, error) {
@@ -33,7 +34,7 @@ func parseConfig(stdin []byte) (*config, error) {
 	if err != nil {
 		return nil, c.invalid(key, err)
 	}
-	c.runDir, c.timeout = ours.RunDir, ours.Timeout
+	c.runDir, c.timeout, c.origin = ours.RunDir, ours.Timeout, settings.OriginOf(stdin)
 	return c, nil
 }
 

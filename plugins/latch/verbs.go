@@ -27,6 +27,9 @@ func add(args *skel.CmdArgs) error {
 	if err != nil {
 		return err
 	}
+	if err := conf.checkOrigin(); err != nil {
+		return err
+	}
 	pod := parseArgs(args.Args)
 	request := &cniv1.AddRequest{
 		Network: conf.Name, Attachment: attachment(args), Netns: args.Netns,
@@ -45,6 +48,10 @@ func add(args *skel.CmdArgs) error {
 		})
 	}
 	if err := conf.unlessDisabled(err); err != nil {
+		return err
+	}
+	// The primary may have changed its settings during the wait for latchd.
+	if err := conf.checkOrigin(); err != nil {
 		return err
 	}
 	if _, err := os.Stdout.Write(result); err != nil {
@@ -89,23 +96,6 @@ func gc(args *skel.CmdArgs) error {
 		_, err := c.GC(ctx, request)
 		return err
 	}))
-}
-
-// ready answers STATUS. It never gives the code for running pods with limited
-// connectivity, since the kernel keeps enforcing without the daemon.
-func ready(args *skel.CmdArgs) error {
-	conf, err := parseConfig(args.StdinData)
-	if err != nil {
-		return err
-	}
-	err = conf.unlessDisabled(conf.callOnce(func(ctx context.Context, c cniv1.CNIServiceClient) error {
-		_, err := c.Status(ctx, &cniv1.StatusRequest{})
-		return err
-	}))
-	if err != nil {
-		return types.NewError(codeNotAvailable, err.Error(), "")
-	}
-	return nil
 }
 
 func attachment(args *skel.CmdArgs) *cniv1.Attachment {

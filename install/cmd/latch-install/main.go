@@ -48,10 +48,12 @@ func nodeCommand(node *chain.Node, use, short string, run func(context.Context) 
 		Short: short,
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			// The runtime reads the path from another working directory.
-			node.RunDir, err = filepath.Abs(node.RunDir)
-			if err != nil {
-				return err
+			// The plugin reads these paths from another working directory.
+			for _, dir := range []*string{&node.RunDir, &node.ConfDir} {
+				*dir, err = filepath.Abs(*dir)
+				if err != nil {
+					return err
+				}
 			}
 			return run(cmd.Context())
 		},

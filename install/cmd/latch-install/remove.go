@@ -13,6 +13,7 @@ import (
 
 	"github.com/latch-policy/latch/install/internal/chain"
 	"github.com/latch-policy/latch/install/internal/kube"
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 func removeCommand() *cobra.Command {
@@ -32,6 +33,7 @@ func removeCommand() *cobra.Command {
 			if err := teardown.Run(); err != nil {
 				return fmt.Errorf("the plugin is unchained, but latchd teardown failed: %w", err)
 			}
+			_ = os.Remove(settings.LastReadyFile(node.RunDir))
 			_ = syscall.Rmdir(node.RunDir) // it stays if it holds others' files
 			if !keepBinary {
 				if err := node.RemoveBinary(); err != nil {

@@ -1,5 +1,9 @@
 // Package chain puts the plugin on a node and into its CNI configuration,
 // keeps it there, and takes it out again.
+//
+// The entry goes into the primary's conflist, and into a copy of it that sorts
+// first. Runtimes load the copy, so a primary that rewrites its file cannot unchain
+// Latch, and the plugin refuses new pods while the copy is out of date.
 package chain
 
 import (
@@ -10,21 +14,12 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 
 	"github.com/containernetworking/cni/libcni"
-
-	"github.com/latch-policy/latch/internal/settings"
 )
 
-const (
-	// wrapperSuffix names the list that wraps a single plugin's file.
-	// It sorts before ".conf" and ".json", so runtimes prefer it.
-	wrapperSuffix = ".by-latch.conflist"
-	// dropInName sorts last in a network's drop-in directory.
-	dropInName = "zz-latch.conf"
-)
+// dropInName sorts last in a network's drop-in directory.
+const dropInName = "zz-latch.conf"
 
 // ErrNoNetwork means that the primary plugin has written no configuration yet.
 var ErrNoNetwork = errors.New("no CNI configuration yet")
@@ -39,85 +34,15 @@ type Node struct {
 	RunDir string
 	// Plugin is the binary to install.
 	Plugin string
-	// DropIn also lists the plugin in the network's drop-in directory, which
-	// outlasts a rewrite of the conflist on runtimes that read it.
+	// DropIn also lists the plugin in the network's drop-in directory. On runtimes
+	// that read it, that also covers a list of which Latch has no copy, such as Istio's.
 	DropIn bool
-}
-
-// plan is what the active configuration needs.
-type plan struct {
-	source string   // the primary's file
-	old    snapshot // of source
-	target string   // the file that runtimes are to load: source, or its wrapper
-	text   []byte   // of target
-	dropIn string   // empty for none
-}
-
-func (n Node) plan() (plan, error) {
-	// An entry that the plugin refuses would keep every pod from starting.
-	if _, _, err := settings.Parse(newEntry(n.RunDir).text()); err != nil {
-		return plan{}, fmt.Errorf("the run directory %q is not a valid runDir: %w", n.RunDir, err)
-	}
-	files, err := n.confFiles()
-	if err != nil {
-		return plan{}, err
-	}
-	files = slices.DeleteFunc(files, isWrapper)
-	if len(files) == 0 {
-		return plan{}, fmt.Errorf("%s: %w", n.ConfDir, ErrNoNetwork)
-	}
-	p := plan{source: files[0], target: files[0]}
-	p.old, err = readAtMost(p.source, settings.MaxFileSize)
-	if err != nil {
-		return plan{}, err
-	}
-	if err := n.fill(&p); err != nil {
-		return plan{}, fmt.Errorf("%s: %w", p.source, err)
-	}
-	return p, nil
-}
-
-func (n Node) fill(p *plan) (err error) {
-	text := p.old.text
-	if ext := filepath.Ext(p.source); ext != ".conflist" {
-		// Multus would take a wrapper for its own delegate, and call itself for ever.
-		if kind, _ := pluginKind(text); kind == "multus" || kind == "multus-shim" {
-			return fmt.Errorf(`"type" is %q, and Latch cannot be chained behind Multus in a single-plugin file`, kind)
-		}
-		p.target = strings.TrimSuffix(p.source, ext) + wrapperSuffix
-		text, err = listOf(text)
-		if err != nil {
-			return err
-		}
-	}
-	c, err := parseConflist(text)
-	if err != nil {
-		return err
-	}
-	network, err := c.network()
-	if err != nil {
-		return err
-	}
-	dir := filepath.Join(n.ConfDir, network.Name)
-	if len(c.plugins) == 0 {
-		others, _ := libcni.ConfFiles(dir, []string{".conf"})
-		if !slices.ContainsFunc(others, func(f string) bool { return filepath.Base(f) != dropInName }) {
-			return fmt.Errorf(`network %s: "plugins" is missing, and %s has no plugin either`, network.Name, dir)
-		}
-	}
-	if (n.DropIn || len(c.plugins) == 0) && !network.LoadOnlyInlinedPlugins {
-		p.dropIn = filepath.Join(dir, dropInName)
-	}
-	p.text = c.with(newEntry(n.RunDir))
-	return nil
 }
 
 // confFiles returns the files that runtimes consider. They load the first.
 func (n Node) confFiles() ([]string, error) {
 	return libcni.ConfFiles(n.ConfDir, []string{".conf", ".conflist", ".json"})
 }
-
-func isWrapper(path string) bool { return strings.HasSuffix(path, wrapperSuffix) }
 
 func (n Node) binary() string { return filepath.Join(n.BinDir, pluginName) }
 
@@ -141,34 +66,45 @@ func (n Node) installBinary() error {
 	return err
 }
 
+// chain changes nothing while there is no network. A copy then stays and holds
+// pods back, since the primary's file will return without our entry.
 func (n Node) chain() error {
 	return retry(func() error {
-		p, err := n.plan()
-		if errors.Is(err, ErrNoNetwork) {
-			// A wrapper must not keep alive a network that its primary withdrew.
-			return errors.Join(err, n.removeWrappers(""))
+		plans, orphan, planErr := n.plans()
+		copies, dropIns := []string{orphan}, []string{}
+		var refusal error
+		for _, p := range plans {
+			if err := n.apply(p); err != nil {
+				return fmt.Errorf("chain into %s: %w", p.source, err)
+			}
+			copies, dropIns = append(copies, p.copy), append(dropIns, p.dropIn)
+			refusal = errors.Join(refusal, p.refusal)
 		}
-		if err != nil {
-			return err
+		if planErr != nil {
+			return errors.Join(refusal, planErr)
 		}
-		return n.apply(p)
+		return errors.Join(refusal, n.removeCopies(copies...), n.removeDropIns(dropIns...))
 	})
 }
 
-func (n Node) apply(p plan) (err error) {
-	var changed bool
-	if p.target != p.source {
-		changed, err = put(p.target, p.text, p.old.info.Mode().Perm())
-	} else if !bytes.Equal(p.text, p.old.text) {
-		changed, err = true, swap(p.source, p.old, p.text)
+func (n Node) apply(p plan) error {
+	// The copy comes first, since new pods wait for it.
+	if p.copy != "" {
+		renewed, err := put(p.copy, p.copyText, p.old.info.Mode().Perm())
+		if err != nil {
+			return err
+		}
+		if renewed {
+			slog.Info("copied", "from", p.source, "to", p.copy)
+		}
 	}
-	if err != nil {
-		return fmt.Errorf("chain into %s: %w", p.source, err)
+	edited := !bytes.Equal(p.text, p.old.text)
+	if edited {
+		if err := swap(p.source, p.old, p.text); err != nil {
+			return err
+		}
+		slog.Info("edited", "file", p.source, "chained", p.refusal == nil)
 	}
-	if changed {
-		slog.Info("chained", "file", p.target)
-	}
-
 	if p.dropIn != "" {
 		if err := os.MkdirAll(filepath.Dir(p.dropIn), 0o755); err != nil {
 			return err
@@ -177,10 +113,10 @@ func (n Node) apply(p plan) (err error) {
 		if err != nil {
 			return err
 		}
-		changed = changed || dropped
+		edited = edited || dropped
 	}
-	if err := errors.Join(n.removeWrappers(p.target), n.removeDropIns(p.dropIn)); err != nil || !changed {
-		return err
+	if !edited {
+		return nil
 	}
 	return n.triggerReload()
 }
@@ -190,12 +126,24 @@ func (n Node) Check() error {
 	if _, err := os.Stat(n.binary()); err != nil {
 		return fmt.Errorf("the plugin is not installed: %w", err)
 	}
-	p, err := n.plan()
-	if err != nil {
-		return err
+	plans, _, err := n.plans()
+	for _, p := range plans {
+		err = errors.Join(err, p.check())
 	}
-	if now, err := read(p.target); err != nil || !bytes.Equal(now.text, p.text) {
+	return err
+}
+
+func (p plan) check() error {
+	if p.refusal != nil {
+		return p.refusal
+	}
+	if !bytes.Equal(p.old.text, p.text) {
 		return fmt.Errorf("%s: Latch is not chained", p.source)
+	}
+	if p.copy != "" {
+		if now, err := read(p.copy); err != nil || !bytes.Equal(now.text, p.copyText) {
+			return fmt.Errorf("%s: Latch is not chained: %s is missing or out of date", p.source, p.copy)
+		}
 	}
 	if p.dropIn != "" {
 		if _, err := os.Stat(p.dropIn); err != nil {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/internal/must"
+	"github.com/latch-policy/latch/internal/settings"
 )
 
 const flannel = `{
@@ -134,7 +135,7 @@ func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 func TestOwnFilesGetTheirModesBack(t *testing.T) {
 	n := newNode(t, map[string]string{"10-a.conf": lone})
 	must.NoError(t, errors.Join(os.Chmod(n.ConfDir+"/10-a.conf", 0o660), n.Install()))
-	for path, want := range map[string]fs.FileMode{n.binary(): 0o755, n.ConfDir + "/10-a" + wrapperSuffix: 0o660, n.ConfDir + "/pods/" + dropInName: 0o644} {
+	for path, want := range map[string]fs.FileMode{n.binary(): 0o755, n.ConfDir + "/10-a" + settings.CopySuffix: 0o660, n.ConfDir + "/pods/" + dropInName: 0o644} {
 		must.NoError(t, errors.Join(os.Chmod(path, 0o400), n.Install()))
 		if got := must.Get(os.Stat(path)).Mode(); got != want {
 			t.Errorf("%s has mode %v, want %v", path, got, want)
@@ -146,7 +147,7 @@ func TestAKilledInstallersTemporaryFilesAreNotLoadedAndAreRemoved(t *testing.T) 
 	n := newNode(t, map[string]string{"10-a.conf": lone, ".10-a.conf123": "the primary's own"})
 	before := tree(t, filepath.Dir(n.ConfDir))
 	must.NoError(t, n.Install())
-	for _, path := range []string{n.binary(), n.ConfDir + "/10-a" + wrapperSuffix, n.ConfDir + "/pods/" + dropInName} {
+	for _, path := range []string{n.binary(), n.ConfDir + "/10-a" + settings.CopySuffix, n.ConfDir + "/pods/" + dropInName} {
 		must.NoError(t, must.Get(renameio.TempFile(filepath.Dir(path), path)).Close())
 	}
 	must.NoError(t, must.Get(os.CreateTemp(n.ConfDir, tempPattern)).Close())
@@ -323,31 +324,11 @@ func TestLinkedConflistStaysALink(t *testing.T) {
 	}
 }
 
-func TestWrapperFollowsItsPrimary(t *testing.T) {
-	n := newNode(t, map[string]string{"10-a.conf": lone})
-	must.NoError(t, n.Install())
-	write(t, n.ConfDir+"/10-a.conf", strings.Replace(lone, "bridge", "ptp", 1))
-	if n.Check() == nil {
-		t.Error("Check passes with a stale wrapper")
-	}
-	must.NoError(t, n.Install())
-	if got := loaded(t, n); got != "ptp latch latch" {
-		t.Errorf("after a rewrite, a runtime loads %q", got)
-	}
-
-	must.NoError(t, os.Remove(n.ConfDir+"/10-a.conf"))
-	if err := n.Install(); !errors.Is(err, ErrNoNetwork) {
-		t.Errorf("got %v, want ErrNoNetwork", err)
-	}
-	if files, _ := n.confFiles(); len(files) != 0 {
-		t.Errorf("the withdrawn network lives on in %v", files)
-	}
-}
-
 func TestDropInOutlastsARewrite(t *testing.T) {
 	n := newNode(t, map[string]string{"10-a.conflist": flannel})
 	must.NoError(t, n.Install())
 	write(t, n.ConfDir+"/10-a.conflist", flannel)
+	must.NoError(t, n.removeCopies())
 	if got := loaded(t, n); got != "flannel portmap latch" {
 		t.Errorf("a runtime loads %q", got)
 	}

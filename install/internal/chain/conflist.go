@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -28,6 +29,40 @@ type plugin struct {
 }
 
 func (p plugin) ours() bool { return p.kind == pluginName }
+
+// kinds returns the types of the plugins, without ours.
+func (c conflist) kinds() (kinds []string) {
+	for _, p := range c.plugins {
+		if !p.ours() {
+			kinds = append(kinds, p.kind)
+		}
+	}
+	return kinds
+}
+
+// entry returns the text of our first entry, or nil.
+func (c conflist) entry() []byte {
+	i := slices.IndexFunc(c.plugins, plugin.ours)
+	if i < 0 {
+		return nil
+	}
+	return c.text[c.plugins[i].start:c.plugins[i].end]
+}
+
+// isList reports whether runtimes read a file as a list, and not as a single plugin.
+func isList(path string) bool { return filepath.Ext(path) == ".conflist" }
+
+// parseFile reads either kind of file as a list.
+func parseFile(path string, text []byte) (conflist, error) {
+	if isList(path) {
+		return parseConflist(text)
+	}
+	list, err := listOf(text)
+	if err != nil {
+		return conflist{}, err
+	}
+	return parseConflist(list)
+}
 
 func parseConflist(text []byte) (conflist, error) {
 	if _, err := parseObject(text); err != nil {
@@ -153,21 +188,25 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 // with returns the text with one entry of ours. A new one goes last. One that
 // works stays where it is, since service meshes want the last place too.
 func (c conflist) with(e entry) []byte {
-	last := len(c.plugins) - 1
-	if last < 0 {
+	if len(c.plugins) == 0 {
 		return c.text // its plugins are all in the drop-in directory
 	}
 	text := e.text()
-	if i := slices.IndexFunc(c.plugins, plugin.ours); i >= 0 && e.matches(c.text[c.plugins[i].start:c.plugins[i].end]) {
+	if i := slices.IndexFunc(c.plugins, plugin.ours); i >= 0 && e.matches(c.entry()) {
 		// bandwidth's qdisc must be on the veth before our hooks are.
 		if i > 0 && !slices.ContainsFunc(c.plugins[i+1:], func(p plugin) bool { return p.ours() || p.kind == "bandwidth" }) {
 			return c.text
 		}
-		text = c.text[c.plugins[i].start:c.plugins[i].end]
+		text = c.entry()
 	}
-	before := c.text[:c.plugins[last].start]
+	return c.splice(c.separated(text))
+}
+
+// separated puts a comma and the list's indentation before the text of a plugin.
+func (c conflist) separated(text []byte) []byte {
+	before := c.text[:c.plugins[len(c.plugins)-1].start]
 	indent := before[len(bytes.TrimRight(before, " \t\r\n")):]
-	return c.splice(slices.Concat([]byte(","), indent, text))
+	return slices.Concat([]byte(","), indent, text)
 }
 
 // without returns the text with no entry of ours.

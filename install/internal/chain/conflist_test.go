@@ -2,6 +2,7 @@ package chain
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -46,9 +47,12 @@ func FuzzChaining(f *testing.F) {
 	}
 	node := Node{ConfDir: f.TempDir(), RunDir: "/new"}
 	chain := func(name string, text []byte) ([]byte, error) {
-		p := plan{source: name, old: snapshot{text: text}}
-		err := node.fill(&p)
-		return p.text, err
+		p := plan{source: name, old: snapshot{text: text}, copy: node.ConfDir + "/a" + settings.CopySuffix}
+		err := node.fill(&p, nil)
+		if err != nil || p.refusal != nil || isList(name) {
+			return p.text, errors.Join(err, p.refusal)
+		}
+		return p.copyText, nil
 	}
 	f.Fuzz(func(t *testing.T, text string, isLone bool) {
 		name, before := "a.conflist", []byte(text)

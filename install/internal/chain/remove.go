@@ -10,22 +10,66 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 
+	"github.com/latch-policy/latch/internal/settings"
 	"golang.org/x/sys/unix"
 )
 
 // Unchain takes the plugin out of every configuration, active or not, and
-// leaves the rest as its primary last wrote it.
+// leaves the rest as its owner last wrote it.
 func (n Node) Unchain() error {
-	errs := []error{n.removeDropIns(""), n.removeWrappers("")}
 	files, err := n.confFiles()
-	errs = append(errs, err)
-	for _, file := range files {
-		if filepath.Ext(file) == ".conflist" {
-			errs = append(errs, rewrite(file, unchained))
+	errs := []error{err, n.removeDropIns()}
+	for i, file := range files {
+		if settings.IsCopy(file) {
+			errs = append(errs, handBack(file, files[:i], files[i+1:]), remove(file))
+			continue
 		}
+		errs = append(errs, rewrite(file, func(text []byte) ([]byte, error) {
+			if !isList(file) {
+				return unchainedDelegates(text), nil
+			}
+			return unchained(text)
+		}))
 	}
 	return errors.Join(append(errs, removeTemps(n.ConfDir), n.triggerReload())...)
+}
+
+// handBack prepares for the removal of a copy. Files that name it, as thick
+// Multus's does, get the name of the primary's file, and that file gets the
+// plugins that others have added to the copy.
+func handBack(path string, earlier, later []string) error {
+	i := slices.IndexFunc(later, func(file string) bool { return !settings.IsCopy(file) })
+	if i < 0 {
+		return nil
+	}
+	source := later[i]
+	var errs []error
+	for _, file := range earlier {
+		errs = append(errs, rewrite(file, func(text []byte) ([]byte, error) {
+			return bytes.ReplaceAll(text, []byte(filepath.Base(path)), []byte(filepath.Base(source))), nil
+		}))
+	}
+	if isList(source) {
+		errs = append(errs, rewrite(source, func(text []byte) ([]byte, error) { return withOthersPlugins(text, path), nil }))
+	}
+	return errors.Join(errs...)
+}
+
+// withOthersPlugins returns a list with the plugins that others have added to its
+// copy or removed from it. A list that the plugin could not join stays as it is.
+func withOthersPlugins(text []byte, path string) []byte {
+	c, parseErr := parseConflist(text)
+	digest, digestErr := settings.Digest(text)
+	if parseErr != nil || digestErr != nil || len(c.kinds()) == 0 {
+		return text
+	}
+	merged, err := merge(c, digest, path)
+	if err != nil || slices.Equal(merged.kinds(), c.kinds()) {
+		return text
+	}
+	return merged.without()
 }
 
 // RemoveBinary deletes the plugin. CRI-O stops a sandbox with the list that
@@ -68,7 +112,7 @@ func unchained(text []byte) ([]byte, error) {
 	c, err := parseConflist(text)
 	switch {
 	case err == nil:
-		return c.without(), nil
+		return unchainedDelegates(c.without()), nil
 	case bytes.Contains(text, []byte(`"`+pluginName+`"`)):
 		return nil, err
 	}
@@ -96,25 +140,26 @@ func unchainedRecord(text []byte) ([]byte, error) {
 	return json.Marshal(fields)
 }
 
-func (n Node) removeWrappers(except string) error {
+func (n Node) removeCopies(except ...string) error {
 	files, err := n.confFiles()
 	for _, file := range files {
-		if isWrapper(file) && file != except {
+		if settings.IsCopy(file) && !slices.Contains(except, file) {
 			err = errors.Join(err, remove(file))
 		}
 	}
 	return err
 }
 
-func (n Node) removeDropIns(except string) error {
+func (n Node) removeDropIns(except ...string) error {
 	dirs, err := list(n.ConfDir)
 	for _, dir := range dirs {
 		file := filepath.Join(dir, dropInName)
-		if _, missing := os.Lstat(file); missing != nil || file == except {
+		if _, missing := os.Lstat(file); missing != nil || slices.Contains(except, file) {
 			continue
 		}
 		err = errors.Join(err, remove(file), removeTemps(dir))
 		_ = unix.Rmdir(dir) // it stays if others use it
+		err = errors.Join(err, n.triggerReload())
 	}
 	return err
 }
