@@ -43,7 +43,7 @@ func template(t *testing.T, chart, values string, args ...string) *exec.Cmd {
 	if err != nil {
 		t.Fatal("helm is missing: run make tools")
 	}
-	cmd := exec.Command(helm, append([]string{"template", "latch", chart, "--kube-version=1.30.0", "--values=-"}, args...)...)
+	cmd := exec.Command(helm, append([]string{"template", "latch", chart, "--kube-version=1.31.0", "--values=-"}, args...)...)
 	cmd.Stdin = strings.NewReader(values)
 	return cmd
 }
@@ -171,7 +171,7 @@ func TestRemovalJobAvoidsDeadNodes(t *testing.T) {
 	documents := render(t, "chart", "remove.yaml", "tolerations: [{operator: Exists}, {key: gpu}, {key: node.kubernetes.io/unreachable}]")
 	var job batchv1.Job
 	must.NoError(t, yaml.UnmarshalStrict([]byte(documents[len(documents)-1]), &job))
-	for key, want := range map[string]bool{"gpu": true, kube.TaintKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
+	for key, want := range map[string]bool{"gpu": true, kube.TaintKey: true, kube.AutoscalerTaintKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
 		got := slices.ContainsFunc(job.Spec.Template.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == "" || t.Key == key })
 		if got != want {
 			t.Errorf("tolerates %s: %v, want %v", key, got, want)
@@ -201,13 +201,23 @@ func TestBadValuesAreRefusedByName(t *testing.T) {
 
 func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
 	policy := render(t, "chart", "admission.yaml", "")[0]
-	for _, name := range []string{api.PodCondition, kube.TaintKey} {
+	for _, name := range []string{api.PodCondition, kube.TaintKey, kube.AutoscalerTaintKey} {
 		if !strings.Contains(policy, "'"+name+"'") {
 			t.Errorf("the policy does not name %s", name)
 		}
 	}
 	if out, err := template(t, "chart", "", "--kube-version=1.29.5-eks").CombinedOutput(); err == nil || !strings.Contains(string(out), "admissionPolicy.enabled=false") {
 		t.Errorf("on an old cluster: error %v, %.200s", err, out)
+	}
+}
+
+func TestCRDIsRefusedWhereTheAPIServerCannotValidateIt(t *testing.T) {
+	out, err := template(t, "chart", "clusterNetworkPolicy: {installCRD: true}", "--kube-version=1.30.9-eks").CombinedOutput()
+	if err == nil || !strings.Contains(string(out), "needs Kubernetes 1.31, not v1.30.9") {
+		t.Errorf("error %v, %.200s", err, out)
+	}
+	if out, err := template(t, "chart", "", "--kube-version=1.30.9-eks").CombinedOutput(); err != nil {
+		t.Errorf("without the CRD: error %v, %.200s", err, out)
 	}
 }
 

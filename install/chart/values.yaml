@@ -95,7 +95,8 @@ security:
   extraCapabilities: []
 
 startupTaint:
-  # Remove latch/not-ready from each node. Turning this off takes away the right to patch nodes.
+  # Remove startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready and latch/not-ready
+  # from each node. Turning this off takes away the right to patch nodes.
   enabled: true
 
 admissionPolicy:
@@ -103,7 +104,7 @@ admissionPolicy:
   enabled: true
 
 clusterNetworkPolicy:
-  # Install the CRD. It stays after an uninstall, and so do your policies.
+  # Install the CRD, which needs Kubernetes 1.31. It stays after an uninstall, and so do your policies.
   installCRD: false
 
 uninstall:

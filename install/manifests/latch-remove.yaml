@@ -186,6 +186,7 @@ spec:
         - {key: node.kubernetes.io/unschedulable, operator: Exists}
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: latch/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready, operator: Exists}
       serviceAccountName: latch-remove
       restartPolicy: Never
       containers:

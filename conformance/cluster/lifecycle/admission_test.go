@@ -70,7 +70,7 @@ func (r *release) admission(t *testing.T) {
 	}
 
 	// A provisioner may put the taint back, on a node that has no other.
-	r.kubectl(t, "taint", "node", r.nodes[1].Name, "other-", "latch/not-ready:NoSchedule")
+	r.kubectl(t, "taint", "node", r.nodes[1].Name, "other-", "startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready:NoSchedule")
 	must.Within(t, clusterlab.Patience, func() error {
 		if taints := r.kubectl(t, "get", "node", r.nodes[1].Name, "-o", "jsonpath={.spec.taints}"); taints != "" {
 			return fmt.Errorf("taints = %s", taints)

@@ -50,12 +50,13 @@ spec:
         !variables.isPod ||
         variables.after.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced') ==
         variables.before.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced')
-    - message: Latch may only remove the taint latch/not-ready
+    - message: Latch may only remove the taints latch/not-ready and startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready
       reason: Forbidden
       expression: >-
         variables.isPod ||
         variables.after.spec.?taints.orValue([]) ==
-        variables.before.spec.?taints.orValue([]).filter(t, t.key != 'latch/not-ready')
+        variables.before.spec.?taints.orValue([]).filter(t,
+          !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready']))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

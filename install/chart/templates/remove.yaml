@@ -115,7 +115,7 @@ spec:
       {{- end }}
       # Only taints that are named, so that this never lands on a dead node.
       tolerations:
-        {{- range list "node-role.kubernetes.io/control-plane" "node.kubernetes.io/unschedulable" "CriticalAddonsOnly" "latch/not-ready" }}
+        {{- range list "node-role.kubernetes.io/control-plane" "node.kubernetes.io/unschedulable" "CriticalAddonsOnly" "latch/not-ready" "startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready" }}
         - {key: {{ . }}, operator: Exists}
         {{- end }}
         {{- range .Values.tolerations }}

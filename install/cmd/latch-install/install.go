@@ -53,7 +53,8 @@ func keepCommand() *cobra.Command {
 			return node.Keep(ctx)
 		}))
 	installFlags(cmd, &node)
-	cmd.Flags().StringVar(&nodeName, "node-name", "", "remove the taint "+kube.TaintKey+" from this node once Latch enforces policy there")
+	cmd.Flags().StringVar(&nodeName, "node-name", "",
+		"remove the taints "+kube.TaintKey+" and "+kube.AutoscalerTaintKey+" from this node once Latch enforces policy there")
 	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")
 	return cmd
 }

@@ -16,10 +16,14 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-// TaintKey is the key of the taint that keeps pods off a node until Latch enforces policy there.
-const TaintKey = "latch/not-ready"
+// The keys of the taints that keep pods off a node until Latch enforces policy there.
+const (
+	TaintKey = "latch/not-ready"
+	// AutoscalerTaintKey has the prefix by which Cluster Autoscaler knows that a taint is temporary.
+	AutoscalerTaintKey = "startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready"
+)
 
-// RemoveTaint removes the taint from a node whenever it has it and ready
+// RemoveTaint removes those taints from a node whenever it has one and ready
 // succeeds, until ctx ends. Provisioners may add the taint again at any time.
 func (c Client) RemoveTaint(ctx context.Context, name string, ready func(context.Context) error) {
 	var reported string
@@ -29,7 +33,7 @@ func (c Client) RemoveTaint(ctx context.Context, name string, ready func(context
 			reported = ""
 		} else if err.Error() != reported {
 			reported = err.Error()
-			slog.Warn("cannot remove the taint yet", "taint", TaintKey, "error", err)
+			slog.Warn("cannot remove the start-up taint yet", "error", err)
 		}
 	}, time.Second, 1, true)
 }
@@ -57,12 +61,12 @@ func (c Client) watchTaint(ctx context.Context, name string, ready func(context.
 		if err := c.untaint(ctx, node); err != nil {
 			return fmt.Errorf("patch node %s: %w", name, err)
 		}
-		slog.Info("removed the taint", "taint", TaintKey, "node", name)
+		slog.Info("removed the start-up taint", "node", name)
 	}
 	return nil
 }
 
-func isOurs(t corev1.Taint) bool { return t.Key == TaintKey }
+func isOurs(t corev1.Taint) bool { return t.Key == TaintKey || t.Key == AutoscalerTaintKey }
 
 func (c Client) untaint(ctx context.Context, node *corev1.Node) error {
 	taints, err := json.Marshal(slices.DeleteFunc(node.Spec.Taints, isOurs))

@@ -15,7 +15,8 @@ import (
 )
 
 const taintedNode = `{"type":"ADDED","object":{"apiVersion":"v1","kind":"Node","metadata":{"name":"a","resourceVersion":"7"},
-"spec":{"taints":[{"key":"latch/not-ready","effect":"NoSchedule"},{"key":"other","effect":"NoSchedule"}]}}}`
+"spec":{"taints":[{"key":"latch/not-ready","effect":"NoSchedule"},{"key":"other","effect":"NoSchedule"},
+{"key":"startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready","effect":"NoSchedule"}]}}}`
 
 // staleCache is what a server on an old etcd tells a watch that wants fresh data.
 const staleCache = `{"type":"ERROR","object":{"apiVersion":"v1","kind":"Status","status":"Failure","reason":"Timeout","code":504}}`
