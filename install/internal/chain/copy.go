@@ -21,7 +21,7 @@ func copyName(source string) string {
 
 // renewCopy returns what the copy at path is to hold. file is the text of the
 // primary's file, and chained the same as a list with our entry.
-func renewCopy(path string, file, chained []byte) ([]byte, error) {
+func (n Node) renewCopy(path string, file, chained []byte) ([]byte, error) {
 	source, err := parseConflist(chained)
 	if err != nil {
 		return nil, err
@@ -46,7 +46,7 @@ func renewCopy(path string, file, chained []byte) ([]byte, error) {
 	if !sameJSON(merged.entry(), entry) {
 		return merged.splice(merged.separated(entry)), nil
 	}
-	return merged.text, nil
+	return merged.with(newEntry(n.RunDir)), nil
 }
 
 // merge returns the primary's list with the changes that other programs, such as

@@ -235,3 +235,26 @@ func TestUnsupportedPrimaryKeepsStartingPods(t *testing.T) {
 		expectFiles(t, n, "10-a.conflist")
 	}
 }
+
+func TestMultusBeforeAnUnsupportedPrimaryIsNotChained(t *testing.T) {
+	cilium := listOfKinds("cilium-cni")
+	for _, keys := range []string{
+		`"multus","delegates":[` + cilium + `]`,
+		`"multus","delegates":[{"type":"cilium-cni"}]`,
+		`"multus-shim","clusterNetwork":"/host/etc/cni/net.d/05-cilium.conflist"`,
+	} {
+		text := strings.Replace(listOfKinds("multus"), `"multus"`, keys, 1)
+		n := newNode(t, map[string]string{"00-multus.conflist": text, "05-cilium.conflist": cilium})
+		if err := n.Install(); err == nil || !strings.Contains(err.Error(), `"cilium-cni"`) || loaded(t, n) != strings.Split(keys, `"`)[1] {
+			t.Errorf("%s: got %v, and a runtime loads %q", keys, err, loaded(t, n))
+		}
+	}
+}
+
+func TestEntryFollowsAShaperThatJoinsTheCopy(t *testing.T) {
+	n := nodeWithoutDropIn(t, map[string]string{"10-a.conflist": listOfKinds("ptp")})
+	path := n.ConfDir + "/10-a" + settings.CopySuffix
+	must.NoError(t, n.Install())
+	write(t, path, strings.TrimSuffix(content(t, path), "]}")+`,{"type":"bandwidth"}]}`)
+	settle(t, n, "ptp bandwidth latch")
+}

@@ -96,7 +96,7 @@ func (n Node) fill(p *plan, later []string) error {
 		return err
 	}
 	p.text, p.owner = p.old.text, ownerOf(p.source, c, later)
-	if refusal := c.refusal(p.source); refusal != nil {
+	if refusal := c.refusal(p.source, later); refusal != nil {
 		p.copy, p.refusal = "", fmt.Errorf("%s: %w", p.source, refusal)
 		if isList(p.source) {
 			p.text = c.without()
@@ -130,12 +130,12 @@ func (n Node) fill(p *plan, later []string) error {
 	if p.owner == multus {
 		p.copy = copyName(p.source)
 	}
-	p.copyText, err = renewCopy(p.copy, p.text, chained)
+	p.copyText, err = n.renewCopy(p.copy, p.text, chained)
 	return err
 }
 
-func (c conflist) refusal(file string) error {
-	for _, kind := range c.kinds() {
+func (c conflist) refusal(file string, later []string) error {
+	for _, kind := range append(delegatedKinds(c.text, later), c.kinds()...) {
 		if reason, ok := unsupported[kind]; ok {
 			return fmt.Errorf("Latch is not chained and cannot enforce policy on this node: the plugin %q %s", kind, reason) //nolint:staticcheck // a name
 		}
@@ -146,8 +146,6 @@ func (c conflist) refusal(file string) error {
 	}
 	return nil
 }
-
-func isMultus(kind string) bool { return kind == "multus" || kind == "multus-shim" }
 
 // ownerOf tells Istio's own file from a primary's that Istio has joined: it has
 // Istio's name, or describes the same network as a later file.
