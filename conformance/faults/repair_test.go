@@ -111,15 +111,24 @@ func TestADaemonThatCannotEnforceOrServeFailsItsProbes(t *testing.T) {
 	if out := r.Ctl("status"); out.Code == 0 || !strings.Contains(out.Stdout, "pins: ") {
 		t.Errorf("without its pins: %s", out)
 	}
+	if page := r.page("/livez"); page != "ok\n" {
+		t.Errorf("a restart would open every pod, but /livez says %q", page)
+	}
+	late := r.unchained("server-2")
+	must.NoError(t, late.Publish())
+	must.Eventually(t, func() error { return lab.Verify(lab.Deny(r.untrusted, late, lab.UDP(7002))) })
 	must.NoError(t, unix.Unmount(links, 0))
 	r.awaitProbes(true)
-	r.awaitHealth()
+	r.awaitHealth("server-2")
 
 	endpoints, _ := r.pinnedMap("endpoints")
 	must.NoError(t, endpoints.Freeze())
 	r.lab.Apply("more.yaml", lab.NetworkPolicy("more", "podSelector: {matchLabels: {app: untrusted}}"))
 	r.awaitProbes(false)
 	r.awaitState(r.untrusted, "Degraded", "PolicyOutdated")
+	if page := r.page("/livez"); page == "ok\n" {
+		t.Error("/livez passes while no policy can be written")
+	}
 	r.traffic.Flow(t)
 	r.traffic.Stop(t)
 }
@@ -196,8 +205,25 @@ func TestAVethThatTakesNoHookIsEnforcedByAddressAndDelaysNoOther(t *testing.T) {
 	}
 }
 
-func TestSeedingThatFailsIsTriedAgainAndLeavesNothingOpen(t *testing.T) {
+func TestAPodWithVeryManyAddressesIsAdoptedWithAFew(t *testing.T) {
 	r := newRig(t)
+	pod := r.unchained("server-2")
+	must.NoError(t, pod.Link("eth0", func(l netlink.Link) (err error) {
+		for n := range 1000 {
+			err = errors.Join(err, netlink.AddrAdd(l, must.Get(netlink.ParseAddr(fmt.Sprintf("198.18.%d.%d/32", n/250, n%250)))))
+		}
+		return err
+	}))
+	must.NoError(t, pod.Publish())
+	r.awaitState(pod, "Enforced", "")
+	lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.untrusted, pod, open...))
+	if _, record := r.recordOf("server-2"); strings.Count(string(record), "198.18.") > 256 {
+		t.Errorf("its record has %d bytes", len(record))
+	}
+}
+
+func TestSeedingThatFailsIsTriedAgainAndLeavesNothingOpen(t *testing.T) {
+	r := newRig(t, "--tc-hook=clsact")
 	pod := r.unchained("server-2")
 	outside := r.lab.AddOutside("198.51.100.1")
 	held := lab.Hold(t, pod, outside, lab.IPv4, heldOpen[0])
@@ -213,6 +239,13 @@ func TestSeedingThatFailsIsTriedAgainAndLeavesNothingOpen(t *testing.T) {
 	lab.Expect(t, lab.Allow(r.client, pod, open...), lab.Deny(r.untrusted, pod, open...))
 	r.Restart()
 	r.awaitState(pod, "Degraded", "ConnectionsUnknown")
+
+	// A lost hook does not wait for the next try.
+	r.awaitChecks(17)
+	qdisc := &netlink.Clsact{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: pod.HostVeth().Attrs().Index, Parent: netlink.HANDLE_CLSACT}}
+	must.NoError(t, r.Do(func() error { return netlink.QdiscDel(qdisc) }))
+	r.awaitChecks(6)
+	lab.Expect(t, lab.Deny(r.untrusted, pod, lab.UDP(7002)))
 
 	move(hidden, mounted)
 	r.awaitState(pod, "Enforced", "")

@@ -147,6 +147,8 @@ func TestAnEmptiedManifestStaysInForceUntilItIsDeleted(t *testing.T) {
 
 	write(t, file, policy(8002))
 	s.agrees("the restored file", 8002)
+	write(t, file, "null\n")
+	s.restartIsBlockedBy(file, "the file no longer holds Kubernetes objects")
 	write(t, file, "")
 	s.restartIsBlockedBy(file, "the file is empty")
 	must.NoError(t, s.enforces(8002))

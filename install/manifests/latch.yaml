@@ -142,12 +142,12 @@ spec:
           ports:
             - {name: metrics, containerPort: 9847}
           startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

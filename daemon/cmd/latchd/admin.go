@@ -25,7 +25,7 @@ type adminOptions struct {
 }
 
 func (o *adminOptions) addFlags(f *pflag.FlagSet) {
-	f.StringVar(&o.metricsAddress, "metrics-address", "", "serve /metrics, /healthz and /readyz on this HOST:PORT")
+	f.StringVar(&o.metricsAddress, "metrics-address", "", "serve /metrics, /healthz, /livez and /readyz on this HOST:PORT")
 	f.IntVar(&o.flowHistory, "flow-history", 8192, "flow records to keep in memory, of plain allowances and of the rest each")
 	f.StringVar(&o.flowLog.Path, "flow-log", "", "write flow records as JSON lines to this file, or - for standard output")
 	f.StringSliceVar(&o.flowVerdicts, "flow-log-verdicts", nil, "write only these of allow, deny, cut and audit")

@@ -15,7 +15,6 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/kube"
-	"github.com/latch-policy/latch/daemon/internal/manifest"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
@@ -109,6 +108,7 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	start(node.Store.Run)
 	start(snooper.Run)
 	repeat(health.Publishing, interval, func() error { return publisher.PublishAll(ctx) })
+	repeat(health.ManifestList, interval, func() error { return saveUsedManifests(source, dir.Path) })
 	repeat(health.Sweep, o.sweepInterval, dp.Sweep)
 	repeat(health.RunDir, interval, func() error {
 		if err := dir.Claim(); err != nil {
@@ -122,12 +122,14 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	if o.admin.metricsAddress != "" {
 		group.Go(func() error { return metrics.Serve(ctx, o.admin.metricsAddress) })
 	}
-	return group.Wait()
+	err = group.Wait()
+	h.Report(health.ManifestList, saveUsedManifests(source, dir.Path))
+	return err
 }
 
 func openSource(o *options, log *slog.Logger) (model.Source, error) {
 	if o.manifests != "" {
-		return manifest.NewDir(o.manifests, log), nil
+		return openManifests(o, log)
 	}
 	if o.kubeconfig != "" {
 		config, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)

@@ -30,6 +30,8 @@ type Dir struct {
 	dir     string
 	log     *slog.Logger
 	flushes chan chan<- struct{}
+	// inherited is the last daemon's Used.
+	inherited []string
 
 	// These belong to Run.
 	files map[string]*file
@@ -43,6 +45,7 @@ type Dir struct {
 
 	mu      sync.Mutex
 	objects objectSet
+	used    []string
 	status  model.SourceStatus
 }
 
@@ -57,6 +60,17 @@ func NewDir(dir string, log *slog.Logger) *Dir {
 		status:  model.SourceStatus{Name: dir},
 	}
 }
+
+// Used returns the files whose objects are in force. The next daemon needs it to
+// tell a manifest that has been overwritten from a file that never was one.
+func (d *Dir) Used() []string {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.used
+}
+
+// Inherit takes the last daemon's Used. Call it before Run.
+func (d *Dir) Inherit(used []string) { d.inherited, d.used = used, used }
 
 // flush is a caller of Flush, who waits for the changes that the scan after its call found.
 type flush struct {

@@ -18,6 +18,8 @@ type file struct {
 	path string
 	// inForce is what the model has from this file.
 	inForce objectSet
+	// inherited is set if the last daemon had objects from it, until its next version is in force.
+	inherited bool
 
 	// latest is what the file held when last read, unless err is set.
 	latest objectSet
@@ -77,7 +79,7 @@ var errForeign = errors.New("the file no longer holds Kubernetes objects, as aft
 
 func (f *file) parse(text []byte) {
 	m, err := parseManifest(text, LoadOptions{})
-	if m.foreign && len(f.inForce) > 0 {
+	if m.foreign && (len(f.inForce) > 0 || f.inherited) {
 		err = errForeign
 	}
 	f.latest, f.err = m.objects, nil
@@ -102,7 +104,7 @@ func (f *file) followRename(added []*file) {
 
 func (f *file) fail(err error) bool {
 	changed := f.err == nil || f.err.Error() != err.Error()
-	*f = file{path: f.path, inForce: f.inForce, err: err}
+	*f = file{path: f.path, inForce: f.inForce, inherited: f.inherited, err: err}
 	return changed
 }
 

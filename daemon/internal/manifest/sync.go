@@ -54,7 +54,7 @@ func (d *Dir) scan(now time.Time) error {
 			delete(absent, listed.path)
 			f := d.files[listed.path]
 			if f == nil {
-				f = &file{path: listed.path}
+				f = &file{path: listed.path, inherited: d.objects == nil && slices.Contains(d.inherited, listed.path)}
 				d.files[f.path] = f
 				added = append(added, f)
 			}
@@ -117,12 +117,16 @@ func (d *Dir) commit(p *plan, now time.Time, awaited bool, apply func(model.Upda
 
 func (d *Dir) applyPlan(p *plan, apply func(model.Update)) {
 	objects := make(objectSet, len(p.owners))
+	var used []string
 	for _, f := range p.files {
 		if _, kept := p.kept[f]; !kept {
-			f.inForce, f.shrunkSince = f.latest, time.Time{}
+			f.inForce, f.inherited, f.shrunkSince = f.latest, false, time.Time{}
 			if f.gone {
 				delete(d.files, f.path)
 			}
+		}
+		if len(f.inForce) > 0 {
+			used = append(used, f.path)
 		}
 		for id, object := range f.inForce {
 			// The model and the file share one copy of an object that has not changed.
@@ -148,5 +152,5 @@ func (d *Dir) applyPlan(p *plan, apply func(model.Update)) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.objects, d.status.Synced = objects, true
+	d.objects, d.status.Synced, d.used = objects, true, used
 }

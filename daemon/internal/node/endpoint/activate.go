@@ -42,12 +42,16 @@ func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool)
 	if err := errors.Join(loadErr, c.seeder.seed(s)); err != nil {
 		event, s.Unseeded = reconcile.SeedingFailed, fmt.Sprintf("connections that were open before may be dropped: %v", err)
 	}
-	s.Phase = s.Phase.After(event)
-	if adopting {
+	next := s.Copy()
+	next.Phase = s.Phase.After(event)
+	err := c.Loop.Edit(ctx, func(e *reconcile.Editor) { e.Replace(next) })
+	switch {
+	case adopting && err != nil:
+		c.replace(ctx, s) // the kernel still denies it nothing, so it is still Pending
+	case adopting:
 		c.Health.Adoptions.Add(1)
 		c.Log.Warn("adopted a pod that was running without policy", "pod", s.Pod.Key, "addresses", s.Addrs())
 	}
-	c.replace(ctx, s)
 }
 
 // attach notes in s the veths where it fails, which are then enforced by address.

@@ -194,13 +194,20 @@ func (s *search) matchByAddress(network *podnet.Network) {
 	delete(s.networks, network.NetnsID)
 }
 
+// maxUnlistedAddrs keeps one pod from filling the node's map of addresses, which would fail every commit.
+const maxUnlistedAddrs = 256
+
 // ownInterfaces leaves out the addresses of other pods and of nodes, which a running pod may have given itself.
 func (s *search) ownInterfaces(pod *model.Pod, network *podnet.Network) []reconcile.Interface {
-	interfaces := interfacesOf(network)
+	interfaces, unlisted := interfacesOf(network), 0
 	for n, i := range interfaces {
 		interfaces[n].Addrs = slices.DeleteFunc(slices.Clone(i.Addrs), func(addr netip.Addr) bool {
+			if pod.Lists(addr) {
+				return false
+			}
+			unlisted++
 			owner := s.Model.Owner(addr)
-			return (owner.Pod != nil && !owner.Pod.Same(pod) || owner.Node != nil) && !pod.Lists(addr)
+			return owner.Pod != nil && !owner.Pod.Same(pod) || owner.Node != nil || unlisted > maxUnlistedAddrs
 		})
 	}
 	return interfaces

@@ -60,7 +60,7 @@ func (c *Checker) check(ctx context.Context, s *reconcile.Snapshot) error {
 	if err != nil {
 		return err
 	}
-	repairErr := c.repairNode(s.InForce() || len(written) > 0)
+	_ = c.repairNode(s.InForce() || len(written) > 0) // Health has the errors
 	if c.verdictLost.Swap(false) {
 		for _, sandbox := range s.Sandboxes {
 			c.reseed[sandbox.ID] = true
@@ -72,9 +72,11 @@ func (c *Checker) check(ctx context.Context, s *reconcile.Snapshot) error {
 	for _, sandbox := range s.Sandboxes {
 		// Until a veth has its entry, a hook there would drop everything.
 		canHook := !slices.ContainsFunc(sandbox.Interfaces, func(i reconcile.Interface) bool { return written[i.Index].Owner == 0 })
+		// An adoption ends with a commit.
+		canHook = canHook && (sandbox.Phase != reconcile.Learning || s.InForce())
 		errs = append(errs, c.checkSandbox(ctx, sandbox, veths, canHook))
 	}
-	if s.InForce() && repairErr == nil {
+	if s.InForce() && c.Health.Err(health.Verdict) == nil {
 		c.adopt(ctx, veths)
 	}
 	c.report()
@@ -92,11 +94,12 @@ func (c *Checker) checkSandbox(ctx context.Context, s *reconcile.Sandbox, veths 
 		return nil // it has changed since the listing
 	}
 	now, err := c.observe(s, veths)
-	if now != nil && canHook && (c.reseed[s.ID] || c.MissingHooks(now) != nil && !hasUnhooked(now)) {
+	lost := now != nil && canHook && (c.reseed[s.ID] || c.MissingHooks(now) != nil && !hasUnhooked(now))
+	if lost {
 		now.Phase = now.Phase.After(reconcile.HookLost)
 		delete(c.reseed, s.ID)
 	}
-	seed := now != nil && canHook && now.Phase != reconcile.Active && (now.Unseeded == "" || c.seeding.due(s.ID))
+	seed := now != nil && canHook && now.Phase != reconcile.Active && (lost || now.Unseeded == "" || c.seeding.due(s.ID))
 	switch {
 	case now == nil:
 		c.Log.Info("cleared away an endpoint whose veth has gone", "pod", s.Pod.Key)

@@ -38,6 +38,7 @@ const (
 	Sweep        Job = "sweep"
 	DNSSnooping  Job = "domain names"
 	LearnedNames Job = "learned names"
+	ManifestList Job = "manifest list"
 	FlowLog      Job = "flow log"
 )
 
@@ -136,6 +137,14 @@ func (h *Health) Live() error {
 		if time.Since(since) > stuckAfter {
 			return fmt.Errorf("%w: %s: stuck since %s", ErrNotReady, job, since.Format(time.RFC3339))
 		}
+	}
+	return nil
+}
+
+// WantsRestart is Live, except while the pins are lost: the daemon's descriptors are then all that keeps the programs attached.
+func (h *Health) WantsRestart() error {
+	if h.Err(Pins) == nil {
+		return h.Live()
 	}
 	return nil
 }

@@ -62,7 +62,7 @@ func Inspect(netnsID int, nodeVeth func(index int) (Veth, error)) (*Network, err
 
 // isWayOut is false for an interface that leads nowhere but back into its namespace.
 func isWayOut(l netlink.Link) bool {
-	physical := l.Type() == "device" && l.Attrs().RawFlags&unix.IFF_LOOPBACK == 0
+	physical := (l.Type() == "device" || l.Type() == "ipoib") && l.Attrs().RawFlags&unix.IFF_LOOPBACK == 0
 	return physical || l.Attrs().NetNsID >= 0
 }
 

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -28,8 +29,12 @@ func (l *Loop) Edit(ctx context.Context, edit func(*Editor)) error {
 	return l.submitAndWait(ctx, event{edit: edit})
 }
 
-// Add is Edit for an ADD. The policies for the sandbox's pod do not wait for the minimum commit interval.
+// Add is Edit for an ADD. The policies for the sandbox's pod do not wait for the minimum
+// commit interval, unless that has already let its namespace make a costly commit in this interval.
 func (l *Loop) Add(ctx context.Context, s *Sandbox) error {
+	if _, err := l.Await(ctx, func(now *Snapshot) bool { return !slices.Contains(now.costly, s.Pod.Namespace) }); err != nil {
+		return err
+	}
 	return l.submitAndWait(ctx, event{edit: func(e *Editor) { e.Put(s) }, adding: s.Pod.Namespace})
 }
 

@@ -15,6 +15,8 @@ const MinCommitInterval = time.Second
 type interval struct {
 	over <-chan time.Time // nil between intervals
 	held model.Update
+	// costly has the namespaces whose own policies have made an ADD's commit costly. Their next ADD waits for the end.
+	costly []string
 }
 
 func (i *interval) start() {
@@ -69,6 +71,16 @@ func (i *interval) admit(editor *Editor, update model.Update) model.Update {
 		}
 	}
 	return now
+}
+
+// holdsPolicyOf reports whether a policy of the namespace is held back.
+func (i *interval) holdsPolicyOf(namespace string) bool {
+	for key := range i.held.Policies {
+		if key.Namespace == namespace {
+			return true
+		}
+	}
+	return false
 }
 
 // release returns what an ADD in a namespace cannot do without: all but other namespaces' own changes.

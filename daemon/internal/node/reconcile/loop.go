@@ -116,7 +116,11 @@ func (l *Loop) step() {
 	defer l.health.Watch(health.Policy)()
 	l.began.Store(new(time.Now()))
 	defer l.began.Store(nil)
+	var released []string
 	for i, e := range events {
+		if e.adding != "" && l.interval.holdsPolicyOf(e.adding) {
+			released = append(released, e.adding)
+		}
 		l.handle(e)
 		events[i] = event{} // the first update is as large as the model
 	}
@@ -129,6 +133,7 @@ func (l *Loop) step() {
 		l.warnings.compiled(l.writer.compiler.Result())
 		if incremental && l.writer.compiler.Costly() {
 			l.interval.start()
+			l.interval.costly = append(l.interval.costly, released...)
 		}
 	}
 	l.publish(number, err)
@@ -160,7 +165,7 @@ func (l *Loop) publish(number uint64, err error) {
 	next := &Snapshot{
 		Number: number, Complete: last.Complete, Stage: l.stage, Err: err, Epoch: l.writer.datapath.Epoch(),
 		Model: l.editor.state.Clone(), Sandboxes: l.editor.sandboxes, Compiled: l.writer.compiler.Result(), Faulty: l.warnings.faulty,
-		interfaces: l.writer.interfaces, superseded: make(chan struct{}),
+		interfaces: l.writer.interfaces, costly: l.interval.costly, superseded: make(chan struct{}),
 	}
 	if l.interval.held.Empty() {
 		next.Complete = number

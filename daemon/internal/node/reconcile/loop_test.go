@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/compile"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
@@ -66,8 +68,9 @@ func TestNothingIsWrittenBeforeOpenAndNoSnapshotChanges(t *testing.T) {
 	}
 }
 
-func TestReadersNeitherEndTheIntervalNorWaitForIt(t *testing.T) {
-	l, _ := startLoop(t)
+// startInterval returns a loop after a costly commit. The test ends the interval by closing over, so that no clock decides its outcome.
+func startInterval(t *testing.T) (l *Loop, over chan time.Time) {
+	l, _ = startLoop(t)
 	l.Submit(model.NewUpdate())
 	must.NoError(t, l.Open(t.Context(), nil))
 	many := model.NewUpdate()
@@ -78,14 +81,38 @@ func TestReadersNeitherEndTheIntervalNorWaitForIt(t *testing.T) {
 	l.Submit(many)
 	must.Get(l.Sync(t.Context()))
 
-	// The test ends the interval itself, so that no clock decides its outcome.
-	over := make(chan time.Time)
+	over = make(chan time.Time)
 	must.NoError(t, l.Edit(t.Context(), func(*Editor) {
 		if l.interval.over == nil {
 			t.Error("a costly commit started no interval")
 		}
 		l.interval.over, l.interval.held = over, model.NewUpdate()
 	}))
+	return l, over
+}
+
+func TestANamespaceSkipsTheIntervalForOneCostlyCommitOnly(t *testing.T) {
+	l, over := startInterval(t)
+	broad := policyIn("noisy")
+	peer := model.Peer{Pods: &model.PodSelector{Namespaces: labels.Everything(), Pods: labels.SelectorFromSet(labels.Set{"app": "a"})}}
+	broad.Policy.Sides[model.Ingress] = model.Side{Isolates: true, Rules: []model.Rule{{Action: model.Accept, AnyPort: true, Peers: []model.Peer{peer}}}}
+	l.Submit(updateOf(broad))
+	must.NoError(t, l.Add(t.Context(), sandboxOf(pod("noisy", "first", here, "web"), 7)))
+
+	second := sandboxOf(pod("noisy", "second", here, "web"), 8)
+	waiting, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	err := l.Add(waiting, second)
+	must.NoError(t, l.Add(t.Context(), sandboxOf(pod("shop", "web", here, "web"), 9)))
+	if err == nil || l.Snapshot().Sandboxes.Get(second.ID) != nil {
+		t.Errorf("the namespace's second ADD was served during the interval, with %v", err)
+	}
+	close(over)
+	must.NoError(t, l.Add(t.Context(), second))
+}
+
+func TestReadersNeitherEndTheIntervalNorWaitForIt(t *testing.T) {
+	l, over := startInterval(t)
 	held := policyIn("noisy")
 	l.Submit(updateOf(held, policyIn("shop")))
 	must.NoError(t, l.Add(t.Context(), sandboxOf(pod("shop", "web", here, "web"), 7)))

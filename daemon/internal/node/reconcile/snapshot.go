@@ -37,14 +37,12 @@ type Snapshot struct {
 	Faulty []*model.Policy
 
 	interfaces tables.Tables // Endpoints and Locals
+	costly     []string      // the interval's
 	superseded chan struct{}
 }
 
 // InForce reports whether the kernel has the snapshot.
 func (s *Snapshot) InForce() bool { return s.Stage == Writing && s.Err == nil }
-
-// Superseded is closed once there is a later snapshot.
-func (s *Snapshot) Superseded() <-chan struct{} { return s.superseded }
 
 // Tables returns what the kernel should hold, apart from learned names.
 func (s *Snapshot) Tables() tables.Tables { return withInterfaces(s.Compiled.Tables(), s.interfaces) }

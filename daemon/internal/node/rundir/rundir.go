@@ -22,6 +22,9 @@ func Records(dir string) string { return filepath.Join(dir, "endpoints") }
 // Names returns the file of the addresses learned from DNS.
 func Names(dir string) string { return filepath.Join(dir, "names.jsonl") }
 
+// Manifests returns the file that lists the manifests whose objects are in force.
+func Manifests(dir string) string { return filepath.Join(dir, "manifests.list") }
+
 // WriteFile replaces a file in one step, and makes its directory if need be.
 func WriteFile(path string, data []byte) error {
 	dir := filepath.Dir(path)
@@ -107,7 +110,7 @@ func Teardown(dir, bpfDir string) error {
 		return err
 	}
 	var errs []error
-	for _, path := range []string{Records(dir), Names(dir), api.CNISocket(dir), api.AdminSocket(dir), api.DisabledFile(dir)} {
+	for _, path := range []string{Records(dir), Names(dir), Manifests(dir), api.CNISocket(dir), api.AdminSocket(dir), api.DisabledFile(dir)} {
 		errs = append(errs, os.RemoveAll(path))
 	}
 	return errors.Join(errs...)

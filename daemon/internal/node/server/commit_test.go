@@ -224,7 +224,8 @@ func (d *daemon) expectReads(ctx context.Context, t *testing.T) {
 		must.NoError(t, err)
 		seen = strings.Contains(resp.String(), sites["before.allowed.test."].String())
 	}
-	scrape := must.Get(http.DefaultClient.Do(must.Get(http.NewRequestWithContext(ctx, http.MethodGet, "http://"+metricsAddress+"/metrics", nil))))
+	scrape, err := http.DefaultClient.Do(must.Get(http.NewRequestWithContext(ctx, http.MethodGet, "http://"+metricsAddress+"/metrics", nil)))
+	must.NoError(t, err)
 	defer scrape.Body.Close()
 	if text := string(must.Get(io.ReadAll(scrape.Body))); !strings.Contains(text, `latch_pods{state="Enforced"} 1`) {
 		t.Errorf("the metrics are %s", text)

@@ -14,11 +14,12 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// Serve offers /metrics, /healthz and /readyz on a TCP address until ctx ends.
+// Serve offers /metrics and the probes on a TCP address until ctx ends.
 func (m *Metrics) Serve(ctx context.Context, address string) error {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", throttled(promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})))
 	mux.Handle("GET /healthz", probe(m.admin.Health.Live))
+	mux.Handle("GET /livez", probe(m.admin.Health.WantsRestart))
 	mux.Handle("GET /readyz", probe(m.admin.Health.Ready))
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
