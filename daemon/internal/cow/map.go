@@ -5,10 +5,10 @@ package cow
 import (
 	"hash/maphash"
 	"iter"
-	"maps"
+	"slices"
 )
 
-// A Map is a trie over its keys' hashes, with small Go maps as leaves. A write
+// A Map is a trie over its keys' hashes, with short lists as leaves. A write
 // copies the nodes on its path that a clone shares. The zero value is empty.
 type Map[K comparable, V any] struct {
 	root  *node[K, V]
@@ -21,15 +21,21 @@ type owner struct{ _ byte } // values of size zero may have one address
 // A node has entries or children.
 type node[K comparable, V any] struct {
 	owner    *owner
-	entries  map[K]V
 	children *[1 << bits]*node[K, V]
+	entries  []entry[K, V]
+	tags     [leafSize]uint8 // a byte of each entry's hash
+}
+
+type entry[K comparable, V any] struct {
+	value V // first, since an empty last field is padded
+	key   K
 }
 
 const (
 	bits = 3
 	mask = 1<<bits - 1
-	// A Go map holds this many in 128 slots.
-	leafSize = 112
+	// The first write after each snapshot copies a leaf, and smaller ones take more memory.
+	leafSize = 32
 )
 
 var seed = maphash.MakeSeed()
@@ -55,13 +61,31 @@ func (m *Map[K, V]) Lookup(key K) (value V, ok bool) {
 	if n == nil {
 		return value, false
 	}
-	if n.children != nil {
-		for hash := maphash.Comparable(seed, key); n.children != nil; hash >>= bits {
-			n = n.children[hash&mask]
+	hash := maphash.Comparable(seed, key)
+	for rest := hash; n.children != nil; rest >>= bits {
+		n = n.children[rest&mask]
+	}
+	if i := n.find(key, hash); i >= 0 {
+		return n.entries[i].value, true
+	}
+	return value, false
+}
+
+func tag(hash uint64) uint8 { return uint8(hash >> 56) }
+
+// find returns the index of a key in a leaf, or -1.
+func (n *node[K, V]) find(key K, hash uint64) int {
+	for i, t := range n.tags[:len(n.entries)] {
+		if t == tag(hash) && n.entries[i].key == key {
+			return i
 		}
 	}
-	value, ok = n.entries[key]
-	return value, ok
+	return -1
+}
+
+func (n *node[K, V]) add(e entry[K, V], hash uint64) {
+	n.tags[len(n.entries)] = tag(hash)
+	n.entries = append(n.entries, e)
 }
 
 // Get returns a key's value, or the zero value.
@@ -72,10 +96,14 @@ func (m *Map[K, V]) Get(key K) V {
 
 // Set adds or replaces an entry.
 func (m *Map[K, V]) Set(key K, value V) {
-	entries := m.leaf(key)
-	before := len(entries)
-	entries[key] = value
-	m.len += len(entries) - before
+	hash := maphash.Comparable(seed, key)
+	n := m.leaf(hash)
+	if i := n.find(key, hash); i >= 0 {
+		n.entries[i].value = value
+		return
+	}
+	n.add(entry[K, V]{value, key}, hash)
+	m.len++
 }
 
 // Delete removes an entry, if it is there.
@@ -83,35 +111,38 @@ func (m *Map[K, V]) Delete(key K) {
 	if _, ok := m.Lookup(key); !ok {
 		return
 	}
-	delete(m.leaf(key), key)
+	hash := maphash.Comparable(seed, key)
+	n := m.leaf(hash)
+	i := n.find(key, hash)
+	copy(n.tags[i:], n.tags[i+1:])
+	n.entries = slices.Delete(n.entries, i, i+1)
 	m.len--
 	if m.len == 0 {
 		m.root = nil
 	}
 }
 
-// leaf returns the entries among which key belongs. They are m's alone, and have room.
-func (m *Map[K, V]) leaf(key K) map[K]V {
+// leaf returns the leaf for a hash. It is m's alone, and has room.
+func (m *Map[K, V]) leaf(hash uint64) *node[K, V] {
 	if m.owner == nil {
 		m.owner = &owner{}
 	}
 	if m.root == nil {
-		m.root = &node[K, V]{owner: m.owner, entries: map[K]V{}}
+		m.root = &node[K, V]{owner: m.owner}
 	}
-	hash := maphash.Comparable(seed, key)
 	for at, shift := &m.root, 0; ; shift += bits {
 		n := *at
-		if len(n.entries) >= leafSize && shift < 64 {
+		if len(n.entries) == leafSize {
 			n = m.split(n, shift)
 		} else if n.owner != m.owner {
-			n = &node[K, V]{owner: m.owner, entries: maps.Clone(n.entries), children: n.children}
+			n = &node[K, V]{owner: m.owner, entries: slices.Clone(n.entries), tags: n.tags, children: n.children}
 			if n.children != nil {
 				n.children = new(*n.children)
 			}
 		}
 		*at = n
 		if n.children == nil {
-			return n.entries
+			return n
 		}
 		at = &n.children[hash>>shift&mask]
 	}
@@ -120,10 +151,11 @@ func (m *Map[K, V]) leaf(key K) map[K]V {
 func (m *Map[K, V]) split(leaf *node[K, V], shift int) *node[K, V] {
 	children := new([1 << bits]*node[K, V])
 	for i := range children {
-		children[i] = &node[K, V]{owner: m.owner, entries: map[K]V{}}
+		children[i] = &node[K, V]{owner: m.owner}
 	}
-	for key, value := range leaf.entries {
-		children[maphash.Comparable(seed, key)>>shift&mask].entries[key] = value
+	for _, e := range leaf.entries {
+		hash := maphash.Comparable(seed, e.key)
+		children[hash>>shift&mask].add(e, hash)
 	}
 	return &node[K, V]{owner: m.owner, children: children}
 }
@@ -154,8 +186,8 @@ func (n *node[K, V]) walk(yield func(K, V) bool) bool {
 			}
 		}
 	}
-	for key, value := range n.entries {
-		if !yield(key, value) {
+	for _, e := range n.entries {
+		if !yield(e.key, e.value) {
 			return false
 		}
 	}

@@ -12,7 +12,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
 
 	"github.com/latch-policy/latch/daemon/internal/node/health"
@@ -100,12 +99,12 @@ func loadRecords(dir, node string) (sandboxes []*reconcile.Sandbox, damaged []er
 
 // Run saves after each change to the sandboxes, until ctx ends.
 func (s *Store) Run(ctx context.Context) {
-	for saved := s.loop.Snapshot(); ; {
-		var err error
-		saved, err = s.loop.Await(ctx, func(next *reconcile.Snapshot) bool { return !slices.Equal(next.Sandboxes, saved.Sandboxes) })
-		s.Save()
-		if err != nil {
+	for {
+		select {
+		case <-ctx.Done():
 			return
+		case <-s.loop.SandboxesChanged():
+			s.Save()
 		}
 	}
 }

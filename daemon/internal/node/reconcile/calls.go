@@ -11,6 +11,9 @@ import (
 // Snapshot returns the latest snapshot, at once.
 func (l *Loop) Snapshot() *Snapshot { return l.snapshot.Load() }
 
+// SandboxesChanged is ready after a snapshot whose sandboxes differ from the last one's. It serves one reader.
+func (l *Loop) SandboxesChanged() <-chan struct{} { return l.sandboxesChanged }
+
 // Submit queues a change from the source, and keeps its maps. The first must hold the whole cluster.
 func (l *Loop) Submit(update model.Update) { l.queue.push(event{update: &update}) }
 

@@ -5,6 +5,7 @@ package reconcile
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -31,9 +32,10 @@ type Loop struct {
 	health *health.Health
 	log    *slog.Logger
 
-	queue    queue
-	snapshot atomic.Pointer[Snapshot]
-	began    atomic.Pointer[time.Time] // of the step under way, if any
+	queue            queue
+	snapshot         atomic.Pointer[Snapshot]
+	began            atomic.Pointer[time.Time] // of the step under way, if any
+	sandboxesChanged chan struct{}
 
 	// Only Run uses these.
 	stage    Stage
@@ -50,9 +52,10 @@ func New(config Config, dp *datapath.Datapath, names Names, record func(model.Ev
 	state.AuditAll, state.Here = config.Audit, config.Node
 	l := &Loop{
 		config: config, health: h, log: log,
-		queue:    queue{wake: make(chan struct{}, 1)},
-		editor:   Editor{state: state},
-		warnings: warnings{health: h, record: record, modes: map[model.ObjectID]model.Event{}},
+		queue:            queue{wake: make(chan struct{}, 1)},
+		sandboxesChanged: make(chan struct{}, 1),
+		editor:           Editor{state: state},
+		warnings:         warnings{health: h, record: record, modes: map[model.ObjectID]model.Event{}},
 		writer: writer{
 			datapath: dp, names: names, routing: config.RoutingNamespaces,
 			compiler: compile.New(dp.Salt(), dp.RowBudget(), dp.AddressRoom()),
@@ -172,4 +175,7 @@ func (l *Loop) publish(number uint64, err error) {
 	}
 	l.snapshot.Store(next)
 	close(last.superseded)
+	if len(l.sandboxesChanged) == 0 && !slices.Equal(last.Sandboxes, next.Sandboxes) {
+		l.sandboxesChanged <- struct{}{}
+	}
 }

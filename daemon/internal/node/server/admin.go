@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"sync"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -29,6 +30,8 @@ type adminService struct {
 	adminv1.UnimplementedAdminServiceServer
 	Admin
 	flows *flowlog.Recorder
+	// verifying keeps readers of the whole tables to one core, and leaves the others to ADD.
+	verifying sync.Mutex
 }
 
 // RegisterAdmin offers the service that latchctl calls, with reflection and health.

@@ -29,7 +29,9 @@ func (s *adminService) Verify(ctx context.Context, _ *adminv1.VerifyRequest) (*a
 		if err != nil {
 			return nil, err
 		}
+		s.verifying.Lock()
 		found, err := s.differences(snapshot)
+		s.verifying.Unlock()
 		if err != nil {
 			return nil, err
 		}
