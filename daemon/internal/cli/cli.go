@@ -28,11 +28,14 @@ type app struct {
 	out    *printer
 	errOut *printer
 
-	format  format
-	runDir  string
-	timeout time.Duration
-	kube    kubeFlags
-	opened  []*daemon
+	format format
+	// namespace is the value of -n, for the commands that take only one.
+	namespace     string
+	allNamespaces bool
+	runDir        string
+	timeout       time.Duration
+	kube          kubeFlags
+	opened        []*daemon
 }
 
 // Run runs the command line argv and returns its exit code.
@@ -73,19 +76,18 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 		Version:       a.version,
 		SilenceUsage:  true,
 		SilenceErrors: true,
-		PersistentPreRunE: func(*cobra.Command, []string) error {
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
 			if a.timeout <= 0 {
 				return errors.New("--timeout must be above zero")
 			}
-			return nil
+			return a.settleNamespace(cmd)
 		},
 	}
 	flags := root.PersistentFlags()
-	a.format = formatText
-	flags.VarP(&a.format, "output", "o", "text or json")
+	a.addOutputFlag(root, flags)
+	a.namespaceFlags(root)
 	flags.StringVar(&a.runDir, "run-dir", api.DefaultRunDir, "the daemon's run directory")
 	flags.DurationVar(&a.timeout, "timeout", time.Minute, "how long to wait for each answer")
-	completeWords(root, "output", string(formatText), string(formatJSON))
 	_ = root.MarkPersistentFlagDirname("run-dir")
 
 	root.AddCommand(
@@ -101,6 +103,7 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 		a.mapsCommand(),
 		a.verifyCommand(),
 		a.bugreportCommand(),
+		a.versionCommand(),
 		a.relayCommand(),
 	)
 	if a.plugin {

@@ -33,7 +33,7 @@ Each pod has its own entry: egress if it opened the connection, else ingress.`,
 		case a.format == formatJSON:
 			a.out.message(&adminv1.ListConnectionsResponse{Connections: connections})
 		default:
-			a.out.table(connectionRows(connections))
+			a.out.table(a.columns(connectionRows(connections), 2))
 		}
 		return err
 	}
@@ -65,11 +65,12 @@ func (a *app) connectionsOf(ctx context.Context, d *daemon, filter *adminv1.Flow
 }
 
 func connectionRows(connections []*adminv1.Connection) [][]string {
-	rows := [][]string{{"NODE", "DIRECTION", "PROTOCOL", "SOURCE", "DESTINATION", "VIA", "STATE", "AGE", "IDLE", "EXPIRES"}}
+	rows := [][]string{{"NODE", "DIRECTION", "PROTOCOL", "SOURCE", "DESTINATION", "VIA", "STATE", "AGE", "IDLE", "EXPIRES", "FROM", "TO"}}
 	for _, c := range connections {
 		rows = append(rows, []string{
 			c.Node, c.Direction, c.Protocol, socketName(c.Source), socketName(c.Destination), cmp.Or(c.Service, "-"),
 			pick(c.Cut, "cut", c.State), seconds(c.Age), seconds(c.Idle), seconds(c.ExpiresIn),
+			placement(c.Source), placement(c.Destination),
 		})
 	}
 	return rows

@@ -11,7 +11,6 @@ import (
 )
 
 func (a *app) endpointsCommand() *cobra.Command {
-	var namespace string
 	cmd := &cobra.Command{
 		Use:   "endpoints",
 		Short: "List the pods, their states and their policies",
@@ -40,14 +39,14 @@ INGRESS and EGRESS say what the pod's packets meet:
 				endpoints, pending = append(endpoints, list.Endpoints...), append(pending, list.Pending...)
 			}
 			if a.format == formatJSON {
-				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: sortedIn(namespace, endpoints), Pending: sortedIn(namespace, pending)})
+				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: sortedIn(a.namespace, endpoints), Pending: sortedIn(a.namespace, pending)})
 			} else {
-				a.out.table(endpointRows(sortedIn(namespace, append(endpoints, pending...))))
+				a.out.table(a.columns(endpointRows(sortedIn(a.namespace, append(endpoints, pending...))), 2))
 			}
 			return err
 		},
 	}
-	cmd.Flags().StringVarP(&namespace, "namespace", "n", "", "only pods of this namespace")
+	cmd.Flags().StringVarP(&a.namespace, "namespace", "n", "", "only pods of this namespace")
 	complete(cmd, "namespace", a.liveModel().namespaceNames)
 	return cmd
 }
@@ -60,7 +59,7 @@ func sortedIn(namespace string, all []*adminv1.Endpoint) []*adminv1.Endpoint {
 }
 
 func endpointRows(endpoints []*adminv1.Endpoint) [][]string {
-	rows := [][]string{{"POD", "NODE", "ADDRESSES", "INTERFACES", "INGRESS", "EGRESS", "ADOPTED", "POLICIES", "STATE", "REASON"}}
+	rows := [][]string{{"POD", "NODE", "ADDRESSES", "INTERFACES", "INGRESS", "EGRESS", "ADOPTED", "POLICIES", "STATE", "REASON", "UID", "SANDBOX"}}
 	for _, e := range endpoints {
 		var policies []string
 		for _, p := range e.Policies {
@@ -70,6 +69,7 @@ func endpointRows(endpoints []*adminv1.Endpoint) [][]string {
 			e.Namespace + "/" + e.Name, cmp.Or(e.Node, "-"), listed(e.Addresses), listed(e.Interfaces),
 			exposure(e, e.Ingress, e.IngressIsolated), exposure(e, e.Egress, e.EgressIsolated),
 			pick(e.Adopted, "yes", "no"), listed(policies), cmp.Or(e.State, "-"), pick(e.Reason == "", "-", e.Reason+": "+e.Message),
+			cmp.Or(e.Uid, "-"), cmp.Or(e.ContainerId, "-"),
 		})
 	}
 	return rows

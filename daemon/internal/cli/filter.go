@@ -1,12 +1,12 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"strings"
 
 	"github.com/spf13/cobra"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -18,10 +18,10 @@ import (
 func (a *app) filterFlags(cmd *cobra.Command, verdicts ...string) *adminv1.FlowFilter {
 	f := &adminv1.FlowFilter{}
 	flags := cmd.Flags()
-	flags.StringVar(&f.Either, "pod", "", "only from or to this NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME, address or network")
+	flags.StringVar(&f.Either, "pod", "", "only from or to this [NAMESPACE/]POD, [NAMESPACE/]WORKLOAD, node:NAME, address or network")
 	flags.StringVar(&f.From, "from", "", "only from this end, in any of those forms")
 	flags.StringVar(&f.To, "to", "", "only to this end, or to this Service address")
-	flags.StringVarP(&f.Namespace, "namespace", "n", "", "only from or to this namespace")
+	flags.StringVarP(&a.namespace, "namespace", "n", "", "only from or to this namespace")
 	port := flags.String("port", "", "only to this port, as 53 or 53/udp")
 	flags.StringVar(&f.Protocol, "protocol", "", "only this protocol, by name or number")
 	flags.StringVar(&f.Direction, "direction", "", "only the sender's side (egress) or the receiver's (ingress)")
@@ -38,6 +38,14 @@ func (a *app) filterFlags(cmd *cobra.Command, verdicts ...string) *adminv1.FlowF
 			if err := setPort(f, *port); err != nil {
 				return fmt.Errorf("--port: %w", err)
 			}
+		}
+		f.Namespace = a.namespace
+		for _, end := range []*string{&f.From, &f.To, &f.Either} {
+			qualified, err := a.liveModel().qualify(*end)
+			if err != nil {
+				return err
+			}
+			*end = qualified
 		}
 		return checkFilter(f)
 	}
@@ -72,9 +80,6 @@ func checkFilter(f *adminv1.FlowFilter) error {
 	for i, verdict := range f.Verdicts {
 		f.Verdicts[i] = strings.ToLower(strings.TrimSpace(verdict))
 	}
-	if f.Namespace != "" && len(validation.IsDNS1123Label(f.Namespace)) > 0 {
-		return fmt.Errorf("--namespace: %q is not the name of one namespace", f.Namespace)
-	}
 	for _, end := range []string{f.From, f.To, f.Either} {
 		if strings.ContainsAny(end, ",* ") {
 			return fmt.Errorf("%q: name one end, without wildcards; -n selects a whole namespace", end)
@@ -82,6 +87,14 @@ func checkFilter(f *adminv1.FlowFilter) error {
 	}
 	_, err := wire.NewFilter(f)
 	return err
+}
+
+// placement names a pod's workload and node for wide output, as in Deployment/web@node1.
+func placement(p *adminv1.Party) string {
+	if p.GetKind() != adminv1.KindPod {
+		return "-"
+	}
+	return cmp.Or(p.Workload, "Pod/"+cmp.Or(p.Pod, "?")) + "@" + cmp.Or(p.Node, "?")
 }
 
 // socketName names an end with its address and port.

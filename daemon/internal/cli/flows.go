@@ -127,9 +127,12 @@ func (a *app) streamFlows(ctx context.Context, d *daemon, req *adminv1.StreamFlo
 
 func (a *app) printFlows(flows []*adminv1.Flow) {
 	for _, flow := range flows {
-		if a.format == formatJSON {
+		switch a.format {
+		case formatJSON:
 			a.out.record(flow)
-		} else {
+		case formatWide:
+			a.out.linef("%s [%s -> %s]", flowLine(flow), placement(flow.Source), placement(flow.Destination))
+		default:
 			a.out.linef("%s", flowLine(flow))
 		}
 	}

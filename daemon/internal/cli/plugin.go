@@ -35,16 +35,28 @@ type kubeFlags struct {
 	node, daemonNamespace string
 }
 
-// config reads the kubeconfig as kubectl would.
-func (k *kubeFlags) config() (*rest.Config, error) {
+// loader reads the kubeconfig as kubectl would.
+func (k *kubeFlags) loader() clientcmd.ClientConfig {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath = k.kubeconfig
-	overrides := &clientcmd.ConfigOverrides{CurrentContext: k.context}
-	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides).ClientConfig()
+	return clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: k.context})
+}
+
+func (k *kubeFlags) config() (*rest.Config, error) {
+	config, err := k.loader().ClientConfig()
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)
 	}
 	return config, nil
+}
+
+// namespace returns the context's namespace, or "default" if there is no kubeconfig.
+func (k *kubeFlags) namespace() (string, error) {
+	namespace, _, err := k.loader().Namespace()
+	if err != nil && !clientcmd.IsEmptyConfig(err) {
+		return "", fmt.Errorf("read the context's namespace from the kubeconfig: %w", err)
+	}
+	return cmp.Or(namespace, metav1.NamespaceDefault), nil
 }
 
 // becomePlugin turns latchctl's commands into those of kubectl latch.

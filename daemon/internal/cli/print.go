@@ -3,7 +3,6 @@ package cli
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -18,26 +17,6 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/wire"
 	"github.com/latch-policy/latch/internal/printable"
 )
-
-// format is the value of --output.
-type format string
-
-const (
-	formatText format = "text"
-	formatJSON format = "json"
-)
-
-func (f *format) String() string { return string(*f) }
-
-func (f *format) Type() string { return "format" }
-
-func (f *format) Set(value string) error {
-	*f = format(value)
-	if *f != formatText && *f != formatJSON {
-		return errors.New("want text or json")
-	}
-	return nil
-}
 
 // printer writes all output. It escapes all that it prints, since
 // names and labels are written by others, and keeps its first error for Run.

@@ -60,12 +60,12 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 
 func withTemplate(old, template *model.Pod) *model.Pod {
 	pod := *old
-	pod.Labels, pod.Ports, pod.HostNetwork = labels.Set{}, template.Ports, template.HostNetwork
+	pod.Labels, pod.Ports, pod.HostNetwork = labels.Merge(nil, template.Labels), template.Ports, template.HostNetwork
+	// A StatefulSet's template is one of its pods, and has that pod's name among its labels.
 	for key, value := range old.Labels {
 		if controllerLabels[key] {
 			pod.Labels[key] = value
 		}
 	}
-	maps.Copy(pod.Labels, template.Labels)
 	return &pod
 }
