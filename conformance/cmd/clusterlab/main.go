@@ -50,10 +50,9 @@ func main() {
 func upCommand() *cobra.Command {
 	var bare bool
 	cmd := &cobra.Command{
-		Use:   "up",
-		Short: "Bring a lab up and keep it until interrupted",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+		Use:   "up [-- COMMAND...]",
+		Short: "Bring a lab up behind " + clusterlab.EnvPrimary + ", and keep it until interrupted or until the command ends",
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			lab, err := clusterlab.Start()
 			if err != nil {
 				return err
@@ -63,6 +62,11 @@ func upCommand() *cobra.Command {
 				if err := lab.Install(); err != nil {
 					return errors.Join(err, lab.SaveLogs())
 				}
+			}
+			if len(args) > 0 {
+				command := attached(exec.Command(args[0], args[1:]...))
+				command.Env = append(os.Environ(), clusterlab.EnvLab+"="+lab.Dir())
+				return command.Run()
 			}
 			ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
 			defer stop()

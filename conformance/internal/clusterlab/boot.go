@@ -3,7 +3,6 @@ package clusterlab
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"log/slog"
 	"os"
@@ -14,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// bootMark exists once a node has its mounts, its network and its conflist.
+// bootMark exists once a node has its mounts and its network.
 const bootMark = "/run/latch-lab-booted"
 
 // runNode is process 1 of a node. The keeper sends the node's description on
@@ -43,25 +42,28 @@ func runNode(lab labDir) error {
 	if err := mountNode(lab, disk, cgroups); err != nil {
 		return err
 	}
-	if err := setUpNodeNetwork(node); err != nil {
+	primary, err := lab.primary()
+	if err != nil {
 		return err
 	}
-	// Like a real primary, this one writes its own conflist afresh on every boot.
-	if err := os.WriteFile(ConflistPath, conflist(node), 0o644); err != nil {
+	if err := setUpNodeNetwork(primary, node); err != nil {
+		return err
+	}
+	daemons, err := primary.boot(lab, node)
+	if err != nil {
 		return err
 	}
 	if err := os.WriteFile(bootMark, nil, 0o644); err != nil {
 		return err
 	}
-	return supervise(lab, node.Name, [][]string{
+	return supervise(lab, node.Name, append(daemons, [][]string{
 		{"containerd", "--config", filepath.Join(disk, "containerd.toml")},
 		{
 			filepath.Join(disk, "kubelet"), "--config", filepath.Join(disk, "kubelet.yaml"),
-			"--kubeconfig", lab.kubeconfig(node.Name), "--housekeeping-interval=1m",
-			fmt.Sprintf("--node-ip=%s,%s", node.Addresses[0].Addr(), node.Addresses[1].Addr()),
+			"--kubeconfig", lab.kubeconfig(node.Name), "--housekeeping-interval=1m", "--node-ip", primary.nodeIPs(node),
 		},
 		{filepath.Join(disk, "kube-proxy"), "--config", filepath.Join(disk, "kube-proxy.yaml")},
-	})
+	}...))
 }
 
 // supervise keeps the daemons running and reaps every orphan.
@@ -69,7 +71,7 @@ func supervise(lab labDir, node string, daemons [][]string) error {
 	running := map[int][]string{}
 	start := func(argv []string) error {
 		cmd := exec.Command(argv[0], argv[1:]...)
-		cmd.Env = append(os.Environ(), "TMPDIR="+nodeTemp)
+		cmd.Env = append(os.Environ(), daemonEnv(node)...)
 		if err := lab.startLogged(cmd, node+"-"+filepath.Base(argv[0])); err != nil {
 			return err
 		}

@@ -16,6 +16,7 @@ var cniPlugins = []string{
 	"github.com/containernetworking/plugins/plugins/main/bridge",
 	"github.com/containernetworking/plugins/plugins/main/loopback",
 	"github.com/containernetworking/plugins/plugins/ipam/host-local",
+	"github.com/containernetworking/plugins/plugins/meta/portmap",
 }
 
 // checkout returns the top directory of Latch's source, also to a suite in a module of its own.
@@ -28,10 +29,16 @@ func moduleDir(from, module string) (string, error) {
 	return strings.TrimSpace(dir), err
 }
 
-// withBuilt builds the packages and calls use with the directory that holds their
-// programs. All labs share that directory, one at a time, so an unchanged program
-// is not linked again.
-func withBuilt(packages []string, use func(binDir string) error) error {
+// The checkout's modules that hold programs.
+const (
+	productModule    = "."
+	neighboursModule = "conformance/neighbours"
+)
+
+// withBuilt builds packages of a module and calls use with the directory that holds
+// their programs. All labs share that directory, one at a time, so an unchanged
+// program is not linked again.
+func withBuilt(module string, packages []string, use func(binDir string) error) error {
 	root, err := checkout()
 	if err != nil {
 		return err
@@ -46,7 +53,7 @@ func withBuilt(packages []string, use func(binDir string) error) error {
 	}
 	defer lock.Close()
 	build := exec.Command("go", append([]string{"build", "-tags=grpcnotrace", "-ldflags=-s -w", "-o", binDir + "/"}, packages...)...)
-	build.Dir, build.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+	build.Dir, build.Env = filepath.Join(root, module), append(os.Environ(), "CGO_ENABLED=0")
 	if _, err := output(build, (*exec.Cmd).Run); err != nil {
 		return err
 	}
@@ -54,7 +61,7 @@ func withBuilt(packages []string, use func(binDir string) error) error {
 }
 
 // gatherPrograms puts what the keeper and the nodes run into the lab's bin directory.
-func gatherPrograms(dir labDir) error {
+func gatherPrograms(dir labDir, primary Primary) error {
 	for _, name := range []string{"containerd", "ctr", "runc", "nsenter", "iptables", "nft"} {
 		if _, err := exec.LookPath(name); err != nil {
 			return err
@@ -69,11 +76,24 @@ func gatherPrograms(dir labDir) error {
 			return err
 		}
 	}
-	return withBuilt(cniPlugins, func(binDir string) error {
+	return errors.Join(copyBuilt(dir.path("bin"), productModule, cniPlugins), CopyNeighbours(dir.path("bin"), primary.packages()...))
+}
+
+// CopyNeighbours builds main packages of conformance/neighbours, such as
+// "./flannel", and copies their programs to dir.
+func CopyNeighbours(dir string, packages ...string) error {
+	return copyBuilt(dir, neighboursModule, packages)
+}
+
+func copyBuilt(dir, module string, packages []string) error {
+	if len(packages) == 0 {
+		return nil
+	}
+	return withBuilt(module, packages, func(binDir string) error {
 		var errs []error
-		for _, plugin := range cniPlugins {
-			content, err := os.ReadFile(filepath.Join(binDir, filepath.Base(plugin)))
-			errs = append(errs, err, os.WriteFile(dir.program(filepath.Base(plugin)), content, 0o755))
+		for _, pkg := range packages {
+			content, err := os.ReadFile(filepath.Join(binDir, filepath.Base(pkg)))
+			errs = append(errs, err, os.WriteFile(filepath.Join(dir, filepath.Base(pkg)), content, 0o755))
 		}
 		return errors.Join(errs...)
 	})

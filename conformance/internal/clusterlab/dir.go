@@ -29,7 +29,7 @@ func (d labDir) socket() string                { return d.path("keeper.sock") }
 
 // newLabDir returns a new directory and a lock on it. The directory counts as
 // abandoned once no process holds that lock.
-func newLabDir() (labDir, *os.File, error) {
+func newLabDir(primary Primary) (labDir, *os.File, error) {
 	parents, err := cgroupParents()
 	if err != nil {
 		return "", nil, err
@@ -45,7 +45,13 @@ func newLabDir() (labDir, *os.File, error) {
 	}
 	return dir, lock, errors.Join(
 		os.WriteFile(dir.path("cgroup-parents"), []byte(strings.Join(parents, "\n")), 0o644),
+		os.WriteFile(dir.path("primary"), []byte(primary), 0o644),
 		os.Mkdir(dir.path("bin"), 0o755))
+}
+
+func (d labDir) primary() (Primary, error) {
+	name, err := os.ReadFile(d.path("primary"))
+	return Primary(name), err
 }
 
 func lockDir(path string, flags int) (*os.File, error) {

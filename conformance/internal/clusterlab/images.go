@@ -31,7 +31,7 @@ const (
 // WriteStandinImage builds the stand-in and writes its image to an archive.
 func WriteStandinImage(archive string) error {
 	var files []byte
-	err := withBuilt([]string{"./conformance/cmd/standin"}, func(binDir string) (err error) {
+	err := withBuilt(productModule, []string{"./conformance/cmd/standin"}, func(binDir string) (err error) {
 		files, err = standinFiles(filepath.Join(binDir, "standin"))
 		return err
 	})

@@ -5,8 +5,11 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Where the lab puts Latch.
@@ -22,7 +25,7 @@ func (l *Lab) LoadLatch(tags ...string) error {
 	packages := []string{"./plugins/latch", "./daemon/cmd/...", "./install/cmd/latch-install", "./install/cmd/latch-image"}
 	archive := l.dir.path("latch.tar")
 	for _, tag := range tags {
-		err := withBuilt(packages, func(binDir string) error {
+		err := withBuilt(productModule, packages, func(binDir string) error {
 			pack := exec.Command(filepath.Join(binDir, "latch-image"),
 				"--name", ImageRepository+":"+tag, "--output", archive, runtime.GOARCH+"="+binDir)
 			_, err := output(pack, (*exec.Cmd).Run)
@@ -52,12 +55,12 @@ func (l *Lab) Install(args ...string) error {
 }
 
 // InstallChart installs the chart with an image that LoadLatch has loaded, or
-// upgrades to it, and waits until it is ready on every node.
+// upgrades to it, and waits until it is ready on every node. It uses the primary's preset.
 func (l *Lab) InstallChart(tag string, args ...string) error {
-	_, err := l.Helm(append([]string{
+	_, err := l.Helm(slices.Concat([]string{
 		"upgrade", "--install", Release, "install/chart", "--namespace", ReleaseNamespace,
 		"--set", "image.repository=" + ImageRepository, "--set-string", "image.tag=" + tag,
-	}, args...)...)
+	}, l.preset(), args)...)
 	if err != nil {
 		return err
 	}
@@ -67,6 +70,16 @@ func (l *Lab) InstallChart(tag string, args ...string) error {
 		return fmt.Errorf("%w%s", err, logs)
 	}
 	return nil
+}
+
+func (l *Lab) preset() []string {
+	if !l.primary.isAWS() {
+		return nil
+	}
+	// The preset asks for CAP_SYS_RESOURCE. Where the machine withholds that, only a
+	// privileged container starts, which gets whatever capabilities there are.
+	held, _ := unix.PrctlRetInt(unix.PR_CAPBSET_READ, unix.CAP_SYS_RESOURCE, 0, 0, 0)
+	return []string{"--set", fmt.Sprintf("preset=eks,security.privileged=%t", held != 1)}
 }
 
 // InstallCRD installs the experimental ClusterNetworkPolicy CRD from its Go module.

@@ -1,6 +1,7 @@
 package clusterlab
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,8 +12,13 @@ import (
 	"os/exec"
 	"os/signal"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/internal/must"
@@ -28,7 +34,11 @@ func runKeeper(dir labDir) error {
 		stop <- syscall.SIGTERM
 	}()
 
-	k := &keeper{dir: dir, nodes: map[string]*exec.Cmd{}}
+	primary, err := dir.primary()
+	if err != nil {
+		return err
+	}
+	k := &keeper{dir: dir, primary: primary, nodes: map[string]*exec.Cmd{}}
 	if err := rpc.RegisterName("Keeper", k); err != nil {
 		return err
 	}
@@ -56,7 +66,8 @@ func runKeeper(dir labDir) error {
 
 // A keeper's exported methods are its net/rpc service. Each takes a node's name, if it needs one.
 type keeper struct {
-	dir labDir
+	dir     labDir
+	primary Primary
 
 	mu          sync.Mutex
 	plane       *controlplane.ControlPlane
@@ -68,13 +79,13 @@ type keeper struct {
 func (k *keeper) Up(string, *int) (err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if err := setUpHub(); err != nil {
+	if err := setUpHub(k.primary); err != nil {
 		return err
 	}
 	k.plane, err = controlplane.Start(controlplane.Options{
 		Dir:          string(k.dir),
-		Address:      hubAddresses[0].Addr(),
-		ServiceCIDRs: serviceRanges,
+		Address:      k.primary.only(hubAddresses)[0].Addr(),
+		ServiceCIDRs: k.primary.only(serviceRanges),
 		Flags:        []string{"--allow-privileged", "--enable-admission-plugins=NodeRestriction"},
 	})
 	if err != nil {
@@ -92,15 +103,39 @@ func (k *keeper) Up(string, *int) (err error) {
 		return err
 	}
 	for _, node := range nodeSpecs {
-		err := errors.Join(k.writeKubeconfig(node.Name, "system:node:"+node.Name, "system:nodes"), formatDisk(k.dir, node, k.plane.CAFile))
+		err := errors.Join(k.writeKubeconfig(node.Name, "system:node:"+node.Name, "system:nodes"), formatDisk(k.dir, k.primary, node, k.plane.CAFile))
 		if err != nil {
 			return err
+		}
+		if k.primary.isFlannel() {
+			if err := k.assignPodRanges(node); err != nil {
+				return err
+			}
 		}
 		if err := k.startNode(node); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// assignPodRanges registers a node with its spec.podCIDRs. The controller manager
+// would assign them in the order that nodes join, which the hub's routes cannot know.
+func (k *keeper) assignPodRanges(node nodeSpec) error {
+	config, err := k.plane.Config("admin", controlplane.Masters)
+	if err != nil {
+		return err
+	}
+	client, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return err
+	}
+	_, err = client.CoreV1().Nodes().Create(context.Background(), &corev1.Node{
+		// flannel takes the kubelet's annotation for granted.
+		ObjectMeta: metav1.ObjectMeta{Name: node.Name, Annotations: map[string]string{"volumes.kubernetes.io/controller-managed-attach-detach": "true"}},
+		Spec:       corev1.NodeSpec{PodCIDR: node.PodRanges[0].String(), PodCIDRs: strings.Split(commaList(node.PodRanges), ",")},
+	}, metav1.CreateOptions{})
+	return err
 }
 
 func (k *keeper) writeKubeconfig(name, user string, groups ...string) error {
@@ -150,7 +185,7 @@ func (k *keeper) startNode(node nodeSpec) error {
 	}
 	k.nodes[node.Name] = cmd
 	pid := cmd.Process.Pid
-	if err := errors.Join(confine(cgroups, pid), plugIn(node, pid)); err != nil {
+	if err := errors.Join(confine(cgroups, pid), plugIn(k.primary, node, pid)); err != nil {
 		return err
 	}
 	if err := json.NewEncoder(lifeline).Encode(node); err != nil {

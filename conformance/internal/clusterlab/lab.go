@@ -1,4 +1,4 @@
-// Package clusterlab runs a two-node, dual-stack Kubernetes cluster in Linux
+// Package clusterlab runs a two-node Kubernetes cluster in Linux
 // namespaces, with real containerd, kubelet and kube-proxy and no route out.
 //
 // The process that calls Start owns the lab. It starts a keeper, which holds
@@ -30,6 +30,8 @@ import (
 const (
 	// EnvLab names the directory of a lab that is already up.
 	EnvLab = "LATCH_LAB"
+	// EnvPrimary names the Primary of a new lab. The default is Reference.
+	EnvPrimary = "LATCH_PRIMARY"
 	// EnvKubeconfig names the kubeconfig of another cluster, which must have Latch installed.
 	EnvKubeconfig = "LATCH_KUBECONFIG"
 	// EnvImage names the stand-in image as that cluster's nodes know it.
@@ -77,9 +79,10 @@ func roleCommand(role string, dir labDir, namespaces uintptr) *exec.Cmd {
 
 // A Lab is a handle on a running lab.
 type Lab struct {
-	dir    labDir
-	keeper *rpc.Client
-	stop   func() error // nil unless this process owns the lab
+	dir     labDir
+	primary Primary
+	keeper  *rpc.Client
+	stop    func() error // nil unless this process owns the lab
 }
 
 // Start brings a lab up, with the stand-in image on each node but without Latch.
@@ -90,7 +93,11 @@ func Start() (*Lab, error) {
 	if err := removeAbandoned(); err != nil {
 		return nil, err
 	}
-	dir, lock, err := newLabDir()
+	primary, err := primaryFromEnv()
+	if err != nil {
+		return nil, err
+	}
+	dir, lock, err := newLabDir(primary)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +112,7 @@ func Start() (*Lab, error) {
 	if err := keeper.Start(); err != nil {
 		return nil, errors.Join(err, dir.remove(), lock.Close())
 	}
-	lab := &Lab{dir: dir, stop: func() error {
+	lab := &Lab{dir: dir, primary: primary, stop: func() error {
 		return errors.Join(lifeline.Close(), keeper.Wait(), dir.remove(), lock.Close())
 	}}
 	if err := lab.bringUp(ready); err != nil {
@@ -122,7 +129,7 @@ func (l *Lab) bringUp(ready io.Reader) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := gatherPrograms(l.dir); err != nil {
+	if err := gatherPrograms(l.dir, l.primary); err != nil {
 		return err
 	}
 	if err := l.call("Up", ""); err != nil {
@@ -147,8 +154,15 @@ func Open(dir string) (*Lab, error) {
 	if err != nil {
 		return nil, fmt.Errorf("no lab is up in %s: %w", dir, err)
 	}
-	return &Lab{dir: labDir(dir), keeper: keeper}, nil
+	primary, err := labDir(dir).primary()
+	if err != nil {
+		return nil, errors.Join(err, keeper.Close())
+	}
+	return &Lab{dir: labDir(dir), primary: primary, keeper: keeper}, nil
 }
+
+// Primary returns what gives the lab's pods their network.
+func (l *Lab) Primary() Primary { return l.primary }
 
 // Close takes the lab down if this handle came from Start.
 func (l *Lab) Close() error {

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -20,20 +19,18 @@ import (
 // A Node is one of a lab's two nodes.
 type Node struct {
 	Name      string
-	Primary   string       // "ptp" or "bridge"
 	Addresses []netip.Addr // IPv4, then IPv6
 
 	lab  *Lab
 	spec nodeSpec
 }
 
-// Nodes returns node-1, which has the ptp plugin and kube-proxy in iptables
-// mode, and node-2, which has the bridge plugin and nftables mode.
+// Nodes returns node-1, which has kube-proxy in iptables mode, and node-2, which has nftables mode.
 func (l *Lab) Nodes() []*Node {
 	var nodes []*Node
 	for _, spec := range nodeSpecs {
 		addresses := []netip.Addr{spec.Addresses[0].Addr(), spec.Addresses[1].Addr()}
-		nodes = append(nodes, &Node{Name: spec.Name, Primary: spec.Primary, Addresses: addresses, lab: l, spec: spec})
+		nodes = append(nodes, &Node{Name: spec.Name, Addresses: addresses, lab: l, spec: spec})
 	}
 	return nodes
 }
@@ -76,7 +73,7 @@ func (n *Node) Path(path string) (string, error) {
 func (n *Node) Stop() error { return n.lab.call("StopNode", n.Name) }
 
 // Start boots a stopped node, and does not wait for it to be ready. It has kept
-// /etc, /opt and /var, but its primary plugin writes a clean conflist.
+// /etc, /opt and /var, but its primary writes a clean conflist, sooner or later.
 func (n *Node) Start() error { return n.lab.call("StartNode", n.Name) }
 
 // Reboot stops and starts the node.
@@ -93,7 +90,7 @@ func (n *Node) SetProxyMode(mode ProxyMode) error {
 	if n.proxyRulesAre(mode) == nil {
 		return nil
 	}
-	if err := writeProxyConfig(n.lab.dir, n.Name, mode); err != nil {
+	if err := writeProxyConfig(n.lab.dir, n.lab.primary, n.Name, mode); err != nil {
 		return err
 	}
 	return must.Poll(Patience, func() error { return n.proxyRulesAre(mode) })
@@ -113,34 +110,41 @@ func (n *Node) proxyRulesAre(mode ProxyMode) error {
 	return nil
 }
 
-// sandboxes returns the paths of the network namespaces of the node's pods.
-func (n *Node) sandboxes() ([]string, error) {
+// Sandboxes returns the path of each pod's network namespace by its addresses.
+// A pod is there as soon as the primary has given it one, before it starts.
+func (n *Node) Sandboxes() (map[netip.Addr]string, error) {
 	pattern, err := n.Path("/run/netns/*")
 	if err != nil {
 		return nil, err
 	}
-	return filepath.Glob(pattern)
+	paths, err := filepath.Glob(pattern)
+	sandboxes := map[netip.Addr]string{}
+	for _, path := range paths {
+		// An error here means that the pod is coming or going.
+		_ = inNetns(path, func() error {
+			addresses, err := nldump.Addresses(&netlink.Handle{})
+			for _, a := range addresses {
+				if address, _ := netip.AddrFromSlice(a.IP); address.IsGlobalUnicast() {
+					sandboxes[address.Unmap()] = path
+				}
+			}
+			return err
+		})
+	}
+	return sandboxes, err
 }
 
 // InPod calls f on a thread in the network namespace of the pod that has the
 // address. Sockets that f opens are the pod's; no API server is involved.
 func (n *Node) InPod(address netip.Addr, f func() error) error {
-	sandboxes, err := n.sandboxes()
+	sandboxes, err := n.Sandboxes()
 	if err != nil {
 		return err
 	}
-	for _, sandbox := range sandboxes {
-		var addresses []netlink.Addr
-		// An error here means that some other pod is coming or going.
-		_ = inNetns(sandbox, func() (err error) {
-			addresses, err = nldump.Addresses(&netlink.Handle{})
-			return err
-		})
-		if slices.ContainsFunc(addresses, func(a netlink.Addr) bool { return a.IP.Equal(address.AsSlice()) }) {
-			return inNetns(sandbox, f)
-		}
+	if sandboxes[address] == "" {
+		return fmt.Errorf("no pod on %s has the address %s", n.Name, address)
 	}
-	return fmt.Errorf("no pod on %s has the address %s", n.Name, address)
+	return inNetns(sandboxes[address], f)
 }
 
 // FlushNeighbours empties the ARP and IPv6 neighbour caches of the node and of

@@ -22,7 +22,7 @@ const (
 )
 
 // formatDisk lays out the files that a node has before its first boot.
-func formatDisk(lab labDir, node nodeSpec, caFile string) error {
+func formatDisk(lab labDir, primary Primary, node nodeSpec, caFile string) error {
 	disk := lab.disk(node.Name)
 	var files unix.Rlimit
 	errs := []error{unix.Getrlimit(unix.RLIMIT_NOFILE, &files)}
@@ -34,6 +34,11 @@ func formatDisk(lab labDir, node nodeSpec, caFile string) error {
 		name := filepath.Base(plugin)
 		errs = append(errs, os.Link(lab.program(name), filepath.Join(disk, "opt/cni/bin", name)))
 	}
+	if primary.isAWS() {
+		for program, name := range awsPlugins {
+			errs = append(errs, os.Link(lab.program(program), filepath.Join(disk, "opt/cni/bin", name)))
+		}
+	}
 	for name, text := range map[string]string{
 		"etc-upper/resolv.conf": "",
 		"etc-upper/machine-id":  fmt.Sprintf("%032x\n", node.Name),
@@ -42,7 +47,7 @@ func formatDisk(lab labDir, node nodeSpec, caFile string) error {
 	} {
 		errs = append(errs, os.WriteFile(filepath.Join(disk, name), []byte(text), 0o644))
 	}
-	return errors.Join(append(errs, writeProxyConfig(lab, node.Name, node.Proxy))...)
+	return errors.Join(append(errs, writeProxyConfig(lab, primary, node.Name, node.Proxy))...)
 }
 
 // Without CAP_SYS_RESOURCE nothing may lower its OOM score or raise its file
@@ -83,7 +88,7 @@ const containerdSocket = "/run/containerd/containerd.sock"
 const proxyConfig = `apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 mode: %s
-clusterCIDR: %s
+clusterCIDR: %q
 clientConnection:
   kubeconfig: %q
 oomScoreAdj: 0
@@ -94,14 +99,19 @@ conntrack:
 
 // writeProxyConfig writes in place. A running kube-proxy exits when it sees
 // that, and the node starts it again.
-func writeProxyConfig(lab labDir, node string, mode ProxyMode) error {
-	text := fmt.Sprintf(proxyConfig, mode, commaList(podRanges), lab.kubeconfig("kube-proxy"))
+func writeProxyConfig(lab labDir, primary Primary, node string, mode ProxyMode) error {
+	clusterCIDR := commaList(podRanges)
+	if primary.isAWS() {
+		clusterCIDR = "" // pods share the VPC's range with other hosts
+	}
+	text := fmt.Sprintf(proxyConfig, mode, clusterCIDR, lab.kubeconfig("kube-proxy"))
 	return os.WriteFile(filepath.Join(lab.disk(node), "kube-proxy.yaml"), []byte(text), 0o644)
 }
 
+// conflist is that of the Reference primary.
 func conflist(node nodeSpec) []byte {
 	settings := ""
-	if node.Primary == "bridge" {
+	if node.Plugin == "bridge" {
 		settings = `"bridge": "cni0", "isGateway": true, "hairpinMode": true,`
 	}
 	return fmt.Appendf(nil, `{
@@ -116,5 +126,5 @@ func conflist(node nodeSpec) []byte {
     }
   }]
 }
-`, node.Primary, settings, node.PodRanges[0], node.PodRanges[1])
+`, node.Plugin, settings, node.PodRanges[0], node.PodRanges[1])
 }
