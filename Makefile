@@ -32,6 +32,7 @@ vet:
 	go vet -tags e2e ./...
 	go vet -tags guest ./conformance/packets ./daemon/internal/node/datapath
 	go vet -C conformance/upstream ./...
+	go vet -C conformance/neighbours ./...
 
 # Under -trimpath a shared cache answers with another checkout's files, and misses their exclusions if they are gone.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
@@ -40,6 +41,7 @@ lint:
 	golangci-lint run --build-tags e2e
 	golangci-lint run --build-tags guest ./conformance/packets/... ./daemon/internal/node/datapath/...
 	cd conformance/upstream && golangci-lint run
+	cd conformance/neighbours && golangci-lint run
 
 .PHONY: race-build test-race
 
@@ -132,7 +134,7 @@ manifests:
 # The tests that need more than Go and root.
 E2E := e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-release
 E2E_TEST := go test -tags e2e -count=1 -timeout 30m
-.PHONY: tools e2e $(E2E) conformance conformance-slice
+.PHONY: tools neighbours e2e $(E2E) conformance conformance-slice
 
 # The logs of a lab whose suite fails are copied here.
 export LATCH_LAB_LOGS ?= $(CURDIR)/.cache/lab-logs
@@ -140,6 +142,10 @@ STARTS ?= 20
 
 tools:
 	conformance/tools.sh
+
+# Other projects' programs. A lab builds those that it needs, but CI does so while it waits for other suites.
+neighbours:
+	go build -C conformance/neighbours $(TAGS) -ldflags '-s -w' -o '$(CURDIR)/.cache/clusterlab/' ./... tool
 
 e2e: $(E2E)
 
