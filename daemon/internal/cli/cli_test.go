@@ -22,11 +22,23 @@ func TestEveryCommandHasExamplesUnderBothNames(t *testing.T) {
 	}
 }
 
-func TestAnEmptyManifestIsNamed(t *testing.T) {
-	for stdin, want := range map[string]bool{"\n": true, "\xff\xfe\r\x00\n\x00": true, "# Nothing yet.\n": false} {
-		_, errOut, code := runLine(t, stdin, "latchctl matrix -f - -f "+explainFile)
-		if code != 0 || strings.Contains(errOut, "warning: standard input is empty") != want {
-			t.Errorf("%q: exit %d, %s", stdin, code, errOut)
+func TestInputWithoutObjectsIsAnError(t *testing.T) {
+	const empty, none = "error: standard input is empty", "there is no Kubernetes object in "
+	for _, tt := range []struct{ stdin, line, want string }{
+		{"", "lint -f -", empty},
+		{"\xff\xfe\r\x00\n\x00", "matrix -f -", empty},
+		{"\n", "lint -f - -f " + explainFile, empty},
+		{"", "diff -f " + explainFile + " -", empty},
+		{"---\n# Source: a.yaml\n", "lint -f -", none + "standard input"},
+		{"Error: chart not found\n", "lint -f -", none + "standard input"},
+		{"{apiVersion: v1, kind: List, items: []}", "lint -f -", none + "standard input"},
+		{"", "lint -f " + t.TempDir(), none},
+		{"# Nothing yet.\n", "matrix -f - -f " + explainFile, ""},
+		{"{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}", "lint -f -", ""},
+	} {
+		_, errOut, code := runLine(t, tt.stdin, "latchctl "+tt.line)
+		if (code == 2) != (tt.want != "") || !strings.Contains(errOut, tt.want) {
+			t.Errorf("%s with %q: exit %d, %s", tt.line, tt.stdin, code, errOut)
 		}
 	}
 }

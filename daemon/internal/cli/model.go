@@ -5,6 +5,8 @@ import (
 	"errors"
 
 	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/client-go/rest"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/kube"
@@ -49,24 +51,22 @@ func (m *modelSource) viaKubeconfig() bool {
 // load returns the whole cluster. The plugin reads it from the API server,
 // since that takes fewer rights than reaching a daemon does.
 func (m *modelSource) load(ctx context.Context) (*model.State, error) {
-	var update model.Update
-	var err error
 	switch {
 	case len(m.files) > 0 && m.viaKubeconfig():
 		return nil, errors.New("read the cluster either from files or from a kubeconfig, not both")
 	case len(m.files) > 0:
-		update, err = m.read(m.files)
+		update, err := m.read(m.files)
+		if err != nil {
+			return nil, err
+		}
+		state := model.NewState()
+		state.Apply(update)
+		return state, nil
 	case m.viaKubeconfig() || m.app.plugin:
-		update, err = m.snapshot(ctx)
+		return m.snapshot(ctx)
 	default:
 		return m.fromDaemon(ctx)
 	}
-	if err != nil {
-		return nil, err
-	}
-	state := model.NewState()
-	state.Apply(update)
-	return state, nil
 }
 
 // read reads manifests, in which workloads count as their pod templates.
@@ -75,16 +75,38 @@ func (m *modelSource) read(paths []string) (model.Update, error) {
 	return manifest.Load(paths, manifest.LoadOptions{Stdin: m.app.stdin, Namespace: m.namespace, Workloads: true, Warn: warn})
 }
 
-func (m *modelSource) snapshot(ctx context.Context) (model.Update, error) {
+func (m *modelSource) snapshot(ctx context.Context) (*model.State, error) {
 	config, err := m.app.kube.config()
 	if err != nil {
-		return model.Update{}, err
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, m.app.timeout)
 	defer cancel()
 	m.app.errOut.progressf("reading the cluster from %s", config.Host)
 	defer m.app.errOut.progressf("")
-	return kube.Snapshot(ctx, config)
+	update, err := kube.Snapshot(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	services, known, err := m.services(ctx, config, func(*model.Service) bool { return true })
+	if err != nil {
+		return nil, err
+	}
+	state := model.NewState()
+	state.AllServices = known
+	state.Apply(update)
+	state.Apply(services)
+	return state, nil
+}
+
+// services only warns a user who may not list them, since most answers need none.
+func (m *modelSource) services(ctx context.Context, config *rest.Config, wanted func(*model.Service) bool) (u model.Update, known bool, err error) {
+	u, err = kube.Services(ctx, config, wanted)
+	if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
+		m.app.errOut.linef("warning: left out the cluster's Services: %v", err)
+		return model.Update{}, false, nil
+	}
+	return u, err == nil, err
 }
 
 func (m *modelSource) fromDaemon(ctx context.Context) (*model.State, error) {

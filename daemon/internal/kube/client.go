@@ -7,6 +7,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -31,18 +32,18 @@ const (
 
 // client speaks to the few API groups that the model needs, over one connection.
 type client struct {
-	core, networking *rest.RESTClient
+	core, networking, discovery *rest.RESTClient
 	// clusterPolicy follows the order of model.ClusterPolicyVersions.
 	clusterPolicy []*rest.RESTClient
 }
 
 func newClient(cfg *rest.Config) (*client, error) {
 	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme, metav1.AddMetaToScheme)
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme, discoveryv1.AddToScheme, metav1.AddMetaToScheme)
 	if err := builder.AddToScheme(scheme); err != nil {
 		return nil, err
 	}
-	groups := []schema.GroupVersion{corev1.SchemeGroupVersion, networkingv1.SchemeGroupVersion}
+	groups := []schema.GroupVersion{corev1.SchemeGroupVersion, networkingv1.SchemeGroupVersion, discoveryv1.SchemeGroupVersion}
 	for _, version := range model.ClusterPolicyVersions {
 		gv := schema.GroupVersion{Group: model.ClusterPolicyGroup, Version: version}
 		scheme.AddKnownTypes(gv, &cnp.ClusterNetworkPolicy{}, &cnp.ClusterNetworkPolicyList{})
@@ -77,7 +78,7 @@ func newClient(cfg *rest.Config) (*client, error) {
 		}
 		clients = append(clients, c)
 	}
-	return &client{core: clients[0], networking: clients[1], clusterPolicy: clients[2:]}, nil
+	return &client{core: clients[0], networking: clients[1], discovery: clients[2], clusterPolicy: clients[3:]}, nil
 }
 
 // resource is where the API server keeps one kind.

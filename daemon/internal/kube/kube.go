@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
 
@@ -195,32 +194,4 @@ func (k *Source) endOutage(o *outage) {
 		k.log.Info("following the API server again", "after", time.Since(o.since).Round(time.Millisecond), "was", o.cause)
 	}
 	*o = outage{}
-}
-
-// Snapshot reads the whole cluster once. As in a Source, a policy that is not
-// understood fails closed.
-func Snapshot(ctx context.Context, cfg *rest.Config) (model.Update, error) {
-	c, err := newClient(cfg)
-	if err != nil {
-		return model.Update{}, err
-	}
-	resources := c.builtIn()
-	r, err := c.findClusterPolicies(ctx)
-	if err != nil {
-		return model.Update{}, err
-	}
-	if r != nil {
-		resources = append(resources, *r)
-	}
-	update, converter := model.NewUpdate(), newConverter()
-	for _, r := range resources {
-		_, err := r.list(ctx, func(object runtime.Object) {
-			e := converter.convert(object)
-			update.Put(model.ObjectID{Kind: r.kind, Key: e.key}, e.Object)
-		})
-		if err != nil {
-			return model.Update{}, err
-		}
-	}
-	return update, nil
 }

@@ -14,12 +14,12 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// convert decodes and validates an object of a kind that Latch reads.
-func convert(doc document, id model.ObjectID) (model.Object, error) {
+// convert decodes and validates an object of a kind in model.APIVersions, and completes its origin.
+func convert(doc document, id model.ObjectID, origin *model.Origin) (model.Object, error) {
 	switch id.Kind {
 	case model.KindPod:
 		return convertWith(doc, id, decodeSubset[podSubset, corev1.Pod], func(in *corev1.Pod) (model.Object, field.ErrorList) {
-			in.Name = id.Name
+			in.Name, origin.Ports = id.Name, model.DeclaredPorts(&in.Spec)
 			return model.Object{Pod: model.FromPod(in)}, model.ValidatePod(in)
 		})
 	case model.KindNamespace:
@@ -32,29 +32,25 @@ func convert(doc document, id model.ObjectID) (model.Object, error) {
 		})
 	case model.KindNetworkPolicy:
 		return convertWith(doc, id, decodePolicy[networkingv1.NetworkPolicySpec], fromNetworkPolicy)
-	case model.KindClusterPolicy:
-		return convertWith(doc, id, decodePolicy[cnp.ClusterNetworkPolicySpec], func(in *policy[cnp.ClusterNetworkPolicySpec]) (model.Object, field.ErrorList) {
-			out, errs := model.FromClusterNetworkPolicy(&cnp.ClusterNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
-			return model.Object{Policy: out}, append(errs, missingFields(doc)...)
-		})
 	}
-	return convertWith(doc, id, decodeSubset[object[workloadSpec, ignored], workload], func(in *workload) (model.Object, field.ErrorList) {
-		return fromWorkload(in, id)
+	return convertWith(doc, id, decodePolicy[cnp.ClusterNetworkPolicySpec], func(in *policy[cnp.ClusterNetworkPolicySpec]) (model.Object, field.ErrorList) {
+		out, errs := model.FromClusterNetworkPolicy(&cnp.ClusterNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
+		return model.Object{Policy: out}, append(errs, missingFields(doc)...)
 	})
 }
 
-func convertWith[T metav1.Object](
-	doc document, id model.ObjectID, decode func(document) (T, error), from func(T) (model.Object, field.ErrorList),
-) (model.Object, error) {
+func convertWith[T metav1.Object, Out any](
+	doc document, id model.ObjectID, decode func(document) (T, error), from func(T) (Out, field.ErrorList),
+) (none Out, _ error) {
 	in, err := decode(doc)
 	if err != nil {
-		return model.Object{}, err
+		return none, err
 	}
 	in.SetNamespace(id.Namespace)
 	out, errs := from(in)
 	errs = append(validateMetadata(id, in.GetLabels()), errs...)
 	if len(errs) > 0 {
-		return model.Object{}, errs[0]
+		return none, errs[0]
 	}
 	return out, nil
 }

@@ -42,6 +42,8 @@ type Dir struct {
 	heldSince time.Time
 	// refused has an error for each file whose latest version is not in force.
 	refused []string
+	// services are those that the model has.
+	services map[model.Key]*model.Service
 
 	mu      sync.Mutex
 	objects objectSet

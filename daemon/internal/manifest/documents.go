@@ -14,6 +14,8 @@ import (
 	"golang.org/x/text/transform"
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/yaml"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // maxFileSize has room for 10,000 pods as kubectl prints them in JSON.
@@ -45,6 +47,12 @@ type document struct {
 	json  []byte
 	// keys is set for YAML, whose duplicate keys are missing from json. See yamlKeys.
 	keys []byte
+	at   position
+}
+
+// origin returns the Origin of the document's object, less its file.
+func (doc document) origin(annotations ...map[string]string) *model.Origin {
+	return &model.Origin{Annotations: model.OwnAnnotations(annotations...), Locate: doc.at.line}
 }
 
 // splitDocuments reads a stream of JSON values or of YAML documents.
@@ -89,7 +97,8 @@ func splitJSON(text []byte) ([]document, error) {
 			return nil, err
 		}
 		start := decoder.InputOffset() - int64(len(value))
-		docs = append(docs, document{place: placeAt(lineAt(start)), json: compact.Bytes()})
+		first := lineAt(start)
+		docs = append(docs, document{place: placeAt(first), json: compact.Bytes(), at: newPosition(text[start:decoder.InputOffset()], first)})
 	}
 }
 
@@ -115,7 +124,7 @@ func splitYAML(text []byte) ([]document, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", placeAt(line), err)
 		}
-		docs = append(docs, document{placeAt(line), value, keys})
+		docs = append(docs, document{placeAt(line), value, keys, newPosition(part, line)})
 		line += countLines(part) + 1
 	}
 }

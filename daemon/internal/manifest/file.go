@@ -20,6 +20,8 @@ type file struct {
 	inForce objectSet
 	// inherited is set if the last daemon had objects from it, until its next version is in force.
 	inherited bool
+	// services are those of its last good version.
+	services serviceList
 
 	// latest is what the file held when last read, unless err is set.
 	latest objectSet
@@ -85,6 +87,8 @@ func (f *file) parse(text []byte) {
 	f.latest, f.err = m.objects, nil
 	if err != nil {
 		f.err = fileError(f.path, err)
+	} else {
+		f.services = m.services
 	}
 }
 
@@ -104,7 +108,7 @@ func (f *file) followRename(added []*file) {
 
 func (f *file) fail(err error) bool {
 	changed := f.err == nil || f.err.Error() != err.Error()
-	*f = file{path: f.path, inForce: f.inForce, inherited: f.inherited, err: err}
+	*f = file{path: f.path, inForce: f.inForce, inherited: f.inherited, services: f.services, err: err}
 	return changed
 }
 

@@ -39,6 +39,8 @@ type header struct {
 		Name         string `json:"name"`
 		GenerateName string `json:"generateName"`
 		Namespace    string `json:"namespace"`
+
+		Annotations map[string]string `json:"annotations"`
 	} `json:"metadata"`
 	Spec  map[string]ignored `json:"spec"`
 	Items []metav1.TypeMeta  `json:"items"`

@@ -1,6 +1,7 @@
 package manifest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -20,10 +21,10 @@ type LoadOptions struct {
 	Stdin io.Reader
 	// Namespace is for objects that name none. It defaults to "default".
 	Namespace string
-	// Workloads makes each Deployment or other workload count as one pod of its
-	// name, without addresses, unless the manifests hold its real pods.
+	// Workloads makes each Deployment or other workload count as pods without
+	// addresses, unless the manifests hold its real pods.
 	Workloads bool
-	// Warn, if set, hears of each empty file, and of each path that is no manifest.
+	// Warn, if set, hears of each file or object that is left out, and could change an answer.
 	Warn func(message string)
 }
 
@@ -33,7 +34,7 @@ func Load(paths []string, opts LoadOptions) (model.Update, error) {
 	if err != nil {
 		return model.Update{}, err
 	}
-	l := loader{opts: opts, objects: objectSet{}, origins: map[model.ObjectID][]string{}}
+	l := loader{opts: opts, objects: objectSet{}, definedIn: map[model.ObjectID][]string{}, origins: map[model.ObjectID]*model.Origin{}}
 	var errs []error
 	for _, path := range files {
 		errs = append(errs, l.load(path, slices.Contains(paths, path)))
@@ -41,16 +42,21 @@ func Load(paths []string, opts LoadOptions) (model.Update, error) {
 	if err := errors.Join(errs...); err != nil {
 		return model.Update{}, err
 	}
+	if !l.hasObjects {
+		var names []string
+		for _, path := range paths {
+			names = append(names, nameOf(path))
+		}
+		return model.Update{}, errors.New(printable.Text("there is no Kubernetes object in " + strings.Join(names, " or ")))
+	}
 	update := model.NewUpdate()
-	var templates []template
+	update.Services, update.Origins = l.services.join(), l.origins
 	for id, object := range l.objects {
-		if isWorkload(id.Kind) {
-			templates = append(templates, template{id.Kind, object.Pod})
-		} else {
+		if !isWorkload(id.Kind) {
 			update.Put(id, object)
 		}
 	}
-	addTemplates(update, append(templates, l.generated...))
+	addTemplates(update, l.templates)
 	return update, nil
 }
 
@@ -80,17 +86,29 @@ func expand(paths []string) ([]string, error) {
 
 // loader gathers the objects of several files.
 type loader struct {
-	opts      LoadOptions
-	objects   objectSet
-	generated []template
-	origins   map[model.ObjectID][]string
+	opts       LoadOptions
+	objects    objectSet
+	templates  []template
+	services   serviceList
+	origins    map[model.ObjectID]*model.Origin
+	definedIn  map[model.ObjectID][]string
+	hasObjects bool
+}
+
+const standardInput = "standard input"
+
+func nameOf(path string) string {
+	if path == "-" {
+		return standardInput
+	}
+	return path
 }
 
 // load adds one file. named is false if it was only found in a directory.
 func (l *loader) load(path string, named bool) error {
 	var in io.Reader = os.Stdin
 	if path == "-" {
-		path = "standard input"
+		path = standardInput
 		if l.opts.Stdin != nil {
 			in = l.opts.Stdin
 		}
@@ -108,6 +126,8 @@ func (l *loader) load(path string, named bool) error {
 	}
 	m, err := parseManifest(text, l.opts)
 	switch {
+	case errors.Is(err, errEmpty) && path == standardInput:
+		return errors.New("standard input is empty, as when the command before the pipe has failed")
 	case errors.Is(err, errEmpty):
 		l.warn(path + " is empty, which latchd --manifests would refuse")
 	case err != nil:
@@ -115,14 +135,40 @@ func (l *loader) load(path string, named bool) error {
 	case m.foreign && named:
 		l.warn(path + " holds no Kubernetes object")
 	}
-	l.generated = append(l.generated, m.generated...)
+	l.warnOfOmissions(path, m)
+	l.hasObjects = l.hasObjects || m.hasObjects
+	l.services.add(m.services)
+	for _, t := range m.templates {
+		t.origin.File = path
+		l.templates = append(l.templates, t)
+	}
+	for id, origin := range m.origins {
+		origin.File = path
+		l.origins[id] = cmp.Or(l.origins[id], origin)
+	}
 	for _, id := range slices.SortedFunc(maps.Keys(m.objects), compareIDs) {
-		if err := l.objects.add(id, m.objects[id], strings.Join(l.origins[id], " or ")); err != nil {
+		if err := l.objects.add(id, m.objects[id], strings.Join(l.definedIn[id], " or ")); err != nil {
 			return fileError(path, fmt.Errorf("%s: %w", id, err))
 		}
-		l.origins[id] = append(l.origins[id], path)
+		l.definedIn[id] = append(l.definedIn[id], path)
 	}
 	return nil
+}
+
+func (l *loader) warnOfOmissions(path string, m manifest) {
+	for _, err := range m.skipped {
+		l.warn(fileError(path, fmt.Errorf("left out %w", err)).Error())
+	}
+	for _, svc := range m.services.services {
+		id := model.ObjectID{Kind: model.KindService, Key: svc.Key}
+		if l.definedIn[id] != nil {
+			l.warn(fmt.Sprintf("%s: left out %s: %v", path, id, conflictError("", l.definedIn[id][0])))
+		}
+		l.definedIn[id] = append(l.definedIn[id], path)
+	}
+	if kinds := slices.Compact(slices.Sorted(slices.Values(m.otherPolicies))); len(kinds) > 0 {
+		l.warn(fmt.Sprintf("%s: left out another product's policies (%s), which may deny what Latch allows", path, strings.Join(kinds, ", ")))
+	}
 }
 
 func (l *loader) warn(message string) {

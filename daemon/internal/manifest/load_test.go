@@ -54,7 +54,9 @@ spec:
 
 func loadText(text string, opts LoadOptions) (model.Update, error) {
 	opts.Stdin = strings.NewReader(text)
-	return Load([]string{"-"}, opts)
+	u, err := Load([]string{"-"}, opts)
+	u.Origins = nil // Functions cannot be compared.
+	return u, err
 }
 
 func inUTF16(text string, order binary.AppendByteOrder) string {

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -21,8 +22,16 @@ const maxListDepth = 10
 // manifest is what one file holds.
 type manifest struct {
 	objects objectSet
-	// generated are the pods and workloads that have only a generateName. Several may share one.
-	generated []template
+	// templates are the workloads, and the pods that have only a generateName. Several may share one.
+	templates []template
+	services  serviceList
+	origins   map[model.ObjectID]*model.Origin
+	// skipped has an error for each object that is left out without spoiling the file.
+	skipped []error
+	// otherPolicies has the kind of each policy of another product.
+	otherPolicies []string
+	// hasObjects is set by an object of any kind, read or not.
+	hasObjects bool
 	// foreign is set for a file that is neither Kubernetes objects nor comments, such as Helm's values.yaml.
 	foreign bool
 }
@@ -36,7 +45,7 @@ func parseManifest(text []byte, opts LoadOptions) (manifest, error) {
 	if err != nil {
 		return manifest{}, err
 	}
-	p := parser{opts: opts, manifest: manifest{objects: objectSet{}}}
+	p := parser{opts: opts, manifest: manifest{objects: objectSet{}, origins: map[model.ObjectID]*model.Origin{}}}
 	for _, doc := range docs {
 		if err := p.read(doc, metav1.TypeMeta{}, 0); err != nil {
 			return manifest{}, err
@@ -99,18 +108,37 @@ func (p *parser) read(doc document, itemType metav1.TypeMeta, depth int) error {
 	if h.Kind == "List" {
 		return p.readList(doc, metav1.TypeMeta{}, depth)
 	}
+	p.hasObjects = p.hasObjects || !isList
+	itemType = metav1.TypeMeta{APIVersion: h.APIVersion, Kind: itemKind}
+	isService := serviceVersions[itemKind] == h.APIVersion
 	switch wanted, err := h.wanted(itemKind, p.opts.Workloads); {
 	case err != nil:
 		return p.objectError(doc, h, err)
-	case !wanted:
-		return nil
-	case isList:
-		return p.readList(doc, metav1.TypeMeta{APIVersion: h.APIVersion, Kind: itemKind}, depth)
-	}
-	if err := p.readObject(doc, h); err != nil {
-		return p.objectError(doc, h, err)
+	case isList && (wanted || h.Items != nil && (isService || p.opts.Workloads)):
+		return p.readList(doc, itemType, depth)
+	case wanted:
+		return p.objectError(doc, h, p.readObject(doc, h))
+	case isService && !isList:
+		p.skipIf(p.readService(doc, h), doc, h)
+	case p.opts.Workloads:
+		p.readCustom(doc, h)
 	}
 	return nil
+}
+
+func (p *parser) skipIf(err error, doc document, h header) {
+	if err != nil {
+		p.skipped = append(p.skipped, p.objectError(doc, h, err))
+	}
+}
+
+func (p *parser) readService(doc document, h header) error {
+	id := p.identify(h)
+	err := p.services.read(doc, id)
+	if err == nil && id.Kind == model.KindService && p.origins[id] == nil {
+		p.origins[id] = doc.origin(h.Metadata.Annotations)
+	}
+	return err
 }
 
 func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) error {
@@ -129,7 +157,7 @@ func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) err
 	}
 	var keys list
 	_ = json.Unmarshal(doc.keys, &keys) // JSON has no keys, nor has what a merge key brings in.
-	return p.readItems(document{doc.place + ", items", values.Items, keys.Items}, itemType, depth)
+	return p.readItems(document{doc.place + ", items", values.Items, keys.Items, doc.at.child("items")}, itemType, depth)
 }
 
 func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) error {
@@ -139,7 +167,7 @@ func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) e
 	}
 	_ = json.Unmarshal(list.keys, &keys)
 	for i, value := range values {
-		item := document{place: fmt.Sprintf("%s[%d]", list.place, i), json: value}
+		item := document{place: fmt.Sprintf("%s[%d]", list.place, i), json: value, at: list.at.child(strconv.Itoa(i))}
 		if i < len(keys) {
 			item.keys = keys[i]
 		}
@@ -152,21 +180,26 @@ func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) e
 
 func (p *parser) readObject(doc document, h header) error {
 	id := p.identify(h)
-	object, err := convert(doc, id)
+	if isWorkload(id.Kind) {
+		return p.readWorkload(doc, h)
+	}
+	origin := doc.origin(h.Metadata.Annotations)
+	object, err := convert(doc, id, origin)
 	switch {
-	case err != nil || object == (model.Object{}):
+	case err != nil:
 		return err
 	case h.Metadata.Name == "":
-		p.generated = append(p.generated, template{id.Kind, object.Pod})
+		p.templates = append(p.templates, template{id.Kind, []*model.Pod{object.Pod}, origin})
 		return nil
 	}
+	p.origins[id] = origin
 	return p.objects.add(id, object, "this file")
 }
 
 // identify names an object. A pod or workload that has no name goes by its generateName.
 func (p *parser) identify(h header) model.ObjectID {
 	id := model.ObjectID{Kind: h.Kind, Key: model.Key{Name: h.Metadata.Name}}
-	if id.Name == "" && (h.Kind == model.KindPod || isWorkload(h.Kind)) {
+	if id.Name == "" && (h.Kind == model.KindPod || model.APIVersions[h.Kind] == nil) {
 		id.Name = strings.TrimRight(h.Metadata.GenerateName, "-.")
 	}
 	if h.Kind != model.KindNamespace && h.Kind != model.KindNode && h.Kind != model.KindClusterPolicy {
@@ -175,8 +208,11 @@ func (p *parser) identify(h header) model.ObjectID {
 	return id
 }
 
-// objectError names the object or, if it has no name, its place in the file.
+// objectError names the object or, if it has no name, its place in the file. It accepts nil.
 func (p *parser) objectError(doc document, h header, err error) error {
+	if err == nil {
+		return nil
+	}
 	id := p.identify(h)
 	id.Kind = cmp.Or(id.Kind, "object")
 	if id.Name == "" {

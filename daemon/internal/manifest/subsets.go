@@ -93,7 +93,11 @@ type nodeStatus struct {
 type workloadSpec struct {
 	Template       podTemplate `json:"template"`
 	ManualSelector bool        `json:"manualSelector"`
-	JobTemplate    struct {
+	Replicas       *float64    `json:"replicas"`
+	Ordinals       struct {
+		Start float64 `json:"start"`
+	} `json:"ordinals"`
+	JobTemplate struct {
 		Spec struct {
 			Template podTemplate `json:"template"`
 		} `json:"spec"`

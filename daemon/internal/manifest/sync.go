@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 	"time"
 
@@ -147,10 +148,28 @@ func (d *Dir) applyPlan(p *plan, apply func(model.Update)) {
 			update.Put(id, model.Object{})
 		}
 	}
+	d.updateServices(p.files, update)
 	if d.objects == nil || !update.Empty() {
 		apply(update)
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.objects, d.status.Synced, d.used = objects, true, used
+}
+
+// updateServices adds to u what has changed among the files' Services.
+func (d *Dir) updateServices(files []*file, u model.Update) {
+	var all serviceList
+	for _, f := range files {
+		all.add(f.services)
+	}
+	services := all.join()
+	for _, keys := range []map[model.Key]*model.Service{services, d.services} {
+		for key := range keys {
+			if !reflect.DeepEqual(services[key], d.services[key]) {
+				u.Services[key] = services[key]
+			}
+		}
+	}
+	d.services = services
 }

@@ -50,6 +50,9 @@ func workloadOf(pod *corev1.Pod) string {
 		if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["pod-template-hash"]); ok {
 			return "Deployment/" + name
 		}
+		if name, ok := strings.CutSuffix(owner.Name, "-"+pod.Labels["rollouts-pod-template-hash"]); ok {
+			return "Rollout/" + name
+		}
 	}
 	return owner.Kind + "/" + owner.Name
 }

@@ -47,6 +47,8 @@ type Pod struct {
 	Workload    string
 	HostNetwork bool
 	Terminating bool
+	// Template is set for a pod that latchctl has made from a workload's manifest.
+	Template bool
 	// Pending is set while the pod waits for its first sandbox.
 	Pending bool
 	// Running is set while the kubelet reports a sandbox, and Finished once the pod has ended for good.

@@ -20,6 +20,8 @@ type State struct {
 	AuditAll bool
 	// Here is this node's name, if it is to expect pods. Set it as early.
 	Here string
+	// AllServices says that no Service is missing, so that any other address is no Service's.
+	AllServices bool
 
 	generation *generation
 	members    cow.Map[string, *Members] // by namespace
@@ -34,6 +36,8 @@ type State struct {
 	sole      cow.Map[Packed, *Pod]
 	claimants cow.Map[netip.Addr, []claimant]
 	resolved  cow.Map[Resolution, *Names]
+	services  cow.Map[Key, *Service]
+	origins   cow.Map[ObjectID, *Origin]
 	// tooManyPods is set while so many are bound to this node that none is expected.
 	tooManyPods bool
 	changes     Changes
@@ -87,6 +91,7 @@ func (s *State) Clone() *State {
 		members: s.members.Clone(), policies: s.policies.Clone(), ordered: s.ordered.Clone(), localPods: s.localPods.Clone(),
 		unbound: s.unbound.Clone(), namespaces: s.namespaces.Clone(), nodes: s.nodes.Clone(), sandboxes: s.sandboxes.Clone(),
 		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(),
+		AllServices: s.AllServices, services: s.services.Clone(), origins: s.origins.Clone(),
 	}
 }
 
@@ -114,6 +119,12 @@ func (s *State) Apply(u Update) {
 	}
 	for key, policy := range u.Policies {
 		s.setPolicy(key, policy)
+	}
+	for key, service := range u.Services {
+		set(&s.services, key, service)
+	}
+	for id, origin := range u.Origins {
+		set(&s.origins, id, origin)
 	}
 }
 

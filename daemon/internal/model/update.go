@@ -14,6 +14,12 @@ const (
 	KindClusterPolicy = "ClusterNetworkPolicy"
 )
 
+// The kinds that only explanations need.
+const (
+	KindService       = "Service"
+	KindEndpointSlice = "EndpointSlice"
+)
+
 // The API groups of the two kinds of policy.
 const (
 	NetworkingGroup    = "networking.k8s.io"
@@ -65,6 +71,8 @@ type Update struct {
 	Namespaces map[string]*Namespace
 	Nodes      map[string]*Node
 	Policies   map[Key]*Policy
+	Services   map[Key]*Service
+	Origins    map[ObjectID]*Origin
 }
 
 // NewUpdate returns an empty update that can be added to.
@@ -74,12 +82,14 @@ func NewUpdate() Update {
 		Namespaces: map[string]*Namespace{},
 		Nodes:      map[string]*Node{},
 		Policies:   map[Key]*Policy{},
+		Services:   map[Key]*Service{},
+		Origins:    map[ObjectID]*Origin{},
 	}
 }
 
 // Empty reports whether the update changes nothing.
 func (u Update) Empty() bool {
-	return len(u.Pods)+len(u.Namespaces)+len(u.Nodes)+len(u.Policies) == 0
+	return len(u.Pods)+len(u.Namespaces)+len(u.Nodes)+len(u.Policies)+len(u.Services) == 0
 }
 
 // Put adds one object to the update, or its deletion.
@@ -102,4 +112,6 @@ func (u Update) Merge(later Update) {
 	maps.Copy(u.Namespaces, later.Namespaces)
 	maps.Copy(u.Nodes, later.Nodes)
 	maps.Copy(u.Policies, later.Policies)
+	maps.Copy(u.Services, later.Services)
+	maps.Copy(u.Origins, later.Origins)
 }

@@ -83,7 +83,7 @@ func (r *Recorder) Healthy() bool {
 
 // Summary names the objects of an update, with a minus before each deletion.
 func Summary(u model.Update) string {
-	all := slices.Concat(names("namespace", u.Namespaces), names("node", u.Nodes), names("pod", u.Pods), names("policy", u.Policies))
+	all := slices.Concat(names("namespace", u.Namespaces), names("node", u.Nodes), names("pod", u.Pods), names("policy", u.Policies), names("service", u.Services))
 	return strings.Join(all, ", ")
 }
 

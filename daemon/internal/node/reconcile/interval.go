@@ -40,7 +40,7 @@ func (i *interval) admit(editor *Editor, update model.Update) model.Update {
 		return update
 	}
 	state, now := editor.state, model.NewUpdate()
-	now.Nodes = update.Nodes
+	now.Nodes, now.Services = update.Nodes, update.Services
 	maps.Copy(i.held.Policies, update.Policies)
 	for name, ns := range update.Namespaces {
 		if state.HasNamespace(name) {
