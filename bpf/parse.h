@@ -69,6 +69,11 @@ static __always_inline bool same_addr(const struct addr *a, const struct addr *b
 	       a->word[0] == b->word[0];
 }
 
+static __always_inline struct addr mapped(__be32 ipv4)
+{
+	return (struct addr){{0, 0, bpf_htonl(0xffff), ipv4}};
+}
+
 static __always_inline bool is_ipv4(const struct addr *a)
 {
 	return !a->word[0] && !a->word[1] && a->word[2] == bpf_htonl(0xffff);
@@ -101,8 +106,8 @@ static __always_inline bool within_length(const struct packet *p, const struct e
 
 static __always_inline void take_ipv4(struct packet *p, const struct iphdr *ip)
 {
-	p->src = (struct addr){{0, 0, bpf_htonl(0xffff), ip->saddr}};
-	p->dst = (struct addr){{0, 0, bpf_htonl(0xffff), ip->daddr}};
+	p->src = mapped(ip->saddr);
+	p->dst = mapped(ip->daddr);
 	p->protocol = ip->protocol;
 	p->fragment_id = p->serial = ip->id;
 }

@@ -8,6 +8,7 @@
 #include "dns.h"
 #include "match.h"
 #include "sender.h"
+#include "source.h"
 
 static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packet_ctx *c)
 {
@@ -54,17 +55,6 @@ static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struc
 	}
 }
 
-static __always_inline bool owns_source(const struct packet_ctx *c)
-{
-	const struct addr *src = &c->packet.src;
-	struct local *local = bpf_map_lookup_elem(&locals, src);
-	if ((local && local->owner == c->owner) || c->flags & ENDPOINT_ROUTES)
-		return true;
-	bool link_local = (src->word[0] & bpf_htonl(0xffc00000)) == bpf_htonl(0xfe800000);
-	bool unspecified = !(src->word[0] | src->word[1] | src->word[2] | src->word[3]);
-	return link_local || (unspecified && c->packet.kind == KIND_NEIGHBOUR);
-}
-
 // A frame for another port of the bridge may never see netfilter.
 static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct packet_ctx *c)
 {
@@ -90,8 +80,7 @@ static __noinline int defer_to_verdict(struct __sk_buff *skb, const struct packe
 
 static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ctx *c)
 {
-	bool poses_as_router = c->packet.kind == KIND_ROUTER && !(c->flags & ENDPOINT_ROUTES);
-	if (poses_as_router || !owns_source(c)) {
+	if (is_spoofed(skb, c)) {
 		report_invalid(c, OUTCOME_SPOOFED);
 		return false;
 	}
@@ -122,6 +111,9 @@ static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ct
 
 static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_ctx *c)
 {
+	// This is not counted, because flooding is ordinary and the packet's receiver gets its own copy.
+	if (for_another_pod(c))
+		return false;
 	if (c->packet.kind == KIND_NEIGHBOUR || c->packet.kind == KIND_ROUTER)
 		return true;
 	enum flow_match match = match_packet(skb, c);
@@ -244,7 +236,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct packet_ctx *c, 
 {
 	__be16 type = ethertype(skb, dir);
 	if (type == bpf_htons(ETH_P_ARP))
-		return true;
+		return dir == INGRESS || check_arp(skb, c);
 	bool ipv4 = type == bpf_htons(ETH_P_IP), ip = ipv4 || type == bpf_htons(ETH_P_IPV6);
 	if (ip && !parse_in_place(skb, ipv4, &c->packet))
 		parse_tc(skb, NULL, ipv4, &c->packet);

@@ -89,7 +89,12 @@ func (t *Tap) SendIP(to net.HardwareAddr, packets ...Packet) error {
 
 // Send sends one Ethernet frame. A frame that the far end drops is no error.
 func (t *Tap) Send(to net.HardwareAddr, etherType uint16, payload []byte) error {
-	frame := slices.Concat(to, t.iface.HardwareAddr, binary.BigEndian.AppendUint16(nil, etherType), payload)
+	return t.SendFrom(t.MAC(), to, etherType, payload)
+}
+
+// SendFrom is Send with a source address of the caller's choice.
+func (t *Tap) SendFrom(from, to net.HardwareAddr, etherType uint16, payload []byte) error {
+	frame := slices.Concat(to, from, binary.BigEndian.AppendUint16(nil, etherType), payload)
 	protocol := binary.NativeEndian.Uint16(frame[12:])
 	err := unix.Sendto(t.fd, frame, 0, &unix.SockaddrLinklayer{Protocol: protocol, Ifindex: t.iface.Index})
 	if errors.Is(err, unix.ENOBUFS) {

@@ -153,7 +153,7 @@ func (s step) subjects() (all []subject) {
 // addrFor returns the sandbox's address of the peer's family.
 func (s subject) addrFor(peer netip.Addr) netip.Addr { return s.sandbox.Addrs[bit[uint8](peer.Is6())] }
 
-// owns is false if another pod has taken the sandbox's address. It may then send nothing from it.
+// owns is false if another pod has taken the sandbox's address. It may then send nothing from it, and gets nothing for it from a bridge.
 func (s subject) owns(addr netip.Addr) bool { return s.state.Owner(addr).Pod.Same(s.sandbox.Pod) }
 
 func (s subject) check(probes []probe) {
@@ -193,7 +193,8 @@ func (s subject) checkOne(own, addr netip.Addr, p probe, direction model.Directi
 	if !q.Egress && !inboundFrames {
 		return
 	}
-	if passed := s.send(own, q); passed != (want.Allowed && (s.owns(own) || !q.Egress)) {
+	anyAddress := !q.Egress && (q.Relation == Self || s.bridge == [6]byte{})
+	if passed := s.send(own, q); passed != (want.Allowed && (s.owns(own) || anyAddress)) {
 		s.t.Fatalf("%+v: the evaluator says %+v, and the frame passed: %v", q, want, passed)
 	}
 }

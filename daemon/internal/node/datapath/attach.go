@@ -141,7 +141,12 @@ func Teardown(dir string) error {
 	}
 	var errs []error
 	for _, l := range links {
-		errs = append(errs, clsact{}.detach(l.Attrs().Index))
+		index := l.Attrs().Index
+		_, unpinned := os.Stat(pinsIn(dir).linkPath(tcxName(index, true)))
+		if l.Attrs().MasterIndex != 0 && (unpinned == nil || ours(index, true) != nil) {
+			errs = append(errs, releaseMACs(index))
+		}
+		errs = append(errs, clsact{}.detach(index))
 	}
 	if err := errors.Join(append(errs, (&xtables{}).detach(), os.RemoveAll(string(pinsIn(dir))))...); err != nil {
 		return err

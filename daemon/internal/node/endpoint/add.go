@@ -54,6 +54,9 @@ func (c CNI) Add(ctx context.Context, at reconcile.Attachment, netns string, id 
 	if err != nil {
 		return err
 	}
+	if err := reserveMACs(network); err != nil {
+		return err
+	}
 	return c.add(ctx, &reconcile.Sandbox{
 		ID: at.ContainerID, Pod: pod, Since: time.Now(), Attachments: []reconcile.Attachment{at},
 		Interfaces: interfacesOf(network), Publish: network.Veths[primary].Addrs, Phase: reconcile.Attaching,

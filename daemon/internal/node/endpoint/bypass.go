@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
@@ -46,6 +47,19 @@ func (n *Node) bypassOf(s *reconcile.Sandbox, network *podnet.Network) string {
 		}
 	}
 	return way
+}
+
+// reserveMACs keeps other pods on a bridge from taking a namespace's frames.
+func reserveMACs(network *podnet.Network) error {
+	for _, i := range network.Veths {
+		if i.Veth.Bridge == [6]byte{} || i.Veth.Master != "" {
+			continue
+		}
+		if err := datapath.ReserveMAC(i.Veth.Index, i.MAC); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func interfacesOf(network *podnet.Network) (interfaces []reconcile.Interface) {

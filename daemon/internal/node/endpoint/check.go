@@ -148,6 +148,9 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 		}
 	}
 	now.Bypass = c.bypassOf(now, network)
+	if err := reserveMACs(network); err != nil {
+		return now, fmt.Errorf("pod %s: %w", s.Pod.Key, err)
+	}
 	return now, nil
 }
 

@@ -2,6 +2,7 @@ package podnet
 
 import (
 	"errors"
+	"net"
 	"net/netip"
 	"slices"
 
@@ -16,6 +17,7 @@ type Interface struct {
 	// Veth is its other end, if it is a veth that leads to the node.
 	Veth  Veth
 	Addrs []netip.Addr
+	MAC   net.HardwareAddr
 }
 
 // Network is what a pod's namespace has.
@@ -42,7 +44,7 @@ func Inspect(netnsID int, nodeVeth func(index int) (Veth, error)) (*Network, err
 			continue
 		}
 		attrs := l.Attrs()
-		i := Interface{Name: attrs.Name, Type: l.Type(), Addrs: addrs[attrs.Index]}
+		i := Interface{Name: attrs.Name, Type: l.Type(), Addrs: addrs[attrs.Index], MAC: attrs.HardwareAddr}
 		if l.Type() == "veth" {
 			i.Veth, err = nodeVeth(attrs.ParentIndex)
 			if err != nil {
