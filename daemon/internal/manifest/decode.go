@@ -40,6 +40,9 @@ func decodeSubset[Subset, T any](doc document) (*T, error) {
 
 // decodePolicy is decodeStrict after a round trip that turns JSON's 80.0 into 80, as kubectl's does.
 func decodePolicy[Spec any](doc document) (*policy[Spec], error) {
+	if doc.plain {
+		return decodeStrict[policy[Spec]](doc)
+	}
 	if err := checkDuplicates[map[string]any](doc); err != nil {
 		return nil, err
 	}
@@ -74,7 +77,7 @@ func checkDuplicates[T any](doc document) error {
 	if keys == nil {
 		keys = doc.json
 	}
-	if !bytes.HasPrefix(keys, []byte("{")) {
+	if doc.plain || !bytes.HasPrefix(keys, []byte("{")) {
 		return nil
 	}
 	duplicates, err := strictjson.UnmarshalStrict(keys, new(T), strictjson.DisallowDuplicateFields)
@@ -99,7 +102,7 @@ func isMistake(t reflect.Type, path string) bool {
 		fields := slices.Collect(t.Fields())
 		known := slices.IndexFunc(fields, func(f reflect.StructField) bool { return jsonName(f) == name })
 		if known < 0 || !nested {
-			similar := slices.ContainsFunc(fields, func(f reflect.StructField) bool { return resembles(jsonName(f), path) })
+			similar := slices.ContainsFunc(fields, func(f reflect.StructField) bool { return Resembles(jsonName(f), path) })
 			return top || t == reflect.TypeFor[metadata]() || similar
 		}
 		t, path = fields[known].Type, rest

@@ -45,9 +45,11 @@ type document struct {
 	// place locates it in errors, where it has no name.
 	place string
 	json  []byte
-	// keys is set for YAML, whose duplicate keys are missing from json. See yamlKeys.
+	// keys is set for YAML, whose duplicate keys are missing from json. See parseYAML.
 	keys []byte
-	at   position
+	// plain is set in place of keys if there are no duplicates, and numbers are as kubectl sends them.
+	plain bool
+	at    position
 }
 
 // origin returns the Origin of the document's object, less its file.
@@ -114,17 +116,22 @@ func splitYAML(text []byte) ([]document, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", placeAt(line), err)
 		}
-		keys, err := yamlKeys(part)
+		tree, err := parseYAML(part)
 		if err != nil {
 			// With blank lines before it, the parser's line number is the file's.
-			_, inFile := yamlKeys(append(bytes.Repeat([]byte("\n"), line-1), part...))
+			_, inFile := parseYAML(append(bytes.Repeat([]byte("\n"), line-1), part...))
 			return nil, fmt.Errorf("%s: %w", placeAt(line), cmp.Or(inFile, err))
 		}
-		value, err := yaml.YAMLToJSON(part)
+		doc := document{place: placeAt(line), json: plainJSON(part, tree), at: newPosition(part, line)}
+		doc.plain = doc.json != nil
+		if !doc.plain {
+			doc.keys = appendKeys(nil, tree)
+			doc.json, err = yaml.YAMLToJSON(part)
+		}
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", placeAt(line), err)
 		}
-		docs = append(docs, document{placeAt(line), value, keys, newPosition(part, line)})
+		docs = append(docs, doc)
 		line += countLines(part) + 1
 	}
 }

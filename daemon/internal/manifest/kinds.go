@@ -77,7 +77,7 @@ func (h header) hasPolicySpec() bool {
 }
 
 func resemblesPolicy(kind string) bool {
-	return resembles(kind, model.KindNetworkPolicy) || resembles(kind, model.KindClusterPolicy)
+	return Resembles(kind, model.KindNetworkPolicy) || Resembles(kind, model.KindClusterPolicy)
 }
 
 // checkUntyped is for a document that lacks its kind or apiVersion. It tells an
@@ -103,17 +103,18 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 	if workloads && isWorkload(kind) {
 		versions = workloadVersions[kind]
 	}
+	if slices.Contains(versions, h.APIVersion) {
+		return true, nil
+	}
 	group := h.group()
 	builtIn := !strings.Contains(group, ".") || group == model.NetworkingGroup || group == model.ClusterPolicyGroup
 	known := slices.AppendSeq([]string{"List"}, maps.Keys(model.APIVersions))
 	if workloads {
 		known = slices.AppendSeq(known, maps.Keys(workloadVersions))
 	}
-	misspelt := slices.ContainsFunc(known, func(name string) bool { return resembles(kind, name) }) ||
+	misspelt := slices.ContainsFunc(known, func(name string) bool { return Resembles(kind, name) }) ||
 		group == model.NetworkingGroup && !slices.Contains(otherNetworkingKinds, kind)
 	switch {
-	case slices.Contains(versions, h.APIVersion):
-		return true, nil
 	case slices.Contains(foreignPolicyGroups, group):
 		return false, nil
 	case versions != nil && (builtIn || resemblesPolicy(kind)):
@@ -128,9 +129,9 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 	return false, nil
 }
 
-// resembles reports whether two names are equal apart from letter case and one
+// Resembles reports whether two names are equal apart from letter case and one
 // letter that is added, dropped, changed or swapped with the next.
-func resembles(a, b string) bool {
+func Resembles(a, b string) bool {
 	a, b = strings.ToLower(a), strings.ToLower(b)
 	for a != "" && b != "" && a[0] == b[0] {
 		a, b = a[1:], b[1:]

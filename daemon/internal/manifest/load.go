@@ -95,11 +95,12 @@ type loader struct {
 	hasObjects bool
 }
 
-const standardInput = "standard input"
+// StandardInput is the file of objects that were read from "-".
+const StandardInput = "standard input"
 
 func nameOf(path string) string {
 	if path == "-" {
-		return standardInput
+		return StandardInput
 	}
 	return path
 }
@@ -108,7 +109,7 @@ func nameOf(path string) string {
 func (l *loader) load(path string, named bool) error {
 	var in io.Reader = os.Stdin
 	if path == "-" {
-		path = standardInput
+		path = StandardInput
 		if l.opts.Stdin != nil {
 			in = l.opts.Stdin
 		}
@@ -126,7 +127,7 @@ func (l *loader) load(path string, named bool) error {
 	}
 	m, err := parseManifest(text, l.opts)
 	switch {
-	case errors.Is(err, errEmpty) && path == standardInput:
+	case errors.Is(err, errEmpty) && path == StandardInput:
 		return errors.New("standard input is empty, as when the command before the pipe has failed")
 	case errors.Is(err, errEmpty):
 		l.warn(path + " is empty, which latchd --manifests would refuse")

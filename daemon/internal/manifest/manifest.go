@@ -157,7 +157,7 @@ func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) err
 	}
 	var keys list
 	_ = json.Unmarshal(doc.keys, &keys) // JSON has no keys, nor has what a merge key brings in.
-	return p.readItems(document{doc.place + ", items", values.Items, keys.Items, doc.at.child("items")}, itemType, depth)
+	return p.readItems(document{doc.place + ", items", values.Items, keys.Items, doc.plain, doc.at.child("items")}, itemType, depth)
 }
 
 func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) error {
@@ -167,7 +167,7 @@ func (p *parser) readItems(list document, itemType metav1.TypeMeta, depth int) e
 	}
 	_ = json.Unmarshal(list.keys, &keys)
 	for i, value := range values {
-		item := document{place: fmt.Sprintf("%s[%d]", list.place, i), json: value, at: list.at.child(strconv.Itoa(i))}
+		item := document{place: fmt.Sprintf("%s[%d]", list.place, i), json: value, plain: list.plain, at: list.at.child(strconv.Itoa(i))}
 		if i < len(keys) {
 			item.keys = keys[i]
 		}

@@ -11,13 +11,11 @@ import (
 	goyaml "go.yaml.in/yaml/v2"
 )
 
-// yamlKeys covers the two ways in which YAMLToJSON loses text: it stops
+// parseYAML covers the two ways in which YAMLToJSON loses text: it stops
 // after the first value, and keeps only the last of two equal keys. Its strict
 // form will not do, since that refuses duplicates in objects that Latch skips,
 // and any key that overrides one from a merge key.
-//
-// The result is the document as JSON, with every duplicate and with null for each scalar.
-func yamlKeys(text []byte) ([]byte, error) {
+func parseYAML(text []byte) (tree any, _ error) {
 	decoder := goyaml.NewDecoder(bytes.NewReader(text))
 	var root keyTree
 	if err := decoder.Decode(&root); errors.Is(err, io.EOF) {
@@ -28,7 +26,7 @@ func yamlKeys(text []byte) ([]byte, error) {
 	if err := decoder.Decode(new(keyTree)); !errors.Is(err, io.EOF) {
 		return nil, fmt.Errorf("%w: is a line of --- missing?", cmp.Or(err, errors.New("two documents run together")))
 	}
-	return appendKeys(nil, root.value), nil
+	return root.value, nil
 }
 
 // keyTree decodes every mapping as a MapSlice, which keeps duplicate keys.
@@ -57,6 +55,7 @@ func isTypeError(err error) bool {
 	return ok
 }
 
+// appendKeys writes a tree as JSON, with every duplicate key and with null for each scalar.
 func appendKeys(out []byte, value any) []byte {
 	comma := []byte(",")
 	switch value := value.(type) {
