@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -26,16 +24,6 @@ func (a *app) analysisFlags(cmd *cobra.Command) *analysis {
 	cmd.Flags().StringSliceVarP(&n.opts.Namespaces, "namespace", "n", nil, "show only results that involve these namespaces")
 	complete(cmd, "namespace", n.input.namespaceNames)
 	cmd.ValidArgsFunction = cobra.FixedCompletions([]string{"yaml", "yml", "json"}, cobra.ShellCompDirectiveFilterFileExt)
-
-	var shown time.Time
-	n.opts.Progress = func(done, total int) {
-		if done == total {
-			a.errOut.progressf("")
-		} else if time.Since(shown) > 100*time.Millisecond {
-			shown = time.Now()
-			a.errOut.progressf("evaluated %d of %d senders", done, total)
-		}
-	}
 	return n
 }
 
@@ -48,6 +36,7 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 	if slices.Contains(proposed, "-") && slices.Contains(n.input.files, "-") {
 		return nil, nil, errors.New("standard input can hold the cluster or the proposal, not both")
 	}
+	collectLate()
 	if len(proposed) > 0 {
 		n.proposal.Objects, err = n.input.read(proposed)
 		if err != nil {
@@ -57,6 +46,9 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 	before, err = n.input.load(ctx)
 	if err != nil {
 		return nil, nil, err
+	}
+	if n.input.live() && !n.input.app.plugin && !before.AllServices {
+		n.input.app.errOut.notes([]string{"the daemon knows of no Services, so they are left out; --kubeconfig or -f reads them"})
 	}
 	n.proposal.Namespaces = n.opts.Namespaces
 	after, err = n.proposal.After(before)
@@ -79,6 +71,9 @@ func checkNamespaces(names []string, states ...*model.State) error {
 		for p := range s.Policies() {
 			known[p.Namespace] = true
 		}
+		for svc := range s.Services() {
+			known[svc.Namespace] = true
+		}
 	}
 	for _, name := range names {
 		if !known[name] || name == "" {
@@ -100,61 +95,39 @@ func (p *printer) notes(notes []string) {
 	}
 }
 
-func portsCell(ports, partial analyze.Ports) string {
-	switch {
-	case len(partial) == 0:
-		return ports.String()
-	case slices.Equal(ports, partial):
-		return fmt.Sprintf("%s (partly)", ports)
-	default:
-		return fmt.Sprintf("%s (partly: %s)", ports, partial)
-	}
+// failOnFlag takes one of words. The first is the default.
+func failOnFlag(cmd *cobra.Command, usage string, words ...string) *format {
+	chosen := format(words[0])
+	cmd.Flags().Var(wordFlag{formatFlag{&chosen, words}}, "fail-on", usage)
+	completeWords(cmd, "fail-on", words...)
+	return &chosen
 }
 
-// fold shortens rows that begin with a sender and a receiver. Rows that differ
-// only in naming every workload of a namespace become one with NAMESPACE/*.
-func fold(ends []*analyze.End, rows [][]string) [][]string {
-	const fewest = 3
-	byName, size := map[string]*analyze.End{}, map[string]int{}
-	for _, end := range ends {
-		byName[end.Name] = end
-		size[end.Namespace]++
+type wordFlag struct{ formatFlag }
+
+func (wordFlag) Type() string { return "string" }
+
+const groupsExplained = "A row for two ends takes precedence over one for their groups."
+
+// groups lists the members of the groups that a table names.
+func (p *printer) groups(groups []analyze.Group) {
+	if len(groups) == 0 {
+		return
 	}
-	for _, column := range []int{1, 0} {
-		folded := func(row []string) (key string, complete int) {
-			end, other := byName[row[column]], byName[row[1-column]]
-			if end == nil || end.Namespace == "" || size[end.Namespace] < fewest {
-				return "", -1
-			}
-			complete = size[end.Namespace]
-			if other != nil && other.Namespace == end.Namespace && other.Workload == "" {
-				complete-- // a standalone pod has no row for itself
-			}
-			return strings.Join(append([]string{end.Namespace, row[1-column]}, row[2:]...), "\x00"), complete
-		}
-		count := map[string]int{}
-		for _, row := range rows {
-			key, _ := folded(row)
-			count[key]++
-		}
-		var kept [][]string
-		done := map[string]bool{}
-		for _, row := range rows {
-			if key, complete := folded(row); count[key] != complete {
-				kept = append(kept, row)
-			} else if !done[key] {
-				done[key], row[column] = true, byName[row[column]].Namespace+"/*"
-				kept = append(kept, row)
+	const width = 100
+	rows := [][]string{{"GROUP", "MEMBERS"}}
+	for _, group := range groups {
+		row := []string{group.Name, group.Members[0]}
+		for _, name := range group.Members[1:] {
+			if len(row[1])+len(name) < width {
+				row[1] += " " + name
+			} else {
+				rows, row = append(rows, row), []string{group.Name, name}
 			}
 		}
-		rows = kept
+		rows = append(rows, row)
 	}
-	for _, row := range rows {
-		for column, name := range row[:2] {
-			if end := byName[name]; end != nil && len(end.Except) > 0 {
-				row[column] = "rest of " + name
-			}
-		}
-	}
-	return rows
+	p.linef("")
+	p.linef(groupsExplained)
+	p.table(rows)
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -23,14 +24,17 @@ func (a *app) diffCommand() *cobra.Command {
 
 The proposed objects are added to the cluster, or replace those of the same name.
 If there are daemons to ask, it also lists the open connections that would be cut.
-With --after-audit, the end of audit mode is part of the change.`,
+With --after-audit, the end of audit mode is part of the change. A name in
+parentheses stands for a selector that matches nothing yet.`,
 		Example: `  latchctl diff new-policy.yaml
   latchctl diff --delete shop/allow-all
   latchctl diff -n shop --after-audit
-  latchctl diff -f old/ --prune new/ -o json`,
+  latchctl diff -f old/ --prune new/ --fail-on opens -o markdown`,
 	}
 	n := a.analysisFlags(cmd)
 	n.afterAuditFlag(cmd)
+	a.outputFlag(cmd, formatMarkdown)
+	failOn := failOnFlag(cmd, "what to exit 1 for: any change, or only what opens", "change", string(analyze.Opens))
 	flags := cmd.Flags()
 	deleted := flags.StringSlice("delete", nil, "remove this NAMESPACE/NAME of a NetworkPolicy, or NAME of a ClusterNetworkPolicy")
 	flags.BoolVar(&n.proposal.Prune, "prune", false, "remove the policies that the proposed files lack; with -n, only in those namespaces")
@@ -48,12 +52,12 @@ With --after-audit, the end of audit mode is part of the change.`,
 			}
 			n.proposal.Delete = append(n.proposal.Delete, key)
 		}
-		return a.diff(cmd.Context(), n, proposed, n.input.live() && !*offline)
+		return a.diff(cmd.Context(), n, proposed, n.input.live() && !*offline, analyze.Effect(*failOn) == analyze.Opens)
 	}
 	return cmd
 }
 
-func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live bool) error {
+func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live, onlyOpens bool) error {
 	before, after, err := n.states(ctx, proposed)
 	if err != nil {
 		return err
@@ -76,46 +80,61 @@ func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live boo
 	if err != nil {
 		return err
 	}
-	if a.format == formatJSON {
-		err = a.out.differenceDocument(d, cuts)
-	} else {
-		a.out.difference(d, cuts, live && unanswered == nil)
+	switch checked := live && unanswered == nil; a.format {
+	case formatJSON:
+		err = a.out.differenceDocument(ctx, d, cuts)
+	case formatMarkdown:
+		a.out.differenceMarkdown(d, cuts, checked)
+	default:
+		a.out.difference(d.Table(), cuts, checked)
 		a.errOut.notes(d.Notes)
 	}
-	return outcome(len(d.Changes)+len(cuts) == 0, errors.Join(err, unanswered))
+	return outcome(!d.Opens() && (onlyOpens || d.Empty() && len(cuts) == 0), errors.Join(err, unanswered))
 }
 
-func (p *printer) difference(d *analyze.Difference, cuts []analyze.Cut, checked bool) {
-	var rows [][]string
-	for _, c := range d.Changes {
-		rows = append(rows, []string{c.From, c.To, string(c.Effect), portsCell(c.Ports, c.Partial)})
+// changeCells returns a row's sender, receiver, effect and ports.
+func changeCells(r analyze.Row) []string {
+	return []string{r.From, r.To, cmp.Or(string(r.Effect), "none"), cmp.Or(r.Ports, "-")}
+}
+
+func (p *printer) difference(table analyze.Table, cuts []analyze.Cut, checked bool) {
+	rows := [][]string{{"FROM", "TO", "CHANGE", "PORTS"}}
+	for _, r := range table.Rows {
+		rows = append(rows, changeCells(r))
 	}
-	if len(rows) == 0 {
+	if len(table.Rows) == 0 {
 		p.linef("nothing opens or closes")
 	} else {
-		p.table(append([][]string{{"FROM", "TO", "CHANGE", "PORTS"}}, fold(d.Ends, rows)...))
+		p.table(rows)
+		p.groups(table.Groups)
 	}
 	if len(cuts) > 0 || checked {
 		p.linef("")
 		p.linef("open connections that would be cut: %d", len(cuts))
 	}
 	for _, cut := range cuts {
-		c := cut.Connection
-		p.linef("  %s %s -> %s: %s%s", c.Protocol, socketName(c.Source), socketName(c.Destination), cut.Because,
-			pick(cut.Maybe, " (depending on the domain name that led to it)", ""))
+		p.linef("  %s", cutText(cut))
 	}
 }
 
-func (p *printer) differenceDocument(d *analyze.Difference, cuts []analyze.Cut) error {
+func cutText(cut analyze.Cut) string {
+	c := cut.Connection
+	return fmt.Sprintf("%s %s -> %s: %s%s", c.Protocol, socketName(c.Source), socketName(c.Destination), cut.Because,
+		pick(cut.Maybe, " (depending on the domain name that led to it)", ""))
+}
+
+func (p *printer) differenceDocument(ctx context.Context, d *analyze.Difference, cuts []analyze.Cut) error {
 	type cut struct {
 		Connection json.RawMessage `json:"connection"`
 		Because    string          `json:"because"`
 		Maybe      bool            `json:"maybe"`
 	}
 	document := struct {
-		*analyze.Difference
-		Cuts []cut `json:"cuts"`
-	}{d, []cut{}}
+		Ends    []*analyze.End `json:"ends"`
+		Changes string         `json:"changes"`
+		Notes   []string       `json:"notes"`
+		Cuts    []cut          `json:"cuts"`
+	}{d.Ends, longList, d.Notes, []cut{}}
 	for _, c := range cuts {
 		connection, err := wire.Line(c.Connection)
 		if err != nil {
@@ -123,6 +142,5 @@ func (p *printer) differenceDocument(d *analyze.Difference, cuts []analyze.Cut) 
 		}
 		document.Cuts = append(document.Cuts, cut{connection, c.Because, c.Maybe})
 	}
-	p.document(document)
-	return nil
+	return printLong(ctx, p, document, d.Changes())
 }

@@ -7,34 +7,29 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/latch-policy/latch/daemon/internal/cli/analyze"
-	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 func (a *app) lintCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "lint [PROPOSED-FILE...]",
 		Short: "Find likely mistakes in policies",
-		Long: `Find likely mistakes in policies. It exits 1 if there are any.
-
-  dns-blocked      a workload cannot reach the resolver
-  selects-nothing  a selector matches no pod or node
-  undeclared-port  no destination pod has a port of that name
-  one-sided        one end allows a connection and the other denies it
-  shadowed         a rule has no effect, because other rules cover it
-  split-peer       a rule has two peers where one combined peer was probably meant
-
-Proposed files are applied to a copy of the cluster first.
-Policies in audit mode count as enforced.`,
+		Long: "Find likely mistakes in policies. It exits 1 if there are any.\n\n" + checksHelp() + `
+Proposed files are applied to a copy of the cluster first. Policies in audit mode
+count as enforced. A policy's annotation ` + analyze.SkipAnnotation + ` lists the checks to
+leave out for it.`,
 		Example: `  latchctl lint -f manifests/
+  latchctl lint -f manifests/ --fail-on error -o sarif
   latchctl lint -n shop new-policy.yaml
   latchctl lint --dns 169.254.20.10 --skip selects-nothing -o json`,
 	}
 	n := a.analysisFlags(cmd)
+	a.outputFlag(cmd, formatSARIF)
+	least := failOnFlag(cmd, "the least severity for which to exit 1: warning or error", string(analyze.Warning), string(analyze.Error))
 	resolver := dnsFlag(cmd)
 	skipped := cmd.Flags().StringSlice("skip", nil, "leave out these checks")
 	var checks []string
 	for _, check := range analyze.Checks {
-		checks = append(checks, string(check))
+		checks = append(checks, string(check.Check))
 	}
 	completeWords(cmd, "skip", checks...)
 
@@ -57,21 +52,35 @@ Policies in audit mode count as enforced.`,
 			return err
 		}
 		report.Findings = slices.DeleteFunc(report.Findings, func(f analyze.Finding) bool { return slices.Contains(*skipped, string(f.Check)) })
-		if a.format == formatJSON {
+		switch a.format {
+		case formatJSON:
 			a.out.document(report)
-		} else {
+		case formatSARIF:
+			a.out.document(sarifOf(report.Findings, a.version))
+			a.errOut.notes(report.Notes)
+		default:
 			a.out.findings(report.Findings)
 			a.errOut.notes(report.Notes)
 		}
-		return outcome(len(report.Findings) == 0, nil)
+		fails := func(f analyze.Finding) bool {
+			return f.Severity == analyze.Error || f.Severity == analyze.Severity(*least)
+		}
+		return outcome(!slices.ContainsFunc(report.Findings, fails), nil)
 	}
 	return cmd
 }
 
+func checksHelp() (text string) {
+	for _, c := range analyze.Checks {
+		text += fmt.Sprintf("  %-16s %-8s %s\n", c.Check, c.Severity, c.Summary)
+	}
+	return text
+}
+
 func (p *printer) findings(findings []analyze.Finding) {
 	for _, f := range findings {
-		kind := pick(f.Namespace == "", "ClusterNetworkPolicy", "NetworkPolicy")
-		p.linef("%s %s %s: %s: %s", kind, model.Key{Namespace: f.Namespace, Name: f.Policy}, f.Path, f.Check, f.Message)
+		place := pick(f.File == "", "", fmt.Sprintf("%s:%d: ", f.File, f.Line))
+		p.linef("%s%s: %s: %s: %s", place, f.Severity, f.Where(), f.Check, f.Message)
 	}
 	if len(findings) == 0 {
 		p.linef("no findings")

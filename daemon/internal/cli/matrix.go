@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bytes"
+	"cmp"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -15,9 +16,9 @@ func (a *app) matrixCommand() *cobra.Command {
 		Short: "Show who can reach whom, on which ports",
 		Long: `Show who can reach whom, on which ports, by workload.
 
-The other ends are the nodes, and the networks and domain names that rules
-mention. Proposed files are applied to a copy of the cluster first. --html writes
-one page with a graph and a grid, where a click shows the deciding rule.`,
+The other ends are Services, the nodes, and the networks and domain names that
+rules mention. Proposed files are applied to a copy of the cluster first. --html
+writes one page with a graph and a grid, where a click shows the deciding rule.`,
 		Example: `  latchctl matrix -n shop
   latchctl matrix -f manifests/ --html matrix.html
   latchctl matrix --after-audit new-policy.yaml -o json`,
@@ -39,17 +40,18 @@ one page with a graph and a grid, where a click shows the deciding rule.`,
 		case *page != "":
 			return a.writePage(matrix, *page)
 		case a.format == formatJSON:
-			a.out.document(struct {
-				Ends    []*analyze.End  `json:"ends"`
-				Reaches []analyze.Reach `json:"reaches"`
-				Notes   []string        `json:"notes"`
-			}{append([]*analyze.End{}, matrix.Ends...), matrix.Reaches(), matrix.Notes})
+			return printLong(cmd.Context(), a.out, struct {
+				Ends    []*analyze.End `json:"ends"`
+				Reaches string         `json:"reaches"`
+				Notes   []string       `json:"notes"`
+			}{append([]*analyze.End{}, matrix.Ends...), longList, matrix.Notes}, matrix.Reaches())
 		default:
-			var rows [][]string
-			for _, r := range matrix.Reaches() {
-				rows = append(rows, []string{r.From, r.To, portsCell(r.Ports, r.Partial)})
+			table, rows := matrix.Table(), [][]string{{"FROM", "TO", "PORTS"}}
+			for _, r := range table.Rows {
+				rows = append(rows, []string{r.From, r.To, cmp.Or(r.Ports, "none")})
 			}
-			a.out.table(append([][]string{{"FROM", "TO", "PORTS"}}, fold(matrix.Ends, rows)...))
+			a.out.table(rows)
+			a.out.groups(table.Groups)
 			a.errOut.notes(matrix.Notes)
 		}
 		return nil

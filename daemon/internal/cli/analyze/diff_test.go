@@ -78,7 +78,7 @@ func TestAProposedTemplateRelabelsItsRunningPods(t *testing.T) {
 		networkPolicy("shop/rest", "podSelector: {}, egress: [{to: [{"+app("db")+"}]}]"))
 	after := must.Get(Proposal{Objects: objects(t, deployment("shop/web", "app: store"), deployment("shop/next", "app: web"))}.After(before))
 	var got []string
-	for _, c := range must.Get(Diff(t.Context(), before, after, Options{})).Changes {
+	for c := range must.Get(Diff(t.Context(), before, after, Options{})).Changes() {
 		got = append(got, fmt.Sprint(c))
 	}
 	wantLines(t, got, "{opens shop/next shop/db 5432/TCP none [one end is new]}",

@@ -1,7 +1,6 @@
 package analyze
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -11,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
 // DefaultDNS is where nearly every distribution runs its resolver.
@@ -92,19 +90,19 @@ func (d DNS) assumedPod(s *model.State) *model.Pod {
 }
 
 // resolvers returns the resolver as ends.
-func (l *linter) resolvers() []*End {
-	ends := slices.DeleteFunc(slices.Clone(l.workloads), func(e *End) bool { return !slices.ContainsFunc(e.pods, l.dns.servedBy) })
-	addrs, onHost := l.dns.addrsIn(l.state)
+func (l *linter) resolvers(c *cluster) []*End {
+	ends := slices.DeleteFunc(slices.Clone(l.ends), func(e *End) bool { return !slices.ContainsFunc(e.pods, l.dns.servedBy) })
+	addrs, onHost := l.dns.addrsIn(c.State)
 	if onHost && len(addrs) == 0 {
-		l.Notes = append(l.Notes, fmt.Sprintf("%s is on the host's network, at no known address, so it was not checked; --dns takes an address", l.dns))
+		l.notef("%s is on the host's network, at no known address, so it was not checked; --dns takes an address", l.dns)
 	}
 	byAddr := &End{Kind: KindNetwork}
 	for _, addr := range addrs {
-		m, owner := &member{addr: addr}, l.state.Owner(addr)
+		m, owner := &member{addr: addr}, c.Owner(addr)
 		if owner.Pod != nil {
 			m.pod = owner.Pod.Key
 		} else if owner.Node != nil {
-			m.node = owner.Node.Name
+			m.onNode, m.node = true, owner.Node.Name
 		}
 		byAddr.members = append(byAddr.members, m)
 	}
@@ -112,16 +110,15 @@ func (l *linter) resolvers() []*End {
 }
 
 // blockedDNS reports each policy that keeps workloads from port 53 of the resolver.
-func (l *linter) blockedDNS() {
+func (l *linter) blockedDNS(resolvers []*End) {
 	type cause struct {
 		policy      *model.Policy
 		path, ports string
 	}
 	var causes []cause
 	affected := map[cause][]string{}
-	resolvers := l.resolvers()
-	for _, client := range l.workloads {
-		if !l.opts.covers(client.Namespace) || slices.Contains(resolvers, client) {
+	for _, client := range l.ends {
+		if len(client.pods) == 0 || !l.opts.covers(client.Namespace) || slices.Contains(resolvers, client) {
 			continue
 		}
 		for _, r := range l.dnsDecisions(client, resolvers) {
@@ -129,20 +126,16 @@ func (l *linter) blockedDNS() {
 			if r.Allowed || len(blocked) == 0 {
 				continue
 			}
-			c := cause{r.Rule.Policy, r.dir.String(), blocked.String()}
-			if r.Reason == policy.ByRule {
-				c.path = r.at().path()
-			} else {
-				// A policy that has rules is the likelier place for one more.
-				c.policy = slices.MaxFunc(r.Isolating, func(a, b *model.Policy) int {
-					return cmp.Compare(len(a.Sides[r.dir].Rules), len(b.Sides[r.dir].Rules))
-				})
+			p, path := blamed(r)
+			c := cause{p, path, blocked.String()}
+			if affected[c] == nil {
+				causes = append(causes, c)
 			}
-			causes, affected[c] = appendNew(causes, c), appendNew(affected[c], client.Name)
+			affected[c] = append(affected[c], client.Name)
 		}
 	}
 	for _, c := range causes {
-		l.report(CheckDNS, c.policy, c.path, "%s cannot reach DNS (%s) on %s", some(affected[c]), l.dns, c.ports)
+		l.report(CheckDNS, c.policy, c.path, "%s cannot reach DNS (%s) on %s", some(slices.Compact(affected[c])), l.dns, c.ports)
 	}
 }
 
@@ -153,12 +146,12 @@ func (l *linter) dnsDecisions(client *End, resolvers []*End) []portDecision {
 		// A dual-stack cluster's DNS Service has one family, and which is not in the model.
 		works := map[bool]bool{}
 		for _, pair := range members {
-			_, ports := l.evaluator.between(pair)
+			_, ports := l.between(pair)
 			fine, seen := works[pair[1].addr.Is6()]
 			works[pair[1].addr.Is6()] = (fine || !seen) && len(dnsPorts.minus(ports)) == 0
 		}
 		for _, pair := range members {
-			if both, _ := l.evaluator.between(pair); !works[false] && !works[true] {
+			if both, _ := l.between(pair); !works[false] && !works[true] {
 				decisions = slices.Concat(decisions, both[model.Egress].decisions, both[model.Ingress].decisions)
 			}
 		}

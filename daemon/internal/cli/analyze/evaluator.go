@@ -69,6 +69,7 @@ func (s sides) allowed() Ports {
 
 // boundMember is a member with its pod or node, and its policies, in one state.
 type boundMember struct {
+	*member
 	// The sender is another replica than the receiver, since a pod's exemption
 	// from its own isolation does not extend to its replicas.
 	sender, receiver model.Party
@@ -83,49 +84,84 @@ type boundMember struct {
 
 // evaluator applies package policy to whole sets of ports, and caches the results.
 type evaluator struct {
-	state      *model.State
-	afterAudit bool
-	bound      map[*member]*boundMember
-	sides      map[string]*side
+	*cluster
+	// policies are those that count, in the order of evaluation.
+	policies []*model.Policy
+	// bound lacks the members that the state does not have.
+	bound    map[*member]*boundMember
+	subjects map[*model.Policy][]*boundMember
+	ofPod    map[*model.Pod][]*boundMember
+	// byAddr is in order of address, so those without one come first.
+	byAddr, notPods []*boundMember
+
+	order  map[*model.Policy]int
+	peers  map[*model.Peer]*peerSet
+	byText map[string]*peerSet
+	sides  map[string]*side
 }
 
-func newEvaluator(s *model.State, afterAudit bool) *evaluator {
-	// A namespace that is not described would be allocated again for every query.
-	namespaces := map[string]*model.Namespace{}
-	for pod := range s.Pods() {
-		namespaces[pod.Namespace] = s.Namespace(pod.Namespace)
+func newEvaluator(c *cluster, ends []*End, afterAudit bool) *evaluator {
+	e := &evaluator{
+		cluster: c, bound: map[*member]*boundMember{}, subjects: map[*model.Policy][]*boundMember{}, ofPod: map[*model.Pod][]*boundMember{},
+		order: map[*model.Policy]int{}, peers: map[*model.Peer]*peerSet{}, byText: map[string]*peerSet{}, sides: map[string]*side{},
 	}
-	s = s.Clone()
-	s.Apply(model.Update{Namespaces: namespaces})
-	return &evaluator{s, afterAudit, map[*member]*boundMember{}, map[string]*side{}}
+	for _, end := range ends {
+		for _, m := range end.members {
+			e.bind(m)
+		}
+		for _, b := range end.backends[c] {
+			e.bind(b.member)
+		}
+	}
+	slices.SortStableFunc(e.byAddr, func(a, b *boundMember) int { return a.addr.Compare(b.addr) })
+	for i, p := range policiesInOrder(c.State) {
+		if afterAudit || !c.Audited(p) {
+			e.policies, e.order[p], e.subjects[p] = append(e.policies, p), i+1, e.selectedMembers(&p.Subject)
+			for _, subject := range e.subjects[p] {
+				subject.policies = append(subject.policies, p)
+			}
+		}
+	}
+	return e
 }
 
-// bind returns nil for a member that the state does not have.
-func (e *evaluator) bind(m *member) *boundMember {
-	if a, known := e.bound[m]; known {
-		return a
+func (e *evaluator) bind(m *member) {
+	party := model.Party{Addr: m.addr, Pod: e.Pod(m.pod), Node: e.Node(m.node)}
+	if e.bound[m] != nil || m.isPod() && (party.Pod == nil || party.Pod.HostNetwork) || m.node != "" && party.Node == nil {
+		return
 	}
-	party := model.Party{Addr: m.addr, Pod: e.state.Pod(m.pod), Node: e.state.Node(m.node)}
-	if m.pod.Name != "" && (party.Pod == nil || party.Pod.HostNetwork) || m.node != "" && party.Node == nil {
-		e.bound[m] = nil
-		return nil
+	if m.onNode && party.Node == nil {
+		party.Node = &model.Node{}
 	}
-	a := &boundMember{sender: party, receiver: party, known: [2]map[string]*side{{}, {}}}
+	b := &boundMember{member: m, sender: party, receiver: party}
 	if m.domain != "" {
-		a.domains = []string{m.domain}
+		b.domains = []string{m.domain}
 	}
 	if party.Pod != nil {
 		replica := *party.Pod
 		replica.UID += "-replica"
-		a.sender.Pod, a.namedPorts = &replica, fmt.Sprint(replica.Ports)
+		b.sender.Pod, b.namedPorts = &replica, namedPortsText(replica.Ports)
+		e.ofPod[party.Pod] = append(e.ofPod[party.Pod], b)
+	} else {
+		e.notPods = append(e.notPods, b)
 	}
-	enforced, all := policy.Applying(e.state, party)
-	a.policies = enforced
-	if e.afterAudit {
-		a.policies = all
+	e.bound[m], e.byAddr = b, append(e.byAddr, b)
+}
+
+func namedPortsText(ports []model.NamedPort) string {
+	var text []byte
+	for _, p := range ports {
+		text = appendInts(append(append(text, p.Name...), 0), int(p.Protocol), int(p.Port))
 	}
-	e.bound[m] = a
-	return a
+	return string(text)
+}
+
+// appendInts adds to a map key.
+func appendInts(key []byte, numbers ...int) []byte {
+	for _, n := range numbers {
+		key = binary.AppendVarint(key, int64(n))
+	}
+	return key
 }
 
 // query sets Forwarded so that "nodes" means any node, and not the pod's own.
@@ -135,7 +171,7 @@ func query(from, to *boundMember) policy.Query {
 
 // between evaluates a pair of members. The sides are nil if either is absent.
 func (e *evaluator) between(pair [2]*member) (both sides, allowed Ports) {
-	from, to := e.bind(pair[0]), e.bind(pair[1])
+	from, to := e.bound[pair[0]], e.bound[pair[1]]
 	if from == nil || to == nil {
 		return both, nil
 	}
@@ -149,9 +185,9 @@ func (e *evaluator) side(q policy.Query, dir model.Direction, subject, receiver 
 	key := make([]byte, 0, 64)
 	for p, applying := range subject.policies {
 		for i := range applying.Sides[dir].Rules {
-			if rule := &applying.Sides[dir].Rules[i]; policy.PeersMatch(e.state, q, dir, rule) {
+			if rule := &applying.Sides[dir].Rules[i]; policy.PeersMatch(e.State, q, dir, rule) {
 				matching = append(matching, rule)
-				key = binary.AppendUvarint(binary.AppendUvarint(key, uint64(p+1)), uint64(i))
+				key = appendInts(key, p+1, i)
 			}
 		}
 	}
@@ -161,13 +197,22 @@ func (e *evaluator) side(q policy.Query, dir model.Direction, subject, receiver 
 		}
 		return subject.unmatched[dir]
 	}
-	key = append(append(key, 0), receiver.namedPorts...)
+	if slices.ContainsFunc(matching, namesPorts) {
+		key = append(append(key, 0), receiver.namedPorts...)
+	}
 	s := subject.known[dir][string(key)]
 	if s == nil {
 		s = e.decide(q, dir, subject.policies, bounds(matching, q.To.Pod))
+		if subject.known[dir] == nil {
+			subject.known[dir] = map[string]*side{}
+		}
 		subject.known[dir][string(key)] = s
 	}
 	return s
+}
+
+func namesPorts(rule *model.Rule) bool {
+	return slices.ContainsFunc(rule.Ports, func(p model.Port) bool { return p.Name != "" })
 }
 
 // bounds returns the points at which one of the rules may start or stop matching.
@@ -193,7 +238,7 @@ func (e *evaluator) decide(q policy.Query, dir model.Direction, policies []*mode
 	s := &side{}
 	for i, start := range cuts[:len(cuts)-1] {
 		q.Protocol, q.Port = portAt(start)
-		d, ports := policy.Decide(e.state, q, dir, policies), Ports{{start, cuts[i+1]}}
+		d, ports := policy.Decide(e.State, q, dir, policies), Ports{{start, cuts[i+1]}}
 		if d.Allowed {
 			s.allowed = s.allowed.union(ports)
 		}
@@ -206,12 +251,26 @@ func (e *evaluator) decide(q policy.Query, dir model.Direction, policies []*mode
 			s.decisions[same].ports = s.decisions[same].ports.union(ports)
 		}
 	}
-	key := dir.String()
-	for _, r := range s.decisions {
-		key += fmt.Sprintf("%q%v", r.because(), []span(r.ports))
-	}
+	key := e.keyOf(s)
 	if e.sides[key] == nil {
 		e.sides[key] = s
 	}
 	return e.sides[key]
+}
+
+func (e *evaluator) keyOf(s *side) string {
+	key := make([]byte, 0, 128)
+	for _, r := range s.decisions {
+		key = appendInts(key, int(r.dir), int(r.Reason), e.order[r.Rule.Policy], r.Rule.Index, len(r.Isolating), len(r.Passed), len(r.ports))
+		for _, p := range r.Isolating {
+			key = appendInts(key, e.order[p])
+		}
+		for _, passed := range r.Passed {
+			key = appendInts(key, e.order[passed.Policy], passed.Index)
+		}
+		for _, ports := range r.ports {
+			key = appendInts(key, ports.start, ports.end)
+		}
+	}
+	return string(key)
 }

@@ -45,6 +45,10 @@ func replica(key, owner, labels, addr string) string {
 	return fmt.Sprintf("{apiVersion: v1, kind: Pod, %s, spec: {nodeName: node, %s}, status: {podIPs: [{ip: %q}]}}", metadata(key, more), container, addr)
 }
 
+func service(key, spec string) string {
+	return fmt.Sprintf("{apiVersion: v1, kind: Service, %s, spec: {%s}}", metadata(key, ""), spec)
+}
+
 func networkPolicy(key, spec string) string {
 	return fmt.Sprintf("{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, %s, spec: {%s}}", metadata(key, ""), spec)
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/must"
 )
 
@@ -23,6 +24,7 @@ func TestLint(t *testing.T) {
 		return networkPolicy("shop/db", app("db")+", ingress: ["+strings.Join(rules, ",")+"]")
 	}
 	dns, fromWeb, toDB := toDNS(udp+","+tcp), "{from: [{"+app("web")+"}], ports: [{port: 5432}]}", "{to: [{"+app("db")+"}], ports: [{port: 5432}]}"
+	dbService := service("shop/db", "selector: {app: db}, clusterIP: 10.43.0.7, ports: [{port: 80, targetPort: 8080}]")
 
 	tests := []struct {
 		name, dns string
@@ -35,7 +37,7 @@ func TestLint(t *testing.T) {
 		{name: "DNS forgotten under audit", documents: []string{auditedNamespace("shop"), webEgress(toDB)},
 			want: []string{"dns-blocked web egress: shop/web cannot reach DNS (kube-system/k8s-app=kube-dns) on 53/TCP, 53/UDP"}},
 		{name: "DNS without its protocol", documents: []string{webEgress(toDNS(tcp))}, want: []string{"dns-blocked web egress: shop/web cannot reach DNS (kube-system/k8s-app=kube-dns) on 53/UDP"}},
-		{name: "DNS by the Service's address", want: []string{"dns-blocked web egress"}, documents: []string{
+		{name: "DNS by the Service's address", want: []string{"dns-blocked web egress", "service-address web egress[0].to[0]: policy sees no cluster IP, and 10.96.0.10 is usually"}, documents: []string{
 			replica("kube-system/dns", "", "k8s-app: kube-dns", "10.0.0.9"), webEgress("{to: [{ipBlock: {cidr: 10.96.0.10/32}}]}")}},
 		{name: "DNS by the pods' network", documents: []string{
 			replica("kube-system/dns", "", "k8s-app: kube-dns", "10.0.0.9"), webEgress("{to: [{ipBlock: {cidr: 10.0.0.0/16}}]}")}},
@@ -74,6 +76,47 @@ func TestLint(t *testing.T) {
 		{name: "an extra dash", documents: []string{dbIngress("{from: [{" + inNamespace("ops") + "}, {" + app("probe") + "}]}")},
 			want: []string{"split-peer db ingress[0].from[1]: these are two peers, all pods in ops and pods with app=probe in shop; for pods with app=probe in ops,", "selects-nothing db"}},
 		{name: "two peers on purpose", documents: []string{dbIngress("{from: [{" + inNamespace("ops") + "}, {" + app("web") + "}]}")}},
+
+		{name: "the Service's port on ingress", documents: []string{dbService, dbIngress("{ports: [{port: 80}]}")},
+			want: []string{"service-port db ingress[0]: 80/TCP is the port of service:shop/db, but policy sees the target port: write 8080/TCP"}},
+		{name: "the Service's port on egress", documents: []string{dbService, webEgress(dns, "{to: [{"+app("db")+"}], ports: [{port: 80}]}")},
+			want: []string{"service-port web egress[1]: 80/TCP is the port of service:shop/db"}},
+		{name: "the target port", documents: []string{dbService, dbIngress("{ports: [{port: 8080}]}")}},
+		{name: "both ports", documents: []string{dbService, dbIngress("{ports: [{port: 80}, {port: http}]}")}},
+		{name: "a port that is also listened on", documents: []string{
+			strings.Replace(deployment("shop/db2", "app: db"), "ports: [", "ports: [{containerPort: 80}, ", 1), dbService, dbIngress("{ports: [{port: 80}]}")}},
+		{name: "the same port outside", documents: []string{dbService, webEgress(dns, "{ports: [{port: 80}]}")}},
+		{name: "a target port that has moved", documents: []string{dbService, dbIngress("{ports: [{port: 9000}]}")},
+			want: []string{"service-port db ingress[0]: no pod here declares 9000/TCP, and no rule admits 8080/TCP, which service:shop/db targets"}},
+		{name: "a Service that is closed on purpose", documents: []string{dbService, dbIngress()}},
+
+		{name: "a cluster IP", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.7/32}}]}")},
+			want: []string{"service-address web egress[1].to[0]: 10.43.0.7 is the cluster IP of service:shop/db"}},
+		{name: "the range of Services", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.0/16}}]}")}, want: []string{"service-address web egress[1].to[0]"}},
+		{name: "a private network", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}")}},
+		{name: "a cache at the DNS Service's address", dns: "10.96.0.10", documents: []string{webEgress("{to: [{ipBlock: {cidr: 10.96.0.10/32}}]}")}},
+		{name: "a Service's DNS name", documents: []string{dbService, clusterPolicy("org", "Admin", "egress: [{action: Accept, to: [{domainNames: [db.shop.svc.cluster.local]}]}]")},
+			want: []string{"service-address org egress[0].to[0]: db.shop.svc.cluster.local is the name of service:shop/db, but policy sees the backend; name pods with app=db in shop, which listen on 8080/TCP"}},
+
+		{name: "some backends", documents: []string{dbService, deployment("shop/canary", "app: db, track: canary"),
+			networkPolicy("shop/canary", "podSelector: {matchLabels: {track: canary}}, ingress: [{from: [{"+app("db")+"}, {"+app("web")+"}]}]")},
+			want: []string{"service-partial canary ingress: ops/probe can reach only some backends of service:shop/db on 80/TCP: canary is denied on 8080/TCP, isolated"}},
+		{name: "all backends", documents: []string{dbService, deployment("shop/canary", "app: db, track: canary"), dbIngress("{from: [{" + app("web") + "}]}")}},
+
+		{name: "everything beside a tight rule", documents: []string{dbIngress(fromWeb, "{}")},
+			want: []string{"allows-all db ingress[1]: it allows every port from anywhere, which lifts NetworkPolicy shop/db ingress[0]"}},
+		{name: "everything for the namespace", documents: []string{dbIngress(fromWeb), networkPolicy("shop/deny", "podSelector: {}"), networkPolicy("shop/debug", "podSelector: {}, ingress: [{}]")},
+			want: []string{"allows-all debug ingress[0]: it allows every port from anywhere, which lifts NetworkPolicy shop/db ingress[0], the isolation by NetworkPolicy shop/deny"}},
+		{name: "everything by another label", want: []string{"allows-all debug ingress[0]"}, documents: []string{
+			dbIngress(fromWeb), networkPolicy("shop/debug", "podSelector: {matchExpressions: [{key: debug, operator: DoesNotExist}]}, ingress: [{from: [{namespaceSelector: {}}]}]")}},
+		{name: "everything by the admin", documents: []string{dbIngress(fromWeb), clusterPolicy("org", "Admin", "ingress: [{action: Accept, from: [{namespaces: {}}]}]")},
+			want: []string{"allows-all org ingress[0]"}},
+		{name: "everything as an exception", documents: []string{networkPolicy("shop/deny", "podSelector: {}, ingress: [{from: [{podSelector: {}}]}]"), dbIngress("{}"), webEgress("{}")}},
+
+		{name: "a namespace that is not in the files", documents: []string{dbIngress("{from: [{" + inNamespace("ingress-nginx") + "}]}")}},
+		{name: "a misspelled namespace", documents: []string{dbIngress("{from: [{" + inNamespace("opz") + "}]}")}, want: []string{"selects-nothing db ingress[0].from[0]"}},
+		{name: "a namespace that is not in the cluster", want: []string{"selects-nothing db ingress[0].from[0]"}, documents: []string{
+			replica("ops/job", "", "app: job", "10.0.0.1"), dbIngress("{from: [{" + inNamespace("ingress-nginx") + "}]}")}},
 	}
 	for _, tt := range tests {
 		t.Run(tt.name, func(t *testing.T) {
@@ -89,4 +132,54 @@ func TestLint(t *testing.T) {
 			}
 		})
 	}
+}
+
+func lintOf(t *testing.T, s *model.State) (findings, notes []string) {
+	report := must.Get(Lint(t.Context(), s, DNS{}, Options{}))
+	for _, f := range report.Findings {
+		findings = append(findings, fmt.Sprintf("%s %s: %s", f.Check, f.Policy, f.Message))
+	}
+	return findings, report.Notes
+}
+
+func TestTheRuleThatReplacesAClusterIPWorks(t *testing.T) {
+	const apiServer = `{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4, ports: [{name: https, port: 6443}],
+		metadata: {namespace: default, name: kubernetes, labels: {kubernetes.io/service-name: kubernetes}}, endpoints: [{addresses: [192.0.2.1]}]}`
+	cluster := func(rule string) *model.State {
+		return stateOf(t, theNode, apiServer, deployment("shop/web", "app: web"), deployment("data/db", "app: db, v: '1'"),
+			service("default/kubernetes", "clusterIP: 10.96.0.1, ports: [{name: https, port: 443, targetPort: 6443}]"),
+			service("data/db", "clusterIP: 10.96.0.7, selector: {app: db, v: '1'}, ports: [{name: a, port: 443, targetPort: http}, {name: b, port: 9}]"),
+			networkPolicy("shop/web", app("web")+", egress: ["+rule+"]"))
+	}
+	for addr, want := range map[string]string{"10.96.0.1": "service:default/kubernetes", "10.96.0.7": "service:data/db"} {
+		toService := func(s *model.State) []string {
+			return slices.DeleteFunc(reachesFrom(t, s, "shop/web"), func(line string) bool { return !strings.HasPrefix(line, "service:") })
+		}
+		mistaken := cluster("{to: [{ipBlock: {cidr: " + addr + "/32}}], ports: [{port: 443}]}")
+		findings, _ := lintOf(t, mistaken)
+		if len(findings) != 1 {
+			t.Fatalf("%s: %q", addr, findings)
+		}
+		wantLines(t, toService(mistaken))
+		_, rule, _ := strings.Cut(findings[0], "; write ")
+		findings, _ = lintOf(t, cluster(rule))
+		wantLines(t, findings)
+		wantLines(t, toService(cluster(rule)), want+": 443/TCP; partly none")
+	}
+}
+
+func TestPodsThatAnOperatorWillCreateAreNoFindings(t *testing.T) {
+	from := func(name, selector string) string {
+		return networkPolicy("ops/"+name, app("exporter")+", ingress: [{from: [{podSelector: {matchLabels: {"+selector+"}}}]}]")
+	}
+	findings, notes := lintOf(t, stateOf(t, deployment("ops/exporter", "app: exporter"),
+		"{apiVersion: metrics.example.com/v1, kind: Scraper, metadata: {namespace: ops, name: main}, spec: {podMetadata: {labels: {role: scrape}}}}",
+		"{apiVersion: sql.example.org/v1, kind: Cluster, metadata: {namespace: ops, name: orders}, spec: {}}",
+		"{apiVersion: metrics.example.com/v1, kind: Monitor, metadata: {namespace: ops, name: gone, labels: {app: gone}}, spec: {}}",
+		service("ops/scraper", "selector: {role: scrape}, ports: [{port: 9090, targetPort: web}]"),
+		networkPolicy("ops/scraper", "podSelector: {matchLabels: {role: scrape}}, egress: [{}], ingress: [{ports: [{port: web}]}]"),
+		from("by-kind", "app: scraper"), from("by-name", "example.org/cluster: orders"), from("misspelled", "role: scrap"), from("stale", "app: gone")))
+	wantLines(t, findings, "selects-nothing misspelled: there are no pods with role=scrap in ops", "selects-nothing stale: there are no pods with app=gone in ops")
+	wantLines(t, notes, "these were not checked, since an operator creates them or their namespace is not in the files: "+
+		"pods with app=scraper in ops, pods with example.org/cluster=orders in ops, pods with role=scrape in ops", "no backend is known for service:ops/scraper")
 }

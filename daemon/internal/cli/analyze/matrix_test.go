@@ -12,7 +12,7 @@ import (
 
 func reachesFrom(t *testing.T, s *model.State, from string) []string {
 	var lines []string
-	for _, r := range must.Get(NewMatrix(t.Context(), s, Options{})).Reaches() {
+	for r := range must.Get(NewMatrix(t.Context(), s, Options{})).Reaches() {
 		if r.From == from {
 			lines = append(lines, fmt.Sprintf("%s: %s; partly %s", r.To, r.Ports, r.Partial))
 		}
@@ -106,7 +106,7 @@ func BenchmarkMatrix(b *testing.B) {
 		b.Run(fmt.Sprint(namespaces*10, "workloads"), func(b *testing.B) {
 			s := stateOf(b, largeCluster(namespaces)...)
 			for b.Loop() {
-				must.Get(NewMatrix(b.Context(), s, Options{})).Reaches()
+				must.Get(NewMatrix(b.Context(), s, Options{})).Table()
 			}
 		})
 	}

@@ -32,8 +32,14 @@ type pageData struct {
 	Cells []pageCell       `json:"cells"`
 	Sides [][]pageDecision `json:"sides"`
 
-	cellIndex map[compactCell]int
+	cellIndex map[cellKey]int
 	sideIndex map[*side]int
+}
+
+// cellKey identifies a cell that has one case.
+type cellKey struct {
+	sides   sides
+	backend *backend
 }
 
 type pageCell struct {
@@ -60,11 +66,13 @@ type pageDecision struct {
 
 // WritePage writes the matrix as one HTML page that needs, and may load, nothing else.
 func (m *Matrix) WritePage(w io.Writer) error {
-	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[compactCell]int{{}: -1}, sideIndex: map[*side]int{}}
-	for _, row := range m.grid {
-		indexes := make([]int, len(row))
-		for i, s := range row {
-			indexes[i] = data.cell(s)
+	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[cellKey]int{}, sideIndex: map[*side]int{}}
+	for _, from := range m.Ends {
+		indexes := slices.Repeat([]int{-1}, len(m.Ends))
+		for i, to := range m.Ends {
+			if m.opts.covers(from.Namespace) || m.opts.covers(to.Namespace) {
+				indexes[i] = data.cell(m.evaluator.cell(from, to))
+			}
 		}
 		data.Grid = append(data.Grid, indexes)
 	}
@@ -80,28 +88,36 @@ func (m *Matrix) WritePage(w io.Writer) error {
 	return err
 }
 
-func (d *pageData) cell(s compactCell) int {
-	if i, known := d.cellIndex[s]; known {
+func (d *pageData) cell(c cell) int {
+	if len(c.cases) == 0 {
+		return -1
+	}
+	key := cellKey{c.cases[0].sides, c.cases[0].backend}
+	if i, known := d.cellIndex[key]; known && len(c.cases) == 1 {
 		return i
 	}
-	c := s.cell()
 	made := pageCell{Kind: c.kind(), Ports: c.ports.String()}
 	for _, one := range c.cases {
 		pc := pageCase{Ports: one.ports.String(), Egress: d.side(one.sides[model.Egress]), Ingress: d.side(one.sides[model.Ingress])}
-		if len(c.cases) > 1 {
+		if one.backend != nil {
+			pc.Example = "the backend " + one.backend.String()
+		} else if len(c.cases) > 1 {
 			pc.Example = one.example[0].String() + " → " + one.example[1].String()
 		}
 		made.Cases = append(made.Cases, pc)
 	}
-	d.cellIndex[s], d.Cells = len(d.Cells), append(d.Cells, made)
-	return d.cellIndex[s]
+	if len(c.cases) == 1 {
+		d.cellIndex[key] = len(d.Cells)
+	}
+	d.Cells = append(d.Cells, made)
+	return len(d.Cells) - 1
 }
 
-func (c *cell) kind() string {
+func (c cell) kind() string {
 	byRule := func(allowed bool) bool {
 		return slices.ContainsFunc(c.cases, func(one cellCase) bool {
 			return slices.ContainsFunc(slices.Concat(one.sides[0].decisions, one.sides[1].decisions), func(r portDecision) bool {
-				return r.Reason == policy.ByRule && r.Allowed == allowed && (!allowed || len(r.ports.intersect(one.ports)) > 0)
+				return r.Reason == policy.ByRule && r.Allowed == allowed && (!allowed || len(r.ports.intersect(one.backend.targets(one.ports))) > 0)
 			})
 		})
 	}

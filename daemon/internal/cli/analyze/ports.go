@@ -67,7 +67,10 @@ func numberedPorts(rule *model.Rule) Ports {
 
 // Contains reports whether p holds a port, or a protocol that has none.
 func (p Ports) Contains(protocol model.Protocol, port uint16) bool {
-	point := pointOf(protocol, port)
+	return p.has(pointOf(protocol, port))
+}
+
+func (p Ports) has(point int) bool {
 	return slices.ContainsFunc(p, func(s span) bool { return s.start <= point && point < s.end })
 }
 

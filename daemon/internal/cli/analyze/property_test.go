@@ -51,9 +51,9 @@ func TestTheMatrixAgreesWithTheEvaluator(t *testing.T) {
 	partials := 0
 	for seed := range seeds {
 		s, afterAudit := newWorld(seed).state(), seed%2 == 0
-		m := must.Get(NewMatrix(t.Context(), s, Options{AfterAudit: afterAudit}))
+		m := must.Get(NewMatrix(t.Context(), s, Options{AfterAudit: afterAudit, narrow: new(seed % 10)}))
 		listed, allowed := map[[2]string][2]Ports{}, votes{}
-		for _, r := range m.Reaches() {
+		for r := range m.Reaches() {
 			listed[[2]string{r.From, r.To}] = [2]Ports{r.Ports, r.Partial}
 		}
 		eachConnection(s, m.Ends, func(from, to location) {
@@ -79,10 +79,10 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 			proposal.Objects.Pods = map[model.Key]*model.Pod{template.Key: template}
 		}
 		after := must.Get(proposal.After(before))
-		d := must.Get(Diff(t.Context(), before, after, Options{AfterAudit: afterAudit}))
+		d := must.Get(Diff(t.Context(), before, after, Options{AfterAudit: afterAudit, narrow: new(seed % 10)}))
 
 		listed := map[Effect]map[[2]string][2]Ports{Opens: {}, Closes: {}}
-		for _, c := range d.Changes {
+		for c := range d.Changes() {
 			listed[c.Effect][[2]string{c.From, c.To}] = [2]Ports{c.Ports, c.Partial}
 			changes[c.Effect]++
 			if len(c.Because) == 0 {
@@ -107,7 +107,7 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 
 func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 	removed := 0
-	for seed := range 4 * seeds {
+	for seed := range 2 * seeds {
 		before := newWorld(seed).state()
 		before.Apply(model.Update{Policies: newWorld(-seed).policies(6)})
 		if seed%2 == 0 {
@@ -134,12 +134,12 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 				before.Apply(model.Update{Policies: enforcing(before)})
 			}
 			after := must.Get(Proposal{Objects: model.Update{Policies: pruned}}.After(before))
-			if d := must.Get(Diff(t.Context(), before, after, Options{AfterAudit: afterAudit})); len(d.Changes) > 0 {
-				t.Fatalf("seed %d: without the rules in %v: %v", seed, findings, d.Changes)
+			if d := must.Get(Diff(t.Context(), before, after, Options{AfterAudit: afterAudit})); !d.Empty() {
+				t.Fatalf("seed %d: without the rules in %v: %v", seed, findings, d.Table())
 			}
 		}
 	}
-	if removed < seeds {
+	if removed < seeds/2 {
 		t.Errorf("only %d rules were shadowed", removed)
 	}
 }

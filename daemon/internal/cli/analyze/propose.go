@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 
+	appsv1 "k8s.io/api/apps/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -37,13 +38,23 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 		}
 		u.Policies[key] = nil
 	}
+	u.Services, u.Origins = map[model.Key]*model.Service{}, map[model.ObjectID]*model.Origin{}
+	for key, svc := range p.Objects.Services {
+		u.Services[key] = svc.Over(s.Service(key))
+	}
+	maps.Copy(u.Origins, p.Objects.Origins)
+	put := func(pod *model.Pod, proposed model.Key) {
+		u.Pods[pod.Key] = pod
+		u.Origins[model.ObjectID{Kind: model.KindPod, Key: pod.Key}] = p.Objects.Origins[model.ObjectID{Kind: model.KindPod, Key: proposed}]
+	}
 
 	existing := podsByWorkload(s)
 	for _, pod := range p.Objects.Pods {
 		described := pod.UID == "" && len(pod.Claims) == 0
-		if replicas := existing[workloadKey(pod)]; described && len(replicas) > 0 {
+		newOrdinal := pod.Labels.Has(appsv1.StatefulSetPodNameLabel) && s.Pod(pod.Key) == nil
+		if replicas := existing[workloadKey(pod)]; described && !newOrdinal && len(replicas) > 0 {
 			for _, old := range replicas {
-				u.Pods[old.Key] = withTemplate(old, pod)
+				put(withTemplate(old, pod), pod.Key)
 			}
 			continue
 		}
@@ -51,7 +62,7 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 		for described && pod.Workload != "" && s.Pod(added.Key) != nil && s.Pod(added.Key).Workload != pod.Workload {
 			added.Name += ".new"
 		}
-		u.Pods[added.Key] = &added
+		put(&added, pod.Key)
 	}
 	after := s.Clone()
 	after.Apply(u)

@@ -13,19 +13,20 @@ import (
 // shadowedRules finds rules that can all be removed without changing a
 // verdict. It reasons from the selectors, so that holds for future pods too.
 func (l *linter) shadowedRules() {
-	rules := slices.Collect(rulesOf(l.policies...))
-	shadowed := map[ruleAt]bool{}
+	shadowed, lifted, wider := map[ruleAt]bool{}, map[ruleAt][]string{}, l.widerPolicies()
 	// Backwards, so that of two equal rules the first one stays.
-	for i, at := range slices.Backward(rules) {
+	for _, at := range slices.Backward(slices.Collect(rulesOf(l.policies...))) {
 		var over []ruleAt
 		// What an earlier rule passes on can still reach a later tier.
 		var passed Ports
-		for k, other := range rules {
-			if k == i || other.dir != at.dir || shadowed[other] {
+		earlier := true
+		for other := range rulesOf(wider[at.policy]...) {
+			earlier = earlier && other != at
+			if other == at || other.dir != at.dir || shadowed[other] {
 				continue
 			}
 			rule, sameTier := other.rule(), other.policy.Tier == at.policy.Tier
-			precedes := sameTier && (k < i || at.policy.Tier == model.TierNetworkPolicy)
+			precedes := sameTier && (earlier || at.policy.Tier == model.TierNetworkPolicy)
 			switch {
 			case sameTier || other.policy.Tier != model.TierAdmin:
 			case rule.Action == model.Pass:
@@ -33,9 +34,14 @@ func (l *linter) shadowedRules() {
 			default:
 				precedes = len(passed.intersect(possiblePorts(at.rule()))) == 0
 			}
-			onlyAudited := l.state.Audited(other.policy) && !l.state.Audited(at.policy)
-			if precedes && !onlyAudited && l.podsWithin(&at.policy.Subject, &other.policy.Subject) {
+			onlyAudited := l.Audited(other.policy) && !l.Audited(at.policy)
+			switch {
+			case !precedes || onlyAudited || !l.podsWithin(&at.policy.Subject, &other.policy.Subject):
+			case !allowsAll(rule) || allowsAll(at.rule()):
 				over = append(over, other)
+			case len(l.covering(at.rule(), []ruleAt{other})) > 0:
+				// The mistake is the rule that allows everything, and this one should stay.
+				lifted[other] = append(lifted[other], at.String())
 			}
 		}
 		if by := l.covering(at.rule(), over); len(by) > 0 {
@@ -43,11 +49,44 @@ func (l *linter) shadowedRules() {
 			l.report(CheckShadowed, at.policy, at.path(), "it has no effect: all that it matches is %s", some(by))
 		}
 	}
+	l.reportAllowsAll(lifted)
+}
+
+// widerPolicies lists for each policy, in order of evaluation, itself and
+// all that may select every pod that it can. Those include all cluster policies.
+func (l *linter) widerPolicies() map[*model.Policy][]*model.Policy {
+	// A wider policy must select a pod that is made up for the narrower one.
+	examples, exampleOf := newCluster(model.NewState()), map[*model.Pod]*model.Policy{}
+	var clusterWide []*model.Policy
+	for _, p := range l.policies {
+		if p.Namespace == "" {
+			clusterWide = append(clusterWide, p)
+			continue
+		}
+		pod := &model.Pod{Key: p.Key, Labels: labelsFor(p.Subject.Pods)}
+		exampleOf[pod] = p
+		examples.index(pod)
+	}
+	wider := map[*model.Policy][]*model.Policy{}
+	for _, p := range l.policies {
+		wider[p] = append(wider[p], clusterWide...)
+		if p.Namespace != "" {
+			wider[p] = append(wider[p], p)
+			for _, pod := range examples.selected(&p.Subject) {
+				wider[exampleOf[pod]] = append(wider[exampleOf[pod]], p)
+			}
+		}
+	}
+	for p, list := range wider {
+		slices.SortFunc(list, func(a, b *model.Policy) int { return l.order[a] - l.order[b] })
+		wider[p] = slices.Compact(list)
+	}
+	return wider
 }
 
 // possiblePorts returns what a rule may cover on some destination.
 func possiblePorts(rule *model.Rule) Ports {
-	if slices.ContainsFunc(rule.Ports, func(p model.Port) bool { return p.Name != "" }) {
+	if namesPorts(rule) {
 		return allPorts
 	}
 	return numberedPorts(rule)
@@ -103,7 +142,7 @@ func (l *linter) podsWithin(inner, outer *model.PodSelector) bool {
 		return inner.Namespace == outer.Namespace && implies(inner.Pods, outer.Pods)
 	}
 	if inner.Namespace != "" {
-		return outer.Covers(l.state.Namespace(inner.Namespace)) && implies(inner.Pods, outer.Pods)
+		return outer.Covers(l.Namespace(inner.Namespace)) && implies(inner.Pods, outer.Pods)
 	}
 	return implies(inner.Namespaces, outer.Namespaces) && implies(inner.Pods, outer.Pods)
 }

@@ -165,7 +165,7 @@ func TestAResolverOnTheHostsNetworkIsAllowedByItsAddresses(t *testing.T) {
 	outward := flow(s, "allow", "egress", "TCP", "10.0.0.1:1", "203.0.113.7:443")
 	after, suggestion := suggested(t, s, opts, outward)
 	wantLines(t, suggestion.Warnings)
-	wantLines(t, reachesFrom(t, after, "shop/web"),
+	wantLines(t, reachesFrom(t, after, "shop/web"), "nodes: 53/TCP, 53/UDP; partly none",
 		"192.0.2.1/32: 53/TCP, 53/UDP; partly none", "192.0.2.2/32: 53/TCP, 53/UDP; partly none", "203.0.113.7/32: 443/TCP; partly none")
 	if findings := must.Get(Lint(t.Context(), after, dns, Options{})).Findings; len(findings) > 0 {
 		t.Error(findings)

@@ -17,16 +17,26 @@ var directions = []model.Direction{model.Egress, model.Ingress}
 
 // terms are the label keys, networks and domain names that the policies of some states mention.
 type terms struct {
+	clusters  []*cluster
 	states    []*model.State
 	labelKeys map[string]bool
 	nets      map[netip.Prefix]bool
 	domains   map[string]bool
+
+	// These fill as the ends are made. outside has an external address of each family.
+	membersOf map[model.Key][]*member
+	interned  map[member]*member
+	outside   []netip.Addr
 }
 
-func termsOf(states []*model.State) *terms {
-	t := &terms{states: states, labelKeys: map[string]bool{}, nets: map[netip.Prefix]bool{}, domains: map[string]bool{}}
-	for _, s := range states {
-		for p := range s.Policies() {
+func termsOf(clusters ...*cluster) *terms {
+	t := &terms{
+		clusters: clusters, labelKeys: map[string]bool{}, nets: map[netip.Prefix]bool{}, domains: map[string]bool{},
+		membersOf: map[model.Key][]*member{}, interned: map[member]*member{},
+	}
+	for _, c := range clusters {
+		t.states = append(t.states, c.State)
+		for p := range c.Policies() {
 			t.addKeys(p.Subject.Pods)
 			for at := range rulesOf(p) {
 				for _, peer := range at.rule().Peers {

@@ -33,9 +33,11 @@ const svg = (tag, attributes, ...children) => fill(document.createElementNS("htt
 const cellAt = (from, to) => data.cells?.[data.grid[from][to]];
 const isOpen = (cell) => cell !== undefined && cell.kind !== "denied" && cell.kind !== "forbidden";
 const byRule = (cell) => cell?.kind === "allowed" || cell?.kind === "partial";
-const groupOf = (i) => data.ends[i].namespace ?? "outside";
+const isService = (i) => data.ends[i].kind === "service";
+const prefixOf = (i) => (isService(i) ? "service:" : data.ends[i].namespace ? `${data.ends[i].namespace}/` : "");
+const groupOf = (i) => (isService(i) ? "Services" : (data.ends[i].namespace ?? "outside"));
 const nameOf = (i) => (data.ends[i].except ? "rest of " : "") + data.ends[i].name;
-const ownName = (i) => nameOf(i).slice(data.ends[i].namespace ? data.ends[i].namespace.length + 1 : 0);
+const ownName = (i) => nameOf(i).slice(prefixOf(i).length);
 const clip = (text, length) => (text.length > length ? text.slice(0, Math.max(0, length - 1)) + "…" : text);
 const hint = (text) => ($("#hint").textContent = plain(text));
 const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${cellAt(from, to)?.ports ?? "not evaluated"}`;
@@ -66,7 +68,7 @@ function decisions(title, side) {
 function pairDetail(from, to) {
   const cell = cellAt(from, to);
   const title = html("h2", {}, `${nameOf(from)} → ${nameOf(to)}`);
-  if (!cell) return [title, html("p", {}, "Not evaluated: no policy can apply here, or the pair is outside the chosen namespaces.")];
+  if (!cell) return [title, html("p", {}, "Not evaluated: no policy can apply here, a Service has no backend, or the pair is outside the chosen namespaces.")];
   return [
     title,
     html("p", { class: `key ${cell.kind}` }, isOpen(cell) ? `Open ports: ${cell.ports}` : "No port is open"),
@@ -115,7 +117,7 @@ function drawGrid() {
   $("#sheet").style.setProperty("--cell", `${cellSize}px`);
   const labels = () => groups().flatMap((group, n) => group.ends.map((end) =>
     html("div", { class: n % 2 ? "label" : "label band", title: plain(nameOf(end)), onclick: () => pick([end]) },
-      data.ends[end].namespace ? html("span", {}, `${group.name}/`) : [], ownName(end))));
+      prefixOf(end) ? html("span", {}, prefixOf(end)) : [], ownName(end))));
   $("#rows").replaceChildren(...labels());
   $("#columns").replaceChildren(...labels());
   $("#lines").replaceChildren(...groups().flatMap(({ start }) => ["top", "left"].map((edge) =>
