@@ -968,7 +968,9 @@ type StreamFlowsRequest struct {
 	// Of the recent records that match, send at most this many: the latest.
 	Last *uint32 `protobuf:"varint,3,opt,name=last,proto3,oneof" json:"last,omitempty"`
 	// Leave out records older than this.
-	Since         *durationpb.Duration `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	Since *durationpb.Duration `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	// Put the period in the first message, and send that even if it has no record.
+	WithPeriod    bool `protobuf:"varint,5,opt,name=with_period,json=withPeriod,proto3" json:"with_period,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1031,13 +1033,21 @@ func (x *StreamFlowsRequest) GetSince() *durationpb.Duration {
 	return nil
 }
 
+func (x *StreamFlowsRequest) GetWithPeriod() bool {
+	if x != nil {
+		return x.WithPeriod
+	}
+	return false
+}
+
 type StreamFlowsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Flows []*Flow                `protobuf:"bytes,1,rep,name=flows,proto3" json:"flows,omitempty"`
 	// How many records, matching or not, were lost since the previous message:
 	// in the kernel, or because this reader was too slow. The first message
 	// counts those that the kernel lost in the time that the request covers.
-	Lost          uint64 `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	Lost          uint64  `protobuf:"varint,2,opt,name=lost,proto3" json:"lost,omitempty"`
+	Period        *Period `protobuf:"bytes,3,opt,name=period,proto3" json:"period,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1086,6 +1096,168 @@ func (x *StreamFlowsResponse) GetLost() uint64 {
 	return 0
 }
 
+func (x *StreamFlowsResponse) GetPeriod() *Period {
+	if x != nil {
+		return x.Period
+	}
+	return nil
+}
+
+// Period is the time for which the daemon holds every record that matches a
+// request, apart from those counted as lost. It may also send older ones.
+type Period struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Start *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
+	End   *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=end,proto3" json:"end,omitempty"`
+	// Why it starts no earlier:
+	// "since"    the request asked for no more
+	// "start"    the daemon started then
+	// "history"  older records have been overwritten
+	Limit         string `protobuf:"bytes,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Period) Reset() {
+	*x = Period{}
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Period) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Period) ProtoMessage() {}
+
+func (x *Period) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Period.ProtoReflect.Descriptor instead.
+func (*Period) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Period) GetStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *Period) GetEnd() *timestamppb.Timestamp {
+	if x != nil {
+		return x.End
+	}
+	return nil
+}
+
+func (x *Period) GetLimit() string {
+	if x != nil {
+		return x.Limit
+	}
+	return ""
+}
+
+type CheckFilterRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Filter        *FlowFilter            `protobuf:"bytes,1,opt,name=filter,proto3" json:"filter,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckFilterRequest) Reset() {
+	*x = CheckFilterRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckFilterRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckFilterRequest) ProtoMessage() {}
+
+func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckFilterRequest.ProtoReflect.Descriptor instead.
+func (*CheckFilterRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *CheckFilterRequest) GetFilter() *FlowFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+type CheckFilterResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A text for people about each such name.
+	Warnings      []string `protobuf:"bytes,1,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckFilterResponse) Reset() {
+	*x = CheckFilterResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckFilterResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckFilterResponse) ProtoMessage() {}
+
+func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckFilterResponse.ProtoReflect.Descriptor instead.
+func (*CheckFilterResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *CheckFilterResponse) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
 type ListConnectionsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its verdicts may be "allow" and "cut".
@@ -1096,7 +1268,7 @@ type ListConnectionsRequest struct {
 
 func (x *ListConnectionsRequest) Reset() {
 	*x = ListConnectionsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1280,7 @@ func (x *ListConnectionsRequest) String() string {
 func (*ListConnectionsRequest) ProtoMessage() {}
 
 func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1293,7 @@ func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
 func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
@@ -1140,7 +1312,7 @@ type ListConnectionsResponse struct {
 
 func (x *ListConnectionsResponse) Reset() {
 	*x = ListConnectionsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1152,7 +1324,7 @@ func (x *ListConnectionsResponse) String() string {
 func (*ListConnectionsResponse) ProtoMessage() {}
 
 func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1165,7 +1337,7 @@ func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
 func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListConnectionsResponse) GetConnections() []*Connection {
@@ -1183,7 +1355,7 @@ type ListMapsRequest struct {
 
 func (x *ListMapsRequest) Reset() {
 	*x = ListMapsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1195,7 +1367,7 @@ func (x *ListMapsRequest) String() string {
 func (*ListMapsRequest) ProtoMessage() {}
 
 func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1208,7 +1380,7 @@ func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
 func (*ListMapsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 type ListMapsResponse struct {
@@ -1221,7 +1393,7 @@ type ListMapsResponse struct {
 
 func (x *ListMapsResponse) Reset() {
 	*x = ListMapsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1233,7 +1405,7 @@ func (x *ListMapsResponse) String() string {
 func (*ListMapsResponse) ProtoMessage() {}
 
 func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1246,7 +1418,7 @@ func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
 func (*ListMapsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListMapsResponse) GetNode() string {
@@ -1275,7 +1447,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1287,7 +1459,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1300,7 +1472,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Map) GetName() string {
@@ -1332,7 +1504,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1344,7 +1516,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1357,7 +1529,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 type VerifyResponse struct {
@@ -1371,7 +1543,7 @@ type VerifyResponse struct {
 
 func (x *VerifyResponse) Reset() {
 	*x = VerifyResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1383,7 +1555,7 @@ func (x *VerifyResponse) String() string {
 func (*VerifyResponse) ProtoMessage() {}
 
 func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1396,7 +1568,7 @@ func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
 func (*VerifyResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *VerifyResponse) GetNode() string {
@@ -1421,7 +1593,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1433,7 +1605,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1446,7 +1618,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 type GetModelResponse struct {
@@ -1458,7 +1630,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1470,7 +1642,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1483,7 +1655,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -1581,16 +1753,27 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\fKernelAnswer\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\averdict\x18\x02 \x01(\tR\averdict\x12\x16\n" +
-	"\x06agrees\x18\x03 \x01(\bR\x06agrees\"\xb3\x01\n" +
+	"\x06agrees\x18\x03 \x01(\bR\x06agrees\"\xd4\x01\n" +
 	"\x12StreamFlowsRequest\x122\n" +
 	"\x06filter\x18\x01 \x01(\v2\x1a.latch.admin.v1.FlowFilterR\x06filter\x12\x16\n" +
 	"\x06follow\x18\x02 \x01(\bR\x06follow\x12\x17\n" +
 	"\x04last\x18\x03 \x01(\rH\x00R\x04last\x88\x01\x01\x12/\n" +
-	"\x05since\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x05sinceB\a\n" +
-	"\x05_last\"U\n" +
+	"\x05since\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x1f\n" +
+	"\vwith_period\x18\x05 \x01(\bR\n" +
+	"withPeriodB\a\n" +
+	"\x05_last\"\x85\x01\n" +
 	"\x13StreamFlowsResponse\x12*\n" +
 	"\x05flows\x18\x01 \x03(\v2\x14.latch.admin.v1.FlowR\x05flows\x12\x12\n" +
-	"\x04lost\x18\x02 \x01(\x04R\x04lost\"L\n" +
+	"\x04lost\x18\x02 \x01(\x04R\x04lost\x12.\n" +
+	"\x06period\x18\x03 \x01(\v2\x16.latch.admin.v1.PeriodR\x06period\"~\n" +
+	"\x06Period\x120\n" +
+	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12,\n" +
+	"\x03end\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x03end\x12\x14\n" +
+	"\x05limit\x18\x03 \x01(\tR\x05limit\"H\n" +
+	"\x12CheckFilterRequest\x122\n" +
+	"\x06filter\x18\x01 \x01(\v2\x1a.latch.admin.v1.FlowFilterR\x06filter\"1\n" +
+	"\x13CheckFilterResponse\x12\x1a\n" +
+	"\bwarnings\x18\x01 \x03(\tR\bwarnings\"L\n" +
 	"\x16ListConnectionsRequest\x122\n" +
 	"\x06filter\x18\x01 \x01(\v2\x1a.latch.admin.v1.FlowFilterR\x06filter\"W\n" +
 	"\x17ListConnectionsResponse\x12<\n" +
@@ -1609,13 +1792,14 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\vdifferences\x18\x02 \x03(\tR\vdifferences\"\x11\n" +
 	"\x0fGetModelRequest\"?\n" +
 	"\x10GetModelResponse\x12+\n" +
-	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\xa8\x05\n" +
+	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\x80\x06\n" +
 	"\fAdminService\x12G\n" +
 	"\x06Status\x12\x1d.latch.admin.v1.StatusRequest\x1a\x1e.latch.admin.v1.StatusResponse\x12\\\n" +
 	"\rListEndpoints\x12$.latch.admin.v1.ListEndpointsRequest\x1a%.latch.admin.v1.ListEndpointsResponse\x12J\n" +
 	"\aExplain\x12\x1e.latch.admin.v1.ExplainRequest\x1a\x1f.latch.admin.v1.ExplainResponse\x12X\n" +
 	"\vStreamFlows\x12\".latch.admin.v1.StreamFlowsRequest\x1a#.latch.admin.v1.StreamFlowsResponse0\x01\x12d\n" +
-	"\x0fListConnections\x12&.latch.admin.v1.ListConnectionsRequest\x1a'.latch.admin.v1.ListConnectionsResponse0\x01\x12M\n" +
+	"\x0fListConnections\x12&.latch.admin.v1.ListConnectionsRequest\x1a'.latch.admin.v1.ListConnectionsResponse0\x01\x12V\n" +
+	"\vCheckFilter\x12\".latch.admin.v1.CheckFilterRequest\x1a#.latch.admin.v1.CheckFilterResponse\x12M\n" +
 	"\bListMaps\x12\x1f.latch.admin.v1.ListMapsRequest\x1a .latch.admin.v1.ListMapsResponse\x12G\n" +
 	"\x06Verify\x12\x1d.latch.admin.v1.VerifyRequest\x1a\x1e.latch.admin.v1.VerifyResponse\x12M\n" +
 	"\bGetModel\x12\x1f.latch.admin.v1.GetModelRequest\x1a .latch.admin.v1.GetModelResponseB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
@@ -1632,7 +1816,7 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_admin_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
 	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
@@ -1647,71 +1831,80 @@ var file_admin_v1_admin_proto_goTypes = []any{
 	(*KernelAnswer)(nil),            // 10: latch.admin.v1.KernelAnswer
 	(*StreamFlowsRequest)(nil),      // 11: latch.admin.v1.StreamFlowsRequest
 	(*StreamFlowsResponse)(nil),     // 12: latch.admin.v1.StreamFlowsResponse
-	(*ListConnectionsRequest)(nil),  // 13: latch.admin.v1.ListConnectionsRequest
-	(*ListConnectionsResponse)(nil), // 14: latch.admin.v1.ListConnectionsResponse
-	(*ListMapsRequest)(nil),         // 15: latch.admin.v1.ListMapsRequest
-	(*ListMapsResponse)(nil),        // 16: latch.admin.v1.ListMapsResponse
-	(*Map)(nil),                     // 17: latch.admin.v1.Map
-	(*VerifyRequest)(nil),           // 18: latch.admin.v1.VerifyRequest
-	(*VerifyResponse)(nil),          // 19: latch.admin.v1.VerifyResponse
-	(*GetModelRequest)(nil),         // 20: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),        // 21: latch.admin.v1.GetModelResponse
-	nil,                             // 22: latch.admin.v1.StatusResponse.CountersEntry
-	nil,                             // 23: latch.admin.v1.StatusResponse.PodStatesEntry
-	(*timestamppb.Timestamp)(nil),   // 24: google.protobuf.Timestamp
-	(*PolicyRef)(nil),               // 25: latch.admin.v1.PolicyRef
-	(*Party)(nil),                   // 26: latch.admin.v1.Party
-	(*Decision)(nil),                // 27: latch.admin.v1.Decision
-	(*FlowFilter)(nil),              // 28: latch.admin.v1.FlowFilter
-	(*durationpb.Duration)(nil),     // 29: google.protobuf.Duration
-	(*Flow)(nil),                    // 30: latch.admin.v1.Flow
-	(*Connection)(nil),              // 31: latch.admin.v1.Connection
-	(*Model)(nil),                   // 32: latch.admin.v1.Model
+	(*Period)(nil),                  // 13: latch.admin.v1.Period
+	(*CheckFilterRequest)(nil),      // 14: latch.admin.v1.CheckFilterRequest
+	(*CheckFilterResponse)(nil),     // 15: latch.admin.v1.CheckFilterResponse
+	(*ListConnectionsRequest)(nil),  // 16: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 17: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 18: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 19: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 20: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 21: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 22: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 23: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 24: latch.admin.v1.GetModelResponse
+	nil,                             // 25: latch.admin.v1.StatusResponse.CountersEntry
+	nil,                             // 26: latch.admin.v1.StatusResponse.PodStatesEntry
+	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 28: latch.admin.v1.PolicyRef
+	(*Party)(nil),                   // 29: latch.admin.v1.Party
+	(*Decision)(nil),                // 30: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 31: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
+	(*Flow)(nil),                    // 33: latch.admin.v1.Flow
+	(*Connection)(nil),              // 34: latch.admin.v1.Connection
+	(*Model)(nil),                   // 35: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
 	3,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	22, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	23, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
+	25, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	26, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
 	2,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
-	24, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	27, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
 	6,  // 5: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
 	6,  // 6: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
-	25, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
-	26, // 8: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	26, // 9: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	28, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	29, // 8: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	29, // 9: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
 	9,  // 10: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
 	9,  // 11: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
-	27, // 12: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	27, // 13: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	30, // 12: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	30, // 13: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
 	10, // 14: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	28, // 15: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	29, // 16: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
-	30, // 17: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
-	28, // 18: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	31, // 19: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
-	17, // 20: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
-	32, // 21: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 22: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	4,  // 23: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	7,  // 24: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	11, // 25: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
-	13, // 26: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
-	15, // 27: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
-	18, // 28: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
-	20, // 29: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 30: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	5,  // 31: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	8,  // 32: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	12, // 33: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
-	14, // 34: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
-	16, // 35: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
-	19, // 36: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
-	21, // 37: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	30, // [30:38] is the sub-list for method output_type
-	22, // [22:30] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	31, // 15: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	32, // 16: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	33, // 17: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	13, // 18: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
+	27, // 19: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
+	27, // 20: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
+	31, // 21: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	31, // 22: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	34, // 23: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	20, // 24: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	35, // 25: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 26: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	4,  // 27: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	7,  // 28: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	11, // 29: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	16, // 30: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	14, // 31: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
+	18, // 32: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	21, // 33: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	23, // 34: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 35: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	5,  // 36: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	8,  // 37: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	12, // 38: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	17, // 39: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	15, // 40: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
+	19, // 41: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	22, // 42: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	24, // 43: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	35, // [35:44] is the sub-list for method output_type
+	26, // [26:35] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -1729,7 +1922,7 @@ func file_admin_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

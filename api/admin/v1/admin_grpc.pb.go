@@ -24,6 +24,7 @@ const (
 	AdminService_Explain_FullMethodName         = "/latch.admin.v1.AdminService/Explain"
 	AdminService_StreamFlows_FullMethodName     = "/latch.admin.v1.AdminService/StreamFlows"
 	AdminService_ListConnections_FullMethodName = "/latch.admin.v1.AdminService/ListConnections"
+	AdminService_CheckFilter_FullMethodName     = "/latch.admin.v1.AdminService/CheckFilter"
 	AdminService_ListMaps_FullMethodName        = "/latch.admin.v1.AdminService/ListMaps"
 	AdminService_Verify_FullMethodName          = "/latch.admin.v1.AdminService/Verify"
 	AdminService_GetModel_FullMethodName        = "/latch.admin.v1.AdminService/GetModel"
@@ -56,6 +57,8 @@ type AdminServiceClient interface {
 	StreamFlows(ctx context.Context, in *StreamFlowsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamFlowsResponse], error)
 	// ListConnections sends the entries of the kernel's flow table, in batches.
 	ListConnections(ctx context.Context, in *ListConnectionsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ListConnectionsResponse], error)
+	// CheckFilter says which names in a filter can select no traffic now, such as a misspelled namespace.
+	CheckFilter(ctx context.Context, in *CheckFilterRequest, opts ...grpc.CallOption) (*CheckFilterResponse, error)
 	// ListMaps reports the size and fill of the kernel's maps.
 	ListMaps(ctx context.Context, in *ListMapsRequest, opts ...grpc.CallOption) (*ListMapsResponse, error)
 	// Verify compares the kernel's maps and hooks with what should be there.
@@ -141,6 +144,16 @@ func (c *adminServiceClient) ListConnections(ctx context.Context, in *ListConnec
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_ListConnectionsClient = grpc.ServerStreamingClient[ListConnectionsResponse]
 
+func (c *adminServiceClient) CheckFilter(ctx context.Context, in *CheckFilterRequest, opts ...grpc.CallOption) (*CheckFilterResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckFilterResponse)
+	err := c.cc.Invoke(ctx, AdminService_CheckFilter_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) ListMaps(ctx context.Context, in *ListMapsRequest, opts ...grpc.CallOption) (*ListMapsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListMapsResponse)
@@ -198,6 +211,8 @@ type AdminServiceServer interface {
 	StreamFlows(*StreamFlowsRequest, grpc.ServerStreamingServer[StreamFlowsResponse]) error
 	// ListConnections sends the entries of the kernel's flow table, in batches.
 	ListConnections(*ListConnectionsRequest, grpc.ServerStreamingServer[ListConnectionsResponse]) error
+	// CheckFilter says which names in a filter can select no traffic now, such as a misspelled namespace.
+	CheckFilter(context.Context, *CheckFilterRequest) (*CheckFilterResponse, error)
 	// ListMaps reports the size and fill of the kernel's maps.
 	ListMaps(context.Context, *ListMapsRequest) (*ListMapsResponse, error)
 	// Verify compares the kernel's maps and hooks with what should be there.
@@ -229,6 +244,9 @@ func (UnimplementedAdminServiceServer) StreamFlows(*StreamFlowsRequest, grpc.Ser
 }
 func (UnimplementedAdminServiceServer) ListConnections(*ListConnectionsRequest, grpc.ServerStreamingServer[ListConnectionsResponse]) error {
 	return status.Error(codes.Unimplemented, "method ListConnections not implemented")
+}
+func (UnimplementedAdminServiceServer) CheckFilter(context.Context, *CheckFilterRequest) (*CheckFilterResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckFilter not implemented")
 }
 func (UnimplementedAdminServiceServer) ListMaps(context.Context, *ListMapsRequest) (*ListMapsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListMaps not implemented")
@@ -336,6 +354,24 @@ func _AdminService_ListConnections_Handler(srv interface{}, stream grpc.ServerSt
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type AdminService_ListConnectionsServer = grpc.ServerStreamingServer[ListConnectionsResponse]
 
+func _AdminService_CheckFilter_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckFilterRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).CheckFilter(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_CheckFilter_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).CheckFilter(ctx, req.(*CheckFilterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_ListMaps_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListMapsRequest)
 	if err := dec(in); err != nil {
@@ -408,6 +444,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Explain",
 			Handler:    _AdminService_Explain_Handler,
+		},
+		{
+			MethodName: "CheckFilter",
+			Handler:    _AdminService_CheckFilter_Handler,
 		},
 		{
 			MethodName: "ListMaps",

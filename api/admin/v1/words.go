@@ -47,5 +47,12 @@ const (
 	ExposurePartial  = "partial"
 )
 
+// The words in Period.Limit.
+const (
+	LimitSince   = "since"
+	LimitStart   = "start"
+	LimitHistory = "history"
+)
+
 // FilterAudit is the verdict by which a filter selects the flows that have an Audit.
 const FilterAudit = "audit"

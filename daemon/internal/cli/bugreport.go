@@ -109,8 +109,8 @@ func (a *app) report(ctx context.Context, d *daemon) ([]reportFile, error) {
 	add("flows.jsonl", func(p *printer) error {
 		ctx, cancel := context.WithTimeout(ctx, a.timeout)
 		defer cancel()
-		return a.streamFlows(ctx, d, &adminv1.StreamFlowsRequest{}, func(flows []*adminv1.Flow) {
-			for _, flow := range flows {
+		return a.streamFlows(ctx, d, &adminv1.StreamFlowsRequest{}, func(resp *adminv1.StreamFlowsResponse) {
+			for _, flow := range resp.Flows {
 				p.record(flow)
 			}
 		})

@@ -35,6 +35,9 @@ Each pod has its own entry: egress if it opened the connection, else ingress.`,
 		default:
 			a.out.table(a.columns(connectionRows(connections), 2))
 		}
+		if len(connections) == 0 && err == nil {
+			a.warnOfNames(cmd.Context(), filter)
+		}
 		return err
 	}
 	return cmd

@@ -38,8 +38,12 @@ INGRESS and EGRESS say what the pod's packets meet:
 			for _, list := range lists {
 				endpoints, pending = append(endpoints, list.Endpoints...), append(pending, list.Pending...)
 			}
+			endpoints, pending = sortedIn(a.namespace, endpoints), sortedIn(a.namespace, pending)
+			if len(endpoints)+len(pending) == 0 {
+				a.warnOfNames(ctx, &adminv1.FlowFilter{Namespace: a.namespace})
+			}
 			if a.format == formatJSON {
-				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: sortedIn(a.namespace, endpoints), Pending: sortedIn(a.namespace, pending)})
+				a.out.message(&adminv1.ListEndpointsResponse{Endpoints: endpoints, Pending: pending})
 			} else {
 				a.out.table(a.columns(endpointRows(sortedIn(a.namespace, append(endpoints, pending...))), 2))
 			}

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net"
 	"strings"
@@ -87,6 +88,22 @@ func checkFilter(f *adminv1.FlowFilter) error {
 	}
 	_, err := wire.NewFilter(f)
 	return err
+}
+
+// warnOfNames keeps a misspelled name from looking like no traffic. It is only
+// a warning, since a pod's records outlast it and a follower may wait for one.
+func (a *app) warnOfNames(ctx context.Context, f *adminv1.FlowFilter) {
+	if cmp.Or(f.Namespace, f.From, f.To, f.Either) == "" {
+		return
+	}
+	// The command's own call reports a daemon that cannot be reached.
+	daemons, _ := a.daemons(ctx)
+	resp, _, _ := askAny(daemons, func(d *daemon) (*adminv1.CheckFilterResponse, error) {
+		return d.CheckFilter(ctx, &adminv1.CheckFilterRequest{Filter: f})
+	})
+	for _, warning := range resp.GetWarnings() {
+		a.errOut.linef("warning: %s", warning)
+	}
 }
 
 // placement names a pod's workload and node for wide output, as in Deployment/web@node1.

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,7 +25,9 @@ func (a *app) flowsCommand() *cobra.Command {
 
 Each pod's side is evaluated separately, so a connection between two pods has an
 egress and an ingress record. --verdict audit selects the records whose verdict
-will change when audit mode ends.`,
+will change when audit mode ends.
+
+Standard error states the period for which the daemons have every record.`,
 		Example: `  latchctl flows --verdict deny,cut --since 10m
   latchctl flows --pod shop/web --follow
   latchctl flows -n shop --verdict audit -o json`,
@@ -49,19 +52,35 @@ will change when audit mode ends.`,
 		if req.Follow {
 			return a.followFlows(cmd.Context(), req)
 		}
-		flows, err := a.recentFlows(cmd.Context(), req)
+		flows, covered, err := a.recentFlows(cmd.Context(), req)
 		a.printFlows(flows)
+		// The last few records need no word on the time before them, unless some are missing between.
+		if req.Last == nil || len(flows) < int(*last) || len(flows) > 0 && !covered.includes(flows[0].Time.AsTime()) {
+			a.errOut.coverage(covered, req)
+		}
+		if len(flows) == 0 && err == nil {
+			a.warnOfNames(cmd.Context(), req.Filter)
+		}
 		return err
 	}
 	return cmd
 }
 
 // recentFlows returns the records of all daemons that answer, oldest first.
-func (a *app) recentFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) ([]*adminv1.Flow, error) {
+func (a *app) recentFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) ([]*adminv1.Flow, *coverage, error) {
+	covered := &coverage{}
+	req.WithPeriod = true
 	lists, err := askAll(ctx, a, func(d *daemon) (flows []*adminv1.Flow, err error) {
 		ctx, cancel := context.WithTimeout(ctx, a.timeout)
 		defer cancel()
-		err = a.streamFlows(ctx, d, req, func(batch []*adminv1.Flow) { flows = append(flows, batch...) })
+		var period *adminv1.Period
+		var lost uint64
+		err = a.streamFlows(ctx, d, req, func(resp *adminv1.StreamFlowsResponse) {
+			flows, period, lost = append(flows, resp.Flows...), cmp.Or(period, resp.Period), lost+resp.Lost
+		})
+		if err == nil {
+			covered.add(d.node, period, lost)
+		}
 		return flows, err
 	})
 	flows := slices.Concat(lists...)
@@ -69,7 +88,7 @@ func (a *app) recentFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) 
 	if req.Last != nil {
 		flows = flows[max(0, len(flows)-int(*req.Last)):]
 	}
-	return flows, err
+	return flows, covered, err
 }
 
 // followFlows prints records as they come, until it is interrupted or no daemon is left.
@@ -80,19 +99,31 @@ func (a *app) followFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) 
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	var followers sync.WaitGroup
+	req.WithPeriod = true
+	covered := &coverage{}
+	var followers, starting sync.WaitGroup
 	var printing sync.Mutex
 	errs := make([]error, len(daemons))
+	starting.Add(len(daemons))
 	for i, d := range daemons {
 		followers.Go(func() {
-			err := a.streamFlows(ctx, d, proto.CloneOf(req), func(batch []*adminv1.Flow) {
+			started := false
+			err := a.streamFlows(ctx, d, proto.CloneOf(req), func(resp *adminv1.StreamFlowsResponse) {
 				printing.Lock()
 				defer printing.Unlock()
-				a.printFlows(batch)
+				a.printFlows(resp.Flows)
+				if !started {
+					started = true
+					covered.add(d.node, resp.Period, resp.Lost)
+					starting.Done()
+				}
 				if a.out.failure() != nil {
 					stop()
 				}
 			})
+			if !started {
+				starting.Done()
+			}
 			if ctx.Err() != nil {
 				return
 			}
@@ -102,11 +133,16 @@ func (a *app) followFlows(ctx context.Context, req *adminv1.StreamFlowsRequest) 
 			}
 		})
 	}
+	a.warnOfNames(ctx, req.Filter)
+	starting.Wait()
+	if req.Last == nil || *req.Last > 0 {
+		a.errOut.coverage(covered, req)
+	}
 	followers.Wait()
 	return errors.Join(errs...)
 }
 
-func (a *app) streamFlows(ctx context.Context, d *daemon, req *adminv1.StreamFlowsRequest, take func([]*adminv1.Flow)) error {
+func (a *app) streamFlows(ctx context.Context, d *daemon, req *adminv1.StreamFlowsRequest, take func(*adminv1.StreamFlowsResponse)) error {
 	stream, err := d.StreamFlows(ctx, req)
 	for err == nil {
 		var resp *adminv1.StreamFlowsResponse
@@ -115,9 +151,9 @@ func (a *app) streamFlows(ctx context.Context, d *daemon, req *adminv1.StreamFlo
 			break
 		}
 		if resp.Lost > 0 {
-			a.errOut.linef("warning: %d records were lost%s", resp.Lost, pick(d.node != "", " on node "+d.node, ""))
+			a.errOut.linef("warning: %d records were lost%s", resp.Lost, onNodeText(d.node))
 		}
-		take(resp.Flows)
+		take(resp)
 	}
 	if errors.Is(err, io.EOF) {
 		return nil

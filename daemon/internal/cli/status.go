@@ -5,7 +5,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -55,7 +54,7 @@ func statusRows(s *adminv1.StatusResponse) [][]string {
 	}
 	freshness := pick(s.Source.GetSynced(), "in sync", "not read yet")
 	if since := s.Source.GetStaleSince(); since != nil {
-		freshness = "STALE since " + since.AsTime().Local().Format(time.RFC3339)
+		freshness = "STALE since " + timeText(since.AsTime())
 	}
 	var counters []string
 	for _, name := range slices.Sorted(maps.Keys(s.Counters)) {

@@ -13,6 +13,8 @@ import (
 // History keeps the latest records. Readers pull from it, so none can delay
 // the writer. A reader that is overtaken loses records, and is told how many.
 type History struct {
+	began time.Time
+
 	mu sync.Mutex
 	// Allowed flows have a ring of their own, so that ordinary traffic cannot
 	// push out the denials and audit records.
@@ -31,6 +33,12 @@ type loss struct {
 
 // keptLosses covers an hour of continuous losses, which are noted once a second.
 const keptLosses = 3600
+
+// The indexes of the rings.
+const (
+	allowedRing = iota
+	otherRing
+)
 
 type ring struct {
 	size    uint64
@@ -69,7 +77,7 @@ type position [2]uint64
 // NewHistory returns a History of size allowed flows and size other records.
 func NewHistory(size int) *History {
 	r := ring{size: uint64(max(size, 1))}
-	return &History{rings: [2]ring{r, r}, changed: make(chan struct{})}
+	return &History{began: time.Now(), rings: [2]ring{r, r}, changed: make(chan struct{})}
 }
 
 // Add appends flows, and notes that lost others never arrived.
@@ -85,9 +93,9 @@ func (h *History) Add(flows []*adminv1.Flow, lost uint64) {
 			lost++
 			continue
 		}
-		r := &h.rings[0]
+		r := &h.rings[allowedRing]
 		if flow.Verdict != adminv1.VerdictAllow || flow.Audit != nil {
-			r = &h.rings[1]
+			r = &h.rings[otherRing]
 		}
 		r.add(entry{h.added, record})
 		h.added++
@@ -150,6 +158,23 @@ func (h *History) backward(p *position) (e entry, ok bool) {
 		p[from]--
 	}
 	return e, ok
+}
+
+// heldSince returns the time from which no record has been overwritten, and what set it.
+// The ring of allowed flows counts only if asked for; the other has records of every verdict.
+// The kernel keeps some events while no daemon runs, so there may be older records.
+func (h *History) heldSince(allowed bool) (start time.Time, limit string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	start, limit = h.began, adminv1.LimitStart
+	for i := range h.rings {
+		if r := &h.rings[i]; (allowed || i == otherRing) && r.oldest() > 0 {
+			if oldest := r.at(r.oldest()).flow().Time.AsTime(); oldest.After(start) {
+				start, limit = oldest, adminv1.LimitHistory
+			}
+		}
+	}
+	return start, limit
 }
 
 // lostBy returns how many records had been noted as lost by a time.

@@ -86,6 +86,7 @@ func TestAllowedTrafficDoesNotPushOutDenials(t *testing.T) {
 func TestLastAndSinceSelectRecordsAndTheLossesOfTheirPeriod(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := NewHistory(8)
+		time.Sleep(time.Second)
 		h.Add(nil, 1)
 		// A record every two seconds, each followed by twice the last loss.
 		for i, flow := range flows("a1 d1 a2 d2 a3") {
@@ -95,14 +96,52 @@ func TestLastAndSinceSelectRecordsAndTheLossesOfTheirPeriod(t *testing.T) {
 			time.Sleep(time.Second)
 			h.Add(nil, 2<<i)
 		}
-		expectAnswer(t, h, "", "a1 d1 a2 d2 a3", 62)
-		expectAnswer(t, h, "last:9", "a1 d1 a2 d2 a3", 62)
+		expectAnswer(t, h, "", "a1 d1 a2 d2 a3", 63)
+		expectAnswer(t, h, "last:9", "a1 d1 a2 d2 a3", 63)
 		expectAnswer(t, h, "last:2", "d2 a3", 48)
 		expectAnswer(t, h, "last:0", "", 0)
 		expectAnswer(t, h, "since{seconds:5}", "a2 d2 a3", 56)
 		expectAnswer(t, h, "since{seconds:5} last:1", "a3", 32)
 		expectAnswer(t, h, `filter{verdicts:"deny"} last:1`, "d2", 48)
-		expectAnswer(t, h, `filter{verdicts:"deny"} last:2`, "d1 d2", 62)
+		expectAnswer(t, h, `filter{verdicts:"deny"} last:2`, "d1 d2", 63)
+	})
+}
+
+func TestThePeriodStartsWhereRecordsMayBeMissing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h, began := NewHistory(2), time.Now()
+		add := func(words string) {
+			for _, flow := range flows(words) {
+				time.Sleep(time.Second)
+				flow.Time = timestamppb.Now()
+				h.Add([]*adminv1.Flow{flow}, 0)
+			}
+		}
+		expect := func(request, want string) {
+			t.Helper()
+			var got []string
+			must.NoError(t, h.Stream(t.Context(), query(t, request), func(resp *adminv1.StreamFlowsResponse) error {
+				if p := resp.Period; p != nil {
+					got = append(got, fmt.Sprint(p.Start.AsTime().Sub(began), p.End.AsTime().Sub(began), " ", p.Limit))
+				}
+				return nil
+			}))
+			if strings.Join(got, ", ") != want {
+				t.Errorf("%s: got the periods %q, want %q", request, got, want)
+			}
+		}
+		expect("with_period:true", "0s 0s start")
+		// The kernel kept this one while no daemon ran, and perhaps dropped others.
+		h.Add([]*adminv1.Flow{{Verdict: adminv1.VerdictDeny, Time: timestamppb.New(began.Add(-time.Hour))}}, 0)
+		add("a1 a2 d3")
+		expect("", "")
+		expect("with_period:true since{seconds:600}", "0s 3s start")
+		add("a4")
+		expect("with_period:true", "2s 4s history")
+		expect("with_period:true since{seconds:1}", "3s 4s since")
+		expect(`with_period:true filter{verdicts:"deny"}`, "0s 4s start")
+		add("d5")
+		expect(`with_period:true filter{verdicts:"deny"}`, "3s 5s history")
 	})
 }
 

@@ -3,7 +3,10 @@ package flowlog
 import (
 	"context"
 	"math"
+	"slices"
 	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/wire"
@@ -39,14 +42,14 @@ func (r *reader) read(end position) (flows []*adminv1.Flow, overtaken uint64) {
 }
 
 // rewind moves r back over at most limit selected records. It returns the time
-// from which r will then see every selected record that the history holds.
-func (r *reader) rewind(limit uint32) time.Time {
-	var oldestHeld time.Time
-	oldestSelected := time.Now()
+// from which r will then see every selected record that the history holds,
+// and whether there are older ones.
+func (r *reader) rewind(limit uint32) (start time.Time, more bool) {
+	oldestHeld, oldestSelected := time.Now(), time.Now()
 	for p := r.next; ; {
 		e, ok := r.history.backward(&p)
 		if !ok {
-			return oldestHeld
+			return oldestHeld, false
 		}
 		flow := e.flow()
 		oldestHeld = flow.Time.AsTime()
@@ -54,7 +57,7 @@ func (r *reader) rewind(limit uint32) time.Time {
 			continue
 		}
 		if limit == 0 {
-			return oldestSelected
+			return oldestSelected, true
 		}
 		limit--
 		r.next, oldestSelected = p, oldestHeld
@@ -67,6 +70,9 @@ type Query struct {
 	since  time.Time
 	last   uint32
 	follow bool
+	// allowed is set if the filter selects plain allowed flows.
+	allowed    bool
+	withPeriod bool
 }
 
 // NewQuery checks req. Its "since" counts back from this call.
@@ -75,7 +81,9 @@ func NewQuery(req *adminv1.StreamFlowsRequest) (Query, error) {
 	if err != nil {
 		return Query{}, err
 	}
-	q := Query{filter: filter, last: math.MaxUint32, follow: req.Follow}
+	q := Query{filter: filter, last: math.MaxUint32, follow: req.Follow, withPeriod: req.WithPeriod}
+	verdicts := req.Filter.GetVerdicts()
+	q.allowed = len(verdicts) == 0 || slices.Contains(verdicts, adminv1.VerdictAllow)
 	if req.Since != nil {
 		q.since = time.Now().Add(-req.Since.AsDuration())
 	}
@@ -89,22 +97,38 @@ func (q Query) selects(flow *adminv1.Flow) bool {
 	return q.filter.Flow(flow) && !flow.Time.AsTime().Before(q.since)
 }
 
+func (h *History) period(q Query) *adminv1.Period {
+	start, limit := h.heldSince(q.allowed)
+	if q.since.After(start) {
+		start, limit = q.since, adminv1.LimitSince
+	}
+	return &adminv1.Period{Start: timestamppb.New(start), End: timestamppb.Now(), Limit: limit}
+}
+
 // Stream sends the records that q selects, oldest first, with counts of those
 // that were lost. If q follows, it goes on until ctx ends or send fails.
 func (h *History) Stream(ctx context.Context, q Query, send func(*adminv1.StreamFlowsResponse) error) error {
 	end := h.head()
 	r := reader{history: h, selects: q.selects, next: end.position}
-	start := r.rewind(q.last)
+	start, more := r.rewind(q.last)
+	period := h.period(q)
+	if !more && period.Start.AsTime().Before(start) {
+		start = period.Start.AsTime()
+	}
+	if !q.withPeriod {
+		period = nil
+	}
 	// Losses from before the period that the answer covers are left out.
 	reported := min(end.lost, max(h.lostBy(start), h.lostBy(q.since)))
 	for {
 		flows, overtaken := r.read(end.position)
 		lost := overtaken + end.lost - reported
 		reported = end.lost
-		if len(flows) > 0 || lost > 0 {
-			if err := send(&adminv1.StreamFlowsResponse{Flows: flows, Lost: lost}); err != nil {
+		if len(flows) > 0 || lost > 0 || period != nil {
+			if err := send(&adminv1.StreamFlowsResponse{Flows: flows, Lost: lost, Period: period}); err != nil {
 				return err
 			}
+			period = nil
 			continue
 		}
 		if !q.follow {

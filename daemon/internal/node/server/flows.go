@@ -1,6 +1,7 @@
 package server
 
 import (
+	"context"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -21,6 +22,17 @@ func (s *adminService) StreamFlows(req *adminv1.StreamFlowsRequest, stream admin
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 	return s.flows.Stream(stream.Context(), query, stream.Send)
+}
+
+func (s *adminService) CheckFilter(ctx context.Context, req *adminv1.CheckFilterRequest) (*adminv1.CheckFilterResponse, error) {
+	if _, err := wire.NewFilter(req.Filter); err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	snapshot, _, err := s.loaded(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &adminv1.CheckFilterResponse{Warnings: wire.CheckNames(snapshot.Model, s.NodeName, req.Filter)}, nil
 }
 
 func (s *adminService) ListConnections(req *adminv1.ListConnectionsRequest, stream adminv1.AdminService_ListConnectionsServer) error {
