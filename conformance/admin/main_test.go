@@ -101,6 +101,9 @@ func parseFlows(t *testing.T, lines string) []*adminv1.Flow {
 	t.Helper()
 	var all []*adminv1.Flow
 	for line := range strings.Lines(lines) {
+		if strings.HasPrefix(line, "note: ") {
+			continue // A follower's log has its standard error too.
+		}
 		flow := &adminv1.Flow{}
 		must.NoError(t, protojson.Unmarshal([]byte(line), flow))
 		all = append(all, flow)

@@ -55,7 +55,7 @@ func TestTheWalkthroughLocksAnApplicationDownWithoutAFailedRequest(t *testing.T)
 	// TCP would hide a dropped packet, but the records do not.
 	out, _ := shell("kubectl latch flows -n shop --verdict deny,cut,audit")
 	for line := range strings.Lines(out) {
-		if !strings.Contains(line, " TCP edge/debug ") {
+		if !strings.Contains(line, " TCP edge/debug ") && !strings.HasPrefix(line, "note: the records cover") {
 			t.Errorf("the application was, or would have been, denied: %s", line)
 		}
 	}

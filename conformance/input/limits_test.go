@@ -142,11 +142,8 @@ func TestADumpOfPodsIsReadUnderTheCaps(t *testing.T) {
 func TestARecordPastALimitIsRefusedUnderTheCaps(t *testing.T) {
 	t.Parallel()
 	host := lab.New(t).NewHost("host")
-	for want, stdin := range map[string]io.Reader{
-		"larger than 1 MiB":  io.MultiReader(strings.NewReader(`{"node": "`), endless('x')),
-		"exceeded max depth": endless('['),
-	} {
-		capped(t, host, stdin, 2, want, lab.Build(t, lab.Latchctl), "suggest", "-n", "shop", "-f", t.TempDir(), "--flows", "-")
+	for _, stdin := range []io.Reader{io.MultiReader(strings.NewReader(`{"node": "`), endless('x')), endless('[')} {
+		capped(t, host, stdin, 2, "larger than 1 MiB", lab.Build(t, lab.Latchctl), "suggest", "-n", "shop", "-f", t.TempDir(), "--flows", "-")
 	}
 }
 

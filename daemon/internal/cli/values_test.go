@@ -2,19 +2,15 @@ package cli
 
 import (
 	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
 	"testing"
-	"unicode"
 
-	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/explain"
-	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 func TestValuesAsPeopleTypeThemGiveTheSameQuery(t *testing.T) {
@@ -75,76 +71,6 @@ func FuzzQuery(f *testing.F) {
 		filter := &adminv1.FlowFilter{}
 		if setPort(filter, port) == nil && (filter.Port != uint32(q.Port) || filter.Protocol != "" && filter.Protocol != answer.Protocol) {
 			t.Fatalf("%q is %s to explain, and %v to flows", port, said.Port, filter)
-		}
-	})
-}
-
-func indented(record string) string {
-	var out bytes.Buffer
-	_ = json.Indent(&out, []byte(record), "", "  ")
-	return out.String()
-}
-
-func TestRecordingsAsPeopleSaveThemSuggestTheSame(t *testing.T) {
-	const line = "suggest -n shop --flows -" + onShop
-	second := strings.Replace(webToAPI, "9000", "9001", 1)
-	both := webToAPI + second
-	want := wantRun(t, both, line, 0, "port: 9000", "port: 9001")
-	for name, text := range map[string]string{
-		"CRLF and a mark":  "\ufeff" + strings.ReplaceAll(both, "\n", "\r\n"),
-		"UTF-16":           "\xff\xfe" + strings.Join(strings.Split(both, ""), "\x00") + "\x00",
-		"jq":               indented(webToAPI) + indented(second),
-		"no final newline": "\n\n" + strings.TrimSpace(both),
-		"long":             strings.Repeat(both, 2*maxRecordSize/len(both)),
-	} {
-		if got := wantRun(t, text, line, 0); got != want {
-			t.Errorf("%s gives\n%s", name, got)
-		}
-	}
-
-	before := indented(webToAPI) + "\n"
-	place := fmt.Sprintf("standard input:%d: ", strings.Count(before, "\n")+1)
-	for text, cause := range map[string]string{
-		strings.Replace(second, `"workload"`, `"worklaod"`, 1):     `unknown field "worklaod"`,
-		strings.Replace(second, `{`, `{"verdict":"deny",`, 1):      `duplicate field "verdict"`,
-		strings.Replace(second, `"kind":"pod"`, `"kind":"Pod"`, 1): `unknown kind "Pod"`,
-		strings.Replace(second, "9001", "70000", 1):                "port 70000 is not valid",
-		second[:50]:                      "unexpected EOF",
-		"[" + second + "]":               "it is a list",
-		"warning: 3 records were lost\n": "invalid character 'w'",
-		`{"node":"` + strings.Repeat("x", maxRecordSize) + `"}` + "\n": "larger than 1 MiB",
-	} {
-		wantRun(t, before+text, line, 2, place, cause)
-	}
-}
-
-// FuzzRecording checks that what is read from a file can be written and read again.
-func FuzzRecording(f *testing.F) {
-	f.Add(webToAPI + "\r\n" + indented(webToAPI))
-	f.Add(`{"time":"2030-01-02T03:04:05.678Z","isolating":[{"name":"a\u001b"}],"audit":{"verdict":"deny"}}{} {`)
-	f.Fuzz(func(t *testing.T, text string) {
-		var read []*adminv1.Flow
-		var written []byte
-		line, _ := eachRecord(strings.NewReader(text), func(flow *adminv1.Flow) error {
-			out, err := wire.Line(flow)
-			read, written = append(read, flow), append(written, out...)
-			if err != nil || bytes.ContainsFunc(out[:len(out)-1], unicode.IsControl) {
-				t.Fatalf("%v is written as %q, %v", flow, out, err)
-			}
-			return nil
-		})
-		if line < 1 || line > 1+strings.Count(text, "\n") {
-			t.Fatalf("it ended on line %d", line)
-		}
-		line, err := eachRecord(bytes.NewReader(written), func(flow *adminv1.Flow) error {
-			if !proto.Equal(flow, read[0]) {
-				t.Fatalf("%s became %s", protojson.Format(read[0]), protojson.Format(flow))
-			}
-			read = read[1:]
-			return nil
-		})
-		if err != nil || len(read) > 0 || line != 1+bytes.Count(written, []byte("\n")) {
-			t.Fatalf("%q: %d records are left on line %d: %v", written, len(read), line, err)
 		}
 	})
 }

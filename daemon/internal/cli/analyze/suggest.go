@@ -2,9 +2,11 @@ package analyze
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -20,14 +22,21 @@ import (
 // Suggestion is a set of policies that allow what was recorded, DNS, and no more.
 type Suggestion struct {
 	// Policies are in an order that is safe to apply them in.
-	Policies []*networkingv1.NetworkPolicy
+	Policies []SuggestedPolicy
 	// Warnings say where the policies allow less or more than that.
 	Warnings []string
 	Notes    []string
 }
 
+// SuggestedPolicy is a policy and, for each of its rules, some lines on the connections that led to it.
+type SuggestedPolicy struct {
+	*networkingv1.NetworkPolicy
+	EgressEvidence, IngressEvidence [][]string `json:"-"`
+}
+
 // SuggestOptions say what to write policies for.
 type SuggestOptions struct {
+	// Namespaces is empty for all that have a recorded connection.
 	Namespaces []string
 	DNS        DNS
 	// IncludeDenied also allows the connections that policy denied.
@@ -35,141 +44,221 @@ type SuggestOptions struct {
 }
 
 type suggester struct {
-	Suggestion
+	addressFacts
 	state      *model.State
 	dns        DNS
 	workloads  map[model.Key][]*model.Pod
 	order      []model.Key
 	byWorkload map[model.Key]*target
-	byText     map[string]*target
+	bySelector map[string]*target
+	// dnsPods and dnsClients are the peers of the rules for DNS. The first may be nil.
+	dnsPods, dnsClients *target
+
+	policies        []SuggestedPolicy
+	warnings, notes map[string]bool
 }
 
 // Suggest writes policies for the workloads of some namespaces. The records name pods; s has their labels.
 func Suggest(s *model.State, r *Recording, opts SuggestOptions) (*Suggestion, error) {
-	g := &suggester{state: s, dns: opts.DNS, workloads: podsByWorkload(s), byWorkload: map[model.Key]*target{}, byText: map[string]*target{}}
-	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
-	chosen := func(p *party) bool { return slices.Contains(opts.Namespaces, p.namespace) }
-	subjects := g.subjects(opts)
-	recorded, denied := map[string]bool{}, 0
-	for sockets, c := range r.connections {
+	g := newSuggester(s, r, opts.DNS)
+	chosen := func(p *party) bool {
+		return p.named() && (len(opts.Namespaces) == 0 || slices.Contains(opts.Namespaces, p.namespace))
+	}
+	recorded, denied, early := map[string]bool{}, 0, 0
+	for sockets, c := range r.all() {
+		from, to := c.ends()
+		seen := c.seen()
+		from, to = g.identify(from, sockets.from.Addr(), seen), g.identify(to, sockets.to.Addr(), seen)
 		switch {
-		case !chosen(c.from) && !chosen(c.to):
-		case c.to.kind == adminv1.KindExternal && r.services[sockets.to.String()]:
-			// A Service that was dialled before kube-proxy knew of it is not an external address.
-		case (c.deniedEgress || c.deniedIngress) && !opts.IncludeDenied:
-			denied++
+		case !chosen(from) && !chosen(to):
+		case to.kind == adminv1.KindExternal && r.services[sockets.to]:
+			early += seen.count
+		case c.denied() && !opts.IncludeDenied:
+			denied += seen.count
 		default:
-			recorded[c.from.namespace], recorded[c.to.namespace] = true, true
-			g.add(sockets, c)
+			for _, p := range []*party{from, to} {
+				recorded[p.namespace] = recorded[p.namespace] || chosen(p)
+			}
+			g.add(sockets, from, to, seen)
 		}
 	}
-	for _, namespace := range slices.Compact(slices.Sorted(slices.Values(opts.Namespaces))) {
+	namespaces, err := g.namespaces(opts.Namespaces, recorded)
+	if err != nil {
+		return nil, err
+	}
+	resolvers := g.resolvers()
+	for _, namespace := range namespaces {
+		g.write(namespace, g.subjects(namespace, resolvers))
+	}
+	if denied > 0 {
+		g.note("denied connections (%d) are left out; --include-denied allows them", denied)
+	}
+	if early > 0 {
+		g.note("connections to a Service that kube-proxy did not know yet (%d) are left out", early)
+	}
+	g.reportAddresses()
+	return &Suggestion{g.policies, slices.Sorted(maps.Keys(g.warnings)), slices.Sorted(maps.Keys(g.notes))}, nil
+}
+
+func newSuggester(s *model.State, r *Recording, dns DNS) *suggester {
+	g := &suggester{
+		addressFacts: newAddressFacts(s, r), state: s, dns: dns,
+		workloads: map[model.Key][]*model.Pod{}, byWorkload: map[model.Key]*target{}, bySelector: map[string]*target{},
+		warnings: map[string]bool{}, notes: map[string]bool{},
+	}
+	groups := podsByWorkload(s)
+	for _, key := range slices.SortedFunc(maps.Keys(groups), compareKeys) {
+		g.workloads[cronJobOf(key)] = append(g.workloads[cronJobOf(key)], groups[key]...)
+	}
+	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
+	g.dnsClients = g.pods("DNS clients", "", &metav1.LabelSelector{})
+	if dns.hasPods(s) || dns.assumedPod(s) != nil {
+		g.dnsPods = g.pods("DNS", dns.namespace, &metav1.LabelSelector{MatchLabels: dns.labels})
+	}
+	return g
+}
+
+func (g *suggester) warn(format string, args ...any) { g.warnings[fmt.Sprintf(format, args...)] = true }
+
+func (g *suggester) note(format string, args ...any) { g.notes[fmt.Sprintf(format, args...)] = true }
+
+// namespaces returns those that get policies. One without a recorded connection would be cut off.
+func (g *suggester) namespaces(asked []string, recorded map[string]bool) ([]string, error) {
+	for _, namespace := range asked {
 		if !recorded[namespace] {
 			return nil, fmt.Errorf("no allowed connection of namespace %q was recorded, so there is nothing to base a policy on", namespace)
 		}
-		g.write(namespace, subjects)
 	}
-	if denied > 0 {
-		g.Notes = append(g.Notes, fmt.Sprintf("denied connections (%d) are left out; --include-denied allows them", denied))
+	if len(asked) > 0 {
+		return slices.Compact(slices.Sorted(slices.Values(asked))), nil
 	}
-	slices.Sort(g.Warnings)
-	return &g.Suggestion, nil
-}
-
-func (g *suggester) warn(format string, args ...any) {
-	g.Warnings = appendNew(g.Warnings, fmt.Sprintf(format, args...))
-}
-
-// subjects returns the workloads that get a policy, each with its rules for DNS.
-func (g *suggester) subjects(opts SuggestOptions) []*target {
-	resolvers := g.resolvers()
-	var subjects []*target
+	var active, quiet []string
 	for _, key := range g.order {
-		if !slices.Contains(opts.Namespaces, key.Namespace) {
-			continue
+		if recorded[key.Namespace] {
+			active = append(active, key.Namespace)
+		} else {
+			quiet = append(quiet, key.Namespace)
 		}
-		t := g.workload(key)
-		if t == nil {
-			continue
+	}
+	if len(active) == 0 {
+		return nil, errors.New("no allowed connection was recorded, so there is nothing to base a policy on")
+	}
+	if len(quiet) > 0 {
+		g.note("these namespaces have no recorded connection, and get no policy: %s", some(slices.Compact(quiet)))
+	}
+	return slices.Compact(active), nil
+}
+
+// subjects returns the workloads of a namespace that get a policy, each with its rules for DNS.
+func (g *suggester) subjects(namespace string, resolvers []*target) (subjects []*target) {
+	for _, key := range g.order {
+		if key.Namespace == namespace && g.workload(key) != nil {
+			subjects = appendNew(subjects, g.workload(key))
 		}
-		subjects = appendNew(subjects, t)
+	}
+	var quiet []string
+	for _, t := range subjects {
 		if t.resolver {
-			t.name = withoutKind(key).Name
-			t.allow(model.Ingress, g.pods("", "", &metav1.LabelSelector{}), dnsPorts)
+			t.allow(model.Ingress, g.dnsClients, dnsPorts, evidence{})
 		}
 		for _, resolver := range resolvers {
-			t.allow(model.Egress, resolver, dnsPorts)
+			t.allow(model.Egress, resolver, dnsPorts, evidence{})
+		}
+		if !t.active() {
+			quiet = append(quiet, t.String())
 		}
 	}
-	slices.SortStableFunc(subjects, func(a, b *target) int { return cmp.Compare(a.name, b.name) })
+	if len(quiet) > 0 {
+		g.note("these workloads have no recorded connection, so their policies allow none but DNS: %s", some(quiet))
+	}
 	return subjects
 }
 
 func (g *suggester) resolvers() (resolvers []*target) {
 	addrs, onHost := g.dns.addrsIn(g.state)
 	for _, addr := range addrs {
-		resolvers = append(resolvers, g.address(addr))
+		if pod := g.state.Owner(addr).Pod; pod != nil {
+			resolvers = append(resolvers, g.workload(cronJobOf(workloadKey(pod))))
+			continue
+		}
+		// A cache on the node may answer at a Service's address, so that is allowed too.
+		if svc := g.state.ServiceAt(addr); svc != nil && len(svc.Selector) > 0 {
+			resolvers = append(resolvers, g.pods("DNS", svc.Namespace, &metav1.LabelSelector{MatchLabels: svc.Selector}))
+		}
+		resolvers = append(resolvers, g.address(&party{}, addr))
 	}
 	switch {
 	case onHost && len(addrs) == 0:
 		g.warn("DNS is not allowed: %s is on the host's network, at no known address; --dns takes one", g.dns)
 	case onHost:
-		g.Notes = append(g.Notes, fmt.Sprintf("DNS (%s) is on the host's network, so it is allowed by its nodes' present addresses", g.dns))
+		g.note("DNS (%s) is on the host's network, so it is allowed by its nodes' present addresses", g.dns)
 	}
-	if g.dns.hasPods(g.state) || g.dns.assumedPod(g.state) != nil {
-		resolvers = append(resolvers, g.pods("DNS", g.dns.namespace, &metav1.LabelSelector{MatchLabels: g.dns.labels}))
-	}
-	return resolvers
+	return slices.DeleteFunc(append(resolvers, g.dnsPods), func(t *target) bool { return t == nil })
 }
 
-func (g *suggester) add(s sockets, c recorded) {
-	if c.from.kind == adminv1.KindPod && c.from.namespace == c.to.namespace && c.from.pod == c.to.pod && c.from.workload == "" {
+func (g *suggester) add(s sockets, source, destination *party, seen evidence) {
+	if source == destination && source.named() && source.workload == "" {
 		return // NetworkPolicy never isolates a pod from itself, but a replica may reach another next time.
 	}
-	from, to := g.party(c.from, s.from.Addr()), g.party(c.to, s.to.Addr())
+	from, to := g.party(source, s.from.Addr()), g.party(destination, s.to.Addr())
 	switch {
 	case from == nil || to == nil:
 	case from.selector != nil && to.resolver && dnsPorts.Contains(s.protocol, s.to.Port()):
-		// Both ends have a rule for DNS already.
+		from.allow(model.Egress, g.dnsPods, nil, seen)
+		to.allow(model.Ingress, g.dnsClients, nil, seen)
 	case !policy.HasPorts(s.protocol) || s.to.Port() == 0:
-		g.warn("protocol %s from %s to %s is left out: only a rule for every port could allow it", s.protocol, from, to)
+		g.warn("protocol %s from %s to %s is left out: only a rule for every port could allow it", s.protocol, source.name(s.from), destination.name(s.to))
 	default:
-		ports := portRange(s.protocol, s.to.Port(), s.to.Port())
-		from.allow(model.Egress, to, ports)
-		to.allow(model.Ingress, from, ports)
-	}
-}
-
-func (g *suggester) party(p *party, addr netip.Addr) *target {
-	if p.kind != adminv1.KindPod {
-		return g.address(addr)
-	}
-	key := model.Key{Namespace: p.namespace, Name: cmp.Or(p.workload, p.pod)}
-	if pod := g.state.Pod(model.Key{Namespace: p.namespace, Name: p.pod}); pod != nil && g.workloads[key] == nil {
-		key = workloadKey(pod)
-	}
-	if g.workloads[key] == nil {
-		key = g.cronJobOf(key)
-	}
-	if g.workloads[key] == nil {
-		g.warn("the connections of %s are left out: it is not in the cluster, so its labels are unknown", key)
-		return nil
-	}
-	return g.workload(key)
-}
-
-// cronJobOf finds another run, or the template, of a scheduled Job that is gone.
-func (g *suggester) cronJobOf(job model.Key) model.Key {
-	stem := strings.TrimRight(job.Name, "0123456789")
-	if !strings.HasPrefix(stem, "Job/") || !strings.HasSuffix(stem, "-") {
-		return job
-	}
-	for _, key := range g.order {
-		if key.Namespace == job.Namespace && (key.Name+"-" == "Cron"+stem || strings.TrimRight(key.Name, "0123456789") == stem) {
-			return key
+		if to.selector == nil && g.isAPIServer(s) {
+			to = g.apiServerAt(s.to.Addr())
 		}
+		ports := portRange(s.protocol, s.to.Port(), s.to.Port())
+		from.allow(model.Egress, to, ports, seen)
+		to.allow(model.Ingress, from, ports, seen)
 	}
-	return job
+}
+
+// scheduledJob matches the name that a CronJob gives a Job: its own, and the
+// minutes since 1970. A date such as 20260131 is a smaller number than any since 2021.
+var scheduledJob = regexp.MustCompile(`^Job/(.+)-(2[7-9]|[3-9]\d)\d{6}$`)
+
+// cronJobOf returns the CronJob of a scheduled Job, and any other workload as it is.
+func cronJobOf(workload model.Key) model.Key {
+	if match := scheduledJob.FindStringSubmatch(workload.Name); match != nil {
+		workload.Name = "CronJob/" + match[1]
+	}
+	return workload
+}
+
+func (p *party) workloadKey() model.Key {
+	return cronJobOf(model.Key{Namespace: p.namespace, Name: cmp.Or(p.workload, p.pod)})
+}
+
+func (p *party) name(socket netip.AddrPort) string {
+	if p.named() {
+		return p.workloadKey().String()
+	}
+	return socket.Addr().String()
+}
+
+// party returns nil, with a warning, for an end that no rule can name.
+func (g *suggester) party(p *party, addr netip.Addr) *target {
+	if !p.named() {
+		return g.address(p, addr)
+	}
+	key := p.workloadKey()
+	if pod := g.state.Pod(model.Key{Namespace: p.namespace, Name: p.pod}); pod != nil && g.workloads[key] == nil {
+		key = cronJobOf(workloadKey(pod))
+	}
+	switch {
+	case g.workloads[key] != nil:
+		return g.workload(key)
+	case strings.HasPrefix(key.Name, "CronJob/"):
+		g.warn("the connections of %s are left out: its Jobs are gone, so its labels are unknown; they are read from an API server or -f, but not from a daemon", key)
+	default:
+		g.warn("the connections of %s are left out: it is not in the cluster, so its labels are unknown", key)
+	}
+	return nil
 }
 
 func (g *suggester) workload(key model.Key) *target {
@@ -188,52 +277,46 @@ func (g *suggester) workload(key model.Key) *target {
 		g.warn("%s is allowed nothing: its pods share no stable label to select them by", key)
 		return nil
 	}
-	for _, label := range slices.Sorted(maps.Keys(selector.MatchLabels)) {
+	for label := range selector.MatchLabels {
 		if releaseLabels[label] {
 			g.warn("%s is selected by the label %s, which its next release may change", key, label)
 		}
 	}
 	for _, pod := range alike {
-		if other := workloadKey(pod); g.cronJobOf(other) != g.cronJobOf(key) {
-			g.warn("%s gets the same access as %s: no stable label tells them apart", other, key)
-		}
+		g.warn("%s gets the same access as %s: no stable label tells them apart", cronJobOf(workloadKey(pod)), key)
 	}
-	t := g.pods(withoutKind(key).Name, key.Namespace, selector)
+	t := g.pods("", key.Namespace, selector)
+	t.workloads = append(t.workloads, key)
+	slices.SortFunc(t.workloads, compareKeys)
 	t.resolver = !slices.ContainsFunc(g.workloads[key], func(p *model.Pod) bool { return !g.dns.servedBy(p) })
 	g.byWorkload[key] = t
 	return t
 }
 
-func (g *suggester) pods(name, namespace string, selector *metav1.LabelSelector) *target {
-	return g.intern(namespace+"/"+selector.String(), &target{name: name, namespace: namespace, selector: selector})
-}
-
-func (g *suggester) address(addr netip.Addr) *target {
-	return g.intern(addr.String(), &target{name: addr.String(), addr: addr})
-}
-
-func (g *suggester) intern(text string, t *target) *target {
-	g.byText[text] = cmp.Or(g.byText[text], t)
-	return g.byText[text]
+func (g *suggester) pods(about, namespace string, selector *metav1.LabelSelector) *target {
+	text := namespace + "/" + selector.String()
+	g.bySelector[text] = cmp.Or(g.bySelector[text], &target{about: about, namespace: namespace, selector: selector})
+	return g.bySelector[text]
 }
 
 // write adds a namespace's policies. The one that denies the rest comes last.
 func (g *suggester) write(namespace string, subjects []*target) {
 	const denyName = "suggested-default-deny"
 	taken := map[string]bool{denyName: true}
+	nameOf := func(t *target) string { return withoutKind(t.workloads[0]).Name }
+	slices.SortStableFunc(subjects, func(a, b *target) int { return cmp.Compare(nameOf(a), nameOf(b)) })
 	for _, t := range subjects {
-		if t.namespace != namespace {
-			continue
-		}
-		stem := policyStem(t.name)
+		stem := policyStem(nameOf(t))
 		name := stem
 		for n := 2; taken[name]; n++ {
 			name = fmt.Sprintf("%s-%d", stem, n)
 		}
 		taken[name] = true
-		g.Policies = append(g.Policies, t.policy(name))
+		g.policies = append(g.policies, t.policy(name))
+		g.checkNodePorts(t)
+		g.noteScatteredPorts(t)
 	}
-	g.Policies = append(g.Policies, (&target{namespace: namespace, selector: &metav1.LabelSelector{}}).policy(denyName))
+	g.policies = append(g.policies, (&target{namespace: namespace, selector: &metav1.LabelSelector{}}).policy(denyName))
 
 	var others []string
 	for _, p := range policiesInOrder(g.state) {
@@ -242,7 +325,20 @@ func (g *suggester) write(namespace string, subjects []*target) {
 		}
 	}
 	if len(others) > 0 {
-		g.Notes = append(g.Notes, "these policies still allow their own traffic: "+some(others))
+		g.note("these policies still allow their own traffic: %s", some(others))
+	}
+}
+
+// noteScatteredPorts leaves a wider range to the user, since the ports may as well be those of a scan.
+func (g *suggester) noteScatteredPorts(t *target) {
+	const many = 100
+	for _, needs := range t.needs {
+		for peer, n := range needs {
+			if ports := n.ports(); len(ports) > many {
+				whole := Ports{{ports[0].start, ports[len(ports)-1].end}}
+				g.note("the rule of %s for %s has %d separate ports or ranges; if they are picked at random, allow %s instead", t, peer, len(ports), whole)
+			}
+		}
 	}
 }
 

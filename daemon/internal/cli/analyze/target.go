@@ -2,9 +2,11 @@ package analyze
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
@@ -14,82 +16,145 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// target is what a rule can name: pods by their labels, or an address.
+// target is what a rule can name: pods by their labels, or addresses.
 // Workloads that have the same selector share one.
 type target struct {
-	name      string
 	namespace string
 	selector  *metav1.LabelSelector
-	addr      netip.Addr
+	// workloads are in order of name.
+	workloads []model.Key
 	// resolver marks the pods that serve DNS.
 	resolver bool
+
+	addrs []netip.Addr
+	// onNode marks a node's address.
+	onNode bool
+
+	// about describes a target that has no workloads.
+	about string
 	// needs is indexed by direction, then peer.
-	needs [2]map[*target]Ports
+	needs [2]map[*target]*need
 }
 
-func (t *target) allow(dir model.Direction, peer *target, ports Ports) {
+// need is what a target must be allowed with one peer.
+type need struct {
+	// spans are in no order and may overlap, since merging each would take quadratic time.
+	spans []span
+	seen  evidence
+}
+
+func (n *need) ports() Ports { return Ports(n.spans).union(nil) }
+
+func (t *target) allow(dir model.Direction, peer *target, ports Ports, seen evidence) {
 	if t.needs[dir] == nil {
-		t.needs[dir] = map[*target]Ports{}
+		t.needs[dir] = map[*target]*need{}
 	}
-	t.needs[dir][peer] = t.needs[dir][peer].union(ports)
+	n := t.needs[dir][peer]
+	if n == nil {
+		n = &need{}
+		t.needs[dir][peer] = n
+	}
+	n.spans = append(n.spans, ports...)
+	n.seen.add(seen)
 }
 
-func (t *target) String() string { return model.Key{Namespace: t.namespace, Name: t.name}.String() }
+// active reports whether any of t's connections was recorded.
+func (t *target) active() bool {
+	for _, needs := range t.needs {
+		for _, n := range needs {
+			if n.seen.count > 0 {
+				return true
+			}
+		}
+	}
+	return false
+}
 
-func (t *target) policy(name string) *networkingv1.NetworkPolicy {
-	p := &networkingv1.NetworkPolicy{
+func (t *target) String() string {
+	var names []string
+	for _, key := range t.workloads {
+		names = append(names, key.String())
+	}
+	return cmp.Or(strings.Join(names, " and "), t.about)
+}
+
+func (t *target) policy(name string) SuggestedPolicy {
+	p := SuggestedPolicy{NetworkPolicy: &networkingv1.NetworkPolicy{
 		TypeMeta:   metav1.TypeMeta{APIVersion: networkingv1.SchemeGroupVersion.String(), Kind: "NetworkPolicy"},
 		ObjectMeta: metav1.ObjectMeta{Namespace: t.namespace, Name: name},
 		Spec: networkingv1.NetworkPolicySpec{
 			PodSelector: *t.selector,
 			PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress},
 		},
-	}
-	for _, rule := range t.rules(model.Ingress) {
+	}}
+	p.Spec.Egress, p.EgressEvidence = t.rules(model.Egress)
+	ingress, evidence := t.rules(model.Ingress)
+	for _, rule := range ingress {
 		p.Spec.Ingress = append(p.Spec.Ingress, networkingv1.NetworkPolicyIngressRule{From: rule.To, Ports: rule.Ports})
 	}
-	p.Spec.Egress = t.rules(model.Egress)
+	p.IngressEvidence = evidence
 	return p
 }
 
-// rules has one rule for each set of ports, with all the peers that need just those.
-func (t *target) rules(dir model.Direction) []networkingv1.NetworkPolicyEgressRule {
-	var rules []networkingv1.NetworkPolicyEgressRule
-	byPorts := map[string]int{}
-	for _, peer := range slices.SortedFunc(maps.Keys(t.needs[dir]), func(a, b *target) int {
-		return cmp.Or(a.addr.Compare(b.addr), cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.selector.String(), b.selector.String()))
-	}) {
-		ports := t.needs[dir][peer]
-		i, known := byPorts[ports.String()]
-		if !known {
-			i, byPorts[ports.String()] = len(rules), len(rules)
-			rules = append(rules, networkingv1.NetworkPolicyEgressRule{Ports: policyPorts(ports)})
+// peers returns pods before addresses, each in order.
+func (t *target) peers(dir model.Direction) []*target {
+	return slices.SortedFunc(maps.Keys(t.needs[dir]), func(a, b *target) int {
+		if a.selector == nil || b.selector == nil {
+			return cmp.Or(slices.CompareFunc(a.addrs, b.addrs, netip.Addr.Compare), cmp.Compare(a.about, b.about))
 		}
-		rules[i].To = append(rules[i].To, peer.seenFrom(t.namespace))
-	}
-	return rules
+		return cmp.Or(cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.selector.String(), b.selector.String()))
+	})
 }
 
-func (t *target) seenFrom(namespace string) networkingv1.NetworkPolicyPeer {
+// rules has one rule for each set of ports, with all the peers that need just
+// those. Each rule's evidence has a line for each peer.
+func (t *target) rules(dir model.Direction) (rules []networkingv1.NetworkPolicyEgressRule, evidence [][]string) {
+	byPorts := map[string]int{}
+	for _, peer := range t.peers(dir) {
+		n := t.needs[dir][peer]
+		ports := n.ports()
+		key := fmt.Sprint([]span(ports))
+		i, known := byPorts[key]
+		if !known {
+			i, byPorts[key] = len(rules), len(rules)
+			rules, evidence = append(rules, networkingv1.NetworkPolicyEgressRule{Ports: policyPorts(ports)}), append(evidence, nil)
+		}
+		rules[i].To = append(rules[i].To, peer.seenFrom(t.namespace)...)
+		evidence[i] = append(evidence[i], fmt.Sprintf("%s: %s", peer, n.seen))
+	}
+	return rules, evidence
+}
+
+func (t *target) seenFrom(namespace string) (peers []networkingv1.NetworkPolicyPeer) {
 	switch {
-	case t.addr.IsValid():
-		return networkingv1.NetworkPolicyPeer{IPBlock: &networkingv1.IPBlock{CIDR: netip.PrefixFrom(t.addr, t.addr.BitLen()).String()}}
+	case t.selector == nil:
+		for _, addr := range t.addrs {
+			peers = append(peers, networkingv1.NetworkPolicyPeer{IPBlock: &networkingv1.IPBlock{CIDR: netip.PrefixFrom(addr, addr.BitLen()).String()}})
+		}
+		return peers
 	case t.namespace == "":
-		return networkingv1.NetworkPolicyPeer{NamespaceSelector: &metav1.LabelSelector{}}
+		return []networkingv1.NetworkPolicyPeer{{NamespaceSelector: &metav1.LabelSelector{}}}
 	case t.namespace == namespace:
-		return networkingv1.NetworkPolicyPeer{PodSelector: t.selector}
+		return []networkingv1.NetworkPolicyPeer{{PodSelector: t.selector}}
 	default:
 		there := &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: t.namespace}}
-		return networkingv1.NetworkPolicyPeer{NamespaceSelector: there, PodSelector: t.selector}
+		return []networkingv1.NetworkPolicyPeer{{NamespaceSelector: there, PodSelector: t.selector}}
 	}
 }
 
+// policyPorts writes three or more consecutive ports as a range.
 func policyPorts(ports Ports) []networkingv1.NetworkPolicyPort {
 	var list []networkingv1.NetworkPolicyPort
 	for _, s := range ports {
 		for point := s.start; point < s.end; point++ {
 			protocol, port := portAt(point)
-			list = append(list, networkingv1.NetworkPolicyPort{Protocol: new(corev1.Protocol(protocol.String())), Port: new(intstr.FromInt32(int32(port)))})
+			entry := networkingv1.NetworkPolicyPort{Protocol: new(corev1.Protocol(protocol.String())), Port: new(intstr.FromInt32(int32(port)))}
+			// A span can run on into the next protocol.
+			if more := min(s.end-1-point, lastPort-int(port)); more >= 2 {
+				entry.EndPort = new(int32(port) + int32(more))
+				point += more
+			}
+			list = append(list, entry)
 		}
 	}
 	return list
