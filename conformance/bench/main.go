@@ -19,6 +19,8 @@ type part struct {
 }
 
 var parts = []part{
+	// First, since a child's peak memory is at least this program's own.
+	{"analysis", analysisRows},
 	{"program", programTime},
 	{"open", openConnections},
 	{"new", newConnections},
