@@ -93,6 +93,7 @@ func TestLint(t *testing.T) {
 		{name: "a cluster IP", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.7/32}}]}")},
 			want: []string{"service-address web egress[1].to[0]: 10.43.0.7 is the cluster IP of service:shop/db"}},
 		{name: "the range of Services", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.0/16}}]}")}, want: []string{"service-address web egress[1].to[0]"}},
+		{name: "a network that may be anything", documents: []string{webEgress(dns, "{to: [{ipBlock: {cidr: 10.96.0.0/24}}]}")}},
 		{name: "a private network", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}")}},
 		{name: "a cache at the DNS Service's address", dns: "10.96.0.10", documents: []string{webEgress("{to: [{ipBlock: {cidr: 10.96.0.10/32}}]}")}},
 		{name: "a Service's DNS name", documents: []string{dbService, clusterPolicy("org", "Admin", "egress: [{action: Accept, to: [{domainNames: [db.shop.svc.cluster.local]}]}]")},

@@ -14,7 +14,10 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// usualServices have these addresses in kubeadm's default range. Manifests seldom give any.
+// usualServiceRange is kubeadm's default.
+var usualServiceRange = netip.MustParsePrefix("10.96.0.0/12")
+
+// usualServices have these addresses in that range. Manifests seldom give any.
 var usualServices = map[netip.Addr]string{
 	netip.MustParseAddr("10.96.0.1"):  "the API server's Service; name the addresses and port that `kubectl get endpointslice kubernetes -n default` lists",
 	netip.MustParseAddr("10.96.0.10"): "the DNS Service; select pods with k8s-app=kube-dns in kube-system",
@@ -65,7 +68,7 @@ func (l *linter) serviceBlock(at ruleAt, i int, addrs []netip.Addr, byAddr map[n
 	if svc := byAddr[addrs[k]]; svc != nil {
 		l.report(CheckServiceAddress, at.policy, peerPath(at, i), "%s is the cluster IP of %s%s, but policy sees the backend; %s",
 			addrs[k], servicePrefix, svc, l.ruleFor(svc, at))
-	} else {
+	} else if peer.Block.Net.IsSingleIP() || peer.Block.Net == usualServiceRange {
 		l.report(CheckServiceAddress, at.policy, peerPath(at, i), "policy sees no cluster IP, and %s is usually that of %s", addrs[k], usualServices[addrs[k]])
 	}
 }
