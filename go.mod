@@ -3,6 +3,7 @@ module github.com/latch-policy/latch
 go 1.26.8
 
 require (
+	github.com/BurntSushi/toml v1.6.0
 	github.com/cilium/ebpf v0.22.0
 	github.com/containernetworking/cni v1.3.1
 	github.com/containernetworking/plugins v1.10.0
@@ -40,6 +41,7 @@ require (
 	sigs.k8s.io/network-policy-api v0.3.1
 	sigs.k8s.io/yaml v1.6.0
 )
+
 
 require (
 	github.com/alexflint/go-filemutex v1.3.0 // indirect

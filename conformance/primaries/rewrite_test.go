@@ -82,6 +82,18 @@ func TestAfterARewritePodsStartEnforcedOrWait(t *testing.T) {
 	}
 }
 
+func TestANewPrimaryWithAnEarlierFileDoesNotUnchain(t *testing.T) {
+	t.Parallel()
+	r, _, text := newRuntime(t, lab.New(t), "10-ptp.conflist")
+	r.Start()
+	r.chainWithoutDropIn(t)
+	earlier := r.Dir + "/net.d/05-new.conflist"
+	must.NoError(t, os.WriteFile(earlier, withMTU(text), 0o644))
+	r.expectRetry(t, r.network(t), "early", earlier+" has changed")
+	r.chainWithoutDropIn(t)
+	expectNewMTU(t, r.start(t, "late", "none"))
+}
+
 func TestBreakGlassStartsPodsWithoutTheInstaller(t *testing.T) {
 	t.Parallel()
 	r, file, text := newRuntime(t, lab.New(t), "10-ptp.conflist")

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"time"
@@ -20,7 +21,17 @@ import (
 func onceCommand() *cobra.Command {
 	var node chain.Node
 	cmd := nodeCommand(&node, "once", "Install the plugin, chain it, and exit",
-		locked(&node, func(context.Context) error { return node.Install() }))
+		locked(&node, func(context.Context) error {
+			if err := blockers(node); err != nil {
+				return err
+			}
+			err := node.Install()
+			if errors.Is(err, chain.ErrRestartMultus) { // which may not even run yet
+				slog.Warn(err.Error())
+				return nil
+			}
+			return err
+		}))
 	installFlags(cmd, &node)
 	return cmd
 }
@@ -47,7 +58,11 @@ func keepCommand() *cobra.Command {
 			}
 			// Where latchd has never run and perhaps cannot, a chained plugin
 			// would stop every pod from starting.
-			if !node.Installed() && !awaitDaemon(ctx, node.RunDir) {
+			if !node.Installed() {
+				awaitDaemon(ctx, node.RunDir)
+				awaitPreflight(ctx, node)
+			}
+			if ctx.Err() != nil {
 				return nil
 			}
 			return node.Keep(ctx)
@@ -78,12 +93,12 @@ func startRemovingTaint(ctx context.Context, node chain.Node, name, kubeconfig s
 	return nil
 }
 
-// awaitDaemon reports whether latchd became ready before ctx ended.
-func awaitDaemon(ctx context.Context, runDir string) bool {
+// awaitDaemon returns once latchd is ready, or ctx has ended.
+func awaitDaemon(ctx context.Context, runDir string) {
 	slog.Info("first install on this node: waiting for latchd", "socket", api.CNISocket(runDir))
-	return wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+	_ = wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		return daemonReady(ctx, runDir) == nil, nil
-	}) == nil
+	})
 }
 
 func daemonReady(ctx context.Context, runDir string) error {

@@ -37,7 +37,7 @@ func command() *cobra.Command {
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(onceCommand(), keepCommand(), checkCommand(), removeCommand(), finishRemovalCommand(), idleCommand())
+	root.AddCommand(onceCommand(), keepCommand(), checkCommand(), preflightCommand(), removeCommand(), finishRemovalCommand(), idleCommand())
 	return root
 }
 

@@ -70,8 +70,8 @@ func (n Node) installBinary() error {
 // pods back, since the primary's file will return without our entry.
 func (n Node) chain() error {
 	return retry(func() error {
-		plans, orphan, planErr := n.plans()
-		copies, dropIns := []string{orphan}, []string{}
+		plans, planErr := n.plans()
+		var copies, dropIns []string
 		var refusal error
 		for _, p := range plans {
 			if err := n.apply(p); err != nil {
@@ -83,7 +83,10 @@ func (n Node) chain() error {
 		if planErr != nil {
 			return errors.Join(refusal, planErr)
 		}
-		return errors.Join(refusal, n.removeCopies(copies...), n.removeDropIns(dropIns...))
+		if err := errors.Join(refusal, n.removeCopies(copies...), n.removeDropIns(dropIns...)); err != nil {
+			return err
+		}
+		return checkMultus(plans)
 	})
 }
 
@@ -126,11 +129,14 @@ func (n Node) Check() error {
 	if _, err := os.Stat(n.binary()); err != nil {
 		return fmt.Errorf("the plugin is not installed: %w", err)
 	}
-	plans, _, err := n.plans()
+	plans, err := n.plans()
 	for _, p := range plans {
 		err = errors.Join(err, p.check())
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return checkMultus(plans)
 }
 
 func (p plan) check() error {

@@ -19,7 +19,6 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/internal/must"
-	"github.com/latch-policy/latch/internal/settings"
 )
 
 const flannel = `{
@@ -135,7 +134,7 @@ func TestInstallAddsOneLineAndKeepsModeAndOwner(t *testing.T) {
 func TestOwnFilesGetTheirModesBack(t *testing.T) {
 	n := newNode(t, map[string]string{"10-a.conf": lone})
 	must.NoError(t, errors.Join(os.Chmod(n.ConfDir+"/10-a.conf", 0o660), n.Install()))
-	for path, want := range map[string]fs.FileMode{n.binary(): 0o755, n.ConfDir + "/10-a" + settings.CopySuffix: 0o660, n.ConfDir + "/pods/" + dropInName: 0o644} {
+	for path, want := range map[string]fs.FileMode{n.binary(): 0o755, n.ConfDir + "/" + earlyCopy: 0o660, n.ConfDir + "/pods/" + dropInName: 0o644} {
 		must.NoError(t, errors.Join(os.Chmod(path, 0o400), n.Install()))
 		if got := must.Get(os.Stat(path)).Mode(); got != want {
 			t.Errorf("%s has mode %v, want %v", path, got, want)
@@ -147,7 +146,7 @@ func TestAKilledInstallersTemporaryFilesAreNotLoadedAndAreRemoved(t *testing.T) 
 	n := newNode(t, map[string]string{"10-a.conf": lone, ".10-a.conf123": "the primary's own"})
 	before := tree(t, filepath.Dir(n.ConfDir))
 	must.NoError(t, n.Install())
-	for _, path := range []string{n.binary(), n.ConfDir + "/10-a" + settings.CopySuffix, n.ConfDir + "/pods/" + dropInName} {
+	for _, path := range []string{n.binary(), n.ConfDir + "/" + earlyCopy, n.ConfDir + "/pods/" + dropInName} {
 		must.NoError(t, must.Get(renameio.TempFile(filepath.Dir(path), path)).Close())
 	}
 	must.NoError(t, must.Get(os.CreateTemp(n.ConfDir, tempPattern)).Close())
@@ -288,8 +287,6 @@ func TestMalformedFileIsNamedAndLeftAlone(t *testing.T) {
 		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","rundir":"/run/latch"}]`), `plugins[1]: field "rundir" is unknown`},
 		{"a.conflist", list(`[{"type":"ptp"},{"type":"latch","timeout":"5s","timeout":"9s"}]`), `plugins[1]: field "timeout" is given twice`},
 		{"a.conflist", "{\x00}\x00", "looks like UTF-16"},
-		{"00-multus.conf", strings.Replace(lone, "bridge", "multus", 1), "behind Multus"},
-		{"00-multus.conf", strings.Replace(lone, "bridge", "multus-shim", 1), "behind Multus"},
 		{"a.conf", flannel, "only in a file named *.conflist"},
 	} {
 		n := newNode(t, map[string]string{c.file: c.text, "z.conflist": flannel})

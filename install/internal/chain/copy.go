@@ -10,11 +10,14 @@ import (
 	"github.com/latch-policy/latch/internal/settings"
 )
 
-// copyName returns a path that sorts just before a file's.
-func copyName(source string) string {
-	// When Multus looks for its delegate, it skips only names that start with "00-multus.conf".
-	if filepath.Base(source) == "00-multus.conflist" {
-		return strings.TrimSuffix(source, "list") + settings.CopySuffix
+// earlyCopy sorts before the files of primaries, so a new one cannot displace it. It
+// sorts after 00-multus.* and 02-istio-cni.conflist, which are made from the next file.
+const earlyCopy = "03-copy" + settings.CopySuffix
+
+// copyName returns a path that sorts between two files. previous may be empty.
+func copyName(previous, source string) string {
+	if early := filepath.Join(filepath.Dir(source), earlyCopy); previous < early && early < source {
+		return early
 	}
 	return strings.TrimSuffix(source, filepath.Ext(source)) + settings.CopySuffix
 }

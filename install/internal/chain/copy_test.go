@@ -11,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/latch-policy/latch/internal/must"
-	"github.com/latch-policy/latch/internal/settings"
 )
 
 // listOfKinds returns a conflist with plugins of those types.
@@ -105,15 +104,19 @@ func TestCopyStaysFirstWhileThePrimarysFileIsAway(t *testing.T) {
 	expectLoaded(t, n, "bridge latch")
 	settle(t, n, "ptp latch")
 
+	// A new primary does not displace the copy either, unless its name is unusually early.
 	write(t, n.ConfDir+"/05-c.conflist", listOfKinds("calico"))
+	expectLoaded(t, n, "ptp latch")
 	settle(t, n, "calico latch")
-	expectFiles(t, n, "05-c.by-latch.conflist 05-c.conflist 10-a.conflist 90-b.conf")
+	write(t, n.ConfDir+"/01-d.conflist", listOfKinds("flannel"))
+	settle(t, n, "flannel latch")
+	expectFiles(t, n, "01-d.by-latch.conflist 01-d.conflist 05-c.conflist 10-a.conflist 90-b.conf")
 	expectRemoved(t, n)
 }
 
 func TestCopyHasTheEntrysSettingsAndIsRepaired(t *testing.T) {
 	n := nodeWithoutDropIn(t, map[string]string{"10-a.conflist": version(0)})
-	path := n.ConfDir + "/10-a" + settings.CopySuffix
+	path := n.ConfDir + "/" + earlyCopy
 	settle(t, n, "ptp latch")
 	write(t, n.ConfDir+"/10-a.conflist", strings.Replace(chainedVersion(0), `"latch"`, `"latch","timeout":"5s"`, 1))
 	settle(t, n, "ptp latch")
@@ -133,7 +136,7 @@ func TestOthersEntriesInTheCopySurvive(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := nodeWithoutDropIn(t, map[string]string{name: texts[0]})
-			path := n.ConfDir + "/10-a" + settings.CopySuffix
+			path := n.ConfDir + "/" + earlyCopy
 			must.NoError(t, n.Install())
 			asIstio(t, path, path, true)
 			joined := content(t, path)
@@ -154,7 +157,7 @@ func TestOthersEntriesInTheCopySurvive(t *testing.T) {
 // Istio follows the first file, so it leaves only the copy when it deletes its binary.
 func TestAnEntryThatItsOwnerRemovedStaysOut(t *testing.T) {
 	n := nodeWithoutDropIn(t, map[string]string{"10-a.conflist": listOfKinds("ptp istio-cni")})
-	path := n.ConfDir + "/10-a" + settings.CopySuffix
+	path := n.ConfDir + "/" + earlyCopy
 	settle(t, n, "ptp istio-cni latch")
 	asIstio(t, path, path, false)
 	settle(t, n, "ptp latch")
@@ -175,53 +178,15 @@ func TestIstiosOwnFileIsChainedButNotCopied(t *testing.T) {
 			must.NoError(t, n.Install())
 			asIstio(t, must.Get(n.confFiles())[1], owned, true)
 			settle(t, n, kind+" latch istio-cni")
-			expectFiles(t, n, name+" 10-a.by-latch.conflist 10-a.conflist")
+			expectFiles(t, n, name+" "+earlyCopy+" 10-a.conflist")
 		}
 		expectRemoved(t, n)
 		expectLoaded(t, n, "calico istio-cni")
 	}
 }
 
-func TestMultusNeverTakesACopyOfItselfForItsDelegate(t *testing.T) {
-	n := nodeWithoutDropIn(t, map[string]string{"00-multus.conflist": listOfKinds("multus"), "10-a.conflist": flannel})
-	settle(t, n, "multus latch")
-	expectFiles(t, n, "00-multus.conf.by-latch.conflist 00-multus.conflist 10-a.conflist")
-	write(t, n.ConfDir+"/00-multus.conflist", listOfKinds("multus"))
-	expectLoaded(t, n, "multus latch")
-	expectRemoved(t, n)
-}
-
-func TestACopyThatMultusDelegatesToStaysCurrentAndIsHandedBack(t *testing.T) {
-	thin := func(path string) string { return `"type":"multus","delegates":[` + content(t, path) + `]` }
-	thick := func(path string) string { return `"type":"multus-shim","clusterNetwork":"` + path + `"` }
-	for _, keys := range []func(string) string{thin, thick} {
-		for name, form := range map[string][2]string{"00-multus.conf": {"", ""}, "00-multus.conflist": {`"plugins":[{`, "}]"}} {
-			n := nodeWithoutDropIn(t, map[string]string{"10-a.conflist": version(1)})
-			source, path := n.ConfDir+"/10-a.conflist", n.ConfDir+"/10-a"+settings.CopySuffix
-			generate := func(delegate string) string {
-				return `{"cniVersion":"1.0.0","name":"multus",` + form[0] + keys(delegate) + form[1] + "}"
-			}
-			want := generate(source)
-			must.NoError(t, n.Install())
-			write(t, n.ConfDir+"/"+name, generate(path))
-
-			write(t, source, version(2))
-			if err := n.Install(); (err == nil) != isList(name) {
-				t.Errorf("%s: got %v", name, err)
-			}
-			if got := content(t, path); !strings.Contains(got, `"mtu":1002`) {
-				t.Errorf("%s: the copy is %s", name, got)
-			}
-			expectRemoved(t, n)
-			if got := content(t, n.ConfDir+"/"+name); got != want {
-				t.Errorf("got %s, want %s", got, want)
-			}
-		}
-	}
-}
-
 func TestUnsupportedPrimaryKeepsStartingPods(t *testing.T) {
-	for _, kinds := range []string{"cilium-cni", "aws-cni cilium-cni", "macvlan portmap"} {
+	for _, kinds := range []string{"cilium-cni", "aws-cni cilium-cni", "macvlan portmap", "antrea portmap"} {
 		// The node starts with another primary, and the file with an entry from an earlier release.
 		n := newNode(t, map[string]string{"10-a.conflist": version(0)})
 		must.NoError(t, n.Install())
@@ -236,24 +201,9 @@ func TestUnsupportedPrimaryKeepsStartingPods(t *testing.T) {
 	}
 }
 
-func TestMultusBeforeAnUnsupportedPrimaryIsNotChained(t *testing.T) {
-	cilium := listOfKinds("cilium-cni")
-	for _, keys := range []string{
-		`"multus","delegates":[` + cilium + `]`,
-		`"multus","delegates":[{"type":"cilium-cni"}]`,
-		`"multus-shim","clusterNetwork":"/host/etc/cni/net.d/05-cilium.conflist"`,
-	} {
-		text := strings.Replace(listOfKinds("multus"), `"multus"`, keys, 1)
-		n := newNode(t, map[string]string{"00-multus.conflist": text, "05-cilium.conflist": cilium})
-		if err := n.Install(); err == nil || !strings.Contains(err.Error(), `"cilium-cni"`) || loaded(t, n) != strings.Split(keys, `"`)[1] {
-			t.Errorf("%s: got %v, and a runtime loads %q", keys, err, loaded(t, n))
-		}
-	}
-}
-
 func TestEntryFollowsAShaperThatJoinsTheCopy(t *testing.T) {
 	n := nodeWithoutDropIn(t, map[string]string{"10-a.conflist": listOfKinds("ptp")})
-	path := n.ConfDir + "/10-a" + settings.CopySuffix
+	path := n.ConfDir + "/" + earlyCopy
 	must.NoError(t, n.Install())
 	write(t, path, strings.TrimSuffix(content(t, path), "]}")+`,{"type":"bandwidth"}]}`)
 	settle(t, n, "ptp bandwidth latch")

@@ -3,11 +3,16 @@ package chain
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"path/filepath"
 	"slices"
 
 	"github.com/latch-policy/latch/internal/settings"
 )
+
+// ErrRestartMultus means that Latch has done its part, and Multus has yet to read the primary's list again.
+var ErrRestartMultus = errors.New("restart Multus's pod on this node, and let it take the first file after its own for the default network")
 
 func isMultus(kind string) bool { return kind == "multus" || kind == "multus-shim" }
 
@@ -26,24 +31,53 @@ func delegations(text []byte) []delegation {
 	return append(file.Plugins, file.delegation)
 }
 
-// delegatedKinds returns the types of the plugins that Multus runs for every pod.
-func delegatedKinds(text []byte, later []string) (kinds []string) {
-	for _, d := range delegations(text) {
-		for _, file := range later {
-			if filepath.Base(file) == filepath.Base(d.ClusterNetwork) {
-				s, _ := readAtMost(file, settings.MaxFileSize)
-				d.Delegates = append(d.Delegates, s.text)
-			}
+// checkMultus fails if Multus comes first, and would not run the primary's list as the
+// plans leave it. Its file is never edited, since Multus writes that anew at each start.
+func checkMultus(plans []plan) error {
+	first, last := plans[0], plans[len(plans)-1]
+	if first.owner != multus {
+		return nil
+	}
+	if c, err := parseFile(first.source, first.old.text); err == nil && c.entry() != nil {
+		return nil // release 0.1.0 chained behind Multus, and that holds until Multus restarts
+	}
+	c, _ := parseConflist(defaultNetwork(plans)) // a single plugin has no entry either
+	if c.entry() == nil {
+		return fmt.Errorf("%s: Multus starts pods without Latch: %w", first.source, ErrRestartMultus)
+	}
+	digest, _ := settings.Digest(last.text) // plans has parsed it
+	if origin := settings.OriginOf(c.entry()); last.copy != "" && origin.Copy != "" && origin.Digest != digest {
+		return fmt.Errorf("%s: Multus has the settings from before %s changed: %w", first.source, last.source, ErrRestartMultus)
+	}
+	return nil
+}
+
+// defaultNetwork returns the list that Multus runs for every pod, or nil if it is in none of the plans.
+func defaultNetwork(plans []plan) []byte {
+	for _, d := range delegations(plans[0].old.text) {
+		if len(d.Delegates) > 0 && d.ClusterNetwork == "" {
+			return d.Delegates[0]
 		}
-		for _, delegate := range d.Delegates {
-			if kind, err := pluginKind(delegate); err == nil {
-				kinds = append(kinds, kind)
-			} else if c, err := parseConflist(delegate); err == nil {
-				kinds = append(kinds, c.kinds()...)
+		// Multus's container has the directory at another path.
+		for _, p := range plans[1:] {
+			switch filepath.Join(filepath.Dir(p.source), filepath.Base(d.ClusterNetwork)) {
+			case p.source:
+				return p.text
+			case p.copy:
+				return p.copyText
 			}
 		}
 	}
-	return kinds
+	return nil
+}
+
+// multusNeedsPlugin reports whether Multus has recorded a running pod's list with our entry, to stop the pod with it.
+func (n Node) multusNeedsPlugin() bool {
+	records, _ := list(filepath.Join(n.CacheDir, "multus")) // most nodes have none
+	return slices.ContainsFunc(records, func(path string) bool {
+		record, _ := read(path) // its subdirectories are no records
+		return bytes.Contains(record.text, []byte(`"`+pluginName+`"`))
+	})
 }
 
 // unchainedDelegates takes our entry out of the lists that Multus embeds. Any other text stays as it is.

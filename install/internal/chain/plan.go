@@ -15,15 +15,17 @@ import (
 
 // unsupported are the plugins behind which every ADD would fail, with the reason.
 var unsupported = map[string]string{
-	"cilium-cni":  "forwards packets past netfilter, where Latch evaluates them",
-	"host-device": noVeth,
-	"ipvlan":      noVeth,
-	"macvlan":     noVeth,
-	"sriov":       noVeth,
-	"vlan":        noVeth,
+	"cilium-cni": "forwards packets past netfilter, where Latch evaluates them",
+
+	"antrea": onOVS, "kube-ovn": onOVS, "openshift-sdn": onOVS, "ovn-k8s-cni-overlay": onOVS, "ovs": onOVS,
+
+	"host-device": noVeth, "ipvlan": noVeth, "macvlan": noVeth, "sriov": noVeth, "vlan": noVeth,
 }
 
-const noVeth = "gives pods an interface that is not a veth"
+const (
+	onOVS  = "puts pods on Open vSwitch, which takes packets past netfilter"
+	noVeth = "gives pods an interface that is not a veth"
+)
 
 // owner is the kind of program that wrote a configuration file.
 type owner int
@@ -39,6 +41,7 @@ const (
 type plan struct {
 	source string
 	owner  owner
+	kinds  []string // of its plugins
 	old    snapshot // of source
 	text   []byte   // what source is to hold
 
@@ -51,16 +54,16 @@ type plan struct {
 
 // plans covers the file that runtimes would load without Latch and, if that was
 // made from later files, those too. An error comes with the plans before it.
-// orphan is a copy that no file follows.
-func (n Node) plans() (plans []plan, orphan string, err error) {
+func (n Node) plans() (plans []plan, err error) {
 	// An entry that the plugin refuses would keep every pod from starting.
 	if _, _, err := settings.Parse(newEntry(n.RunDir).text()); err != nil {
-		return nil, "", fmt.Errorf("the run directory %q is not a valid runDir: %w", n.RunDir, err)
+		return nil, fmt.Errorf("the run directory %q is not a valid runDir: %w", n.RunDir, err)
 	}
 	files, err := n.confFiles()
 	if err != nil {
-		return nil, "", err
+		return nil, err
 	}
+	var previous, orphan string
 	for i, file := range files {
 		// A copy keeps its name when the primary's file goes and a later one takes
 		// over, so it still sorts first if that file comes back.
@@ -68,25 +71,23 @@ func (n Node) plans() (plans []plan, orphan string, err error) {
 			orphan = cmp.Or(orphan, file)
 			continue
 		}
-		p := plan{source: file, copy: cmp.Or(orphan, copyName(file))}
+		p := plan{source: file, copy: cmp.Or(orphan, copyName(previous, file))}
 		p.old, err = readAtMost(file, settings.MaxFileSize)
 		if err != nil {
-			return plans, "", err
+			return plans, err
 		}
-		later := files[i+1:]
-		if err := n.fill(&p, later); err != nil {
-			return plans, "", fmt.Errorf("%s: %w", file, err)
+		if err := n.fill(&p, files[i+1:]); err != nil {
+			return plans, fmt.Errorf("%s: %w", file, err)
 		}
-		plans, orphan = append(plans, p), ""
-		// Multus may have taken an existing copy for its delegate, so that one stays current.
-		if p.owner == primary || p.owner == multus && !slices.ContainsFunc(later, settings.IsCopy) {
+		plans, orphan, previous = append(plans, p), "", file
+		if p.owner == primary {
 			break
 		}
 	}
-	if len(plans) == 0 {
-		return nil, "", fmt.Errorf("%s: %w", n.ConfDir, ErrNoNetwork)
+	if len(plans) == 0 || orphan != "" {
+		return plans, fmt.Errorf("%s: %w", n.ConfDir, ErrNoNetwork)
 	}
-	return plans, orphan, nil
+	return plans, nil
 }
 
 // fill completes a plan that has its source and a name for the copy.
@@ -95,8 +96,12 @@ func (n Node) fill(p *plan, later []string) error {
 	if err != nil {
 		return err
 	}
-	p.text, p.owner = p.old.text, ownerOf(p.source, c, later)
-	if refusal := c.refusal(p.source, later); refusal != nil {
+	p.text, p.owner, p.kinds = p.old.text, ownerOf(p.source, c, later), c.kinds()
+	if p.owner == multus {
+		p.copy = "" // Multus runs the primary's list, and would take a copy of its own file for that
+		return nil
+	}
+	if refusal := c.refusal(); refusal != nil {
 		p.copy, p.refusal = "", fmt.Errorf("%s: %w", p.source, refusal)
 		if isList(p.source) {
 			p.text = c.without()
@@ -127,21 +132,14 @@ func (n Node) fill(p *plan, later []string) error {
 		p.copy = ""
 		return nil
 	}
-	if p.owner == multus {
-		p.copy = copyName(p.source)
-	}
 	p.copyText, err = n.renewCopy(p.copy, p.text, chained)
 	return err
 }
 
-func (c conflist) refusal(file string, later []string) error {
-	for _, kind := range append(delegatedKinds(c.text, later), c.kinds()...) {
+func (c conflist) refusal() error {
+	for _, kind := range c.kinds() {
 		if reason, ok := unsupported[kind]; ok {
 			return fmt.Errorf("Latch is not chained and cannot enforce policy on this node: the plugin %q %s", kind, reason) //nolint:staticcheck // a name
-		}
-		// No name sorts before 00-multus.conf and keeps Multus from taking the file for its delegate.
-		if isMultus(kind) && !isList(file) {
-			return fmt.Errorf(`"type" is %q, and Latch cannot be chained behind Multus in a single-plugin file`, kind)
 		}
 	}
 	return nil

@@ -85,7 +85,12 @@ func (n Node) RemoveBinary() error {
 	if err := errors.Join(errs...); err != nil {
 		return fmt.Errorf("keeping %s, which running pods may need in order to stop: %w", n.binary(), err)
 	}
-	return errors.Join(remove(n.binary()), removeTemps(n.BinDir), removeTemps(results))
+	if n.multusNeedsPlugin() {
+		slog.Warn("keeping the plugin, which Multus runs to stop the pods that are running now", "file", n.binary())
+	} else {
+		err = remove(n.binary())
+	}
+	return errors.Join(err, removeTemps(n.BinDir), removeTemps(results))
 }
 
 // rewrite edits another program's file, which may be deleted at any time.
