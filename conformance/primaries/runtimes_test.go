@@ -73,7 +73,11 @@ func (r runtime) add(t *testing.T, list *libcni.NetworkConfigList, pod *lab.Pod)
 
 func (r runtime) start(t *testing.T, name, role string) *lab.Pod {
 	t.Helper()
-	pod := r.NewPod(lab.PodSpec{Name: name, Labels: lab.Labels{"role": role}})
+	return r.run(t, r.NewPod(lab.PodSpec{Name: name, Labels: lab.Labels{"role": role}}))
+}
+
+func (r runtime) run(t *testing.T, pod *lab.Pod) *lab.Pod {
+	t.Helper()
 	must.NoError(t, r.add(t, r.network(t), pod))
 	result, err := types100.GetResult(pod.Result)
 	must.NoError(t, err)

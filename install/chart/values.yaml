@@ -40,6 +40,8 @@ latchd:
   audit: false
   # Namespaces whose pods may send from addresses that are not theirs.
   routingNamespaces: []
+  # Multus networks, as NAMESPACE/NAME, that isolated pods may have. Nothing is enforced there.
+  networksOutsidePolicy: []
   tcHook: ""
   verdictHook: ""
   maxFlows: 0
@@ -102,6 +104,8 @@ startupTaint:
 admissionPolicy:
   # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
   enabled: true
+  # Also refuse pods that ask Multus for an unlisted default network, and changes to a pod's networks.
+  podNetworks: true
 
 clusterNetworkPolicy:
   # Install the CRD, which needs Kubernetes 1.31. It stays after an uninstall, and so do your policies.

@@ -314,6 +314,42 @@ spec:
         variables.before.spec.?taints.orValue([]).filter(t,
           !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready']))
 ---
+# Source: latch/templates/networks.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: latch-pod-networks
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [pods]
+  matchConditions:
+    - name: has-a-sandbox
+      expression: "!object.spec.?hostNetwork.orValue(false)"
+  variables:
+    - name: network
+      expression: object.metadata.?annotations[?'v1.multus-cni.io/default-network'].orValue('')
+  validations:
+    - message: Latch cannot enforce policy on another default network, unless latchd.networksOutsidePolicy lists it; write it as NAMESPACE/NAME
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || variables.network == '' ||
+        (variables.network.contains('/') ? '' : 'kube-system/') + variables.network in []
+    - message: Latch does not let a pod change the networks that it asks Multus for
+      reason: Forbidden
+      expression: >-
+        request.operation != 'UPDATE' ||
+        ['k8s.v1.cni.cncf.io/networks', 'v1.multus-cni.io/default-network'].all(k,
+          object.metadata.?annotations[?k].orValue('') == oldObject.metadata.?annotations[?k].orValue(''))
+---
 # Source: latch/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -325,4 +361,18 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: latch
+  validationActions: [Deny]
+
+---
+# Source: latch/templates/networks.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: latch-pod-networks
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: latch-pod-networks
   validationActions: [Deny]

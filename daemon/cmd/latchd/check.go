@@ -15,7 +15,7 @@ import (
 // check refuses, before anything is touched, the values that would pass
 // unnoticed or fail late. It drops the spaces after a list's commas.
 func (o *options) check() error {
-	for _, list := range [][]string{o.loop.RoutingNamespaces, o.netnsDirs, o.admin.flowVerdicts} {
+	for _, list := range [][]string{o.loop.RoutingNamespaces, o.outsidePolicy, o.netnsDirs, o.admin.flowVerdicts} {
 		for i := range list {
 			list[i] = strings.TrimSpace(list[i])
 		}
@@ -23,6 +23,12 @@ func (o *options) check() error {
 	for _, name := range o.loop.RoutingNamespaces {
 		if len(validation.IsDNS1123Label(name)) > 0 {
 			return fmt.Errorf("--routing-namespaces: %q is not the name of a namespace", name)
+		}
+	}
+	for _, network := range o.outsidePolicy {
+		namespace, name, _ := strings.Cut(network, "/")
+		if len(validation.IsDNS1123Label(namespace)) > 0 || len(validation.IsDNS1123Subdomain(name)) > 0 {
+			return fmt.Errorf("--networks-outside-policy: %q is not NAMESPACE/NAME", network)
 		}
 	}
 	for _, dir := range o.netnsDirs {

@@ -20,6 +20,7 @@ func parse(args ...string) (*cobra.Command, error) {
 func TestABadValueIsRefusedWithItsFlag(t *testing.T) {
 	for _, arg := range []string{
 		"--node-name=", "--node-name=node1\r", "--routing-namespaces=vpn edge", "--routing-namespaces=vpn;edge", "--routing-namespaces=*",
+		"--networks-outside-policy=storage", "--networks-outside-policy=infra/", "--networks-outside-policy=infra/storage@net1",
 		"--netns-dirs=run/netns", "--metrics-address=9090", "--dns-min-ttl=-1m", "--dns-min-ttl=60", "--flow-history=0",
 		"--flow-log-max-bytes=-1", "--flow-log-max-bytes=100Mi", "--max-flows=256k", "--max-flows=-1", "--log-level=loud",
 		"--trusted-resolvers=10.96.0.10:53", "--trusted-resolvers=::ffff:10.96.0.0/112", "--trusted-resolver=10.96.0.10",

@@ -25,6 +25,7 @@ type options struct {
 	loop                  reconcile.Config
 	runDir                string
 	netnsDirs             []string
+	outsidePolicy         []string
 	sweepInterval         time.Duration
 	datapath              datapath.Config
 	names                 fqdn.Config
@@ -68,6 +69,7 @@ func command() *cobra.Command {
 	f.StringVar(&o.manifests, "manifests", "", "watch this directory of manifests instead of a cluster")
 	f.BoolVar(&o.loop.Audit, "audit", false, "enforce no policy, and record what each would do")
 	f.StringSliceVar(&o.loop.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
+	f.StringSliceVar(&o.outsidePolicy, "networks-outside-policy", nil, "Multus networks, as NAMESPACE/NAME, that isolated pods may have; nothing is enforced there")
 	f.StringSliceVar(&o.netnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
 	f.Func("trusted-resolvers", "addresses or CIDRs whose DNS answers count for domain-name rules (default: the kube-dns pods)", o.trust)
 	f.DurationVar(&o.names.MinTTL, "dns-min-ttl", time.Minute, "the least time for which a DNS answer allows new connections")

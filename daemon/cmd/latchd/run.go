@@ -68,14 +68,14 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	}
 	loop := reconcile.New(o.loop, dp, names, source.Record, h, log)
 	node := &endpoint.Node{
-		Config: endpoint.Config{NetnsDirs: o.netnsDirs, CheckInterval: interval},
+		Config: endpoint.Config{NetnsDirs: o.netnsDirs, CheckInterval: interval, OutsidePolicy: o.outsidePolicy},
 		Loop:   loop, Datapath: dp, Source: source, Health: h, Log: log,
 		Store: endpoint.NewStore(rundir.Records(dir.Path), loop, h, log),
 	}
 	if err := node.Restore(); err != nil {
 		return err
 	}
-	states := podstate.Reader{Datapath: dp, Source: source, Health: h}
+	states := podstate.Reader{Datapath: dp, Source: source, Health: h, OutsidePolicy: o.outsidePolicy}
 	publisher := podstate.NewPublisher(states, loop, log)
 	snooper := &fqdn.Snooper{Config: o.names, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
 

@@ -35,6 +35,7 @@ var (
 		{number: 8}, {number: 9}, {number: 11}, {number: 13}, // creation, deletion, labels, owners
 		{number: 12, having: corev1.MirrorPodAnnotationKey}, {number: 12, having: metav1.InitialEventsAnnotationKey},
 		{number: 12, having: model.AnnotationMarker},
+		{number: 12, having: model.NetworksAnnotation}, {number: 12, having: model.DefaultNetworkAnnotation},
 	}
 	ofVersion   = fieldMask{{number: 1}, {number: 3}, {number: 6}} // name, namespace, resourceVersion
 	ofContainer = fieldMask{{number: 6}, {number: 24}}             // ports, restartPolicy

@@ -56,6 +56,7 @@ func TestTrimmingChangesNothingInTheModel(t *testing.T) {
 			pod.Annotations[corev1.MirrorPodAnnotationKey] = "static"
 		case 2:
 			pod.Status.StartTime = nil
+			pod.Annotations[model.NetworksAnnotation], pod.Annotations[model.DefaultNetworkAnnotation] = "storage", "fast"
 		case 3:
 			pod.Status.Phase = corev1.PodFailed
 		}

@@ -21,6 +21,9 @@ type metadata struct {
 	CreationTimestamp timestamp         `json:"creationTimestamp"`
 	DeletionTimestamp timestamp         `json:"deletionTimestamp"`
 	Annotations       struct {
+		Networks       string `json:"k8s.v1.cni.cncf.io/networks,omitempty"`
+		DefaultNetwork string `json:"v1.multus-cni.io/default-network,omitempty"`
+
 		Mirror string `json:"kubernetes.io/config.mirror,omitempty"`
 	} `json:"annotations"`
 	OwnerReferences []struct {

@@ -29,6 +29,7 @@ func FromPod(in *corev1.Pod) *Pod {
 		Finished:    in.Status.Phase == corev1.PodSucceeded || in.Status.Phase == corev1.PodFailed,
 		Published:   publishedState(condition),
 		Ports:       namedPorts(&in.Spec),
+		Networks:    networksOf(&in.ObjectMeta),
 	}
 	if !pod.Finished {
 		pod.Claims = claimsOf(in, condition)

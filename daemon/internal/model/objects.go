@@ -58,6 +58,8 @@ type Pod struct {
 	Ports     []NamedPort
 	// Claims is empty for a pod that has finished, whose addresses are free again.
 	Claims []Claim
+	// Networks are those that it asks Multus for, beside or in place of the primary's.
+	Networks []Network
 }
 
 // NamedPort is a container port that has a name.

@@ -150,6 +150,7 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
   "netns-dirs" (join "," .Values.paths.netns)
   "metrics-address" (print (ternary "" "127.0.0.1" .Values.metrics.expose) ":" .Values.metrics.port)
   "routing-namespaces" (join "," $d.routingNamespaces)
+  "networks-outside-policy" (join "," $d.networksOutsidePolicy)
   "trusted-resolvers" (join "," .Values.dns.trustedResolvers) }}
 {{- range $key, $value := pick $d "logLevel" "audit" "tcHook" "verdictHook" "checkInterval" "sweepInterval" }}
 {{- $_ := set $flags (kebabcase $key) $value }}

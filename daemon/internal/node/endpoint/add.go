@@ -130,6 +130,9 @@ func (c CNI) add(ctx context.Context, s *reconcile.Sandbox) error {
 	// From here each step is finished or undone, whatever becomes of the caller.
 	ctx = context.WithoutCancel(ctx)
 	err := c.Loop.Add(ctx, s)
+	if err == nil { // only now is the model sure to have the pod's policies
+		err = c.CheckNetworks(c.Loop.Snapshot().Model, s.Pod)
+	}
 	for _, i := range s.Interfaces {
 		if err == nil {
 			err = c.Datapath.Attach(i.Index)

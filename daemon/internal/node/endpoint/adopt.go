@@ -182,16 +182,19 @@ func (s *search) matchByAddress(network *podnet.Network) {
 		}
 		return
 	}
-	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
+	delete(s.networks, network.NetnsID)
 	sandbox := known.Copy()
 	for _, i := range s.ownInterfaces(known.Pod, network) {
 		if !known.Has(i.Index) {
 			sandbox.Interfaces = append(sandbox.Interfaces, i)
 		}
 	}
+	if len(sandbox.Interfaces) == len(known.Interfaces) {
+		return // the new veths are outside policy
+	}
+	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
 	sandbox.Phase = known.Phase.After(reconcile.HookLost)
 	s.changes = append(s.changes, adoption{sandbox: sandbox, replaces: known})
-	delete(s.networks, network.NetnsID)
 }
 
 // maxUnlistedAddrs keeps one pod from filling the node's map of addresses, which would fail every commit.
@@ -199,7 +202,7 @@ const maxUnlistedAddrs = 256
 
 // ownInterfaces leaves out the addresses of other pods and of nodes, which a running pod may have given itself.
 func (s *search) ownInterfaces(pod *model.Pod, network *podnet.Network) []reconcile.Interface {
-	interfaces, unlisted := interfacesOf(network), 0
+	interfaces, unlisted := interfacesOf(s.withoutListed(pod, network)), 0
 	for n, i := range interfaces {
 		interfaces[n].Addrs = slices.DeleteFunc(slices.Clone(i.Addrs), func(addr netip.Addr) bool {
 			if pod.Lists(addr) {

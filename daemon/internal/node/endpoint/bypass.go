@@ -3,8 +3,10 @@ package endpoint
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/podnet"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
@@ -36,9 +38,13 @@ func (n *Node) bypass(network *podnet.Network) string {
 
 // bypassOf is bypass for a known sandbox, whose namespace is nil if it has not been found.
 func (n *Node) bypassOf(s *reconcile.Sandbox, network *podnet.Network) string {
+	// The pod's state names the networks that it asks for, which says more than their interfaces do.
+	if slices.ContainsFunc(s.Pod.Networks, model.Network.IsDefault) {
+		return ""
+	}
 	var way string
 	if network != nil {
-		way = n.bypass(network)
+		way = n.bypass(without(network, s.Pod.Networks))
 	}
 	for _, i := range s.Interfaces {
 		if i.Virtual() {

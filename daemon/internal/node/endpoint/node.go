@@ -22,6 +22,7 @@ type Config struct {
 	// NetnsDirs are where the runtime mounts sandboxes' network namespaces.
 	NetnsDirs     []string
 	CheckInterval time.Duration
+	OutsidePolicy model.OutsidePolicy
 }
 
 // Node is what the CNI calls and the periodic check share. The sandboxes themselves are the loop's.

@@ -28,9 +28,12 @@ const (
 	OverLimit           = "OverLimit"
 	ConnectionsUnknown  = "ConnectionsUnknown"
 	// Unenforced
-	Disabled    = "Disabled"
-	HookMissing = "HookMissing"
-	Bypass      = "Bypass"
+	Disabled     = "Disabled"
+	HookMissing  = "HookMissing"
+	Bypass       = "Bypass"
+	OtherNetwork = "OtherNetwork"
+	// OutsidePolicy is the reason only if there is no other.
+	OutsidePolicy = "OutsidePolicy"
 )
 
 // staleAfter lets a watch break and resume, as they do, without a change to every pod's state.
@@ -45,9 +48,10 @@ type Pod struct {
 
 // Reader works out states from a snapshot, and from what affects every pod at once.
 type Reader struct {
-	Datapath *datapath.Datapath
-	Source   model.Source
-	Health   *health.Health
+	Datapath      *datapath.Datapath
+	Source        model.Source
+	Health        *health.Health
+	OutsidePolicy model.OutsidePolicy
 }
 
 // Sandboxes returns each sandbox, and each pod that is bound here and should get one, by name.
@@ -55,7 +59,7 @@ func (r Reader) Sandboxes(s *reconcile.Snapshot) []Pod {
 	node := r.nodeStatuses(s)
 	var all []Pod
 	for _, sandbox := range s.Sandboxes {
-		all = append(all, Pod{sandbox.Pod, sandbox, statusOf(s, sandbox, node)})
+		all = append(all, Pod{sandbox.Pod, sandbox, r.statusOf(s, sandbox, node)})
 	}
 	for pod := range s.Model.LocalPods() {
 		if !pod.Finished && !s.Model.HasSandbox(pod) {
@@ -82,7 +86,7 @@ func (r Reader) Pods(s *reconcile.Snapshot) (pods []Pod) {
 
 // Of returns one sandbox's state.
 func (r Reader) Of(s *reconcile.Snapshot, sandbox *reconcile.Sandbox) model.PodStatus {
-	return statusOf(s, sandbox, r.nodeStatuses(s))
+	return r.statusOf(s, sandbox, r.nodeStatuses(s))
 }
 
 func status(state model.PodState, reason, message string) model.PodStatus {
@@ -109,7 +113,7 @@ func (r Reader) nodeStatuses(s *reconcile.Snapshot) (found []model.PodStatus) {
 }
 
 // statusOf returns the worst of all that can be said of a sandbox, and of equals the first.
-func statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node []model.PodStatus) model.PodStatus {
+func (r Reader) statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node []model.PodStatus) model.PodStatus {
 	found := append(slices.Clip(node), model.PodStatus{State: model.Enforced})
 	add := func(state model.PodState, reason, message string) {
 		if message != "" {
@@ -127,6 +131,11 @@ func statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node []model.Po
 		for _, i := range sandbox.Interfaces {
 			add(model.Unenforced, HookMissing, i.Unhooked)
 		}
+		reason := OutsidePolicy
+		if len(r.OutsidePolicy.Unlisted(sandbox.Pod)) > 0 {
+			reason = OtherNetwork
+		}
+		add(model.Unenforced, reason, r.OutsidePolicy.Describe(sandbox.Pod))
 	}
 	add(model.Degraded, OverLimit, s.Compiled.Pod(sandbox.Pod.ID()).Degraded)
 	var faults []string
