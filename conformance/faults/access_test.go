@@ -149,6 +149,7 @@ func TestAPodThatTakesAnothersAddressGetsNoneOfItsRights(t *testing.T) {
 	must.NoError(t, errors.Join(lab.Veth(r, "second", r.untrusted, "eth1"), r.untrusted.AddAddr("eth1", alone)))
 	r.awaitLog("a veth that was added after ADD")
 	r.awaitHealth("adopted")
+	r.awaitState(r.untrusted, "Enforced", "")
 
 	for _, e := range r.Endpoints() {
 		if slices.Contains(e.Addresses, clients) != (e.Name == "client") {

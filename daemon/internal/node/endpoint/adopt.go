@@ -15,7 +15,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// unmanagedGrace spares a veth that may be between the primary CNI and our own ADD or DEL.
+// unmanagedGrace spares a veth that may be between the primary CNI and our own ADD or DEL, or have no address yet.
 const unmanagedGrace = 500 * time.Millisecond
 
 // adopter finds the pods that no ADD announced. It changes no sandbox itself.
@@ -25,7 +25,16 @@ type adopter struct {
 	unmanaged map[podnet.Veth]time.Time
 	// missing spaces the searches for each pod whose addresses are in no such veth's namespace.
 	missing retries[model.PodID]
+	// dueSoon is set while a known sandbox has a veth that is still spared, and so open.
+	dueSoon bool
 	err     error // of the last search
+}
+
+func (a *adopter) untilNextCheck() time.Duration {
+	if a.dueSoon {
+		return min(a.CheckInterval, unmanagedGrace)
+	}
+	return a.CheckInterval
 }
 
 // adoption is one change that a search calls for.
@@ -122,7 +131,7 @@ func (s *search) claimant(addrs []netip.Addr) *model.Pod {
 
 func (s *search) inspectUnmanaged() {
 	before, now := s.unmanaged, time.Now()
-	s.unmanaged, s.networks = map[podnet.Veth]time.Time{}, map[int]*podnet.Network{}
+	s.unmanaged, s.networks, s.dueSoon = map[podnet.Veth]time.Time{}, map[int]*podnet.Network{}, false
 	for index, veth := range s.veths {
 		if s.Sandboxes.Holding(index) != nil {
 			continue
@@ -132,7 +141,11 @@ func (s *search) inspectUnmanaged() {
 			since = now
 		}
 		s.unmanaged[veth] = since
-		if now.Sub(since) < unmanagedGrace || s.networks[veth.NetnsID] != nil {
+		if now.Sub(since) < unmanagedGrace {
+			s.dueSoon = s.dueSoon || s.Sandboxes.Find(func(known *reconcile.Sandbox) bool { return known.Netns() == veth.NetnsID }) != nil
+			continue
+		}
+		if s.networks[veth.NetnsID] != nil {
 			continue
 		}
 		network, err := podnet.Inspect(veth.NetnsID, podnet.VethAt)
@@ -193,7 +206,7 @@ func (s *search) matchByAddress(network *podnet.Network) {
 		return // the new veths are outside policy
 	}
 	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
-	sandbox.Phase = known.Phase.After(reconcile.HookLost)
+	sandbox.Phase, sandbox.Bypass = known.Phase.After(reconcile.HookLost), s.bypassOf(sandbox, network)
 	s.changes = append(s.changes, adoption{sandbox: sandbox, replaces: known})
 }
 

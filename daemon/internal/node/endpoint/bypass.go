@@ -44,7 +44,11 @@ func (n *Node) bypassOf(s *reconcile.Sandbox, network *podnet.Network) string {
 	}
 	var way string
 	if network != nil {
-		way = n.bypass(without(network, s.Pod.Networks))
+		network = without(network, s.Pod.Networks)
+		way = n.bypass(network)
+		if i := slices.IndexFunc(network.Veths, func(i podnet.Interface) bool { return !s.Has(i.Veth.Index) }); i >= 0 {
+			way = strings.TrimPrefix(fmt.Sprintf("%s; interface %s was added after ADD, and has yet to be adopted", way, network.Veths[i].Name), "; ")
+		}
 	}
 	for _, i := range s.Interfaces {
 		if i.Virtual() {

@@ -36,7 +36,7 @@ func NewChecker(n *Node) *Checker {
 func (c *Checker) Run(ctx context.Context) {
 	defer c.workers.Wait()
 	for tried := false; ; {
-		wait, cancel := context.WithTimeout(ctx, c.CheckInterval)
+		wait, cancel := context.WithTimeout(ctx, c.adopter.untilNextCheck())
 		s, _ := c.Loop.Await(wait, func(s *reconcile.Snapshot) bool { return s.Stage == reconcile.Loaded && !tried })
 		cancel()
 		if ctx.Err() != nil {
