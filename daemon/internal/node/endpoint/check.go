@@ -147,6 +147,7 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 			network = again
 		}
 	}
+	network = c.withoutListed(now.Pod, network)
 	now.Bypass = c.bypassOf(now, network)
 	if err := reserveMACs(network); err != nil {
 		return now, fmt.Errorf("pod %s: %w", s.Pod.Key, err)
