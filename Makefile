@@ -132,7 +132,7 @@ manifests:
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
 # The tests that need more than Go and root.
-E2E := e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-release
+E2E := e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-primaries e2e-release
 E2E_TEST := go test -tags e2e -count=1 -timeout 30m
 .PHONY: tools neighbours e2e $(E2E) conformance conformance-slice
 
@@ -161,7 +161,7 @@ e2e-chart: tools
 
 e2e-cluster: tools
 	$(E2E_TEST) ./conformance/internal/clusterlab
-	$(E2E_TEST) -v ./conformance/cluster -starts $(STARTS)
+	$(E2E_TEST) -v -skip OnFlannel ./conformance/cluster -starts $(STARTS)
 	$(E2E_TEST) -v ./conformance/cluster/lifecycle
 
 # Needs dnsmasq.
@@ -175,6 +175,28 @@ e2e-hostport:
 # Needs chromium. SCREENSHOTS=/some/directory keeps pictures of the page; docs/matrix.png is its pair.png.
 e2e-page:
 	$(E2E_TEST) -run 'Page|Click' ./daemon/internal/cli/analyze $(if $(SCREENSHOTS),-screenshots '$(SCREENSHOTS)')
+
+PRIMARIES ?= flannel-vxlan flannel-host-gw aws-ipv4 aws-ipv6
+# Which cases of the outside suites' slice run behind each. Empty means none.
+CASES ?= .
+.PHONY: primaries in-lab
+
+primaries:
+	$(MAKE) $(PRIMARIES:%=behind-%) STARTS=100
+
+e2e-primaries:
+	$(MAKE) behind-flannel-vxlan STARTS=4
+	$(MAKE) behind-flannel-host-gw STARTS=4 CASES=
+	$(MAKE) behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='Cyclonus/ip/0(13|19)'
+
+behind-%: tools
+	LATCH_PRIMARY=$* go run ./conformance/cmd/clusterlab up --without-latch -- $(MAKE) in-lab
+
+# The first suite installs the chart.
+in-lab:
+	$(E2E_TEST) -v ./conformance/cluster/primary
+	$(E2E_TEST) -v -run 'NewPods$(if $(filter flannel-vxlan,$(LATCH_PRIMARY)),|OnFlannel)' ./conformance/cluster -starts $(STARTS)
+	$(if $(CASES),go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice -run '$(CASES)')
 
 # Builds the last commit. ARCHES=amd64 leaves out the cross build.
 e2e-release: tools
