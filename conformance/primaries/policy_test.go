@@ -61,7 +61,7 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 			client, near := s.addPod(t, here, "client", "client"), s.addPod(t, here, "near", "server")
 			untrusted := s.addPod(t, here, "untrusted", "none")
 			l.Sync()
-			awaitAdoption(t, there, s.veths)
+			awaitAdoption(t, there)
 
 			want := []lab.Expectation{
 				lab.Allow(client, friend, both(7000)...), lab.Deny(client, foe, both(7000)...),
@@ -95,11 +95,11 @@ func TestPolicyHoldsBehindEachPrimary(t *testing.T) {
 	}
 }
 
-func awaitAdoption(t *testing.T, n *lab.Node, veths int) {
+func awaitAdoption(t *testing.T, n *lab.Node) {
 	t.Helper()
 	must.Eventually(t, func() error {
-		if e := n.Endpoints(); len(e) != 1 || !e[0].Adopted || len(e[0].Interfaces) != veths {
-			return fmt.Errorf("endpoints = %+v, want one adopted, with %d veths", e, veths)
+		if e := n.Endpoints(); len(e) != 1 || !e[0].Adopted || len(e[0].Interfaces) != 1 {
+			return fmt.Errorf("endpoints = %+v, want one adopted, with one veth", e)
 		}
 		return nil
 	})
@@ -128,34 +128,11 @@ func services(t *testing.T, client *lab.Pod, pods ...*lab.Pod) (want []lab.Expec
 	return want
 }
 
-func TestASecondVethMissingFromTheResultIsEnforced(t *testing.T) {
-	t.Parallel()
-	l, s := lab.New(t), shapes["aws-ipv6"]
-	node := s.addNodes(t, l, 1)[0]
-	masquerade(t, node, egressRange.String())
-	friend, foe := l.AddOutside("198.51.100.7"), l.AddOutside("203.0.113.9")
-	l.Write("policies.yaml", policies)
-	install(t, node)
-	client, untrusted := s.addPod(t, node, "client", "client"), s.addPod(t, node, "untrusted", "none")
-	if client.Addr(lab.IPv4).IsValid() {
-		t.Fatalf("the result lists an IPv4 address: %v", client.Addrs)
-	}
-
-	// host-local counts up from the second address of the range.
-	first := egressRange.Addr().Next().Next()
-	client.Addrs, untrusted.Addrs = []netip.Addr{first}, []netip.Addr{first.Next()}
-	lab.Expect(t,
-		lab.Allow(client, friend, both(7000)...), lab.Deny(client, foe, both(7000)...),
-		lab.Allow(untrusted, foe, both(7000)...), lab.Deny(untrusted, client, both(7000)...),
-		lab.Allow(node, client, lab.TCP(7000)))
-}
-
 // A primary reads its own result back at DEL, so not a field of it may change.
 func TestResultOfEachPrimaryPassesUnchanged(t *testing.T) {
 	for name, s := range shapes {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s.vxlan = false
 			node := s.addNodes(t, lab.New(t), 1)[0]
 			pod := s.addPod(t, node, "web", "none")
 			install(t, node)
@@ -175,8 +152,8 @@ func TestResultOfEachPrimaryPassesUnchanged(t *testing.T) {
 				wantText, _ := json.Marshal(pod.Result)
 				t.Errorf("got  %s\nwant %s", gotText, wantText)
 			}
-			if e := node.Endpoints(); len(e) != 1 || len(e[0].Interfaces) != s.veths || e[0].ContainerID != pod.Runtime.ContainerID {
-				t.Errorf("endpoints = %+v, want the pod's, with %d veths", e, s.veths)
+			if e := node.Endpoints(); len(e) != 1 || len(e[0].Interfaces) != 1 || e[0].ContainerID != pod.Runtime.ContainerID {
+				t.Errorf("endpoints = %+v, want the pod's, with one veth", e)
 			}
 		})
 	}

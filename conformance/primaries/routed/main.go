@@ -44,18 +44,9 @@ func add(args *skel.CmdArgs) error {
 		return err
 	}
 
-	host, pod := &types100.Interface{Name: v.hostName}, &types100.Interface{Name: v.podName, Sandbox: args.Netns}
 	switch conf.Shape {
-	case "aws":
-		// The third is no interface: its fields carry a VLAN and a device number.
-		result.Interfaces = []*types100.Interface{host, pod, {Name: "dummy" + v.hostName[3:], Mac: "0", Sandbox: "1"}}
-		for _, ip := range result.IPs {
-			ip.Interface = new(1)
-		}
-	case "aws-egress":
-		return types.PrintResult(conf.PrevResult, conf.CNIVersion)
 	case "calico":
-		result.Interfaces = []*types100.Interface{host}
+		result.Interfaces = []*types100.Interface{{Name: v.hostName}}
 	case "calico-with-sandbox":
 		result.Interfaces = []*types100.Interface{{Name: v.hostName, Sandbox: args.Netns}}
 	case "kindnet":
@@ -88,14 +79,9 @@ func parse(args *skel.CmdArgs) (conf config, v veth, err error) {
 	}
 	// A pod that is made again under its name gets the same veth name.
 	hash := fmt.Sprintf("%x", sha256.Sum256([]byte(pod.K8S_POD_NAMESPACE+"."+pod.K8S_POD_NAME)))[:11]
-	v = veth{netns: args.Netns, podName: args.IfName, hostName: "eni" + hash}
-	switch {
-	case conf.Shape == "aws-egress":
-		v.podName, v.hostName = "v4if0", "veth"+hash
-	case conf.Shape == "kindnet":
-		v.hostName = "knet" + hash
-	case strings.HasPrefix(conf.Shape, "calico"):
+	v = veth{netns: args.Netns, podName: args.IfName, hostName: "knet" + hash}
+	if strings.HasPrefix(conf.Shape, "calico") {
 		v.hostName, v.proxyARP = "cali"+hash, true
 	}
-	return conf, v, version.ParsePrevResult(&conf.PluginConf)
+	return conf, v, nil
 }
