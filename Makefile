@@ -179,7 +179,7 @@ e2e-page:
 PRIMARIES ?= flannel-vxlan flannel-host-gw aws-ipv4 aws-ipv6
 # Which cases of the outside suites' slice run behind each. Empty means none.
 CASES ?= .
-.PHONY: primaries in-lab
+.PHONY: primaries reboots in-lab
 
 primaries:
 	$(MAKE) $(PRIMARIES:%=behind-%) STARTS=100
@@ -197,6 +197,10 @@ in-lab:
 	$(E2E_TEST) -v ./conformance/cluster/primary
 	$(E2E_TEST) -v -run 'NewPods$(if $(filter flannel-vxlan,$(LATCH_PRIMARY)),|OnFlannel)' ./conformance/cluster -starts $(STARTS)
 	$(if $(CASES),go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice -run '$(CASES)')
+
+REBOOTS ?= 20
+reboots: tools
+	LATCH_PRIMARY=$${LATCH_PRIMARY:-flannel-vxlan} $(E2E_TEST) -v -run RenderedManifest ./conformance/cluster/lifecycle -reboots $(REBOOTS)
 
 # Builds the last commit. ARCHES=amd64 leaves out the cross build.
 e2e-release: tools

@@ -3,9 +3,9 @@
 package lifecycle
 
 import (
-	"flag"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -16,24 +16,34 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-var reboots = flag.Int("reboots", 1, "how often TestRenderedManifest reboots a node")
+var mtuSetting = regexp.MustCompile(`("mtu": "?)\d+`)
 
-// reboot restarts the first node, whose primary then writes a clean conflist, and
-// holds Latch off it until pods have been refused. The pods stay for the next round.
-func (c *cluster) reboot(t *testing.T, round int) {
-	n := c.nodes[0]
-	if round == 0 {
-		c.ns.Pods(clusterlab.PodSpec{Name: "client", Node: n.Name}, clusterlab.PodSpec{Name: "untrusted", Node: n.Name},
-			clusterlab.PodSpec{Name: "server", Node: n.Name, Args: echo})
+// withSmallerMTU returns a conflist with which new veths have an MTU of 1400.
+func withSmallerMTU(conflist string) string {
+	if mtuSetting.MatchString(conflist) {
+		return mtuSetting.ReplaceAllString(conflist, "${1}1400")
 	}
+	return strings.Replace(conflist, `"ipam"`, `"mtu": 1400, "ipam"`, 1)
+}
+
+// rebootWithoutLatch restarts the first node, whose primary then writes a clean
+// conflist, and holds Latch off it until pods have been refused.
+func (c *cluster) rebootWithoutLatch(t *testing.T) {
+	n := c.nodes[0]
+	c.ns.Pods(clusterlab.PodSpec{Name: "client", Node: n.Name}, clusterlab.PodSpec{Name: "untrusted", Node: n.Name},
+		clusterlab.PodSpec{Name: "server", Node: n.Name, Args: echo})
 	c.kubectl(t, "label", "node", n.Name, "held=1")
 	c.kubectl(t, "wait", "--for=delete", "pod", "--selector=app.kubernetes.io/name=latch",
 		"--field-selector=spec.nodeName="+n.Name, "--timeout", clusterlab.Patience.String())
 	must.NoError(t, n.Reboot())
-	clean := n.conflist(t)
-	if strings.Contains(clean, "latch") {
-		t.Fatalf("the primary has not rewritten its conflist: %s", clean)
-	}
+	var clean string
+	must.Within(t, clusterlab.Patience, func() error {
+		clean = n.conflist(t)
+		if strings.Contains(clean, "latch") {
+			return fmt.Errorf("the primary has not rewritten its conflist: %s", clean)
+		}
+		return nil
+	})
 	expectRefused := func(name, reason string) {
 		c.create(t, clusterlab.PodSpec{Name: name, Node: n.Name}, func(*corev1.PodSpec) {})
 		must.Within(t, clusterlab.Patience, func() error {
@@ -50,10 +60,10 @@ func (c *cluster) reboot(t *testing.T, round int) {
 			t.Fatalf("container %s runs without Latch", id)
 		}
 	}
-	early, late := fmt.Sprint("early-", round), fmt.Sprint("changed-", round)
+	const early, late = "early", "changed"
 	expectRefused(early, "cannot reach latchd")
 	file := n.path(t, clusterlab.ConflistPath)
-	must.NoError(t, os.WriteFile(file, []byte(strings.Replace(clean, `"ipam"`, `"mtu": 1400, "ipam"`, 1)), 0o644))
+	must.NoError(t, os.WriteFile(file, []byte(withSmallerMTU(clean)), 0o644))
 	expectRefused(late, "is out of date")
 
 	c.kubectl(t, "label", "node", n.Name, "held-")
@@ -72,12 +82,12 @@ func (c *cluster) reboot(t *testing.T, round int) {
 	}
 	awaitEnforced(t, pods["server"], pods["client"], pods["untrusted"])
 	for veth := range strings.Lines(n.run(t, "ip", "-o", "link", "show", "type", "veth")) {
-		if strings.Contains(veth, ": veth") && !strings.Contains(veth, "mtu 1400") {
+		if !strings.Contains(veth, ": eth") && !strings.Contains(veth, "mtu 1400") {
 			t.Errorf("a pod has the primary's outdated settings: %s", veth)
 		}
 	}
 
-	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, early, late, "--timeout", clusterlab.Patience.String())
+	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, early, late, "client", "untrusted", "server", "--timeout", clusterlab.Patience.String())
 	must.NoError(t, os.WriteFile(file, []byte(clean), 0o644))
 	must.Within(t, clusterlab.Patience, func() error {
 		if now := n.conflist(t); !strings.Contains(now, "latch") {

@@ -33,9 +33,8 @@ func TestRenderedManifest(t *testing.T) {
 		c.awaitRollout(t)
 	})
 
-	for i := range *reboots {
-		step(t, "no pod starts open after a reboot", func(t *testing.T) { c.reboot(t, i) })
-	}
+	step(t, "after a reboot, pods wait for Latch", c.rebootWithoutLatch)
+	step(t, "no forbidden packet passes in a reboot", c.rebootsUnderTraffic)
 
 	step(t, "the removal manifest restores the nodes", func(t *testing.T) {
 		c.kubectl(t, "delete", "-f", manifest)

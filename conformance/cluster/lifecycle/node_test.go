@@ -130,7 +130,7 @@ func (n node) footprint(t *testing.T) string {
 		find /etc/cni /opt/cni /sys/fs/bpf -mindepth 1 -printf '%p %m %u\n' | sort
 		find /run -maxdepth 1 -name 'latch*'
 		nft list tables | sed -n /latch/p
-		ip -4 rule; ip -6 rule
+		{ ip -4 rule; ip -6 rule; } | sed -E '/^(512|1536):/d' # but for those that AWS's plugin adds for a pod
 		tc qdisc show | sed -n /clsact/p`)
 }
 

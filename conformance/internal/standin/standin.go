@@ -24,6 +24,7 @@ var servers = map[string]func(args []string) error{
 	"netexec":        netexec,
 	"porter":         porter,
 	"echo":           echo,
+	"beacon":         beacon,
 	"dns":            serveDNS,
 }
 
