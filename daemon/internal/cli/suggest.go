@@ -59,6 +59,7 @@ seen. If the policies allow less or more than that, it warns and exits 1.`,
 }
 
 func (a *app) suggest(ctx context.Context, input *modelSource, files []string, opts analyze.SuggestOptions) error {
+	collectLate()
 	recording, err := a.record(ctx, input, files)
 	if err != nil {
 		return err
