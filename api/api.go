@@ -22,3 +22,7 @@ func DisabledFile(runDir string) string { return filepath.Join(runDir, "disabled
 // otherwise the state's name. Its message lists the pod's addresses, with commas
 // between. Unless the pod is Enforced, a last item explains its state.
 const PodCondition = "latch/Enforced"
+
+// NodeAddresses is the annotation in which a node's daemon lists, with commas
+// between, the node's addresses that its object does not otherwise show.
+const NodeAddresses = "latch/addresses"

@@ -153,16 +153,18 @@ func TestPresetsReachInstallAndRemoval(t *testing.T) {
 	}
 }
 
-func TestWithoutTheTaintNodesCannotBePatched(t *testing.T) {
-	for values, want := range map[string]bool{"": true, "startupTaint: {enabled: false}": false} {
+func TestNodesCanBePatchedOnlyIfSomethingNeedsIt(t *testing.T) {
+	const noTaint, noReport = "startupTaint: {enabled: false}\n", "latchd: {reportAddresses: false}\n"
+	for _, values := range []string{"", noTaint, noReport, noTaint + noReport} {
 		var role rbacv1.ClusterRole
 		must.NoError(t, yaml.UnmarshalStrict([]byte(render(t, "chart", "rbac.yaml", values)[1]), &role))
 		granted := slices.ContainsFunc(role.Rules, func(r rbacv1.PolicyRule) bool {
 			return slices.Contains(r.Resources, "nodes") && slices.Contains(r.Verbs, "patch")
 		})
-		used := slices.Contains(podOf(t, "daemonset.yaml", values).Containers[1].Args, "--node-name=$(NODE_NAME)")
-		if granted != want || used != want {
-			t.Errorf("%q: granted %v and used %v, want %v", values, granted, used, want)
+		containers := podOf(t, "daemonset.yaml", values).Containers
+		reports, lifts := !slices.Contains(containers[0].Args, "--report-addresses=false"), slices.Contains(containers[1].Args, "--node-name=$(NODE_NAME)")
+		if reports == strings.Contains(values, noReport) || lifts == strings.Contains(values, noTaint) || granted != (reports || lifts) {
+			t.Errorf("%q: granted %v, reports addresses %v, lifts the taint %v", values, granted, reports, lifts)
 		}
 	}
 }

@@ -136,11 +136,11 @@ func TestADenialSaysWhenItsSourceIsANode(t *testing.T) {
 		lab.Deny(web, s.backend, lab.TCP(4000)).Via(0, front.Addr()),
 		lab.Deny(far, s.backend, lab.UDP(4000)),
 	)
-	// A tunnel's address, as flannel assigns it, is in no Node object.
+	// A tunnel's address, as flannel assigns it.
 	tunnel := far.PodCIDRs[0].Addr()
 	must.NoError(t, far.AddAddr("eth0", netip.PrefixFrom(tunnel, 32)))
 	lab.Probe{From: far, Source: tunnel, To: s.backend.Addr(lab.IPv4), Port: lab.UDP(4001), Wait: time.Millisecond}.Run()
-	ctl(t, s.node, "explain --from "+tunnel.String()+" --to data/backend --port 4000", 1, "the tunnel or bridge of node node2")
+	ctl(t, s.node, "explain --from "+tunnel.String()+" --to data/backend --port 4000", 1, "the peer is node node2")
 
 	expectFlows(t, s.node, "--to data/backend",
 		"deny ingress node:node2>backend 4001/UDP isolated backend",

@@ -42,6 +42,8 @@ latchd:
   routingNamespaces: []
   # Multus networks, as NAMESPACE/NAME, that isolated pods may have. Nothing is enforced there.
   networksOutsidePolicy: []
+  # List a node's further addresses on its Node, so that other nodes' Deny rules cover them.
+  reportAddresses: true
   tcHook: ""
   verdictHook: ""
   maxFlows: 0
@@ -98,7 +100,7 @@ security:
 
 startupTaint:
   # Remove startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready and latch/not-ready
-  # from each node. Turning this off takes away the right to patch nodes.
+  # from each node. With this and latchd.reportAddresses off, Latch has no right to patch nodes.
   enabled: true
 
 admissionPolicy:

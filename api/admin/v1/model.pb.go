@@ -163,13 +163,19 @@ func (x *Namespace) GetLabels() map[string]string {
 }
 
 type Node struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Labels        map[string]string      `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Addresses     []string               `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
-	PodCidrs      []string               `protobuf:"bytes,4,rep,name=pod_cidrs,json=podCidrs,proto3" json:"pod_cidrs,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Name      string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Labels    map[string]string      `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Addresses []string               `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	PodCidrs  []string               `protobuf:"bytes,4,rep,name=pod_cidrs,json=podCidrs,proto3" json:"pod_cidrs,omitempty"`
+	// From the primary CNI's annotations.
+	TunnelAddresses []string `protobuf:"bytes,5,rep,name=tunnel_addresses,json=tunnelAddresses,proto3" json:"tunnel_addresses,omitempty"`
+	// What the node's daemon has published. Only Deny rules match these.
+	ReportedAddresses []string `protobuf:"bytes,6,rep,name=reported_addresses,json=reportedAddresses,proto3" json:"reported_addresses,omitempty"`
+	// In place of reported_addresses, for the node whose daemon answers.
+	LocalAddresses []string `protobuf:"bytes,7,rep,name=local_addresses,json=localAddresses,proto3" json:"local_addresses,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -226,6 +232,27 @@ func (x *Node) GetAddresses() []string {
 func (x *Node) GetPodCidrs() []string {
 	if x != nil {
 		return x.PodCidrs
+	}
+	return nil
+}
+
+func (x *Node) GetTunnelAddresses() []string {
+	if x != nil {
+		return x.TunnelAddresses
+	}
+	return nil
+}
+
+func (x *Node) GetReportedAddresses() []string {
+	if x != nil {
+		return x.ReportedAddresses
+	}
+	return nil
+}
+
+func (x *Node) GetLocalAddresses() []string {
+	if x != nil {
+		return x.LocalAddresses
 	}
 	return nil
 }
@@ -1296,12 +1323,15 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x06labels\x18\x02 \x03(\v2%.latch.admin.v1.Namespace.LabelsEntryR\x06labels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xca\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcd\x02\n" +
 	"\x04Node\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x128\n" +
 	"\x06labels\x18\x02 \x03(\v2 .latch.admin.v1.Node.LabelsEntryR\x06labels\x12\x1c\n" +
 	"\taddresses\x18\x03 \x03(\tR\taddresses\x12\x1b\n" +
-	"\tpod_cidrs\x18\x04 \x03(\tR\bpodCidrs\x1a9\n" +
+	"\tpod_cidrs\x18\x04 \x03(\tR\bpodCidrs\x12)\n" +
+	"\x10tunnel_addresses\x18\x05 \x03(\tR\x0ftunnelAddresses\x12-\n" +
+	"\x12reported_addresses\x18\x06 \x03(\tR\x11reportedAddresses\x12'\n" +
+	"\x0flocal_addresses\x18\a \x03(\tR\x0elocalAddresses\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x92\x03\n" +

@@ -40,6 +40,7 @@ func (r *release) admission(t *testing.T) {
 	condition := func(kind string) string {
 		return fmt.Sprintf(`{"status":{"conditions":[{"type":%q,"status":"False"}]}}`, kind)
 	}
+	annotation := func(key, value string) string { return fmt.Sprintf(`{"metadata":{"annotations":{%q:%q}}}`, key, value) }
 
 	for _, c := range []struct {
 		client               rest.Interface
@@ -60,6 +61,13 @@ func (r *release) admission(t *testing.T) {
 		{daemon, ownNode, `{"spec":{"taints":[{"key":"other","value":"1","effect":"PreferNoSchedule"},{"key":"latch/not-ready","effect":"NoExecute"}]}}`, "only remove the taint"},
 		{daemon, ownNode, `{"spec":{"unschedulable":true}}`, "change to spec"},
 		{daemon, ownNode, `{"metadata":{"labels":{"zone":"a"}}}`, "change to metadata"},
+		{daemon, ownNode, annotation(api.NodeAddresses, "10.9.0.2"), ""},
+		{daemon, otherNode, annotation(api.NodeAddresses, "10.9.0.2"), "only to its own node"},
+		{daemon, ownNode, annotation(api.NodeAddresses, strings.Repeat("10.9.0.2,", 300)), "too long"},
+		{daemon, ownNode, annotation("projectcalico.org/IPv4VXLANTunnelAddr", "10.9.0.2"), "no annotation but"},
+		{daemon, ownNode, `{"metadata":{"annotations":null}}`, "no annotation but"},
+		{daemon, ownNode, `{"spec":{"podCIDR":"10.9.0.0/24","podCIDRs":["10.9.0.0/24"]}}`, "spec"},
+		{daemon, ownPod + "/status", annotation(api.NodeAddresses, "10.9.0.2"), "change to metadata"},
 		{daemon, ownNode + "/status", `{"status":{"phase":"Terminated"}}`, "cannot patch"},
 	} {
 		err := c.client.Patch(types.StrategicMergePatchType).AbsPath("/api/v1", c.path).Param("dryRun", "All").

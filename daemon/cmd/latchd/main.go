@@ -30,6 +30,7 @@ type options struct {
 	datapath              datapath.Config
 	names                 fqdn.Config
 	kubeconfig, manifests string
+	reportAddresses       bool
 	logLevel              slog.Level
 	admin                 adminOptions
 }
@@ -71,6 +72,7 @@ func command() *cobra.Command {
 	f.StringSliceVar(&o.loop.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
 	f.StringSliceVar(&o.outsidePolicy, "networks-outside-policy", nil, "Multus networks, as NAMESPACE/NAME, that isolated pods may have; nothing is enforced there")
 	f.StringSliceVar(&o.netnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
+	f.BoolVar(&o.reportAddresses, "report-addresses", true, "list this node's further addresses on its Node, so that other nodes' Deny rules cover them")
 	f.Func("trusted-resolvers", "addresses or CIDRs whose DNS answers count for domain-name rules (default: the kube-dns pods)", o.trust)
 	f.DurationVar(&o.names.MinTTL, "dns-min-ttl", time.Minute, "the least time for which a DNS answer allows new connections")
 	f.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")

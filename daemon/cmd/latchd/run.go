@@ -20,6 +20,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
 	"github.com/latch-policy/latch/daemon/internal/node/health"
+	"github.com/latch-policy/latch/daemon/internal/node/nodeaddr"
 	"github.com/latch-policy/latch/daemon/internal/node/podstate"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 	"github.com/latch-policy/latch/daemon/internal/node/rundir"
@@ -75,6 +76,11 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	if err := node.Restore(); err != nil {
 		return err
 	}
+	addrs, err := nodeaddr.Open(loop)
+	if err != nil {
+		return err
+	}
+	defer addrs.Close()
 	states := podstate.Reader{Datapath: dp, Source: source, Health: h, OutsidePolicy: o.outsidePolicy}
 	publisher := podstate.NewPublisher(states, loop, log)
 	snooper := &fqdn.Snooper{Config: o.names, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
@@ -109,6 +115,10 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	start(snooper.Run)
 	repeat(health.Publishing, interval, func() error { return publisher.PublishAll(ctx) })
 	repeat(health.ManifestList, interval, func() error { return saveUsedManifests(source, dir.Path) })
+	start(func(ctx context.Context) { addrs.Follow(ctx, h, interval) })
+	if o.reportAddresses {
+		repeat(health.Reporting, interval, func() error { return addrs.Report(ctx, source) })
+	}
 	repeat(health.Sweep, o.sweepInterval, dp.Sweep)
 	repeat(health.RunDir, interval, func() error {
 		if err := dir.Claim(); err != nil {

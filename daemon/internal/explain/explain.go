@@ -51,9 +51,10 @@ func (q *Request) side(s *model.State, dir model.Direction, result policy.Result
 	if peer.Pod != nil && !peer.Addr.IsValid() && hasIPBlocks(all, dir) {
 		q.notef("%s has no address, so only a network of all addresses, without exceptions, is taken to match it", peer.Pod.Key)
 	}
-	if node := new(Gateways).Node(s, peer); node != nil {
-		q.notef("%[1]s is probably the tunnel or bridge of node %[2]s: masqueraded traffic arrives from it, and no selector matches it; for what the node itself sends to its pods, ask about node:%[2]s", peer.Addr, node.Name)
-	} else if dir == model.Egress && !result.Audited[dir].Allowed && peer.Pod == nil && peer.Node == nil {
+	if peer.Evidence == model.Contested {
+		q.notef("several nodes report %s, so every rule that denies nodes matches it", peer.Addr)
+	}
+	if dir == model.Egress && !result.Audited[dir].Allowed && peer.Pod == nil && peer.Node == nil {
 		q.notef("no pod or node has %s; if it is a Service, ask about a backend and its target port, on which egress is evaluated", peer.Addr)
 	}
 	return side

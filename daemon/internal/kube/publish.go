@@ -8,8 +8,10 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -39,4 +41,25 @@ func (k *Source) Publish(ctx context.Context, pod *model.Pod, status model.PodSt
 	}
 	return k.client.core.Patch(types.StrategicMergePatchType).
 		Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("status").Body(body).Do(ctx).Error()
+}
+
+// ReportAddrs implements model.Source. A node that has yet to register has nowhere to keep them.
+func (k *Source) ReportAddrs(ctx context.Context, addrs []netip.Addr) error {
+	var list *string // null removes the annotation
+	for i, addr := range addrs {
+		if i == 0 {
+			list = new(addr.String())
+		} else {
+			*list += "," + addr.String()
+		}
+	}
+	body, err := json.Marshal(map[string]map[string]map[string]*string{"metadata": {"annotations": {api.NodeAddresses: list}}})
+	if err != nil {
+		return err
+	}
+	err = k.client.core.Patch(types.MergePatchType).Resource("nodes").Name(k.node).Body(body).Do(ctx).Error()
+	if apierrors.IsNotFound(err) {
+		return nil
+	}
+	return err
 }

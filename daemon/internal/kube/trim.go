@@ -50,7 +50,7 @@ var (
 		}},
 	}
 	ofNode = fieldMask{
-		{number: 1, within: ofMeta},
+		{number: 1, within: withAnnotations(ofMeta, model.NodeAnnotations)},
 		{number: 2, within: fieldMask{{number: 1}, {number: 7}}}, // podCIDR, podCIDRs
 		{number: 3, within: fieldMask{{number: 5}}},              // addresses
 	}
@@ -60,6 +60,13 @@ var (
 		"PartialObjectMetadataList": headed(headed(fieldMask{{number: 1, within: ofVersion}})),
 	}
 )
+
+func withAnnotations(meta fieldMask, keys []string) fieldMask {
+	for _, key := range keys {
+		meta = slices.Concat(meta, fieldMask{{number: 12, having: key}})
+	}
+	return meta
+}
 
 // headed is for a runtime.Unknown or a list: each has a header, and then its content.
 func headed(f fieldMask) fieldMask { return fieldMask{{number: 1}, {number: 2, within: f}} }

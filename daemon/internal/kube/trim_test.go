@@ -61,6 +61,7 @@ func TestTrimmingChangesNothingInTheModel(t *testing.T) {
 			pod.Status.Phase = corev1.PodFailed
 		}
 		pod.Annotations[metav1.InitialEventsAnnotationKey] = "true"
+		node.Annotations[model.NodeAnnotations[seed%len(model.NodeAnnotations)]] = []string{addr(5), "vxlan"}[seed%2]
 		node.Spec.PodCIDR, node.Spec.PodCIDRs[0] = "10.1.0.0/24", "fd00::/64"
 		node.Status.Addresses[0] = corev1.NodeAddress{Type: corev1.NodeInternalIP, Address: addr(4)}
 

@@ -195,6 +195,9 @@ func (d *Dir) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) {
 // Publish implements Source. A directory has nowhere to keep a pod's condition.
 func (d *Dir) Publish(context.Context, *model.Pod, model.PodStatus, []netip.Addr) error { return nil }
 
+// ReportAddrs implements Source. Whoever writes the Nodes' manifests lists their addresses.
+func (d *Dir) ReportAddrs(context.Context, []netip.Addr) error { return nil }
+
 // Record implements Source. A directory has nowhere to keep Events.
 func (d *Dir) Record(model.Event) {}
 

@@ -25,6 +25,14 @@ type metadata struct {
 		DefaultNetwork string `json:"v1.multus-cni.io/default-network,omitempty"`
 
 		Mirror string `json:"kubernetes.io/config.mirror,omitempty"`
+		// A node's addresses.
+		Reported   string `json:"latch/addresses,omitempty"`
+		Flannel    string `json:"flannel.alpha.coreos.com/backend-type,omitempty"`
+		IPIP       string `json:"projectcalico.org/IPv4IPIPTunnelAddr,omitempty"`
+		VXLAN4     string `json:"projectcalico.org/IPv4VXLANTunnelAddr,omitempty"`
+		VXLAN6     string `json:"projectcalico.org/IPv6VXLANTunnelAddr,omitempty"`
+		WireGuard4 string `json:"projectcalico.org/IPv4WireguardInterfaceAddr,omitempty"`
+		WireGuard6 string `json:"projectcalico.org/IPv6WireguardInterfaceAddr,omitempty"`
 	} `json:"annotations"`
 	OwnerReferences []struct {
 		Kind       string `json:"kind"`

@@ -2,7 +2,6 @@ package model
 
 import (
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -120,26 +119,4 @@ func FromNamespace(in *corev1.Namespace) *Namespace {
 	maps.Copy(ns.Labels, in.Labels)
 	ns.Labels[corev1.LabelMetadataName] = in.Name
 	return ns
-}
-
-// FromNode keeps what policy needs of a node. The result shares in's labels.
-func FromNode(in *corev1.Node) *Node {
-	node := &Node{Name: in.Name, Labels: in.Labels}
-	for _, a := range in.Status.Addresses {
-		if addr, ok := parseAddr(a.Address); ok && isIP(a.Type) {
-			node.Addrs = append(node.Addrs, addr)
-		}
-	}
-	slices.SortFunc(node.Addrs, netip.Addr.Compare)
-	node.Addrs = slices.Compact(node.Addrs)
-	for _, text := range append([]string{in.Spec.PodCIDR}, in.Spec.PodCIDRs...) {
-		if cidr, ok := parsePrefix(text); ok && !slices.Contains(node.PodCIDRs, cidr) {
-			node.PodCIDRs = append(node.PodCIDRs, cidr)
-		}
-	}
-	return node
-}
-
-func isIP(t corev1.NodeAddressType) bool {
-	return t == corev1.NodeInternalIP || t == corev1.NodeExternalIP
 }

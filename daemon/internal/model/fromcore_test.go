@@ -86,7 +86,7 @@ func TestANamespaceCannotLieAboutItsName(t *testing.T) {
 func TestANodeHasEachOfItsAddressesOnce(t *testing.T) {
 	node := FromNode(decode[corev1.Node](t, `status: {addresses: [{type: InternalIP, address: "fd00::1"},
 		{type: InternalIP, address: 10.0.0.1}, {type: ExternalIP, address: 10.0.0.1}, {type: Hostname, address: node1}]}`))
-	if got, want := fmt.Sprint(node.Addrs), "[10.0.0.1 fd00::1]"; got != want {
+	if got, want := fmt.Sprint(node.Addrs), "[fd00::1 10.0.0.1]"; got != want {
 		t.Errorf("addresses = %s, want %s", got, want)
 	}
 }

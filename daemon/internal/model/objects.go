@@ -84,12 +84,3 @@ type Namespace struct {
 	UID    string
 	Labels labels.Set
 }
-
-// Node is a machine of the cluster.
-type Node struct {
-	Name   string
-	Labels labels.Set
-	Addrs  []netip.Addr
-	// PodCIDRs decide no verdict. They help to name a node's tunnel or bridge address.
-	PodCIDRs []netip.Prefix
-}

@@ -23,6 +23,8 @@ type Party struct {
 	// Pod is never on the host's network: such a pod counts as its node.
 	Pod  *Pod
 	Node *Node
+	// Evidence is that for Node.
+	Evidence Evidence
 }
 
 // Packed is an address as the key of a large map. It is two thirds the size, and
@@ -41,7 +43,26 @@ type claimant struct {
 	node    *Node
 	sandbox *Sandbox
 	since   time.Time
+	// nodeRank is set with node.
+	nodeRank rank
 }
+
+// rank orders the claims to an address. The first is believed.
+type rank uint8
+
+const (
+	rankSandbox rank = iota
+	rankPrimary
+	rankPod
+	// AWS lists the addresses that a node holds for pods, even after they have gone to another node.
+	rankSecondary
+	rankTerminating
+	rankLent // in a node's status, and in that of one of its own pods
+	rankTunnel
+	rankGateway
+	rankLocal
+	rankReported
+)
 
 // Same reports whether p and q are versions of one pod, not just two pods of one name.
 func (p *Pod) Same(q *Pod) bool {
@@ -65,25 +86,28 @@ func (s *State) Owner(addr netip.Addr) Party {
 	best := slices.MinFunc(claimants, func(a, b claimant) int {
 		return cmp.Or(cmp.Compare(a.rank(claimants), b.rank(claimants)), b.since.Compare(a.since), cmp.Compare(a.name(), b.name()))
 	})
-	return Party{Addr: addr, Pod: best.pod, Node: best.node}
+	party := Party{Addr: addr, Pod: best.pod, Node: best.node}
+	switch {
+	case best.nodeRank == rankReported && len(claimants) > 1:
+		party.Evidence = Contested
+	case best.nodeRank >= rankLocal:
+		party.Evidence = Reported
+	}
+	return party
 }
 
-// rank orders claims from first-hand to likely stale.
-func (c claimant) rank(others []claimant) int {
+func (c claimant) rank(others []claimant) rank {
 	switch {
 	case c.sandbox != nil:
-		return 0
-	case c.node != nil:
-		// A cloud provider may list the addresses that a node has lent to its pods.
-		if slices.ContainsFunc(others, func(r claimant) bool { return r.pod != nil && r.pod.Node == c.node.Name }) {
-			return 4
-		}
-		return 1
-	case !c.pod.Terminating:
-		return 2
-	default:
-		return 3
+		return rankSandbox
+	case c.pod != nil && c.pod.Terminating:
+		return rankTerminating
+	case c.pod != nil:
+		return rankPod
+	case c.nodeRank < rankLent && slices.ContainsFunc(others, func(r claimant) bool { return r.pod != nil && r.pod.Node == c.node.Name }):
+		return rankLent
 	}
+	return c.nodeRank
 }
 
 func (c claimant) name() string {
@@ -205,20 +229,6 @@ func (s *State) storePod(key Key, pod *Pod) {
 	}
 	for _, claim := range pod.Claims {
 		s.claim(claim.Addr, claimant{pod: pod, since: claim.Since})
-	}
-}
-
-func (s *State) setNode(name string, node *Node) {
-	if old := s.nodes.Get(name); old != nil {
-		for _, addr := range old.Addrs {
-			s.withdraw(addr, func(c claimant) bool { return c.node == old })
-		}
-	}
-	set(&s.nodes, name, node)
-	if node != nil {
-		for _, addr := range node.Addrs {
-			s.claim(addr, claimant{node: node})
-		}
 	}
 }
 

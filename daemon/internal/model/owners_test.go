@@ -131,7 +131,7 @@ func owners(s *State) map[netip.Addr]string {
 	found := map[netip.Addr]string{}
 	for addr := range s.Addrs() {
 		if owner := s.Owner(addr); owner.Node != nil {
-			found[addr] = owner.Node.Name
+			found[addr] = fmt.Sprint(owner.Node.Name, owner.Evidence)
 		} else {
 			found[addr] = fmt.Sprint(owner.Pod.Key, owner.Pod.UID, owner.Pod.Labels, s.Namespace(owner.Pod.Namespace).Labels)
 		}
@@ -160,7 +160,8 @@ func TestOwnersDependOnWhatIsThereAndEveryChangeIsReported(t *testing.T) {
 			},
 			"del": func(t *rapid.T) { s.SetSandbox(word.Draw(t, "id"), nil) },
 			"node": func(t *rapid.T) {
-				s.Apply(Update{Nodes: map[string]*Node{"node1": {Name: "node1", Addrs: addrs.Draw(t, "addrs")}}})
+				node := &Node{Name: word.Draw(t, "name"), Addrs: addrs.Draw(t, "addrs"), Reported: addrs.Draw(t, "reported")}
+				s.Apply(Update{Nodes: map[string]*Node{node.Name: node}})
 			},
 			"namespace": func(t *rapid.T) {
 				s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: labels.Set{"team": word.Draw(t, "team")}}}})

@@ -71,13 +71,30 @@ type Rule struct {
 	Ports            []Port
 }
 
-// LinkLocal has addresses that any neighbour may use, so they identify no pod.
-var LinkLocal = netip.MustParsePrefix("fe80::/10")
+var (
+	// linkLocal has addresses that any neighbour may use, so they identify no pod.
+	linkLocal = prefixes("fe80::/10")
+	// anyNode adds the broadcast address, and the multicast groups that every node joins.
+	anyNode = prefixes("fe80::/10", "255.255.255.255/32", "224.0.0.1/32", "ff02::1/128", "ff02::2/128", "ff05::2/128", "ff02::1:ff00:0/104")
+)
 
-// DeniesLinkLocal reports whether the rule denies some pods or nodes. It then
-// denies LinkLocal too, or they could go round it.
-func (r *Rule) DeniesLinkLocal() bool {
-	return r.Action == Deny && slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil || p.Nodes != nil })
+func prefixes(texts ...string) (nets []netip.Prefix) {
+	for _, text := range texts {
+		nets = append(nets, netip.MustParsePrefix(text))
+	}
+	return nets
+}
+
+// AlsoDenies returns the networks that a Deny rule matches because they would be a way round it.
+func (r *Rule) AlsoDenies() []netip.Prefix {
+	switch {
+	case r.Action != Deny:
+	case slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Nodes != nil }):
+		return anyNode
+	case slices.ContainsFunc(r.Peers, func(p Peer) bool { return p.Pods != nil }):
+		return linkLocal
+	}
+	return nil
 }
 
 // Peer is the other end of a connection. Exactly one field is set.

@@ -20,6 +20,8 @@ type Source interface {
 	Fetch(ctx context.Context, id PodID) (*Pod, error)
 	// Publish sets a pod's condition, which also tells other nodes its addresses.
 	Publish(ctx context.Context, pod *Pod, status PodStatus, addrs []netip.Addr) error
+	// ReportAddrs tells other nodes of addresses that this one has, in place of those that it last told them.
+	ReportAddrs(ctx context.Context, addrs []netip.Addr) error
 	// Record puts an Event on an object. It does not block.
 	Record(Event)
 	// Status says how far the model can be trusted.

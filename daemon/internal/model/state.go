@@ -38,6 +38,8 @@ type State struct {
 	resolved  cow.Map[Resolution, *Names]
 	services  cow.Map[Key, *Service]
 	origins   cow.Map[ObjectID, *Origin]
+	// localAddrs is nil until SetLocalAddrs.
+	localAddrs []netip.Addr
 	// tooManyPods is set while so many are bound to this node that none is expected.
 	tooManyPods bool
 	changes     Changes
@@ -87,7 +89,7 @@ func (s *State) Clone() *State {
 		s.generation = nil
 	}
 	return &State{
-		AuditAll: s.AuditAll, Here: s.Here, tooManyPods: s.tooManyPods, changes: newChanges(),
+		AuditAll: s.AuditAll, Here: s.Here, localAddrs: s.localAddrs, tooManyPods: s.tooManyPods, changes: newChanges(),
 		members: s.members.Clone(), policies: s.policies.Clone(), ordered: s.ordered.Clone(), localPods: s.localPods.Clone(),
 		unbound: s.unbound.Clone(), namespaces: s.namespaces.Clone(), nodes: s.nodes.Clone(), sandboxes: s.sandboxes.Clone(),
 		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(),

@@ -7,6 +7,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/latch-policy/latch/api"
 )
 
 // ValidatePodSpec checks the fields that FromPod reads, for a spec that no API server has checked.
@@ -68,9 +70,22 @@ func ValidateNode(node *corev1.Node) field.ErrorList {
 		path := field.NewPath("status", "addresses").Index(i)
 		oneOf(&f, a.Type, path.Child("type"),
 			corev1.NodeInternalIP, corev1.NodeExternalIP, corev1.NodeHostName, corev1.NodeInternalDNS, corev1.NodeExternalDNS)
-		if isIP(a.Type) {
+		if a.Type == corev1.NodeInternalIP || a.Type == corev1.NodeExternalIP {
 			f.addr(a.Address, path.Child("address"))
 		}
+	}
+	annotations := field.NewPath("metadata", "annotations")
+	for _, key := range tunnelAnnotations {
+		if text := node.Annotations[key]; text != "" {
+			f.addr(text, annotations.Key(key))
+		}
+	}
+	reported := reportedBy(node)
+	if len(reported) > MaxReported {
+		f.add(field.TooMany(annotations.Key(api.NodeAddresses), len(reported), MaxReported))
+	}
+	for _, text := range reported {
+		f.addr(text, annotations.Key(api.NodeAddresses))
 	}
 	return f.list
 }

@@ -34,13 +34,14 @@ func Resolved(s *model.State, from, to model.Party) []string {
 
 // PeersMatch reports whether one of rule's peers is the other end of q.
 func PeersMatch(s *model.State, q Query, dir model.Direction, rule *model.Rule) bool {
-	if _, peer := q.Ends(dir); model.LinkLocal.Contains(peer.Addr) && rule.DeniesLinkLocal() {
+	_, peer := q.Ends(dir)
+	if slices.ContainsFunc(rule.AlsoDenies(), func(net netip.Prefix) bool { return net.Contains(peer.Addr) }) {
 		return true
 	}
-	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return peerMatches(s, q, dir, p) })
+	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return peerMatches(s, q, dir, rule.Action, p) })
 }
 
-func peerMatches(s *model.State, q Query, dir model.Direction, p model.Peer) bool {
+func peerMatches(s *model.State, q Query, dir model.Direction, action model.Action, p model.Peer) bool {
 	subject, peer := q.Ends(dir)
 	switch {
 	case p.Pods != nil:
@@ -51,7 +52,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, p model.Peer) boo
 	case p.Block != nil:
 		return p.Block.Net.Contains(peer.Addr) && !exceptionFor(p.Block, peer.Addr).IsValid()
 	case p.Nodes != nil:
-		return peer.Node != nil && p.Nodes.Matches(peer.Node.Labels)
+		return peer.IsNode(p.Nodes, action == model.Deny)
 	case p.Domain != "" && dir == model.Egress:
 		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(strings.ToLower(strings.TrimSuffix(name, "."))) })
 	default:

@@ -113,6 +113,8 @@ func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {
 		return miss(MissAddress, "%s is in the exception %s", party.Addr, exceptionFor(p.Block, party.Addr))
 	case p.Block != nil:
 		return miss(MissAddress, "%s is outside %s", party.Addr, p.Block.Net)
+	case p.Nodes != nil && party.Node != nil && p.Nodes.Matches(party.Node.Labels):
+		return miss(MissAddress, "only the daemon of node %s reports %s, which counts only in a Deny rule", party.Node.Name, party.Addr)
 	case p.Nodes != nil && party.Node != nil:
 		return miss(MissLabel, "node %s %s", party.Node.Name, unmet(p.Nodes, party.Node.Labels))
 	case p.Nodes != nil:

@@ -23,7 +23,10 @@ func State(m *adminv1.Model) (*model.State, error) {
 		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: ns.Labels}
 	}
 	for _, node := range m.GetNodes() {
-		u.Nodes[node.Name] = &model.Node{Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix)}
+		u.Nodes[node.Name] = &model.Node{
+			Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix),
+			Tunnels: each(node.TunnelAddresses, d.addr), Reported: each(node.ReportedAddresses, d.addr), Local: each(node.LocalAddresses, d.addr),
+		}
 	}
 	for _, pod := range each(m.GetPods(), d.pod) {
 		u.Pods[pod.Key] = pod

@@ -19,7 +19,10 @@ func Model(s *model.State) *adminv1.Model {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
 	}
 	for node := range s.Nodes() {
-		m.Nodes = append(m.Nodes, &adminv1.Node{Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String)})
+		m.Nodes = append(m.Nodes, &adminv1.Node{
+			Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String),
+			TunnelAddresses: Addrs(node.Tunnels), ReportedAddresses: Addrs(node.Reported), LocalAddresses: Addrs(node.Local),
+		})
 	}
 	for pod := range s.Pods() {
 		m.Pods = append(m.Pods, encodePod(pod))

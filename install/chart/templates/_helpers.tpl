@@ -149,6 +149,7 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
   "no-mount" (not .Values.security.privileged)
   "netns-dirs" (join "," .Values.paths.netns)
   "metrics-address" (print (ternary "" "127.0.0.1" .Values.metrics.expose) ":" .Values.metrics.port)
+  "report-addresses" (ternary "false" "" (eq (toString $d.reportAddresses) "false"))
   "routing-namespaces" (join "," $d.routingNamespaces)
   "networks-outside-policy" (join "," $d.networksOutsidePolicy)
   "trusted-resolvers" (join "," .Values.dns.trustedResolvers) }}

@@ -29,13 +29,15 @@ spec:
       expression: dyn(object)
     - name: before
       expression: dyn(oldObject)
+    - name: annotations
+      expression: "[variables.before, variables.after].map(o, o.metadata.?annotations.orValue({}))"
   validations:
     - message: Latch may write only to its own node and to that node's pods
       reason: Forbidden
       expression: >-
         variables.caller != '' &&
         variables.caller == (variables.isPod ? variables.before.spec.?nodeName.orValue('') : request.name)
-    {{- range $part, $free := dict "metadata" "k == 'managedFields'" "spec" "!variables.isPod && k == 'taints'" "status" "variables.isPod && k == 'conditions'" }}
+    {{- range $part, $free := dict "metadata" "k == 'managedFields' || !variables.isPod && k == 'annotations'" "spec" "!variables.isPod && k == 'taints'" "status" "variables.isPod && k == 'conditions'" }}
     - message: Latch may not make this change to {{ $part }}
       reason: Forbidden
       expression: >-
@@ -50,10 +52,22 @@ spec:
         !variables.isPod ||
         variables.after.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced') ==
         variables.before.status.?conditions.orValue([]).filter(c, c.type != 'latch/Enforced')
+    - message: Latch may write no annotation but latch/addresses
+      reason: Forbidden
+      expression: >-
+        variables.annotations.all(a, a.all(k,
+          k == 'latch/addresses' || variables.annotations.all(b, k in b && b[k] == a[k])))
+    # Every daemon watches every node, and reads at most 64 addresses of each.
+    - message: Latch's annotation is too long
+      reason: Forbidden
+      expression: >-
+        variables.annotations[1].all(k, k != 'latch/addresses' || size(variables.annotations[1][k]) <= 2560) ||
+        variables.annotations[0] == variables.annotations[1]
     - message: Latch may only remove the taints latch/not-ready and startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready
       reason: Forbidden
       expression: >-
         variables.isPod ||
+        variables.after.spec.?taints.orValue([]) == variables.before.spec.?taints.orValue([]) ||
         variables.after.spec.?taints.orValue([]) ==
         variables.before.spec.?taints.orValue([]).filter(t,
           !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready']))

@@ -33,9 +33,10 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # The pod condition, and the start-up taint. The admission policy narrows both.
+  # The pod condition, the start-up taint and the node's addresses. The admission policy narrows each.
+  {{- $nodes := or .Values.startupTaint.enabled (ne (toString .Values.latchd.reportAddresses) "false") }}
   - apiGroups: [""]
-    resources: [pods/status{{ if .Values.startupTaint.enabled }}, nodes{{ end }}]
+    resources: [pods/status{{ if $nodes }}, nodes{{ end }}]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -133,6 +133,9 @@ func (e *evaluator) bind(m *member) {
 	if m.onNode && party.Node == nil {
 		party.Node = &model.Node{}
 	}
+	if party.Node != nil {
+		party.Evidence = e.Owner(m.addr).Evidence
+	}
 	b := &boundMember{member: m, sender: party, receiver: party}
 	if m.domain != "" {
 		b.domains = []string{m.domain}

@@ -70,7 +70,11 @@ func (c *Compiler) queries(r *model.Rule, direction model.Direction) (queries []
 		h := c.hasher("question") // pinned identities derive from this word
 		h.number(namesSum)
 		h.peer(peer)
-		queries = append(queries, query{h.sum(), peer, names})
+		deniesNodes := peer.Nodes != nil && r.Action == model.Deny
+		if deniesNodes {
+			h.flag(true)
+		}
+		queries = append(queries, query{h.sum(), peer, names, deniesNodes})
 	}
 	// Rules by address, and for every pod, have rows that need no query. But
 	// only a pod can resolve their named ports.

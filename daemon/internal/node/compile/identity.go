@@ -84,7 +84,7 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 	case party.Node != nil:
 		owner.Name = party.Node.Name
 		for _, s := range c.index.nodes {
-			if s.bound && s.peer.Nodes.Matches(party.Node.Labels) {
+			if s.bound && party.IsNode(s.peer.Nodes, s.deniesNodes) {
 				i.selectors = append(i.selectors, s)
 			}
 		}

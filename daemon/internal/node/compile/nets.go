@@ -24,8 +24,8 @@ func (c *Compiler) fillNets(set *ruleSet) {
 	var lengths [129]bool
 	place := func(net netip.Prefix, m mark) { marks[net], lengths[net.Bits()] = append(marks[net], m), true }
 	for i, r := range set.rules {
-		if r.DeniesLinkLocal() {
-			place(model.LinkLocal, mark{rule: i})
+		for _, net := range r.AlsoDenies() {
+			place(net, mark{rule: i})
 		}
 		for _, peer := range r.Peers {
 			if peer.Block != nil {

@@ -17,6 +17,8 @@ type query struct {
 	peer model.Peer
 	// portNames are those of an egress rule, in order. The peer resolves them.
 	portNames []string
+	// deniesNodes is set for the Nodes of a Deny rule, which match more addresses.
+	deniesNodes bool
 }
 
 // selector is a query that some rule set on this node uses.
@@ -347,7 +349,9 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 	for _, s := range index.nodes {
 		for node := range state.Nodes() {
 			if s.peer.Nodes.Matches(node.Labels) {
-				found = append(found, node.Addrs...)
+				found = slices.AppendSeq(found, node.AllAddrs())
+			} else if s.deniesNodes {
+				found = append(found, node.Reported...) // they may be contested
 			}
 		}
 	}

@@ -110,6 +110,10 @@ func (w *world) change() {
 		u.Namespaces[ns.Name] = orGone(w, ns)
 	case "node":
 		node := &model.Node{Name: pick(w, "here", "there"), Labels: w.labels(), Addrs: []netip.Addr{pick(w, nodeAddrs...)}}
+		node.Reported = nodeAddrs[:2]
+		if node.Name == "there" {
+			node.Reported, node.PodCIDRs = addrs("10.0.0.254", "10.0.0.2"), []netip.Prefix{netip.MustParsePrefix("10.0.1.0/24")}
+		}
 		u.Nodes[node.Name] = orGone(w, node)
 	case "sandbox":
 		w.sandbox(pick(w, 0, 1, 2), w.oneIn(5))

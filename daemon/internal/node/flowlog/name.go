@@ -8,7 +8,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
-	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/compile"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
@@ -30,12 +29,11 @@ type Namer struct {
 	// pods is by the index that keys their flows. The former are kept because
 	// a pod's last events can come after it has gone.
 	pods, former map[int]*model.Pod
-	gateways     explain.Gateways
 }
 
 func (n *Namer) refresh() *reconcile.Snapshot {
 	s := n.Loop.Snapshot()
-	n.pods, n.former, n.gateways = map[int]*model.Pod{}, n.pods, explain.Gateways{}
+	n.pods, n.former = map[int]*model.Pod{}, n.pods
 	for _, sandbox := range s.Sandboxes {
 		n.pods[sandbox.Interfaces[0].Index] = sandbox.Pod
 	}
@@ -138,7 +136,6 @@ func (n *Namer) ends(s *model.State, t datapath.Tuple, q datapath.Query) (source
 	// The pod is known by its veth, since its address may be forged.
 	own := model.Party{Addr: t.Local.Addr(), Pod: cmp.Or(n.pods[t.Pod], n.former[t.Pod])}
 	peer := s.Owner(q.Peer)
-	peer.Node = cmp.Or(peer.Node, n.gateways.Node(s, peer))
 	switch q.Relation {
 	case datapath.FromNode:
 		peer = model.Party{Addr: q.Peer, Node: &model.Node{Name: n.Node}}

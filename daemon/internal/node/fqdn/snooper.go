@@ -130,6 +130,6 @@ func (c Config) trusts(s *model.State, dialled, backend netip.Addr) bool {
 	}
 	// With externalIPs, a tenant's Service can lead any address to a backend of its choice.
 	return slices.ContainsFunc(c.Trusted, func(net netip.Prefix) bool {
-		return net.Contains(backend) || net.Contains(dialled) && (system || owner.Node != nil)
+		return net.Contains(backend) || net.Contains(dialled) && (system || owner.Node != nil && owner.Evidence == model.Verified)
 	})
 }

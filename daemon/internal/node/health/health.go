@@ -35,6 +35,8 @@ const (
 	Limits       Job = "limits"
 	Labels       Job = "labels"
 	Publishing   Job = "publish"
+	NodeAddrs    Job = "node addresses"
+	Reporting    Job = "report addresses"
 	Sweep        Job = "sweep"
 	DNSSnooping  Job = "domain names"
 	LearnedNames Job = "learned names"

@@ -2,6 +2,7 @@ package reconcile
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -24,6 +25,11 @@ func (l *Loop) Restore(sandboxes []*Sandbox) {
 			e.Put(s)
 		}
 	}})
+}
+
+// SetLocalAddrs queues the addresses at which this node receives.
+func (l *Loop) SetLocalAddrs(addrs []netip.Addr) {
+	l.queue.push(event{edit: func(e *Editor) { e.state.SetLocalAddrs(addrs) }})
 }
 
 // Edit has the loop call edit, and returns once the kernel has the result, or
