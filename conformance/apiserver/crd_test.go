@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -105,4 +106,32 @@ func TestAPeerOfANewerCRDDeniesAllAndGetsOneEvent(t *testing.T) {
 		}
 		return err
 	})
+}
+
+func TestAFieldOfANewerCRDCannotWidenAnAccept(t *testing.T) {
+	installCRD(t, "v1beta1", func(version map[string]any) {
+		must.NoError(t, unstructured.SetNestedField(version, "integer", strings.Fields(
+			"schema openAPIV3Schema properties spec properties ingress items properties onlyPort type")...))
+	})
+	node, shop := newNode(t, lab.New(t)), newNamespace(t)
+	node.Start("--check-interval=200ms")
+	db, web := startPod(t, node, shop, "db"), startPod(t, node, shop, "web")
+	accept := func(field string) {
+		apply(t, "", fmt.Sprintf(`{apiVersion: policy.networking.k8s.io/v1beta1, kind: ClusterNetworkPolicy, metadata: {name: %s},
+			spec: {tier: Admin, priority: 1, subject: {namespaces: {matchLabels: {kubernetes.io/metadata.name: %[1]s}}},
+			ingress: [{action: Accept, from: [{namespaces: {}}], %s}, {action: Deny, from: [{namespaces: {}}]}]}}`, shop, field))
+	}
+	accept("onlyPort: 80")
+	awaitCondition(t, db, corev1.ConditionTrue, "Degraded", "spec.ingress[0].onlyPort")
+	lab.Expect(t, lab.Deny(web, db, http80, http81))
+	// A list is decoded apart from a watch's events.
+	node.Restart("--check-interval=200ms")
+	lab.Expect(t, lab.Deny(web, db, http80, http81))
+	if out := node.Ctl("explain", "--kubeconfig", kubeconfig, "--from", web.Name, "--to", db.Name, "--port", "81"); out.Code != 1 {
+		t.Errorf("latchctl, reading the policy itself, should deny: %s", out)
+	}
+
+	accept("name: all")
+	awaitCondition(t, db, corev1.ConditionTrue, "PolicyInForce", "")
+	lab.Expect(t, lab.Allow(web, db, http80, http81))
 }

@@ -17,7 +17,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
-	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
@@ -46,7 +45,8 @@ func newClient(cfg *rest.Config) (*client, error) {
 	groups := []schema.GroupVersion{corev1.SchemeGroupVersion, networkingv1.SchemeGroupVersion, discoveryv1.SchemeGroupVersion}
 	for _, version := range model.ClusterPolicyVersions {
 		gv := schema.GroupVersion{Group: model.ClusterPolicyGroup, Version: version}
-		scheme.AddKnownTypes(gv, &cnp.ClusterNetworkPolicy{}, &cnp.ClusterNetworkPolicyList{})
+		scheme.AddKnownTypeWithName(gv.WithKind(model.KindClusterPolicy), &clusterPolicy{})
+		scheme.AddKnownTypeWithName(gv.WithKind(model.KindClusterPolicy+"List"), &clusterPolicyList{})
 		metav1.AddToGroupVersion(scheme, gv)
 		groups = append(groups, gv)
 	}

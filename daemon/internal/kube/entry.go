@@ -13,7 +13,6 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
@@ -66,8 +65,8 @@ func (c *converter) convert(object any) *entry {
 		e.Node.Labels = c.shareLabels(e.Node.Labels, nil)
 	case *networkingv1.NetworkPolicy:
 		e.Policy, _ = model.FromNetworkPolicy(in) // Policy.Fault sums up the errors
-	case *cnp.ClusterNetworkPolicy:
-		e.Policy, _ = model.FromClusterNetworkPolicy(in)
+	case *clusterPolicy:
+		e.Policy, _ = model.FromClusterNetworkPolicy(&in.ClusterNetworkPolicy, in.unknown...)
 	default:
 		panic(fmt.Sprintf("no resource holds a %T", object))
 	}

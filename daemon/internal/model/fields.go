@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -58,6 +59,8 @@ type faults struct {
 	// stored marks an object that an API server has accepted, perhaps an older one
 	// that validates less. In any other, a value that can match nothing is a mistake.
 	stored bool
+	// unknown has the paths of the fields that decoding dropped, until allKnown takes them.
+	unknown []string
 }
 
 func (f *faults) add(errs ...*field.Error) { f.list = append(f.list, errs...) }
@@ -66,6 +69,19 @@ func (f *faults) add(errs ...*field.Error) { f.list = append(f.list, errs...) }
 func (f *faults) clean(read func()) bool {
 	before := len(f.list)
 	read()
+	return len(f.list) == before
+}
+
+// allKnown reports whether no unknown field is left below path. Those that are become faults.
+func (f *faults) allKnown(path *field.Path) bool {
+	before := len(f.list)
+	f.unknown = slices.DeleteFunc(f.unknown, func(unknown string) bool {
+		name, below := strings.CutPrefix(unknown, path.String()+".")
+		if below {
+			f.add(field.Forbidden(path.Child(name), "this version of Latch does not know the field"))
+		}
+		return below
+	})
 	return len(f.list) == before
 }
 

@@ -13,12 +13,12 @@ import (
 
 const maxPriority = 1000
 
-// FromClusterNetworkPolicy converts a ClusterNetworkPolicy. The errors name
-// what it could not understand, such as a field of a newer CRD, which arrives
-// as an empty union. The policy is usable even so: where a part is not understood,
+// FromClusterNetworkPolicy converts a ClusterNetworkPolicy. unknown has the paths of
+// the fields of a newer CRD that in lacks. The errors name what it could not
+// understand. The policy is usable even so: where a part is not understood,
 // an Accept rule matches less, and a Deny or Pass rule denies more.
-func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.ErrorList) {
-	f := faults{stored: in.ResourceVersion != ""}
+func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (*Policy, field.ErrorList) {
+	f := faults{stored: in.ResourceVersion != "", unknown: slices.Clone(unknown)}
 	spec := field.NewPath("spec")
 	p := &Policy{
 		Key:         Key{Name: in.Name},
@@ -36,7 +36,7 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	}
 	subjectKnown := f.clean(func() {
 		subject, path := in.Spec.Subject, spec.Child("subject")
-		if f.exactlyOne(path, "namespaces and pods", subject.Namespaces != nil, subject.Pods != nil) {
+		if f.allKnown(path) && f.exactlyOne(path, "namespaces and pods", subject.Namespaces != nil, subject.Pods != nil) {
 			p.Subject = *f.clusterPods(subject.Namespaces, subject.Pods, path)
 		}
 	})
@@ -45,17 +45,21 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy) (*Policy, field.Erro
 	}
 
 	add := func(d Direction, i int, in cnp.ClusterNetworkPolicyEgressRule) {
-		rule := f.clusterRule(d, in, spec.Child(d.String()).Index(i))
-		if !tierKnown || !subjectKnown {
-			rule.failClosed()
-		}
-		p.Sides[d].Rules = append(p.Sides[d].Rules, rule)
+		p.Sides[d].Rules = append(p.Sides[d].Rules, f.clusterRule(d, in, spec.Child(d.String()).Index(i)))
 	}
 	for i, rule := range in.Spec.Ingress {
 		add(Ingress, i, asEgress(rule))
 	}
 	for i, rule := range in.Spec.Egress {
 		add(Egress, i, rule)
+	}
+	specKnown := f.allKnown(spec)
+	if !specKnown || !tierKnown || !subjectKnown {
+		for _, side := range p.Sides {
+			for i := range side.Rules {
+				side.Rules[i].failClosed()
+			}
+		}
 	}
 	p.Fault = f.summary()
 	return p, f.list
@@ -113,10 +117,11 @@ func (f *faults) clusterRule(d Direction, in cnp.ClusterNetworkPolicyEgressRule,
 		}
 	}
 
+	understood := f.allKnown(path) && peersKnown
 	switch {
-	case !peersKnown && rule.Action == Accept:
+	case !understood && rule.Action == Accept:
 		rule.Peers = nil
-	case !peersKnown:
+	case !understood:
 		rule = Rule{Name: in.Name, Action: Deny, AnyPeer: true, AnyPort: true}
 	case !portsKnown && rule.Action != Accept:
 		rule.Action, rule.AnyPort, rule.Ports = Deny, true, nil
@@ -126,7 +131,7 @@ func (f *faults) clusterRule(d Direction, in cnp.ClusterNetworkPolicyEgressRule,
 
 func (f *faults) clusterPeers(d Direction, action Action, in cnp.ClusterNetworkPolicyEgressPeer, path *field.Path) []Peer {
 	forms := [...]string{Ingress: "namespaces and pods", Egress: "namespaces, pods, nodes, networks and domainNames"}[d]
-	if !f.exactlyOne(path, forms, in.Namespaces != nil, in.Pods != nil, in.Nodes != nil, len(in.Networks) > 0, len(in.DomainNames) > 0) {
+	if !f.allKnown(path) || !f.exactlyOne(path, forms, in.Namespaces != nil, in.Pods != nil, in.Nodes != nil, len(in.Networks) > 0, len(in.DomainNames) > 0) {
 		return nil
 	}
 	switch {
@@ -169,7 +174,7 @@ func (f *faults) domain(text string, path *field.Path) string {
 }
 
 func (f *faults) clusterPort(in cnp.ClusterNetworkPolicyProtocol, onlyPods bool, path *field.Path) Port {
-	if !f.exactlyOne(path, "tcp, udp, sctp and destinationNamedPort", in.TCP != nil, in.UDP != nil, in.SCTP != nil, in.DestinationNamedPort != "") {
+	if !f.allKnown(path) || !f.exactlyOne(path, "tcp, udp, sctp and destinationNamedPort", in.TCP != nil, in.UDP != nil, in.SCTP != nil, in.DestinationNamedPort != "") {
 		return Port{}
 	}
 	switch {

@@ -82,3 +82,27 @@ func TestAnUnknownSubjectOrTierKeepsOnlyDenials(t *testing.T) {
 		}
 	}
 }
+
+func TestAnUnknownFieldClosesThePartThatHasIt(t *testing.T) {
+	const rule = `to: [{nodes: {}}], protocols: [{tcp: {destinationPort: {number: 80}}}, {udp: {destinationPort: {number: 53}}}]`
+	const both = " on [80-80/TCP 53-53/UDP]"
+	const accept, pass = "Accept [nodes()]" + both, "Pass [nodes()]" + both
+	in := decode[cnp.ClusterNetworkPolicy](t, `spec: {tier: Baseline, subject: {namespaces: {matchLabels: {a: b}}},
+		egress: [{action: Accept, `+rule+`}, {action: Pass, `+rule+`}]}`)
+	for unknown, want := range map[string][3]string{
+		"spec.egress[0].ports":                    {"(a=b)", "Accept []" + both, pass},
+		"spec.egress[1].ports":                    {"(a=b)", accept, "Deny all on all"},
+		"spec.egress[0].to[0].nodes.matchFields":  {"(a=b)", "Accept []" + both, pass},
+		"spec.egress[1].to[0].except":             {"(a=b)", accept, "Deny all on all"},
+		"spec.egress[0].protocols[0].tcp.flags":   {"(a=b)", "Accept [nodes()] on [53-53/UDP]", pass},
+		"spec.egress[1].protocols[1].udp.sources": {"(a=b)", accept, "Deny [nodes()] on all"},
+		"spec.subject.namespaces.matchFields":     {"()", "Accept []" + both, "Deny [nodes()]" + both},
+		"spec.schedule":                           {"(a=b)", "Accept []" + both, "Deny [nodes()]" + both},
+	} {
+		p, faults := FromClusterNetworkPolicy(in, unknown)
+		got := describePods(&p.Subject) + " " + describe(p)
+		if want := want[0] + "/() egress " + want[1] + "; egress " + want[2]; got != want || fieldsOf(faults) != unknown || p.Tier != TierBaseline {
+			t.Errorf("with %s: %q in tier %s with faults in %q, want %q", unknown, got, p.Tier, fieldsOf(faults), want)
+		}
+	}
+}
