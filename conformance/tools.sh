@@ -23,6 +23,8 @@ need kubernetes-client=$kubernetes kubectl
 need kubernetes-helm helm
 need etcd etcd
 need buf buf
+need coredns coredns
+need prometheus prometheus
 [ -n "$packages" ] || exit 0
 
 if ! command -v micromamba >/dev/null; then

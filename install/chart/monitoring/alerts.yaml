@@ -63,6 +63,14 @@ groups:
         annotations:
           summary: The map {{ $labels.map }} is {{ $value | humanizePercentage }} full on {{ $labels.instance }}
           description: Raise the matching --max flag of latchd before it is full.
+      - alert: LatchRowsFilling
+        # These maps share half of --max-rows, so policies stop fitting long before one of them is full.
+        expr: sum without (map) (latch_map_entries{map=~"nets|peers|ports"}) / ignoring (map) (latch_map_capacity{map="peers"} / 2) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Policies take {{ $value | humanizePercentage }} of the rows on {{ $labels.instance }}
+          description: Raise --max-rows before the largest policies fail closed.
       - alert: LatchFlowsOverQuota
         expr: increase(latch_outcomes_total{outcome="over_quota"}[10m]) > 0
         labels: {severity: warning}
