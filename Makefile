@@ -132,7 +132,7 @@ manifests:
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
 # The tests that need more than Go and root.
-E2E := e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-primaries e2e-release
+E2E := e2e-alerts e2e-apiserver e2e-bench e2e-chart e2e-cluster e2e-dns e2e-hostport e2e-page e2e-primaries e2e-release
 E2E_TEST := go test -tags e2e -count=1 -timeout 30m
 .PHONY: tools neighbours e2e $(E2E) conformance conformance-slice
 
@@ -148,6 +148,9 @@ neighbours:
 	go build -C conformance/neighbours $(TAGS) -ldflags '-s -w' -o '$(CURDIR)/.cache/clusterlab/' ./... tool
 
 e2e: $(E2E)
+
+e2e-alerts: tools
+	$(E2E_TEST) ./conformance/alerts
 
 e2e-apiserver: tools
 	$(E2E_TEST) ./conformance/apiserver
