@@ -37,8 +37,8 @@ policyTypes: [Ingress]`)
 		services = append(services, ns.Service(dns, 53, 53))
 		specs = append(specs,
 			clusterlab.PodSpec{Name: fmt.Sprintf("client-%d", i), App: "client", Node: node, Args: []string{"echo", fmt.Sprint(echoPort)}},
-			clusterlab.PodSpec{Name: dns + "-a", App: dns, Node: node, Args: []string{"dns"}},
-			clusterlab.PodSpec{Name: dns + "-b", App: dns, Node: node, Args: []string{"dns"}})
+			clusterlab.PodSpec{Name: dns + "-a", App: dns, Node: node, Corefile: clusterlab.ExampleZone},
+			clusterlab.PodSpec{Name: dns + "-b", App: dns, Node: node, Corefile: clusterlab.ExampleZone})
 	}
 	pods := ns.Pods(specs...)
 
@@ -54,7 +54,7 @@ policyTypes: [Ingress]`)
 		for i, service := range services {
 			client, resolvers := pods[3*i], pods[3*i+1:3*i+3]
 			for _, address := range service {
-				lookup := standin.Lookup{Resolver: address, Name: "backend.example.", Timeout: resolverTimeout}
+				lookup := standin.Lookup{Resolver: address, Name: "other.example.", Timeout: resolverTimeout}
 				awaitResolver(t, client, lookup)
 				lost, late := countLookups(t, c, client, resolvers, lookup)
 				// Without Latch, none is lost or late.

@@ -39,33 +39,31 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 		return &ns
 	}
 	suffix := template.Name[strings.LastIndex(template.Name, "-"):]
-	store, edge, system := named("shop"+suffix), named("edge"+suffix), named("kube-system")
+	store, edge := named("shop"+suffix), named("edge"+suffix)
 	t.Cleanup(func() {
-		_, errNamespaces := c.Kubectl("", "delete", "--wait=false", "namespace", store.Name, edge.Name)
-		_, errResolver := c.Kubectl("", "delete", "--wait=false", "-n", "kube-system", "deployment/coredns", "service/coredns")
-		must.NoError(t, errors.Join(errNamespaces, errResolver))
+		_, err := c.Kubectl("", "delete", "--wait=false", "namespace", store.Name, edge.Name)
+		must.NoError(t, err)
 	})
 	for _, name := range []string{store.Name, edge.Name} {
 		_, err := c.Client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
 		must.NoError(t, err)
 	}
-	dns, web, api, db := system.Service("coredns", 53, 53), store.Service("web", 80, 8080), store.Service("api", 80, 9000), store.Service("db", 5432, 5432)
+	web, api, db := store.Service("web", 80, 8080), store.Service("api", 80, 9000), store.Service("db", 5432, 5432)
 	near, far := c.Nodes[0], c.Nodes[1]
-	resolvers := deploy(t, c, system, 1, clusterlab.PodSpec{Name: "coredns", Node: far, Args: []string{"dns"}})
 	gateways := deploy(t, c, edge, 1, clusterlab.PodSpec{Name: "gateway", Node: far})
 	debuggers := deploy(t, c, edge, 1, clusterlab.PodSpec{Name: "debug", Node: near})
 	webs := deploy(t, c, store, 1, clusterlab.PodSpec{Name: "web", Node: near, Args: []string{"echo", "8080"}})
 	apis := deploy(t, c, store, 2, clusterlab.PodSpec{Name: "api", Args: []string{"echo", "9000"}})
 	dbs := deploy(t, c, store, 1, clusterlab.PodSpec{Name: "db", Node: far, Args: []string{"echo", "5432"}})
 
-	resolvers()
+	dns := c.StartDNS(t)
 	app := &shop{suffix: suffix, db: dbs()[0], debug: debuggers()[0]}
 	for i, tier := range [][]*clusterlab.Pod{gateways(), webs(), apis()} {
 		for _, pod := range tier {
-			agent := pod.Agent()
+			agent, next := pod.Agent(), []string{"web", "api", "db"}[i]+"."+store.Name+".svc.cluster.local."
 			for family, service := range slices.Concat(web, api, db)[2*i : 2*i+2] {
 				app.requests = append(app.requests, func(patience time.Duration) error {
-					if found, err := agent.Lookup(standin.Lookup{Resolver: dns[family], Name: "next.shop.", Timeout: patience}); err != nil || found.Lost {
+					if found, err := agent.Lookup(standin.Lookup{Resolver: dns[family], Name: next, Timeout: patience}); err != nil || found.Lost {
 						return errors.Join(fmt.Errorf("%s had no answer from %s", pod.Name, dns[family]), err)
 					}
 					results, err := agent.Probe([]standin.Probe{{Protocol: "tcp", To: service, Timeout: patience}})
@@ -88,9 +86,6 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 // deploy starts a workload of the kind that the page gives it, and returns a way to wait for its pods.
 func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, replicas int32, spec clusterlab.PodSpec) func() []*clusterlab.Pod {
 	pod := ns.Object(spec)
-	if spec.Name == "coredns" {
-		pod.Labels["k8s-app"] = "kube-dns"
-	}
 	selector, template := &metav1.LabelSelector{MatchLabels: pod.Labels}, corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: pod.Labels}, Spec: pod.Spec}
 	must.Within(t, clusterlab.Patience, func() (err error) {
 		switch spec.Name {

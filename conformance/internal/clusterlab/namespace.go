@@ -82,6 +82,8 @@ type PodSpec struct {
 	App  string // the value of the label "app"; Name if empty
 	Node string
 	Args []string // a command of the stand-in, such as "echo", "7000"; "pause" if empty
+	// Corefile, if set, has the container run CoreDNS instead.
+	Corefile string
 }
 
 // Object returns the pod that spec describes, for tests that create it themselves.
@@ -89,7 +91,7 @@ func (n *Namespace) Object(spec PodSpec) *corev1.Pod {
 	if spec.App == "" {
 		spec.App = spec.Name
 	}
-	return &corev1.Pod{
+	pod := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Namespace: n.Name, Name: spec.Name, Labels: map[string]string{"app": spec.App}},
 		Spec: corev1.PodSpec{
 			NodeName:                      spec.Node,
@@ -98,6 +100,10 @@ func (n *Namespace) Object(spec PodSpec) *corev1.Pod {
 			AutomountServiceAccountToken:  new(false),
 		},
 	}
+	if spec.Corefile != "" {
+		n.runCoreDNS(pod, spec.Corefile)
+	}
+	return pod
 }
 
 // Pods creates the pods side by side and waits until each is ready.

@@ -43,7 +43,7 @@ func formatDisk(lab labDir, primary Primary, node nodeSpec, caFile string) error
 		"etc-upper/resolv.conf": "",
 		"etc-upper/machine-id":  fmt.Sprintf("%032x\n", node.Name),
 		"containerd.toml":       fmt.Sprintf(containerdConfig, pauseImage),
-		"kubelet.yaml":          fmt.Sprintf(kubeletConfig, caFile, files.Max),
+		"kubelet.yaml":          fmt.Sprintf(kubeletConfig, caFile, files.Max, yamlList(primary.dnsAddrs())),
 	} {
 		errs = append(errs, os.WriteFile(filepath.Join(disk, name), []byte(text), 0o644))
 	}
@@ -69,6 +69,8 @@ authentication:
   x509:
     clientCAFile: %q
 maxOpenFiles: %d
+clusterDNS: %s
+clusterDomain: cluster.local
 oomScoreAdj: 0
 containerRuntimeEndpoint: unix://` + containerdSocket + `
 cgroupDriver: cgroupfs

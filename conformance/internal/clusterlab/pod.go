@@ -131,6 +131,12 @@ func (a *Agent) Lookup(lookup standin.Lookup) (result standin.LookupResult, err 
 	return result, err
 }
 
+// Resolve looks a name up by the pod's resolv.conf, and returns its addresses in order.
+func (a *Agent) Resolve(name string) (addrs []netip.Addr, err error) {
+	err = a.client.Call("Agent.Resolve", name, &addrs)
+	return addrs, err
+}
+
 // Exchange sends a line on a held connection to a stand-in server, and waits for an answer.
 func Exchange(conn net.Conn, wait time.Duration) error {
 	if _, err := conn.Write([]byte("x\n")); err != nil {

@@ -1,11 +1,15 @@
 package standin
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"io"
+	"net"
+	"net/netip"
 	"net/rpc"
 	"os"
+	"slices"
 )
 
 // Agent is the net/rpc service of the agent command. It is served on standard
@@ -22,6 +26,16 @@ func (Agent) Probe(probes []Probe, results *[]Result) error {
 // Lookup makes one DNS lookup.
 func (Agent) Lookup(lookup Lookup, result *LookupResult) (err error) {
 	*result, err = lookup.Run()
+	return err
+}
+
+// Resolve looks a name up as a program in the pod would.
+func (Agent) Resolve(name string, addrs *[]netip.Addr) error {
+	found, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", name)
+	for _, addr := range found {
+		*addrs = append(*addrs, addr.Unmap())
+	}
+	slices.SortFunc(*addrs, netip.Addr.Compare)
 	return err
 }
 

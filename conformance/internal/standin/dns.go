@@ -10,34 +10,6 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 )
 
-// ResolvedIPv4 is the address of every name.
-var ResolvedIPv4 = netip.MustParseAddr("203.0.113.7")
-
-// serveDNS answers every A and AAAA query on UDP port 53 with an address
-// reserved for documentation.
-func serveDNS([]string) error {
-	return serveUDP(":53", func(_ net.Addr, request []byte) []byte {
-		var message dnsmessage.Message
-		if message.Unpack(request) != nil || len(message.Questions) != 1 {
-			return nil
-		}
-		question := message.Questions[0]
-		answer := dnsmessage.Resource{
-			Header: dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class, TTL: 30},
-			Body:   &dnsmessage.AResource{A: ResolvedIPv4.As4()},
-		}
-		if question.Type == dnsmessage.TypeAAAA {
-			answer.Body = &dnsmessage.AAAAResource{AAAA: netip.MustParseAddr("2001:db8::7").As16()}
-		}
-		message.Response, message.Answers = true, []dnsmessage.Resource{answer}
-		packet, err := message.Pack()
-		if err != nil {
-			return nil
-		}
-		return packet
-	})
-}
-
 // A Lookup sends an A and an AAAA query back to back from one socket, as
 // glibc and musl do, and never repeats them.
 type Lookup struct {

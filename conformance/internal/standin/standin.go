@@ -25,7 +25,6 @@ var servers = map[string]func(args []string) error{
 	"porter":         porter,
 	"echo":           echo,
 	"beacon":         beacon,
-	"dns":            serveDNS,
 }
 
 var clients = map[string]func(args []string) error{
