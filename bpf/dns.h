@@ -19,20 +19,29 @@ static __always_inline bool released(const struct __sk_buff *skb)
 	return skb->mark == DNS_RELEASED_MARK && !skb->ingress_ifindex;
 }
 
-// Only a flow that the pod opened counts: the daemon's copy of any other packet
-// would be allowed as the node's own.
-static __noinline bool answers_pod(const struct packet_ctx *c)
+enum answer {
+	NO_ANSWER,
+	ANSWER_ON_FLOW,   // which the pod opened
+	ANSWER_FROM_NODE, // whose cache took the query before the verdict, so that the answer opened the flow
+};
+
+// Nobody else's packet counts: the daemon's copy of it would be allowed as the node's own.
+static __noinline enum answer answers_pod(const struct packet_ctx *c)
 {
 	const struct packet *p = &c->packet;
 	if (p->sport != DNS_PORT || p->flags == SYN || (p->protocol != IPPROTO_UDP && p->protocol != IPPROTO_TCP))
-		return false;
+		return NO_ANSWER;
 	// The daemon finds the veth by the address.
 	struct local *local = bpf_map_lookup_elem(&locals, &p->dst);
 	if (!local || local->ifindex != c->ifindex)
-		return false;
+		return NO_ANSWER;
 	struct flow *flow = direct_lookup(&c->key) ?: find_in(&answered, &c->key);
 	flow = flow ?: find_in(&pending, &c->key) ?: find_in(&overflow, &c->key);
-	return flow && flow->query.direction == EGRESS;
+	if (!flow)
+		return NO_ANSWER;
+	if (flow->query.direction == EGRESS)
+		return ANSWER_ON_FLOW;
+	return flow->query.relation == RELATION_NODE && p->protocol == IPPROTO_UDP ? ANSWER_FROM_NODE : NO_ANSWER;
 }
 
 // The daemon's device goes when it dies, and then the copy fails.
@@ -78,5 +87,10 @@ static __always_inline int deliver_to_pod(struct __sk_buff *skb, const struct pa
 	// sender, which then gives up the other fragments or counts a segment as unsent.
 	if (c->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, c))
 		return bpf_redirect(0, 0);
+	// This copy holds nothing up. It tells the daemon that queries are avoiding the verdict.
+	bool only_restricted = (c->egress_rules & (NAMES_DOMAINS | RESTRICTS)) == RESTRICTS;
+	if (only_restricted && c->packet.sport == DNS_PORT && !c->packet.fragment && !skb->ingress_ifindex && !released(skb) &&
+	    answers_pod(c) == ANSWER_FROM_NODE)
+		copied_to_daemon(skb, c);
 	return TC_ACT_UNSPEC;
 }

@@ -95,6 +95,7 @@ latchd:
   routingNamespaces: [vpn, edge]
   tcHook: clsact
   verdictHook: xt_bpf
+  packetMark: 0x40000000
   maxFlows: 4000000
   maxFlowsPerPod: 2
   maxPendingFlows: 3
@@ -109,7 +110,7 @@ latchd:
 	latchd := pod.Containers[0]
 	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s --event-rate=6
 		--log-level=debug --max-addresses=4 --max-flows=4000000 --max-flows-per-pod=2 --max-pending-flows=3 --max-rows=5
-		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns --no-mount=true --routing-namespaces=vpn,edge
+		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns --no-mount=true --packet-mark=0x40000000 --routing-namespaces=vpn,edge
 		--run-dir=/run/other --sweep-interval=1m30s --tc-hook=clsact --timeout-half-closed=2h --timeout-other=5m
 		--trusted-resolvers=10.96.0.10,fd00:96::/112 --verdict-hook=xt_bpf`)
 	if !slices.Equal(latchd.Args, append(want, "--text=a: b")) {

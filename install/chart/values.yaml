@@ -46,6 +46,8 @@ latchd:
   reportAddresses: true
   tcHook: ""
   verdictHook: ""
+  # The one bit of the packet mark that Latch uses before Linux 6.4, such as "0x40".
+  packetMark: ""
   maxFlows: 0
   maxFlowsPerPod: 0
   maxPendingFlows: 0

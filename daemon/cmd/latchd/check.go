@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"net"
 	"net/netip"
 	"path/filepath"
@@ -46,6 +47,8 @@ func (o *options) check() error {
 		return fmt.Errorf("--node-name: %q has white space, which no node's name has", o.loop.Node)
 	case o.loop.CheckInterval <= 0 || o.sweepInterval <= 0:
 		return errors.New("the check and sweep intervals must be above zero")
+	case bits.OnesCount32(o.datapath.Mark) != 1:
+		return fmt.Errorf("--packet-mark: %#x is not a single bit, such as 0x40", o.datapath.Mark)
 	case o.names.MinTTL < 0:
 		return errors.New("--dns-min-ttl must not be negative")
 	case o.admin.flowHistory < 1:

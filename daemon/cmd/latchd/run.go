@@ -81,9 +81,9 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 		return err
 	}
 	defer addrs.Close()
-	states := podstate.Reader{Datapath: dp, Source: source, Health: h, OutsidePolicy: o.outsidePolicy}
-	publisher := podstate.NewPublisher(states, loop, log)
 	snooper := &fqdn.Snooper{Config: o.names, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
+	states := podstate.Reader{Datapath: dp, Source: source, Health: h, OutsidePolicy: o.outsidePolicy, DNSBypass: snooper.Bypass}
+	publisher := podstate.NewPublisher(states, loop, log)
 
 	parts := server.Admin{NodeName: o.loop.Node, Version: version, Node: node, States: states, Names: names}
 	metrics := server.NewMetrics(parts)

@@ -159,6 +159,9 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
 {{- range $key, $value := pick $d "maxFlows" "maxFlowsPerPod" "maxPendingFlows" "maxAddresses" "maxRows" "eventRate" }}
 {{- $_ := set $flags (kebabcase $key) (int64 $value) }}
 {{- end }}
+{{- with $d.packetMark }}
+{{- $_ := set $flags "packet-mark" (ternary . (printf "%#x" (int64 .)) (kindIs "string" .)) }}
+{{- end }}
 {{- range $key, $value := $d.timeouts }}
 {{- $_ := set $flags (print "timeout-" (kebabcase $key)) $value }}
 {{- end -}}

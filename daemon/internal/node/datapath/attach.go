@@ -1,6 +1,7 @@
 package datapath
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,6 +24,8 @@ type vethHook interface {
 	kind() Hook
 	// attach puts a program in place of any of ours.
 	attach(ifindex int, side side) error
+	// goFirst moves the side's program before all others of its kind, with no moment at which it does not run.
+	goFirst(ifindex int, side side) error
 	// current reports whether the side's program is in place.
 	current(ifindex int, side side) bool
 	// present reports whether any program of ours is, on that side.
@@ -35,15 +38,21 @@ type side struct {
 	fromPod bool // on the interface's ingress
 	program *ebpf.Program
 	id      ebpf.ProgramID
+	twin    *twin
 }
 
-func (d *Datapath) chooseVethHook() error {
+// runs reports whether a program is the side's, or its twin.
+func (s side) runs(id ebpf.ProgramID) bool {
+	return id != 0 && (id == s.id || s.twin != nil && uint32(id) == s.twin.id.Load())
+}
+
+func (d *Datapath) chooseVethHook(spec *ebpf.CollectionSpec) error {
 	for i, name := range []string{bpfProgLatchToPod, bpfProgLatchFromPod} {
 		id, err := programID(d.programs[name])
 		if err != nil {
 			return err
 		}
-		d.sides[i] = side{name == bpfProgLatchFromPod, d.programs[name], id}
+		d.sides[i] = side{name == bpfProgLatchFromPod, d.programs[name], id, &twin{datapath: d, spec: spec, name: name}}
 	}
 	d.veth, d.otherVeth = tcx{d.links}, clsact{}
 	err := probeTCX(d.sides[0].program)
@@ -59,7 +68,7 @@ func (d *Datapath) chooseVethHook() error {
 	return nil
 }
 
-// Attach runs this binary's programs on a veth, which needs an entry in
+// Attach runs this binary's programs first on a veth, which needs an entry in
 // Endpoints. If one side fails, the other is still attached.
 func (d *Datapath) Attach(ifindex int) error { return d.attach(ifindex, false) }
 
@@ -86,7 +95,29 @@ func (d *Datapath) attach(ifindex int, replacing bool) error {
 	if errs != nil {
 		return errs[0]
 	}
-	return d.otherVeth.detach(ifindex)
+	if err := d.otherVeth.detach(ifindex); err != nil {
+		return err
+	}
+	return cmp.Or(d.goFirst(ifindex, sides[0]), d.goFirst(ifindex, sides[1]))
+}
+
+// goFirst gives a program back the first place, if another has taken it.
+func (d *Datapath) goFirst(ifindex int, s side) error {
+	ahead, err := otherPrograms(ifindex, true, s)
+	if len(ahead) == 0 {
+		return err
+	}
+	if d.veth.kind() == Clsact && ahead[0].Hook == TCX {
+		return fmt.Errorf("%s runs before every clsact filter: use --tc-hook=auto", ahead[0])
+	}
+	err = d.veth.goFirst(ifindex, s)
+	if errors.Is(err, unix.ENODEV) {
+		return ErrNoDevice
+	}
+	if err != nil {
+		return fmt.Errorf("get ahead of %s: %w", ahead[0], err)
+	}
+	return nil
 }
 
 // Attached reports whether this binary's programs run on a veth.
@@ -143,7 +174,7 @@ func Teardown(dir string) error {
 	for _, l := range links {
 		index := l.Attrs().Index
 		_, unpinned := os.Stat(pinsIn(dir).linkPath(tcxName(index, true)))
-		if l.Attrs().MasterIndex != 0 && (unpinned == nil || ours(index, true) != nil) {
+		if l.Attrs().MasterIndex != 0 && (unpinned == nil || clsact{}.present(index, side{fromPod: true})) {
 			errs = append(errs, releaseMACs(index))
 		}
 		errs = append(errs, clsact{}.detach(index))

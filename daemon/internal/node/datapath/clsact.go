@@ -15,6 +15,7 @@ type clsact struct{}
 // Our filters go by their handle, and come before all others.
 const (
 	filterHandle   = 0x1a7c
+	spareHandle    = filterHandle + 1 // stands in while the filter moves
 	filterPriority = 1
 )
 
@@ -31,19 +32,50 @@ func parent(fromPod bool) uint32 {
 	return netlink.HANDLE_MIN_EGRESS
 }
 
-// ours returns our filter on one side of an interface, or nil.
-func ours(ifindex int, fromPod bool) *netlink.BpfFilter {
-	filters, _ := netlink.FilterList(device(ifindex), parent(fromPod)) // none, if that fails
+// filtersOn returns the filters that one side's packets meet, in order. There are none if they cannot be listed.
+func filtersOn(ifindex int, fromPod bool) []netlink.Filter {
+	filters, _ := netlink.FilterList(device(ifindex), parent(fromPod))
+	return slices.DeleteFunc(filters, func(f netlink.Filter) bool { return f.Attrs().Chain != nil && *f.Attrs().Chain != 0 })
+}
+
+// ours returns our filter with a handle, or nil.
+func ours(filters []netlink.Filter, handle uint32) *netlink.BpfFilter {
 	for _, f := range filters {
-		if bpf, ok := f.(*netlink.BpfFilter); ok && bpf.Handle == filterHandle && bpf.Priority == filterPriority {
+		if bpf, ok := f.(*netlink.BpfFilter); ok && bpf.Handle == handle && bpf.Priority == filterPriority {
 			return bpf
 		}
 	}
 	return nil
 }
 
+// putFilter keeps the place of a filter that it replaces. A new one runs first within its priority.
+func putFilter(ifindex int, s side, handle uint32) error {
+	return netlink.FilterReplace(&netlink.BpfFilter{
+		FilterAttrs: netlink.FilterAttrs{
+			LinkIndex: ifindex, Parent: parent(s.fromPod), Handle: handle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
+		},
+		Fd: s.program.FD(), Name: "latch", DirectAction: true,
+	})
+}
+
+func removeFilter(ifindex int, fromPod bool, handle uint32) error {
+	f := ours(filtersOn(ifindex, fromPod), handle)
+	if f == nil {
+		return nil
+	}
+	err := netlink.FilterDel(&netlink.BpfFilter{FilterAttrs: f.FilterAttrs, Fd: -1})
+	if err != nil && ours(filtersOn(ifindex, fromPod), handle) != nil {
+		return fmt.Errorf("remove the filter from interface %d: %w", ifindex, err)
+	}
+	return nil
+}
+
 func (c clsact) attach(ifindex int, s side) error {
-	old := ours(ifindex, s.fromPod)
+	filters := filtersOn(ifindex, s.fromPod)
+	if ours(filters, spareHandle) != nil {
+		return c.goFirst(ifindex, s) // which a daemon has left unfinished
+	}
+	old := ours(filters, filterHandle)
 	if old != nil && old.Id == int(s.id) {
 		return nil
 	}
@@ -52,12 +84,20 @@ func (c clsact) attach(ifindex int, s side) error {
 			return err
 		}
 	}
-	return netlink.FilterReplace(&netlink.BpfFilter{
-		FilterAttrs: netlink.FilterAttrs{
-			LinkIndex: ifindex, Parent: parent(s.fromPod), Handle: filterHandle, Priority: filterPriority, Protocol: unix.ETH_P_ALL,
-		},
-		Fd: s.program.FD(), Name: "latch", DirectAction: true,
-	})
+	return putFilter(ifindex, s, filterHandle)
+}
+
+func (clsact) goFirst(ifindex int, s side) error {
+	if err := putFilter(ifindex, s, spareHandle); err != nil {
+		return err
+	}
+	if err := removeFilter(ifindex, s.fromPod, filterHandle); err != nil {
+		return err
+	}
+	if err := putFilter(ifindex, s, filterHandle); err != nil {
+		return err
+	}
+	return removeFilter(ifindex, s.fromPod, spareHandle)
 }
 
 func clsactQdisc(ifindex int) netlink.Qdisc {
@@ -118,21 +158,22 @@ func inTheWay(f netlink.Filter) bool {
 }
 
 func (clsact) current(ifindex int, s side) bool {
-	f := ours(ifindex, s.fromPod)
+	f := ours(filtersOn(ifindex, s.fromPod), filterHandle)
 	return f != nil && f.Id == int(s.id)
 }
 
-func (clsact) present(ifindex int, s side) bool { return ours(ifindex, s.fromPod) != nil }
+func (clsact) present(ifindex int, s side) bool {
+	filters := filtersOn(ifindex, s.fromPod)
+	return ours(filters, filterHandle) != nil || ours(filters, spareHandle) != nil
+}
 
 // detach leaves the qdisc: deleting one stops the interface for a moment.
-func (clsact) detach(ifindex int) error {
+func (c clsact) detach(ifindex int) error {
+	var errs []error
 	for _, fromPod := range []bool{true, false} {
-		if f := ours(ifindex, fromPod); f != nil {
-			err := netlink.FilterDel(&netlink.BpfFilter{FilterAttrs: f.FilterAttrs, Fd: -1})
-			if err != nil && ours(ifindex, fromPod) != nil {
-				return fmt.Errorf("remove the filter from interface %d: %w", ifindex, err)
-			}
+		if c.present(ifindex, side{fromPod: fromPod}) {
+			errs = append(errs, removeFilter(ifindex, fromPod, filterHandle), removeFilter(ifindex, fromPod, spareHandle))
 		}
 	}
-	return nil
+	return errors.Join(errs...)
 }

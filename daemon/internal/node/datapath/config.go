@@ -49,6 +49,8 @@ type Config struct {
 	// NoMount is for a container, whose own mount would end with it and take the pins along.
 	NoMount             bool
 	TCHook, VerdictHook Hook
+	// Mark is the one bit of the packet mark that the xt_bpf hook uses.
+	Mark uint32
 
 	MaxFlows, MaxFlowsPerPod, MaxPendingFlows uint32
 	MaxAddresses, MaxRows                     uint32
@@ -67,6 +69,7 @@ func DefaultConfig() Config {
 	return Config{
 		Dir:    "/sys/fs/bpf/latch",
 		TCHook: Auto, VerdictHook: Auto,
+		Mark:     defaultMark,
 		MaxFlows: 1 << 18, MaxFlowsPerPod: 1 << 16, MaxPendingFlows: 1 << 15,
 		MaxAddresses: 1 << 19, MaxRows: 1 << 19,
 		DirectEntries: 1 << 16, EventRate: 200,

@@ -23,6 +23,7 @@ type Datapath struct {
 	log    *slog.Logger
 	pins   pins
 	open   []io.Closer
+	openMu sync.Mutex // for programs that are loaded after the start
 	links  *links
 	pinsMu sync.Mutex // for lock, and the maps' pins
 	lock   dirlock.Lock
@@ -91,7 +92,7 @@ func (d *Datapath) start() (err error) {
 	if err := d.openFlowTables(spec); err != nil {
 		return err
 	}
-	if err := d.chooseVethHook(); err != nil {
+	if err := d.chooseVethHook(spec); err != nil {
 		return err
 	}
 	if err := d.chooseVerdictHook(d.verdictSpec(spec)); err != nil {
@@ -122,6 +123,8 @@ func (d *Datapath) loadInto(programs map[string]*ebpf.Program, all *ebpf.Collect
 		return fmt.Errorf("load programs (Latch needs Linux 5.10 and root): %w", err)
 	}
 	defer collection.Close()
+	d.openMu.Lock()
+	defer d.openMu.Unlock()
 	for _, name := range names {
 		programs[name] = collection.DetachProgram(name)
 		d.open = append(d.open, programs[name])
@@ -143,7 +146,7 @@ func (d *Datapath) upgrade() error {
 			continue // the index may be another device's by now
 		}
 		whole := sides == len(d.sides)
-		lost = lost || !whole
+		lost = lost || !whole || d.CheckOrder(ifindex) != nil
 		// A hook that is lost and cannot be put back is no reason to leave the other pods without a daemon.
 		err := d.attach(ifindex, whole)
 		if err != nil && d.outdated(ifindex) {

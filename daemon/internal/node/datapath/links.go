@@ -67,6 +67,23 @@ func (ls *links) put(name string, l link.Link) error {
 	return repin(l, ls.pins.linkPath(name))
 }
 
+// swap is put, and returns once the link that it replaces is detached. Without a pin, that would happen only later.
+func (ls *links) swap(name string, l link.Link) error {
+	ls.mu.Lock()
+	old := ls.held[name]
+	ls.held[name] = l
+	err := repin(l, ls.pins.linkPath(name))
+	ls.mu.Unlock()
+	if old == nil {
+		return err
+	}
+	defer old.Close()
+	if err != nil {
+		return err // the old pin still holds the old link, should the daemon stop
+	}
+	return old.Detach()
+}
+
 // drop lets a link go if unwanted says so. The kernel frees it later, which is much quicker than detaching.
 func (ls *links) drop(name string, unwanted func(*link.Info) bool) error {
 	ls.mu.Lock()

@@ -6,6 +6,8 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
@@ -48,7 +50,7 @@ func (t tcx) program(ifindex int, s side) (ebpf.ProgramID, error) {
 func (t tcx) attach(ifindex int, s side) error {
 	name := tcxName(ifindex, s.fromPod)
 	id, err := t.program(ifindex, s)
-	if err != nil || id == s.id {
+	if err != nil || s.runs(id) {
 		return err
 	}
 	if id != 0 {
@@ -56,21 +58,91 @@ func (t tcx) attach(ifindex int, s side) error {
 			return err
 		}
 	}
-	// At the head, since a program before ours could pass a packet for good.
-	options := link.TCXOptions{Interface: ifindex, Program: s.program, Attach: ebpf.AttachTCXEgress, Anchor: link.Head()}
-	if s.fromPod {
-		options.Attach = ebpf.AttachTCXIngress
-	}
-	fresh, err := link.AttachTCX(options)
+	fresh, err := attachAtHead(ifindex, s.fromPod, s.program)
 	if err != nil {
 		return err
 	}
 	return t.links.put(name, fresh)
 }
 
+// At the head, since a program before ours could pass a packet for good.
+func attachAtHead(ifindex int, fromPod bool, program *ebpf.Program) (link.Link, error) {
+	return link.AttachTCX(link.TCXOptions{Interface: ifindex, Program: program, Attach: attachType(fromPod), Anchor: link.Head()})
+}
+
+func attachType(fromPod bool) ebpf.AttachType {
+	if fromPod {
+		return ebpf.AttachTCXIngress
+	}
+	return ebpf.AttachTCXEgress
+}
+
+// queryTCX finds nothing on a kernel without tcx, or if the interface has gone.
+func queryTCX(ifindex int, fromPod bool) (link.QueryResult, error) {
+	found, err := link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: attachType(fromPod)})
+	// ENOSPC means that a program came between the count and the listing.
+	for errors.Is(err, unix.ENOSPC) {
+		found, err = link.QueryPrograms(link.QueryOptions{Target: ifindex, Attach: attachType(fromPod)})
+	}
+	switch {
+	case err == nil:
+		return *found, nil
+	case errors.Is(err, unix.EINVAL), errors.Is(err, ebpf.ErrNotSupported), errors.Is(err, unix.ENODEV):
+		return link.QueryResult{}, nil
+	}
+	return link.QueryResult{}, err
+}
+
+// twin is a second copy of a side's program, loaded when first needed. A link cannot be moved, and
+// tcx refuses a program that it already has. So the new link gets the copy that the old one does not run.
+type twin struct {
+	datapath *Datapath
+	spec     *ebpf.CollectionSpec
+	name     string
+
+	mu      sync.Mutex
+	program *ebpf.Program
+	id      atomic.Uint32
+}
+
+func (t *twin) load() (*ebpf.Program, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.program != nil {
+		return t.program, nil
+	}
+	programs := map[string]*ebpf.Program{}
+	if err := t.datapath.loadInto(programs, t.spec, t.name); err != nil {
+		return nil, err
+	}
+	id, err := programID(programs[t.name])
+	if err != nil {
+		return nil, err
+	}
+	t.program = programs[t.name]
+	t.id.Store(uint32(id))
+	return t.program, nil
+}
+
+func (t tcx) goFirst(ifindex int, s side) error {
+	id, err := t.program(ifindex, s)
+	program := s.program
+	if id == s.id {
+		program, err = s.twin.load()
+	}
+	if err != nil {
+		return err
+	}
+	fresh, err := attachAtHead(ifindex, s.fromPod, program)
+	if err != nil {
+		return err
+	}
+	return t.links.swap(tcxName(ifindex, s.fromPod), fresh)
+}
+
 func (t tcx) current(ifindex int, s side) bool {
 	id, _ := t.program(ifindex, s) // a link that cannot be read counts as missing
-	return id == s.id
+	return s.runs(id)
 }
 
 func (t tcx) present(ifindex int, s side) bool {

@@ -26,7 +26,7 @@ const (
 )
 
 func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
-	links, table := &netfilter{links: d.links}, &xtables{}
+	links, table := &netfilter{links: d.links}, &xtables{mark: d.config.Mark}
 	if d.config.VerdictHook != XtBPF {
 		// Asking first spares an old kernel's daemon from reading all of its BTF.
 		err := features.HaveProgramType(ebpf.Netfilter)
@@ -76,7 +76,7 @@ func (d *Datapath) AttachVerdict() (missing bool, _ error) {
 		return missing, nil
 	}
 	// The mark may be set only while our table is there to clear it.
-	atomic.StoreUint32(&d.state.DeferredMark, deferredMark*bit[uint32](d.verdict.kind() == XtBPF))
+	atomic.StoreUint32(&d.state.DeferredMark, d.config.Mark*bit[uint32](d.verdict.kind() == XtBPF))
 	if err := d.otherVerdict.detach(); err != nil {
 		return false, fmt.Errorf("detach the verdict from %s: %w", d.otherVerdict.kind(), err)
 	}

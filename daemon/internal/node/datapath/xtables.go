@@ -2,7 +2,6 @@ package datapath
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -11,7 +10,6 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"github.com/google/nftables/xt"
-	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
@@ -24,10 +22,12 @@ import (
 type xtables struct {
 	matchNew, matchOld *ebpf.Program
 	id                 ebpf.ProgramID // matchNew's
+	mark               uint32
+	tidy               bool // the routing rules of earlier daemons have been removed
 }
 
-// deferredMark is a bit that kube-proxy, portmap, Calico and AWS's CNI leave alone.
-const deferredMark = 0x40
+// The node's packets to itself keep whatever mark they have.
+const loopbackIndex = 1
 
 var nftTable = &nftables.Table{Family: nftables.TableFamilyINet, Name: "latch"}
 
@@ -39,28 +39,30 @@ type nftChain struct {
 func (*xtables) kind() Hook { return XtBPF }
 
 func (x *xtables) attach() (missing bool, _ error) {
+	// The rules come first: the new table would not clear the mark of an earlier daemon, which is still being set.
+	missing, err := addMarkRules(x.mark)
+	if err == nil && !x.tidy {
+		err = removeMarkRules(x.mark)
+	}
+	if err != nil {
+		return missing, err
+	}
+	x.tidy = true
+
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
-		return false, err
+		return missing, err
 	}
 	defer conn.CloseLasting() //nolint:errcheck // every change has been acknowledged
 	comment := userdata.AppendString(nil, userdata.TypeComment, fmt.Sprint("program ", x.id))
-	missing = !x.intact(conn, comment)
-	if missing {
+	if !x.intact(conn, comment) {
+		missing = true
 		loadMatch()
 		// Starting over is for a table that someone has reshaped: it unhooks the chains for a moment.
 		if err := x.write(conn, comment, false); err != nil || !x.intact(conn, comment) {
 			if err := x.write(conn, comment, true); err != nil {
 				return true, fmt.Errorf("write nftables table inet latch (needs the modules nft_compat, nft_ct and xt_bpf): %w", err)
 			}
-		}
-	}
-	for _, rule := range blackholes() {
-		switch err := netlink.RuleAdd(rule); {
-		case err == nil:
-			missing = true
-		case !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.EAFNOSUPPORT):
-			return missing, fmt.Errorf("add the routing rule: %w", err)
 		}
 	}
 	return missing, nil
@@ -120,8 +122,10 @@ func (x *xtables) chains() []nftChain {
 	rules := [][]expr.Any{dropIf(expr.CmpOpNeq, x.matchNew), dropIf(expr.CmpOpEq, x.matchOld)}
 	return []nftChain{
 		chain("prerouting", nftables.ChainHookPrerouting, *nftables.ChainPriorityRaw, []expr.Any{
+			&expr.Meta{Key: expr.MetaKeyIIF, Register: 1},
+			&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: binary.NativeEndian.AppendUint32(nil, loopbackIndex)},
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1},
-			mask(^uint32(deferredMark)),
+			mask(^x.mark),
 			&expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true},
 		}),
 		chain("postrouting", nftables.ChainHookPostrouting, postroutingPriority, rules...),
@@ -149,23 +153,9 @@ func mask(bits uint32) expr.Any {
 	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: binary.NativeEndian.AppendUint32(nil, bits), Xor: make([]byte, 4)}
 }
 
-func blackholes() []*netlink.Rule {
-	var rules []*netlink.Rule
-	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
-		rule := netlink.NewRule()
-		rule.Family, rule.Priority, rule.Type = family, 1, unix.RTN_BLACKHOLE
-		rule.Mark, rule.Mask = deferredMark, new(uint32(deferredMark))
-		rules = append(rules, rule)
-	}
-	return rules
-}
-
 func (*xtables) detach() error {
-	for _, rule := range blackholes() {
-		err := netlink.RuleDel(rule)
-		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.EAFNOSUPPORT) && !errors.Is(err, unix.EOPNOTSUPP) {
-			return fmt.Errorf("remove the routing rule: %w", err)
-		}
+	if err := removeMarkRules(0); err != nil {
+		return err
 	}
 	conn := &nftables.Conn{}
 	if table, _ := conn.ListTableOfFamily(nftTable.Name, nftTable.Family); table == nil {

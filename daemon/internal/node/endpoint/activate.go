@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
@@ -20,6 +21,9 @@ func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool)
 		_ = c.seeder.seed(s)
 	}
 	lost := errors.Join(c.MissingHooks(s)...)
+	if lost == nil && hasUnhooked(s) {
+		lost = fmt.Errorf("the hooks of pod %s were out of place", s.Pod.Key)
+	}
 	c.attach(s)
 	var loadErr error
 	if s.ByAddress() {
@@ -27,6 +31,7 @@ func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool)
 	}
 	if lost != nil && !adopting && !hasUnhooked(s) {
 		c.repaired(lost.Error())
+		c.backoff.repaired(s.ID, time.Now())
 		s.Phase, seed = s.Phase.After(reconcile.HookLost), true
 	}
 	// Seeding takes a while, and a veth without hooks must not stay open meanwhile.
@@ -54,17 +59,31 @@ func (c *Checker) activate(ctx context.Context, s *reconcile.Sandbox, seed bool)
 	}
 }
 
-// attach notes in s the veths where it fails, which are then enforced by address.
+// attach notes in s the veths where it fails or has to wait, which are then enforced by address.
 func (c *Checker) attach(s *reconcile.Sandbox) {
 	for n, i := range s.Interfaces {
 		if i.Virtual() {
 			continue
 		}
 		s.Interfaces[n].Unhooked = ""
-		if err := c.Datapath.Attach(i.Index); err != nil && !errors.Is(err, datapath.ErrNoDevice) {
+		if err := c.attachOrWait(s.ID, i.Index); err != nil && !errors.Is(err, datapath.ErrNoDevice) {
 			s.Interfaces[n].Unhooked = fmt.Sprintf("%s: %v", i.Name, err)
 		}
 	}
+}
+
+func (c *Checker) attachOrWait(id string, ifindex int) error {
+	if !c.backoff.waiting(id, time.Now()) {
+		return c.Datapath.Attach(ifindex)
+	}
+	err := c.Datapath.CheckOrder(ifindex)
+	if err == nil && !c.Datapath.Attached(ifindex) {
+		err = errors.New("a hook is missing")
+	}
+	if err != nil {
+		return fmt.Errorf("%w; that keeps happening, so Latch waits before it attaches again", err)
+	}
+	return nil
 }
 
 func hasUnhooked(s *reconcile.Sandbox) bool {

@@ -24,19 +24,32 @@ type Checker struct {
 	reseed map[string]bool
 	// seeding spaces the tries at each sandbox whose seeding fails.
 	seeding retries[string]
+	backoff backoff
+	// wake starts a check before its time.
+	wake chan struct{}
 }
 
 // NewChecker returns a node's checker.
 func NewChecker(n *Node) *Checker {
-	return &Checker{Node: n, adopter: adopter{Node: n}, seeder: seeder{Node: n}, reseed: map[string]bool{}}
+	return &Checker{Node: n, adopter: adopter{Node: n}, seeder: seeder{Node: n}, reseed: map[string]bool{}, wake: make(chan struct{}, 1)}
 }
 
 // Run takes over from the last daemon once the loop has the cluster, and checks
 // until ctx ends. Hooks are repaired even while the source cannot be read.
 func (c *Checker) Run(ctx context.Context) {
+	var watcher sync.WaitGroup
+	watcher.Go(func() { c.watchVeths(ctx) })
+	defer watcher.Wait()
 	defer c.workers.Wait()
 	for tried := false; ; {
 		wait, cancel := context.WithTimeout(ctx, c.adopter.untilNextCheck())
+		go func() {
+			select {
+			case <-c.wake:
+				cancel()
+			case <-wait.Done():
+			}
+		}()
 		s, _ := c.Loop.Await(wait, func(s *reconcile.Snapshot) bool { return s.Stage == reconcile.Loaded && !tried })
 		cancel()
 		if ctx.Err() != nil {
@@ -149,7 +162,11 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 	}
 	network = c.withoutListed(now.Pod, network)
 	now.Bypass = c.bypassOf(now, network)
-	if err := reserveMACs(network); err != nil {
+	err = reserveMACs(network)
+	for _, i := range network.Veths {
+		err = errors.Join(err, c.Datapath.CheckShaping(i.Veth.Index, i.Veth.Name))
+	}
+	if err != nil {
 		return now, fmt.Errorf("pod %s: %w", s.Pod.Key, err)
 	}
 	return now, nil

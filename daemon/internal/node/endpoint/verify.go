@@ -46,11 +46,16 @@ func adoptedAt(sandboxes reconcile.Sandboxes, netns, ifname string) *reconcile.S
 	return sandboxes.Find(func(s *reconcile.Sandbox) bool { return s.Adopted && shareVeth(s, named) })
 }
 
-// MissingHooks has an error for each of a sandbox's veths that lacks a program.
+// MissingHooks has an error for each of a sandbox's veths that lacks a program, or where it does not run first.
 func (n *Node) MissingHooks(s *reconcile.Sandbox) (errs []error) {
 	for _, i := range s.Interfaces {
-		if !i.Virtual() && !n.Datapath.Attached(i.Index) {
+		if i.Virtual() {
+			continue
+		}
+		if !n.Datapath.Attached(i.Index) {
 			errs = append(errs, fmt.Errorf("a hook is missing from %s of pod %s", i.Name, s.Pod.Key))
+		} else if err := n.Datapath.CheckOrder(i.Index); err != nil {
+			errs = append(errs, fmt.Errorf("%s of pod %s: %w", i.Name, s.Pod.Key, err))
 		}
 	}
 	return errs

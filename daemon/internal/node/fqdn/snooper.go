@@ -19,7 +19,7 @@ import (
 // Config is what an operator can choose.
 type Config struct {
 	// Trusted has the resolvers, by their own address or the one that pods dial.
-	// If it is empty, they are the pods of kube-system labelled k8s-app=kube-dns.
+	// If it is empty, they are the pods of kube-system labelled k8s-app=kube-dns, and a cache on the node.
 	Trusted []netip.Prefix
 	// MinTTL covers clients that cache an answer longer than it says.
 	MinTTL time.Duration
@@ -34,6 +34,7 @@ type Snooper struct {
 	Health   *health.Health
 	Log      *slog.Logger
 
+	interceptions interceptions
 	// Only receive uses these.
 	fragments, streams buffers
 }
@@ -103,10 +104,16 @@ func (s *Snooper) receive(frame []byte) (ifindex int) {
 	}
 	// The flow knows the backend behind a Service.
 	q, _ := s.Datapath.Query(datapath.Tuple{Pod: sandbox.Interfaces[0].Index, Local: segment.to, Remote: segment.from, Protocol: segment.protocol})
-	if !q.Egress {
+	fromNode := q.Relation == datapath.FromNode
+	if !q.Egress && !fromNode {
 		return 0 // a copy so old that its flow has gone
 	}
-	if !s.trusts(snapshot.Model, segment.from.Addr(), q.Peer) {
+	intercepted := fromNode && s.interceptions.note(snapshot.Model, q.Peer)
+	if fromNode && snapshot.Compiled.Pod(sandbox.Pod.ID()).Domains == nil {
+		return 0 // the pod has it already
+	}
+	trusted := intercepted && len(s.Trusted) == 0 || s.trusts(snapshot.Model, segment.from.Addr(), q.Peer)
+	if !trusted {
 		return veth.Index
 	}
 	messages := [][]byte{segment.payload}
@@ -122,11 +129,17 @@ func (s *Snooper) receive(frame []byte) (ifindex int) {
 	return veth.Index
 }
 
+func isClusterDNS(pod *model.Pod) bool {
+	return pod != nil && pod.Namespace == "kube-system" && pod.Labels["k8s-app"] == "kube-dns"
+}
+
 func (c Config) trusts(s *model.State, dialled, backend netip.Addr) bool {
 	owner := s.Owner(backend)
 	system := owner.Pod != nil && owner.Pod.Namespace == "kube-system"
 	if len(c.Trusted) == 0 {
-		return system && owner.Pod.Labels["k8s-app"] == "kube-dns"
+		// NodeLocal DNSCache listens on addresses that it adds to the node.
+		nodeCache := owner.Node != nil && owner.Node.Name == s.Here && owner.Evidence == model.Reported
+		return isClusterDNS(owner.Pod) || nodeCache
 	}
 	// With externalIPs, a tenant's Service can lead any address to a backend of its choice.
 	return slices.ContainsFunc(c.Trusted, func(net netip.Prefix) bool {

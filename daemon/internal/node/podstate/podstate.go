@@ -52,6 +52,8 @@ type Reader struct {
 	Source        model.Source
 	Health        *health.Health
 	OutsidePolicy model.OutsidePolicy
+	// DNSBypass says how a sandbox can look names up against its policy, or is empty.
+	DNSBypass func(*model.State, *reconcile.Sandbox) string
 }
 
 // Sandboxes returns each sandbox, and each pod that is bound here and should get one, by name.
@@ -128,8 +130,13 @@ func (r Reader) statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node
 	case reconcile.Seeding, reconcile.Active:
 		add(model.Degraded, ConnectionsUnknown, sandbox.Unseeded)
 		add(model.Unenforced, Bypass, sandbox.Bypass)
+		add(model.Unenforced, Bypass, r.DNSBypass(s.Model, sandbox))
 		for _, i := range sandbox.Interfaces {
 			add(model.Unenforced, HookMissing, i.Unhooked)
+			// The kernel is asked, because the snapshot learns of another's program only at the next check.
+			if err := r.Datapath.CheckOrder(i.Index); err != nil {
+				add(model.Unenforced, HookMissing, fmt.Sprintf("%s: %v", i.Name, err))
+			}
 		}
 		reason := OutsidePolicy
 		if len(r.OutsidePolicy.Unlisted(sandbox.Pod)) > 0 {

@@ -60,11 +60,11 @@ func startDaemon(t *testing.T, manifests string, config fqdn.Config, wrap func(r
 		Store: endpoint.NewStore(filepath.Join(dir, "endpoints"), loop, h, log),
 	}
 	must.NoError(t, node.Restore())
-	parts := Admin{NodeName: "node", Node: node, States: podstate.Reader{Datapath: dp, Source: source, Health: h}, Names: names}
+	snooper := &fqdn.Snooper{Config: config, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
+	parts := Admin{NodeName: "node", Node: node, States: podstate.Reader{Datapath: dp, Source: source, Health: h, DNSBypass: snooper.Bypass}, Names: names}
 	metrics, socket := NewMetrics(parts), NewAdminSocket(filepath.Join(dir, "admin"))
 	recorder := must.Get(flowlog.NewRecorder(dp, flowlog.Namer{Node: "node", Loop: loop}, flowlog.NewHistory(100), metrics.CountFlow))
 	RegisterAdmin(socket.Server, parts, recorder)
-	snooper := &fqdn.Snooper{Config: config, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
 
 	var jobs sync.WaitGroup
 	t.Cleanup(jobs.Wait)
