@@ -35,7 +35,7 @@ func admitting(ifindex int, version uint64) tables.Tables {
 		d := tables.Decisions{Admin: tables.NoDecision, Lower: tables.Decide(rank, action)}
 		return tables.Row{Enforced: d, Audited: d}
 	}
-	accept, isolate := tables.PortTable(100+version*2), tables.PortTable(101+version*2)
+	accept, isolate := tables.PortTable(100+version*4), tables.PortTable(102+version*4)
 	everywhere := netip.MustParsePrefix("0.0.0.0/0")
 	t := tables.New()
 	t.Ports[tables.PortKey{Table: open}] = row(tables.Accept, 1)
