@@ -648,8 +648,8 @@ func (x *Endpoint) GetEgress() string {
 
 type ExplainRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Each end is NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME or an IP address.
-	// For a Service, name a backend and its target port.
+	// Each end is NAMESPACE/POD, NAMESPACE/WORKLOAD, service:NAMESPACE/NAME,
+	// node:NAME or an IP address. The destination may also be a DNS name.
 	From string `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To   string `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
 	// Such as "80" (TCP), "53/udp", "http" (a port that the destination names),
@@ -658,7 +658,10 @@ type ExplainRequest struct {
 	// Names that the sender is taken to have resolved to the destination.
 	Domains []string `protobuf:"bytes,4,rep,name=domains,proto3" json:"domains,omitempty"`
 	// Use the IPv6 addresses of ends that have both families.
-	Ipv6          bool `protobuf:"varint,5,opt,name=ipv6,proto3" json:"ipv6,omitempty"`
+	Ipv6 bool `protobuf:"varint,5,opt,name=ipv6,proto3" json:"ipv6,omitempty"`
+	// A daemon watches no Services, so the caller may supply them. If it does,
+	// a destination that none of them has is taken to be no Service.
+	Services      *ServiceList `protobuf:"bytes,6,opt,name=services,proto3" json:"services,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -728,14 +731,67 @@ func (x *ExplainRequest) GetIpv6() bool {
 	return false
 }
 
+func (x *ExplainRequest) GetServices() *ServiceList {
+	if x != nil {
+		return x.Services
+	}
+	return nil
+}
+
+type ServiceList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Items         []*Service             `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServiceList) Reset() {
+	*x = ServiceList{}
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServiceList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServiceList) ProtoMessage() {}
+
+func (x *ServiceList) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServiceList.ProtoReflect.Descriptor instead.
+func (*ServiceList) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ServiceList) GetItems() []*Service {
+	if x != nil {
+		return x.Items
+	}
+	return nil
+}
+
 type ExplainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "allow" if both sides allow, else "deny". Policies in audit mode do not count.
+	// "allow" if there is no obstacle and every path is allowed, else "deny".
+	// Policies in audit mode do not count.
 	Verdict string `protobuf:"bytes,1,opt,name=verdict,proto3" json:"verdict,omitempty"`
 	// The verdict that they would bring. Empty if it is the same.
 	AuditVerdict string `protobuf:"bytes,2,opt,name=audit_verdict,json=auditVerdict,proto3" json:"audit_verdict,omitempty"`
-	From         *Party `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
-	To           *Party `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
+	// From here to ingress, the fields are those of the first path that is denied, or else of the first.
+	From *Party `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
+	To   *Party `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
 	// "TCP", "UDP", "SCTP", "ICMP", "ICMPv6", or a number.
 	Protocol string `protobuf:"bytes,5,opt,name=protocol,proto3" json:"protocol,omitempty"`
 	// The sender's side.
@@ -743,14 +799,22 @@ type ExplainResponse struct {
 	// The receiver's side.
 	Ingress *Side `protobuf:"bytes,7,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// What else bears on the answer, for people.
-	Notes         []string `protobuf:"bytes,8,rep,name=notes,proto3" json:"notes,omitempty"`
+	Notes []string `protobuf:"bytes,8,rep,name=notes,proto3" json:"notes,omitempty"`
+	// What the sender dials, unless that is the receiver's own address.
+	Target *Target `protobuf:"bytes,9,opt,name=target,proto3" json:"target,omitempty"`
+	// The ways that the connection can go. If all agree, there is one, or one for each backend of a Service.
+	Paths []*Path `protobuf:"bytes,10,rep,name=paths,proto3" json:"paths,omitempty"`
+	// The factors that decide between paths of different verdicts. Empty if all agree.
+	DependsOn []string `protobuf:"bytes,11,rep,name=depends_on,json=dependsOn,proto3" json:"depends_on,omitempty"`
+	// Why the connection fails whatever the paths say, such as a Service without backends. For people.
+	Obstacle      string `protobuf:"bytes,12,opt,name=obstacle,proto3" json:"obstacle,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExplainResponse) Reset() {
 	*x = ExplainResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -762,7 +826,7 @@ func (x *ExplainResponse) String() string {
 func (*ExplainResponse) ProtoMessage() {}
 
 func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -775,7 +839,7 @@ func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainResponse.ProtoReflect.Descriptor instead.
 func (*ExplainResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ExplainResponse) GetVerdict() string {
@@ -834,21 +898,277 @@ func (x *ExplainResponse) GetNotes() []string {
 	return nil
 }
 
+func (x *ExplainResponse) GetTarget() *Target {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+func (x *ExplainResponse) GetPaths() []*Path {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+func (x *ExplainResponse) GetDependsOn() []string {
+	if x != nil {
+		return x.DependsOn
+	}
+	return nil
+}
+
+func (x *ExplainResponse) GetObstacle() string {
+	if x != nil {
+		return x.Obstacle
+	}
+	return ""
+}
+
+// Target is a Service or a DNS name.
+type Target struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The destination and the port, as the request gave them.
+	Name     string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Port     uint32 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
+	PortName string `protobuf:"bytes,3,opt,name=port_name,json=portName,proto3" json:"port_name,omitempty"`
+	// NAMESPACE/NAME, if a Service has led to the paths.
+	Service       string `protobuf:"bytes,4,opt,name=service,proto3" json:"service,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Target) Reset() {
+	*x = Target{}
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Target) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Target) ProtoMessage() {}
+
+func (x *Target) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Target.ProtoReflect.Descriptor instead.
+func (*Target) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Target) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Target) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *Target) GetPortName() string {
+	if x != nil {
+		return x.PortName
+	}
+	return ""
+}
+
+func (x *Target) GetService() string {
+	if x != nil {
+		return x.Service
+	}
+	return ""
+}
+
+// Path is one way that a connection can go.
+type Path struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "allow" if both sides allow, else "deny".
+	Verdict string `protobuf:"bytes,1,opt,name=verdict,proto3" json:"verdict,omitempty"`
+	// What tells it from other paths.
+	Choices []*Choice `protobuf:"bytes,2,rep,name=choices,proto3" json:"choices,omitempty"`
+	From    *Party    `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
+	// For a Service, the backend and its target port.
+	To            *Party `protobuf:"bytes,4,opt,name=to,proto3" json:"to,omitempty"`
+	Protocol      string `protobuf:"bytes,5,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	Egress        *Side  `protobuf:"bytes,6,opt,name=egress,proto3" json:"egress,omitempty"`
+	Ingress       *Side  `protobuf:"bytes,7,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Path) Reset() {
+	*x = Path{}
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Path) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Path) ProtoMessage() {}
+
+func (x *Path) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Path.ProtoReflect.Descriptor instead.
+func (*Path) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Path) GetVerdict() string {
+	if x != nil {
+		return x.Verdict
+	}
+	return ""
+}
+
+func (x *Path) GetChoices() []*Choice {
+	if x != nil {
+		return x.Choices
+	}
+	return nil
+}
+
+func (x *Path) GetFrom() *Party {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *Path) GetTo() *Party {
+	if x != nil {
+		return x.To
+	}
+	return nil
+}
+
+func (x *Path) GetProtocol() string {
+	if x != nil {
+		return x.Protocol
+	}
+	return ""
+}
+
+func (x *Path) GetEgress() *Side {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *Path) GetIngress() *Side {
+	if x != nil {
+		return x.Ingress
+	}
+	return nil
+}
+
+type Choice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "sender", "receiver"  which pod of a workload
+	// "node"                which node translates the connection
+	// "backend"             which backend of a Service
+	// "sender-placement", "backend-placement"  whether a pod whose node is not known is on that node
+	// "address"             which of the addresses that the sender has had for a name
+	// "assumed-address"     an address that stands for a range, where it has had none
+	Factor        string `protobuf:"bytes,1,opt,name=factor,proto3" json:"factor,omitempty"`
+	Value         string `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Choice) Reset() {
+	*x = Choice{}
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Choice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Choice) ProtoMessage() {}
+
+func (x *Choice) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Choice.ProtoReflect.Descriptor instead.
+func (*Choice) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Choice) GetFactor() string {
+	if x != nil {
+		return x.Factor
+	}
+	return ""
+}
+
+func (x *Choice) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
 // Side explains one direction.
 type Side struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Enforced *Decision              `protobuf:"bytes,1,opt,name=enforced,proto3" json:"enforced,omitempty"`
 	// The decision if audit mode ended. Absent if the verdict would be the same.
 	Audit *Decision `protobuf:"bytes,2,opt,name=audit,proto3" json:"audit,omitempty"`
-	// Absent unless the side's pod is on the node that was asked.
-	Kernel        *KernelAnswer `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	// Absent unless the side's pod is on the node that was asked. One that agrees
+	// is also absent if the packets may differ from the query, as to a Service that is not known.
+	Kernel *KernelAnswer `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	// The other end as this side sees it, if translation or a tunnel makes that differ from the path's.
+	Peer          *Party `protobuf:"bytes,4,opt,name=peer,proto3" json:"peer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Side) Reset() {
 	*x = Side{}
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +1180,7 @@ func (x *Side) String() string {
 func (*Side) ProtoMessage() {}
 
 func (x *Side) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +1193,7 @@ func (x *Side) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Side.ProtoReflect.Descriptor instead.
 func (*Side) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Side) GetEnforced() *Decision {
@@ -897,6 +1217,13 @@ func (x *Side) GetKernel() *KernelAnswer {
 	return nil
 }
 
+func (x *Side) GetPeer() *Party {
+	if x != nil {
+		return x.Peer
+	}
+	return nil
+}
+
 // KernelAnswer is what the loaded program said to the same query.
 type KernelAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -911,7 +1238,7 @@ type KernelAnswer struct {
 
 func (x *KernelAnswer) Reset() {
 	*x = KernelAnswer{}
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1250,7 @@ func (x *KernelAnswer) String() string {
 func (*KernelAnswer) ProtoMessage() {}
 
 func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1263,7 @@ func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelAnswer.ProtoReflect.Descriptor instead.
 func (*KernelAnswer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *KernelAnswer) GetNode() string {
@@ -977,7 +1304,7 @@ type StreamFlowsRequest struct {
 
 func (x *StreamFlowsRequest) Reset() {
 	*x = StreamFlowsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -989,7 +1316,7 @@ func (x *StreamFlowsRequest) String() string {
 func (*StreamFlowsRequest) ProtoMessage() {}
 
 func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1002,7 +1329,7 @@ func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsRequest.ProtoReflect.Descriptor instead.
 func (*StreamFlowsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StreamFlowsRequest) GetFilter() *FlowFilter {
@@ -1054,7 +1381,7 @@ type StreamFlowsResponse struct {
 
 func (x *StreamFlowsResponse) Reset() {
 	*x = StreamFlowsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1066,7 +1393,7 @@ func (x *StreamFlowsResponse) String() string {
 func (*StreamFlowsResponse) ProtoMessage() {}
 
 func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1079,7 +1406,7 @@ func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsResponse.ProtoReflect.Descriptor instead.
 func (*StreamFlowsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StreamFlowsResponse) GetFlows() []*Flow {
@@ -1120,7 +1447,7 @@ type Period struct {
 
 func (x *Period) Reset() {
 	*x = Period{}
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1459,7 @@ func (x *Period) String() string {
 func (*Period) ProtoMessage() {}
 
 func (x *Period) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1472,7 @@ func (x *Period) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Period.ProtoReflect.Descriptor instead.
 func (*Period) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Period) GetStart() *timestamppb.Timestamp {
@@ -1178,7 +1505,7 @@ type CheckFilterRequest struct {
 
 func (x *CheckFilterRequest) Reset() {
 	*x = CheckFilterRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1190,7 +1517,7 @@ func (x *CheckFilterRequest) String() string {
 func (*CheckFilterRequest) ProtoMessage() {}
 
 func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1203,7 +1530,7 @@ func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterRequest.ProtoReflect.Descriptor instead.
 func (*CheckFilterRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *CheckFilterRequest) GetFilter() *FlowFilter {
@@ -1223,7 +1550,7 @@ type CheckFilterResponse struct {
 
 func (x *CheckFilterResponse) Reset() {
 	*x = CheckFilterResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1235,7 +1562,7 @@ func (x *CheckFilterResponse) String() string {
 func (*CheckFilterResponse) ProtoMessage() {}
 
 func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1248,7 +1575,7 @@ func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterResponse.ProtoReflect.Descriptor instead.
 func (*CheckFilterResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CheckFilterResponse) GetWarnings() []string {
@@ -1268,7 +1595,7 @@ type ListConnectionsRequest struct {
 
 func (x *ListConnectionsRequest) Reset() {
 	*x = ListConnectionsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1280,7 +1607,7 @@ func (x *ListConnectionsRequest) String() string {
 func (*ListConnectionsRequest) ProtoMessage() {}
 
 func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1293,7 +1620,7 @@ func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
 func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
@@ -1312,7 +1639,7 @@ type ListConnectionsResponse struct {
 
 func (x *ListConnectionsResponse) Reset() {
 	*x = ListConnectionsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1651,7 @@ func (x *ListConnectionsResponse) String() string {
 func (*ListConnectionsResponse) ProtoMessage() {}
 
 func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1664,7 @@ func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
 func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListConnectionsResponse) GetConnections() []*Connection {
@@ -1355,7 +1682,7 @@ type ListMapsRequest struct {
 
 func (x *ListMapsRequest) Reset() {
 	*x = ListMapsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1367,7 +1694,7 @@ func (x *ListMapsRequest) String() string {
 func (*ListMapsRequest) ProtoMessage() {}
 
 func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1380,7 +1707,7 @@ func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
 func (*ListMapsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 type ListMapsResponse struct {
@@ -1393,7 +1720,7 @@ type ListMapsResponse struct {
 
 func (x *ListMapsResponse) Reset() {
 	*x = ListMapsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1405,7 +1732,7 @@ func (x *ListMapsResponse) String() string {
 func (*ListMapsResponse) ProtoMessage() {}
 
 func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1418,7 +1745,7 @@ func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
 func (*ListMapsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListMapsResponse) GetNode() string {
@@ -1447,7 +1774,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1459,7 +1786,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1472,7 +1799,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Map) GetName() string {
@@ -1504,7 +1831,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1516,7 +1843,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,7 +1856,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 type VerifyResponse struct {
@@ -1543,7 +1870,7 @@ type VerifyResponse struct {
 
 func (x *VerifyResponse) Reset() {
 	*x = VerifyResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1555,7 +1882,7 @@ func (x *VerifyResponse) String() string {
 func (*VerifyResponse) ProtoMessage() {}
 
 func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1568,7 +1895,7 @@ func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
 func (*VerifyResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *VerifyResponse) GetNode() string {
@@ -1593,7 +1920,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1605,7 +1932,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1618,7 +1945,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 type GetModelResponse struct {
@@ -1630,7 +1957,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1642,7 +1969,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1655,7 +1982,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -1730,13 +2057,16 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x06reason\x18\r \x01(\tR\x06reason\x12\x18\n" +
 	"\amessage\x18\x0e \x01(\tR\amessage\x12\x18\n" +
 	"\aingress\x18\x0f \x01(\tR\aingress\x12\x16\n" +
-	"\x06egress\x18\x10 \x01(\tR\x06egress\"v\n" +
+	"\x06egress\x18\x10 \x01(\tR\x06egress\"\xaf\x01\n" +
 	"\x0eExplainRequest\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\tR\x02to\x12\x12\n" +
 	"\x04port\x18\x03 \x01(\tR\x04port\x12\x18\n" +
 	"\adomains\x18\x04 \x03(\tR\adomains\x12\x12\n" +
-	"\x04ipv6\x18\x05 \x01(\bR\x04ipv6\"\xb2\x02\n" +
+	"\x04ipv6\x18\x05 \x01(\bR\x04ipv6\x127\n" +
+	"\bservices\x18\x06 \x01(\v2\x1b.latch.admin.v1.ServiceListR\bservices\"<\n" +
+	"\vServiceList\x12-\n" +
+	"\x05items\x18\x01 \x03(\v2\x17.latch.admin.v1.ServiceR\x05items\"\xc9\x03\n" +
 	"\x0fExplainResponse\x12\x18\n" +
 	"\averdict\x18\x01 \x01(\tR\averdict\x12#\n" +
 	"\raudit_verdict\x18\x02 \x01(\tR\fauditVerdict\x12)\n" +
@@ -1745,11 +2075,34 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\bprotocol\x18\x05 \x01(\tR\bprotocol\x12,\n" +
 	"\x06egress\x18\x06 \x01(\v2\x14.latch.admin.v1.SideR\x06egress\x12.\n" +
 	"\aingress\x18\a \x01(\v2\x14.latch.admin.v1.SideR\aingress\x12\x14\n" +
-	"\x05notes\x18\b \x03(\tR\x05notes\"\xa2\x01\n" +
+	"\x05notes\x18\b \x03(\tR\x05notes\x12.\n" +
+	"\x06target\x18\t \x01(\v2\x16.latch.admin.v1.TargetR\x06target\x12*\n" +
+	"\x05paths\x18\n" +
+	" \x03(\v2\x14.latch.admin.v1.PathR\x05paths\x12\x1d\n" +
+	"\n" +
+	"depends_on\x18\v \x03(\tR\tdependsOn\x12\x1a\n" +
+	"\bobstacle\x18\f \x01(\tR\bobstacle\"g\n" +
+	"\x06Target\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\x12\x1b\n" +
+	"\tport_name\x18\x03 \x01(\tR\bportName\x12\x18\n" +
+	"\aservice\x18\x04 \x01(\tR\aservice\"\x9e\x02\n" +
+	"\x04Path\x12\x18\n" +
+	"\averdict\x18\x01 \x01(\tR\averdict\x120\n" +
+	"\achoices\x18\x02 \x03(\v2\x16.latch.admin.v1.ChoiceR\achoices\x12)\n" +
+	"\x04from\x18\x03 \x01(\v2\x15.latch.admin.v1.PartyR\x04from\x12%\n" +
+	"\x02to\x18\x04 \x01(\v2\x15.latch.admin.v1.PartyR\x02to\x12\x1a\n" +
+	"\bprotocol\x18\x05 \x01(\tR\bprotocol\x12,\n" +
+	"\x06egress\x18\x06 \x01(\v2\x14.latch.admin.v1.SideR\x06egress\x12.\n" +
+	"\aingress\x18\a \x01(\v2\x14.latch.admin.v1.SideR\aingress\"6\n" +
+	"\x06Choice\x12\x16\n" +
+	"\x06factor\x18\x01 \x01(\tR\x06factor\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\xcd\x01\n" +
 	"\x04Side\x124\n" +
 	"\benforced\x18\x01 \x01(\v2\x18.latch.admin.v1.DecisionR\benforced\x12.\n" +
 	"\x05audit\x18\x02 \x01(\v2\x18.latch.admin.v1.DecisionR\x05audit\x124\n" +
-	"\x06kernel\x18\x03 \x01(\v2\x1c.latch.admin.v1.KernelAnswerR\x06kernel\"T\n" +
+	"\x06kernel\x18\x03 \x01(\v2\x1c.latch.admin.v1.KernelAnswerR\x06kernel\x12)\n" +
+	"\x04peer\x18\x04 \x01(\v2\x15.latch.admin.v1.PartyR\x04peer\"T\n" +
 	"\fKernelAnswer\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\averdict\x18\x02 \x01(\tR\averdict\x12\x16\n" +
@@ -1816,7 +2169,7 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_admin_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
 	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
@@ -1826,85 +2179,100 @@ var file_admin_v1_admin_proto_goTypes = []any{
 	(*ListEndpointsResponse)(nil),   // 5: latch.admin.v1.ListEndpointsResponse
 	(*Endpoint)(nil),                // 6: latch.admin.v1.Endpoint
 	(*ExplainRequest)(nil),          // 7: latch.admin.v1.ExplainRequest
-	(*ExplainResponse)(nil),         // 8: latch.admin.v1.ExplainResponse
-	(*Side)(nil),                    // 9: latch.admin.v1.Side
-	(*KernelAnswer)(nil),            // 10: latch.admin.v1.KernelAnswer
-	(*StreamFlowsRequest)(nil),      // 11: latch.admin.v1.StreamFlowsRequest
-	(*StreamFlowsResponse)(nil),     // 12: latch.admin.v1.StreamFlowsResponse
-	(*Period)(nil),                  // 13: latch.admin.v1.Period
-	(*CheckFilterRequest)(nil),      // 14: latch.admin.v1.CheckFilterRequest
-	(*CheckFilterResponse)(nil),     // 15: latch.admin.v1.CheckFilterResponse
-	(*ListConnectionsRequest)(nil),  // 16: latch.admin.v1.ListConnectionsRequest
-	(*ListConnectionsResponse)(nil), // 17: latch.admin.v1.ListConnectionsResponse
-	(*ListMapsRequest)(nil),         // 18: latch.admin.v1.ListMapsRequest
-	(*ListMapsResponse)(nil),        // 19: latch.admin.v1.ListMapsResponse
-	(*Map)(nil),                     // 20: latch.admin.v1.Map
-	(*VerifyRequest)(nil),           // 21: latch.admin.v1.VerifyRequest
-	(*VerifyResponse)(nil),          // 22: latch.admin.v1.VerifyResponse
-	(*GetModelRequest)(nil),         // 23: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),        // 24: latch.admin.v1.GetModelResponse
-	nil,                             // 25: latch.admin.v1.StatusResponse.CountersEntry
-	nil,                             // 26: latch.admin.v1.StatusResponse.PodStatesEntry
-	(*timestamppb.Timestamp)(nil),   // 27: google.protobuf.Timestamp
-	(*PolicyRef)(nil),               // 28: latch.admin.v1.PolicyRef
-	(*Party)(nil),                   // 29: latch.admin.v1.Party
-	(*Decision)(nil),                // 30: latch.admin.v1.Decision
-	(*FlowFilter)(nil),              // 31: latch.admin.v1.FlowFilter
-	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
-	(*Flow)(nil),                    // 33: latch.admin.v1.Flow
-	(*Connection)(nil),              // 34: latch.admin.v1.Connection
-	(*Model)(nil),                   // 35: latch.admin.v1.Model
+	(*ServiceList)(nil),             // 8: latch.admin.v1.ServiceList
+	(*ExplainResponse)(nil),         // 9: latch.admin.v1.ExplainResponse
+	(*Target)(nil),                  // 10: latch.admin.v1.Target
+	(*Path)(nil),                    // 11: latch.admin.v1.Path
+	(*Choice)(nil),                  // 12: latch.admin.v1.Choice
+	(*Side)(nil),                    // 13: latch.admin.v1.Side
+	(*KernelAnswer)(nil),            // 14: latch.admin.v1.KernelAnswer
+	(*StreamFlowsRequest)(nil),      // 15: latch.admin.v1.StreamFlowsRequest
+	(*StreamFlowsResponse)(nil),     // 16: latch.admin.v1.StreamFlowsResponse
+	(*Period)(nil),                  // 17: latch.admin.v1.Period
+	(*CheckFilterRequest)(nil),      // 18: latch.admin.v1.CheckFilterRequest
+	(*CheckFilterResponse)(nil),     // 19: latch.admin.v1.CheckFilterResponse
+	(*ListConnectionsRequest)(nil),  // 20: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 21: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 22: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 23: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 24: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 25: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 26: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 27: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 28: latch.admin.v1.GetModelResponse
+	nil,                             // 29: latch.admin.v1.StatusResponse.CountersEntry
+	nil,                             // 30: latch.admin.v1.StatusResponse.PodStatesEntry
+	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 32: latch.admin.v1.PolicyRef
+	(*Service)(nil),                 // 33: latch.admin.v1.Service
+	(*Party)(nil),                   // 34: latch.admin.v1.Party
+	(*Decision)(nil),                // 35: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 36: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 37: google.protobuf.Duration
+	(*Flow)(nil),                    // 38: latch.admin.v1.Flow
+	(*Connection)(nil),              // 39: latch.admin.v1.Connection
+	(*Model)(nil),                   // 40: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
 	3,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	25, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	26, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
+	29, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	30, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
 	2,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
-	27, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	31, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
 	6,  // 5: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
 	6,  // 6: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
-	28, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
-	29, // 8: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	29, // 9: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
-	9,  // 10: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
-	9,  // 11: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
-	30, // 12: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	30, // 13: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
-	10, // 14: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	31, // 15: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	32, // 16: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
-	33, // 17: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
-	13, // 18: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
-	27, // 19: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
-	27, // 20: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
-	31, // 21: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	31, // 22: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	34, // 23: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
-	20, // 24: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
-	35, // 25: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 26: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	4,  // 27: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	7,  // 28: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	11, // 29: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
-	16, // 30: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
-	14, // 31: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
-	18, // 32: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
-	21, // 33: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
-	23, // 34: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 35: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	5,  // 36: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	8,  // 37: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	12, // 38: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
-	17, // 39: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
-	15, // 40: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
-	19, // 41: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
-	22, // 42: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
-	24, // 43: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	35, // [35:44] is the sub-list for method output_type
-	26, // [26:35] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	32, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	8,  // 8: latch.admin.v1.ExplainRequest.services:type_name -> latch.admin.v1.ServiceList
+	33, // 9: latch.admin.v1.ServiceList.items:type_name -> latch.admin.v1.Service
+	34, // 10: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	34, // 11: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	13, // 12: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
+	13, // 13: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
+	10, // 14: latch.admin.v1.ExplainResponse.target:type_name -> latch.admin.v1.Target
+	11, // 15: latch.admin.v1.ExplainResponse.paths:type_name -> latch.admin.v1.Path
+	12, // 16: latch.admin.v1.Path.choices:type_name -> latch.admin.v1.Choice
+	34, // 17: latch.admin.v1.Path.from:type_name -> latch.admin.v1.Party
+	34, // 18: latch.admin.v1.Path.to:type_name -> latch.admin.v1.Party
+	13, // 19: latch.admin.v1.Path.egress:type_name -> latch.admin.v1.Side
+	13, // 20: latch.admin.v1.Path.ingress:type_name -> latch.admin.v1.Side
+	35, // 21: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	35, // 22: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	14, // 23: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
+	34, // 24: latch.admin.v1.Side.peer:type_name -> latch.admin.v1.Party
+	36, // 25: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	37, // 26: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	38, // 27: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	17, // 28: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
+	31, // 29: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
+	31, // 30: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
+	36, // 31: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	36, // 32: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	39, // 33: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	24, // 34: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	40, // 35: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 36: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	4,  // 37: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	7,  // 38: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	15, // 39: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	20, // 40: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	18, // 41: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
+	22, // 42: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	25, // 43: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	27, // 44: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 45: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	5,  // 46: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	9,  // 47: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	16, // 48: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	21, // 49: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	19, // 50: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
+	23, // 51: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	26, // 52: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	28, // 53: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	45, // [45:54] is the sub-list for method output_type
+	36, // [36:45] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -1915,14 +2283,14 @@ func file_admin_v1_admin_proto_init() {
 	file_admin_v1_flows_proto_init()
 	file_admin_v1_model_proto_init()
 	file_admin_v1_verdict_proto_init()
-	file_admin_v1_admin_proto_msgTypes[11].OneofWrappers = []any{}
+	file_admin_v1_admin_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   27,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

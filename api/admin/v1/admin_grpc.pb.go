@@ -44,7 +44,7 @@ const (
 //
 //	UNAVAILABLE       the daemon has not read the cluster yet
 //	INVALID_ARGUMENT  the request cannot be understood
-//	NOT_FOUND         no such pod or node
+//	NOT_FOUND         no such pod, node or Service
 type AdminServiceClient interface {
 	// Status waits until the changes that have reached the node are applied, then reports the daemon's health.
 	Status(ctx context.Context, in *StatusRequest, opts ...grpc.CallOption) (*StatusResponse, error)
@@ -198,7 +198,7 @@ func (c *adminServiceClient) GetModel(ctx context.Context, in *GetModelRequest, 
 //
 //	UNAVAILABLE       the daemon has not read the cluster yet
 //	INVALID_ARGUMENT  the request cannot be understood
-//	NOT_FOUND         no such pod or node
+//	NOT_FOUND         no such pod, node or Service
 type AdminServiceServer interface {
 	// Status waits until the changes that have reached the node are applied, then reports the daemon's health.
 	Status(context.Context, *StatusRequest) (*StatusResponse, error)

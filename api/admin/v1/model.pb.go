@@ -33,7 +33,9 @@ type Model struct {
 	// The sandboxes on the daemon's node, whose addresses it has read itself.
 	Sandboxes []*Sandbox `protobuf:"bytes,5,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// Whether the daemon has every policy in audit mode.
-	AuditAll      bool `protobuf:"varint,6,opt,name=audit_all,json=auditAll,proto3" json:"audit_all,omitempty"`
+	AuditAll bool `protobuf:"varint,6,opt,name=audit_all,json=auditAll,proto3" json:"audit_all,omitempty"`
+	// Only a daemon that follows manifests has any.
+	Services      []*Service `protobuf:"bytes,7,rep,name=services,proto3" json:"services,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -108,6 +110,13 @@ func (x *Model) GetAuditAll() bool {
 		return x.AuditAll
 	}
 	return false
+}
+
+func (x *Model) GetServices() []*Service {
+	if x != nil {
+		return x.Services
+	}
+	return nil
 }
 
 type Namespace struct {
@@ -498,6 +507,367 @@ func (x *Claim) GetUnconfirmed() bool {
 	return false
 }
 
+// Service decides no verdict, but says which packets a connection becomes.
+type Service struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Namespace    string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	Name         string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Selector     map[string]string      `protobuf:"bytes,3,rep,name=selector,proto3" json:"selector,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Headless     bool                   `protobuf:"varint,4,opt,name=headless,proto3" json:"headless,omitempty"`
+	ExternalName string                 `protobuf:"bytes,5,opt,name=external_name,json=externalName,proto3" json:"external_name,omitempty"`
+	ClusterIps   []string               `protobuf:"bytes,6,rep,name=cluster_ips,json=clusterIps,proto3" json:"cluster_ips,omitempty"`
+	// These include load balancers' addresses.
+	ExternalIps []string       `protobuf:"bytes,7,rep,name=external_ips,json=externalIps,proto3" json:"external_ips,omitempty"`
+	Ports       []*ServicePort `protobuf:"bytes,8,rep,name=ports,proto3" json:"ports,omitempty"`
+	// Whether each traffic policy is Local.
+	InternalLocal bool             `protobuf:"varint,9,opt,name=internal_local,json=internalLocal,proto3" json:"internal_local,omitempty"`
+	ExternalLocal bool             `protobuf:"varint,10,opt,name=external_local,json=externalLocal,proto3" json:"external_local,omitempty"`
+	Slices        []*EndpointSlice `protobuf:"bytes,11,rep,name=slices,proto3" json:"slices,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Service) Reset() {
+	*x = Service{}
+	mi := &file_admin_v1_model_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Service) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Service) ProtoMessage() {}
+
+func (x *Service) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Service.ProtoReflect.Descriptor instead.
+func (*Service) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Service) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *Service) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Service) GetSelector() map[string]string {
+	if x != nil {
+		return x.Selector
+	}
+	return nil
+}
+
+func (x *Service) GetHeadless() bool {
+	if x != nil {
+		return x.Headless
+	}
+	return false
+}
+
+func (x *Service) GetExternalName() string {
+	if x != nil {
+		return x.ExternalName
+	}
+	return ""
+}
+
+func (x *Service) GetClusterIps() []string {
+	if x != nil {
+		return x.ClusterIps
+	}
+	return nil
+}
+
+func (x *Service) GetExternalIps() []string {
+	if x != nil {
+		return x.ExternalIps
+	}
+	return nil
+}
+
+func (x *Service) GetPorts() []*ServicePort {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+func (x *Service) GetInternalLocal() bool {
+	if x != nil {
+		return x.InternalLocal
+	}
+	return false
+}
+
+func (x *Service) GetExternalLocal() bool {
+	if x != nil {
+		return x.ExternalLocal
+	}
+	return false
+}
+
+func (x *Service) GetSlices() []*EndpointSlice {
+	if x != nil {
+		return x.Slices
+	}
+	return nil
+}
+
+// ServicePort has either a target_port or a target_name.
+type ServicePort struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The IP protocol's number.
+	Protocol      uint32 `protobuf:"varint,2,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	Port          uint32 `protobuf:"varint,3,opt,name=port,proto3" json:"port,omitempty"`
+	NodePort      uint32 `protobuf:"varint,4,opt,name=node_port,json=nodePort,proto3" json:"node_port,omitempty"`
+	TargetPort    uint32 `protobuf:"varint,5,opt,name=target_port,json=targetPort,proto3" json:"target_port,omitempty"`
+	TargetName    string `protobuf:"bytes,6,opt,name=target_name,json=targetName,proto3" json:"target_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServicePort) Reset() {
+	*x = ServicePort{}
+	mi := &file_admin_v1_model_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServicePort) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServicePort) ProtoMessage() {}
+
+func (x *ServicePort) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServicePort.ProtoReflect.Descriptor instead.
+func (*ServicePort) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ServicePort) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ServicePort) GetProtocol() uint32 {
+	if x != nil {
+		return x.Protocol
+	}
+	return 0
+}
+
+func (x *ServicePort) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *ServicePort) GetNodePort() uint32 {
+	if x != nil {
+		return x.NodePort
+	}
+	return 0
+}
+
+func (x *ServicePort) GetTargetPort() uint32 {
+	if x != nil {
+		return x.TargetPort
+	}
+	return 0
+}
+
+func (x *ServicePort) GetTargetName() string {
+	if x != nil {
+		return x.TargetName
+	}
+	return ""
+}
+
+type EndpointSlice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These have the names of the Service's ports, and the backends' numbers.
+	Ports         []*NamedPort `protobuf:"bytes,1,rep,name=ports,proto3" json:"ports,omitempty"`
+	Backends      []*Backend   `protobuf:"bytes,2,rep,name=backends,proto3" json:"backends,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EndpointSlice) Reset() {
+	*x = EndpointSlice{}
+	mi := &file_admin_v1_model_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EndpointSlice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EndpointSlice) ProtoMessage() {}
+
+func (x *EndpointSlice) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EndpointSlice.ProtoReflect.Descriptor instead.
+func (*EndpointSlice) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *EndpointSlice) GetPorts() []*NamedPort {
+	if x != nil {
+		return x.Ports
+	}
+	return nil
+}
+
+func (x *EndpointSlice) GetBackends() []*Backend {
+	if x != nil {
+		return x.Backends
+	}
+	return nil
+}
+
+// Backend is an endpoint in an EndpointSlice.
+type Backend struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Address  string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Node     string                 `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	Hostname string                 `protobuf:"bytes,3,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	Ready    bool                   `protobuf:"varint,4,opt,name=ready,proto3" json:"ready,omitempty"`
+	// Whether it is terminating, but still serves.
+	Draining bool `protobuf:"varint,5,opt,name=draining,proto3" json:"draining,omitempty"`
+	// Its topology hints.
+	ForNodes      []string `protobuf:"bytes,6,rep,name=for_nodes,json=forNodes,proto3" json:"for_nodes,omitempty"`
+	ForZones      []string `protobuf:"bytes,7,rep,name=for_zones,json=forZones,proto3" json:"for_zones,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Backend) Reset() {
+	*x = Backend{}
+	mi := &file_admin_v1_model_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Backend) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Backend) ProtoMessage() {}
+
+func (x *Backend) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Backend.ProtoReflect.Descriptor instead.
+func (*Backend) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Backend) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Backend) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Backend) GetHostname() string {
+	if x != nil {
+		return x.Hostname
+	}
+	return ""
+}
+
+func (x *Backend) GetReady() bool {
+	if x != nil {
+		return x.Ready
+	}
+	return false
+}
+
+func (x *Backend) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
+func (x *Backend) GetForNodes() []string {
+	if x != nil {
+		return x.ForNodes
+	}
+	return nil
+}
+
+func (x *Backend) GetForZones() []string {
+	if x != nil {
+		return x.ForZones
+	}
+	return nil
+}
+
 // Sandbox is a pod's network namespace. It can outlast the pod's object.
 type Sandbox struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -513,7 +883,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_admin_v1_model_proto_msgTypes[6]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +895,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[6]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +908,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{6}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Sandbox) GetId() string {
@@ -589,7 +959,7 @@ type Resolution struct {
 
 func (x *Resolution) Reset() {
 	*x = Resolution{}
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -601,7 +971,7 @@ func (x *Resolution) String() string {
 func (*Resolution) ProtoMessage() {}
 
 func (x *Resolution) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -614,7 +984,7 @@ func (x *Resolution) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resolution.ProtoReflect.Descriptor instead.
 func (*Resolution) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Resolution) GetAddress() string {
@@ -658,7 +1028,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -670,7 +1040,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -683,7 +1053,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Policy) GetNamespace() string {
@@ -761,7 +1131,7 @@ type Rules struct {
 
 func (x *Rules) Reset() {
 	*x = Rules{}
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -773,7 +1143,7 @@ func (x *Rules) String() string {
 func (*Rules) ProtoMessage() {}
 
 func (x *Rules) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -786,7 +1156,7 @@ func (x *Rules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rules.ProtoReflect.Descriptor instead.
 func (*Rules) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Rules) GetIsolates() bool {
@@ -820,7 +1190,7 @@ type Rule struct {
 
 func (x *Rule) Reset() {
 	*x = Rule{}
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -832,7 +1202,7 @@ func (x *Rule) String() string {
 func (*Rule) ProtoMessage() {}
 
 func (x *Rule) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -845,7 +1215,7 @@ func (x *Rule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rule.ProtoReflect.Descriptor instead.
 func (*Rule) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Rule) GetName() string {
@@ -905,7 +1275,7 @@ type Peer struct {
 
 func (x *Peer) Reset() {
 	*x = Peer{}
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -917,7 +1287,7 @@ func (x *Peer) String() string {
 func (*Peer) ProtoMessage() {}
 
 func (x *Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -930,7 +1300,7 @@ func (x *Peer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Peer.ProtoReflect.Descriptor instead.
 func (*Peer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Peer) GetKind() isPeer_Kind {
@@ -1017,7 +1387,7 @@ type PodSelector struct {
 
 func (x *PodSelector) Reset() {
 	*x = PodSelector{}
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1399,7 @@ func (x *PodSelector) String() string {
 func (*PodSelector) ProtoMessage() {}
 
 func (x *PodSelector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1412,7 @@ func (x *PodSelector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodSelector.ProtoReflect.Descriptor instead.
 func (*PodSelector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PodSelector) GetNamespace() string {
@@ -1078,7 +1448,7 @@ type Selector struct {
 
 func (x *Selector) Reset() {
 	*x = Selector{}
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1460,7 @@ func (x *Selector) String() string {
 func (*Selector) ProtoMessage() {}
 
 func (x *Selector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1473,7 @@ func (x *Selector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Selector.ProtoReflect.Descriptor instead.
 func (*Selector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Selector) GetRequirements() []*Requirement {
@@ -1132,7 +1502,7 @@ type Requirement struct {
 
 func (x *Requirement) Reset() {
 	*x = Requirement{}
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1514,7 @@ func (x *Requirement) String() string {
 func (*Requirement) ProtoMessage() {}
 
 func (x *Requirement) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1527,7 @@ func (x *Requirement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Requirement.ProtoReflect.Descriptor instead.
 func (*Requirement) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Requirement) GetKey() string {
@@ -1192,7 +1562,7 @@ type Block struct {
 
 func (x *Block) Reset() {
 	*x = Block{}
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1204,7 +1574,7 @@ func (x *Block) String() string {
 func (*Block) ProtoMessage() {}
 
 func (x *Block) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1217,7 +1587,7 @@ func (x *Block) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Block.ProtoReflect.Descriptor instead.
 func (*Block) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Block) GetNetwork() string {
@@ -1248,7 +1618,7 @@ type Port struct {
 
 func (x *Port) Reset() {
 	*x = Port{}
-	mi := &file_admin_v1_model_proto_msgTypes[16]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1260,7 +1630,7 @@ func (x *Port) String() string {
 func (*Port) ProtoMessage() {}
 
 func (x *Port) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[16]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1273,7 +1643,7 @@ func (x *Port) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Port.ProtoReflect.Descriptor instead.
 func (*Port) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Port) GetProtocol() uint32 {
@@ -1308,7 +1678,7 @@ var File_admin_v1_model_proto protoreflect.FileDescriptor
 
 const file_admin_v1_model_proto_rawDesc = "" +
 	"\n" +
-	"\x14admin/v1/model.proto\x12\x0elatch.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9f\x02\n" +
+	"\x14admin/v1/model.proto\x12\x0elatch.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\x02\n" +
 	"\x05Model\x129\n" +
 	"\n" +
 	"namespaces\x18\x01 \x03(\v2\x19.latch.admin.v1.NamespaceR\n" +
@@ -1317,7 +1687,8 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x04pods\x18\x03 \x03(\v2\x13.latch.admin.v1.PodR\x04pods\x122\n" +
 	"\bpolicies\x18\x04 \x03(\v2\x16.latch.admin.v1.PolicyR\bpolicies\x125\n" +
 	"\tsandboxes\x18\x05 \x03(\v2\x17.latch.admin.v1.SandboxR\tsandboxes\x12\x1b\n" +
-	"\taudit_all\x18\x06 \x01(\bR\bauditAll\"\x99\x01\n" +
+	"\taudit_all\x18\x06 \x01(\bR\bauditAll\x123\n" +
+	"\bservices\x18\a \x03(\v2\x17.latch.admin.v1.ServiceR\bservices\"\x99\x01\n" +
 	"\tNamespace\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12=\n" +
 	"\x06labels\x18\x02 \x03(\v2%.latch.admin.v1.Namespace.LabelsEntryR\x06labels\x1a9\n" +
@@ -1357,7 +1728,44 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x05Claim\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x120\n" +
 	"\x05since\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12 \n" +
-	"\vunconfirmed\x18\x03 \x01(\bR\vunconfirmed\"\xc8\x01\n" +
+	"\vunconfirmed\x18\x03 \x01(\bR\vunconfirmed\"\xf8\x03\n" +
+	"\aService\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12A\n" +
+	"\bselector\x18\x03 \x03(\v2%.latch.admin.v1.Service.SelectorEntryR\bselector\x12\x1a\n" +
+	"\bheadless\x18\x04 \x01(\bR\bheadless\x12#\n" +
+	"\rexternal_name\x18\x05 \x01(\tR\fexternalName\x12\x1f\n" +
+	"\vcluster_ips\x18\x06 \x03(\tR\n" +
+	"clusterIps\x12!\n" +
+	"\fexternal_ips\x18\a \x03(\tR\vexternalIps\x121\n" +
+	"\x05ports\x18\b \x03(\v2\x1b.latch.admin.v1.ServicePortR\x05ports\x12%\n" +
+	"\x0einternal_local\x18\t \x01(\bR\rinternalLocal\x12%\n" +
+	"\x0eexternal_local\x18\n" +
+	" \x01(\bR\rexternalLocal\x125\n" +
+	"\x06slices\x18\v \x03(\v2\x1d.latch.admin.v1.EndpointSliceR\x06slices\x1a;\n" +
+	"\rSelectorEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb0\x01\n" +
+	"\vServicePort\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
+	"\bprotocol\x18\x02 \x01(\rR\bprotocol\x12\x12\n" +
+	"\x04port\x18\x03 \x01(\rR\x04port\x12\x1b\n" +
+	"\tnode_port\x18\x04 \x01(\rR\bnodePort\x12\x1f\n" +
+	"\vtarget_port\x18\x05 \x01(\rR\n" +
+	"targetPort\x12\x1f\n" +
+	"\vtarget_name\x18\x06 \x01(\tR\n" +
+	"targetName\"u\n" +
+	"\rEndpointSlice\x12/\n" +
+	"\x05ports\x18\x01 \x03(\v2\x19.latch.admin.v1.NamedPortR\x05ports\x123\n" +
+	"\bbackends\x18\x02 \x03(\v2\x17.latch.admin.v1.BackendR\bbackends\"\xbf\x01\n" +
+	"\aBackend\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
+	"\bhostname\x18\x03 \x01(\tR\bhostname\x12\x14\n" +
+	"\x05ready\x18\x04 \x01(\bR\x05ready\x12\x1a\n" +
+	"\bdraining\x18\x05 \x01(\bR\bdraining\x12\x1b\n" +
+	"\tfor_nodes\x18\x06 \x03(\tR\bforNodes\x12\x1b\n" +
+	"\tfor_zones\x18\a \x03(\tR\bforZones\"\xc8\x01\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12%\n" +
 	"\x03pod\x18\x02 \x01(\v2\x13.latch.admin.v1.PodR\x03pod\x12\x1c\n" +
@@ -1429,7 +1837,7 @@ func file_admin_v1_model_proto_rawDescGZIP() []byte {
 	return file_admin_v1_model_proto_rawDescData
 }
 
-var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_admin_v1_model_proto_goTypes = []any{
 	(*Model)(nil),                 // 0: latch.admin.v1.Model
 	(*Namespace)(nil),             // 1: latch.admin.v1.Namespace
@@ -1437,54 +1845,65 @@ var file_admin_v1_model_proto_goTypes = []any{
 	(*Pod)(nil),                   // 3: latch.admin.v1.Pod
 	(*NamedPort)(nil),             // 4: latch.admin.v1.NamedPort
 	(*Claim)(nil),                 // 5: latch.admin.v1.Claim
-	(*Sandbox)(nil),               // 6: latch.admin.v1.Sandbox
-	(*Resolution)(nil),            // 7: latch.admin.v1.Resolution
-	(*Policy)(nil),                // 8: latch.admin.v1.Policy
-	(*Rules)(nil),                 // 9: latch.admin.v1.Rules
-	(*Rule)(nil),                  // 10: latch.admin.v1.Rule
-	(*Peer)(nil),                  // 11: latch.admin.v1.Peer
-	(*PodSelector)(nil),           // 12: latch.admin.v1.PodSelector
-	(*Selector)(nil),              // 13: latch.admin.v1.Selector
-	(*Requirement)(nil),           // 14: latch.admin.v1.Requirement
-	(*Block)(nil),                 // 15: latch.admin.v1.Block
-	(*Port)(nil),                  // 16: latch.admin.v1.Port
-	nil,                           // 17: latch.admin.v1.Namespace.LabelsEntry
-	nil,                           // 18: latch.admin.v1.Node.LabelsEntry
-	nil,                           // 19: latch.admin.v1.Pod.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 20: google.protobuf.Timestamp
+	(*Service)(nil),               // 6: latch.admin.v1.Service
+	(*ServicePort)(nil),           // 7: latch.admin.v1.ServicePort
+	(*EndpointSlice)(nil),         // 8: latch.admin.v1.EndpointSlice
+	(*Backend)(nil),               // 9: latch.admin.v1.Backend
+	(*Sandbox)(nil),               // 10: latch.admin.v1.Sandbox
+	(*Resolution)(nil),            // 11: latch.admin.v1.Resolution
+	(*Policy)(nil),                // 12: latch.admin.v1.Policy
+	(*Rules)(nil),                 // 13: latch.admin.v1.Rules
+	(*Rule)(nil),                  // 14: latch.admin.v1.Rule
+	(*Peer)(nil),                  // 15: latch.admin.v1.Peer
+	(*PodSelector)(nil),           // 16: latch.admin.v1.PodSelector
+	(*Selector)(nil),              // 17: latch.admin.v1.Selector
+	(*Requirement)(nil),           // 18: latch.admin.v1.Requirement
+	(*Block)(nil),                 // 19: latch.admin.v1.Block
+	(*Port)(nil),                  // 20: latch.admin.v1.Port
+	nil,                           // 21: latch.admin.v1.Namespace.LabelsEntry
+	nil,                           // 22: latch.admin.v1.Node.LabelsEntry
+	nil,                           // 23: latch.admin.v1.Pod.LabelsEntry
+	nil,                           // 24: latch.admin.v1.Service.SelectorEntry
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
 }
 var file_admin_v1_model_proto_depIdxs = []int32{
 	1,  // 0: latch.admin.v1.Model.namespaces:type_name -> latch.admin.v1.Namespace
 	2,  // 1: latch.admin.v1.Model.nodes:type_name -> latch.admin.v1.Node
 	3,  // 2: latch.admin.v1.Model.pods:type_name -> latch.admin.v1.Pod
-	8,  // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
-	6,  // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
-	17, // 5: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
-	18, // 6: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
-	19, // 7: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
-	4,  // 8: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
-	5,  // 9: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
-	20, // 10: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
-	3,  // 11: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
-	20, // 12: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
-	7,  // 13: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
-	12, // 14: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
-	9,  // 15: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
-	9,  // 16: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
-	10, // 17: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
-	11, // 18: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
-	16, // 19: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
-	12, // 20: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
-	15, // 21: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
-	13, // 22: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
-	13, // 23: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
-	13, // 24: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
-	14, // 25: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	12, // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
+	10, // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
+	6,  // 5: latch.admin.v1.Model.services:type_name -> latch.admin.v1.Service
+	21, // 6: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
+	22, // 7: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
+	23, // 8: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
+	4,  // 9: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
+	5,  // 10: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
+	25, // 11: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
+	24, // 12: latch.admin.v1.Service.selector:type_name -> latch.admin.v1.Service.SelectorEntry
+	7,  // 13: latch.admin.v1.Service.ports:type_name -> latch.admin.v1.ServicePort
+	8,  // 14: latch.admin.v1.Service.slices:type_name -> latch.admin.v1.EndpointSlice
+	4,  // 15: latch.admin.v1.EndpointSlice.ports:type_name -> latch.admin.v1.NamedPort
+	9,  // 16: latch.admin.v1.EndpointSlice.backends:type_name -> latch.admin.v1.Backend
+	3,  // 17: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
+	25, // 18: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
+	11, // 19: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
+	16, // 20: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
+	13, // 21: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
+	13, // 22: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
+	14, // 23: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
+	15, // 24: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
+	20, // 25: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
+	16, // 26: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
+	19, // 27: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
+	17, // 28: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
+	17, // 29: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
+	17, // 30: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
+	18, // 31: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_model_proto_init() }
@@ -1492,7 +1911,7 @@ func file_admin_v1_model_proto_init() {
 	if File_admin_v1_model_proto != nil {
 		return
 	}
-	file_admin_v1_model_proto_msgTypes[11].OneofWrappers = []any{
+	file_admin_v1_model_proto_msgTypes[15].OneofWrappers = []any{
 		(*Peer_Pods)(nil),
 		(*Peer_Block)(nil),
 		(*Peer_Nodes)(nil),
@@ -1504,7 +1923,7 @@ func file_admin_v1_model_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_model_proto_rawDesc), len(file_admin_v1_model_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -31,6 +31,18 @@ const (
 	ReasonSelf        = "self"
 )
 
+// The words in Choice.Factor.
+const (
+	FactorSender           = "sender"
+	FactorSenderPlacement  = "sender-placement"
+	FactorNode             = "node"
+	FactorBackend          = "backend"
+	FactorBackendPlacement = "backend-placement"
+	FactorReceiver         = "receiver"
+	FactorAddress          = "address"
+	FactorAssumedAddress   = "assumed-address"
+)
+
 // The further words in Flow.Reason.
 const (
 	ReasonSpoofed        = "spoofed"

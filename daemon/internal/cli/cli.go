@@ -94,6 +94,7 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 		a.statusCommand(),
 		a.endpointsCommand(),
 		a.explainCommand(),
+		a.testCommand(),
 		a.matrixCommand(),
 		a.lintCommand(),
 		a.diffCommand(),

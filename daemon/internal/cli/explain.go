@@ -5,19 +5,20 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/explain"
-	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 func (a *app) explainCommand() *cobra.Command {
 	req := &adminv1.ExplainRequest{}
 	cmd := &cobra.Command{
-		Use:   "explain --from NS/POD|IP --to NS/POD|IP --port PORT",
+		Use:   "explain --from END --to END --port PORT",
 		Short: "Say whether a connection is allowed, and why",
 		Long: `Say whether a new connection is allowed, and why.
 
@@ -25,11 +26,13 @@ The first word is allow (exit 0) or deny (exit 1). Each side names the rule that
 decides it, or the policies that isolate the pod and the closest rules.
 A daemon also looks the connection up in the kernel, and says if the two differ.
 
-An end is NAMESPACE/POD, NAMESPACE/WORKLOAD, node:NAME or an IP address. For a
-Service, name a backend and its target port.`,
+An end is NAMESPACE/POD, NAMESPACE/WORKLOAD, service:NAMESPACE/NAME, node:NAME or
+an IP address. The destination may also be a DNS name. A Service is followed to
+each backend, also from its cluster IP or NodePort. If only some connections
+would pass, the first word is deny, and the line says what that depends on.`,
 		Example: `  latchctl explain --from shop/web --to shop/db --port 5432
-  latchctl explain -f manifests/ --from shop/web --to kube-system/coredns --port 53/udp
-  latchctl explain --from shop/web --to 203.0.113.7 --port 443 --domain api.example.com`,
+  latchctl explain -f manifests/ --from shop/web --to service:kube-system/kube-dns --port 53/udp
+  latchctl explain --from shop/web --to api.example.com --port 443`,
 		Args: cobra.NoArgs,
 	}
 	input := a.modelFlags(cmd)
@@ -43,10 +46,17 @@ Service, name a backend and its target port.`,
 		_ = cmd.MarkFlagRequired(name)
 	}
 	complete(cmd, "from", input.podNames)
-	complete(cmd, "to", input.podNames)
+	complete(cmd, "to", input.destinations)
 	completeWords(cmd, "port", "53/udp", "80/tcp", "443/tcp", "icmp")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		for _, end := range []*string{&req.From, &req.To} {
+			qualified, err := input.qualify(*end)
+			if err != nil {
+				return err
+			}
+			*end = qualified
+		}
 		resp, err := a.explain(cmd.Context(), input, req)
 		if err != nil {
 			return err
@@ -62,9 +72,26 @@ Service, name a backend and its target port.`,
 }
 
 func (a *app) explain(ctx context.Context, input *modelSource, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
-	if input.live() {
-		return a.explainLive(ctx, req)
+	if !input.live() {
+		return explainFromModel(ctx, input, req)
 	}
+	if a.plugin {
+		services, err := input.servicesFor(ctx, req)
+		if err != nil {
+			return nil, err
+		}
+		req.Services = services
+	}
+	resp, err := a.explainLive(ctx, req)
+	if status.Code(err) == codes.ResourceExhausted && req.Services != nil {
+		// A Service with thousands of backends does not fit in a request.
+		a.errOut.linef("warning: answering without a daemon: %v", err)
+		return explainFromModel(ctx, input, req)
+	}
+	return resp, err
+}
+
+func explainFromModel(ctx context.Context, input *modelSource, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
 	state, err := input.load(ctx)
 	if err != nil {
 		return nil, err
@@ -73,8 +100,11 @@ func (a *app) explain(ctx context.Context, input *modelSource, req *adminv1.Expl
 	if err != nil {
 		return nil, err
 	}
-	return query.Answer(state), nil
+	return query.Answer(), nil
 }
+
+// mostDaemons bounds the nodes that confirm one answer, since each costs an exec.
+const mostDaemons = 8
 
 // explainLive takes each side from the daemon that enforces it, if there is a choice.
 func (a *app) explainLive(ctx context.Context, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
@@ -82,92 +112,65 @@ func (a *app) explainLive(ctx context.Context, req *adminv1.ExplainRequest) (*ad
 	if err != nil {
 		return nil, err
 	}
-	resp, first, err := askAny(daemons, func(d *daemon) (*adminv1.ExplainResponse, error) { return d.Explain(ctx, req) })
+	resp, first, err := askAny(daemons, func(d *daemon) (*adminv1.ExplainResponse, error) { return askExplain(ctx, d, req) })
 	if err != nil || !a.plugin {
 		return resp, err
 	}
-	answers := map[*daemon]*adminv1.ExplainResponse{first: resp}
+	var notes []string
+	answers := map[string]*adminv1.ExplainResponse{first.node: resp}
 	answerFor := func(end *adminv1.Party) *adminv1.ExplainResponse {
-		d := onNode(daemons, end.GetNode())
-		if end.Kind != adminv1.KindPod {
-			return resp
+		if _, asked := answers[end.Node]; asked || end.Kind != adminv1.KindPod || len(answers) >= mostDaemons {
+			return answers[end.Node]
 		}
+		d := onNode(daemons, end.Node)
 		if d == nil {
-			return &adminv1.ExplainResponse{Egress: resp.Egress, Ingress: resp.Ingress, Notes: append(slices.Clone(resp.Notes),
-				fmt.Sprintf("no daemon on node %s was asked; if none runs there, nothing enforces its pod's side", end.GetNode()))}
+			answers[end.Node] = nil
+			notes = append(notes, fmt.Sprintf("no daemon on node %s was asked; if none runs there, nothing enforces its pod's side", end.Node))
+			return nil
 		}
-		if answers[d] == nil {
-			answer, err := d.Explain(ctx, req)
-			if err != nil {
-				answer = &adminv1.ExplainResponse{Egress: resp.Egress, Ingress: resp.Ingress, Notes: []string{
-					fmt.Sprintf("node %s answered in place of %v", first.node, err),
-				}}
-			}
-			answers[d] = answer
+		answer, err := askExplain(ctx, d, req)
+		if err != nil {
+			notes = append(notes, fmt.Sprintf("node %s answered in place of %v", first.node, err))
 		}
-		return answers[d]
+		answers[end.Node] = answer
+		notes = append(notes, answer.GetNotes()...)
+		return answer
 	}
-	sender, receiver := answerFor(resp.From), answerFor(resp.To)
-	resp.Egress, resp.Ingress = sender.Egress, receiver.Ingress
-	notes := slices.Concat(sender.Notes, receiver.Notes)
-	slices.Sort(notes)
-	resp.Notes = slices.Compact(notes)
+	// Only the sender's daemon knows which addresses it has had for a name.
+	resp = cmp.Or(answerFor(resp.From), resp)
+	for _, p := range resp.Paths {
+		p.Egress = cmp.Or(samePath(answerFor(p.From), p).GetEgress(), p.Egress)
+		p.Ingress = cmp.Or(samePath(answerFor(p.To), p).GetIngress(), p.Ingress)
+	}
+	notes = append(notes, resp.Notes...)
+	if slices.ContainsFunc(resp.Paths, func(p *adminv1.Path) bool { return p.To.Node == first.node }) {
+		notes = append(notes, answers[first.node].Notes...)
+	}
+	resp.Notes = slices.Compact(slices.Sorted(slices.Values(notes)))
+	explain.Conclude(resp)
+	return resp, nil
+}
 
-	allows := func(d *adminv1.Decision) bool { return d.GetVerdict() == adminv1.VerdictAllow }
-	resp.Verdict = wire.Verdict(allows(resp.Egress.Enforced) && allows(resp.Ingress.Enforced))
-	resp.AuditVerdict = wire.Verdict(allows(cmp.Or(resp.Egress.Audit, resp.Egress.Enforced)) && allows(cmp.Or(resp.Ingress.Audit, resp.Ingress.Enforced)))
-	if resp.AuditVerdict == resp.Verdict {
-		resp.AuditVerdict = ""
+// askExplain gives an older daemon's answer the one path that it describes.
+func askExplain(ctx context.Context, d *daemon, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
+	resp, err := d.Explain(ctx, req)
+	if err != nil || len(resp.Paths) > 0 || resp.Obstacle != "" {
+		return resp, err
+	}
+	resp.Paths = []*adminv1.Path{{Verdict: resp.Verdict, From: resp.From, To: resp.To, Protocol: resp.Protocol, Egress: resp.Egress, Ingress: resp.Ingress}}
+	if resp.To.GetKind() != adminv1.KindPod && resp.Egress != nil {
+		resp.Egress.Kernel = nil
+		resp.Notes = append(resp.Notes, "the daemon is too old to follow Services, so if it is a Service, this answer does not hold")
 	}
 	return resp, nil
 }
 
-func (p *printer) explanation(resp *adminv1.ExplainResponse) {
-	end := func(party *adminv1.Party) string {
-		if party.GetKind() == adminv1.KindExternal || party.GetAddress() == "" {
-			return partyName(party)
+// samePath returns another daemon's version of p, or nil.
+func samePath(other *adminv1.ExplainResponse, p *adminv1.Path) *adminv1.Path {
+	for _, o := range other.GetPaths() {
+		if proto.Equal(o.From, p.From) && proto.Equal(o.To, p.To) && proto.Equal(o.Egress.GetPeer(), p.Egress.GetPeer()) && proto.Equal(o.Ingress.GetPeer(), p.Ingress.GetPeer()) {
+			return o
 		}
-		return fmt.Sprintf("%s (%s)", partyName(party), party.Address)
 	}
-	port := "protocol " + resp.Protocol
-	if resp.To.GetPort() != 0 {
-		port = fmt.Sprintf("%d/%s", resp.To.Port, resp.Protocol)
-	}
-	p.linef("%s %s -> %s %s", resp.Verdict, end(resp.From), end(resp.To), port)
-	p.side(adminv1.DirectionEgress, "from "+partyName(resp.From), resp.Egress)
-	p.side(adminv1.DirectionIngress, "to "+partyName(resp.To), resp.Ingress)
-	if resp.AuditVerdict != "" {
-		p.linef("  audit: the verdict becomes %s once the policies in audit mode are enforced", resp.AuditVerdict)
-	}
-	for _, note := range resp.Notes {
-		p.linef("  note: %s", note)
-	}
-}
-
-func (p *printer) side(direction, whose string, side *adminv1.Side) {
-	p.decision("  ", direction+" "+whose, direction, side.GetEnforced())
-	if side.GetAudit() != nil {
-		p.decision("    ", "after audit", direction, side.Audit)
-	}
-	switch k := side.GetKernel(); {
-	case k == nil:
-	case k.Agrees:
-		p.linef("    the kernel of node %s agrees", k.Node)
-	default:
-		p.linef("    MISMATCH: the kernel of node %s says %s; run verify", k.Node, k.Verdict)
-	}
-}
-
-func (p *printer) decision(indent, title, direction string, d *adminv1.Decision) {
-	p.linef("%s%s: %s, %s", indent, title, d.GetVerdict(), because(direction, d))
-	for _, passed := range d.GetPassed() {
-		p.linef("%s  passed on by %s", indent, ruleName(direction, passed))
-	}
-	for _, near := range d.GetNearest() {
-		var details []string
-		for _, miss := range near.Misses {
-			details = append(details, fmt.Sprintf("%s: %s", miss.Kind, miss.Detail))
-		}
-		p.linef("%s  %s misses on %s", indent, ruleName(direction, near.Rule), strings.Join(details, "; and on "))
-	}
+	return nil
 }

@@ -115,7 +115,7 @@ func TestAModelSentOverTheAPIGivesTheSameAnswers(t *testing.T) {
 	}
 	for to, want := range map[netip.Addr]string{learned: "allow", learned.Next(): "deny"} {
 		q, err := explain.Parse(after, &adminv1.ExplainRequest{From: "shop/db-0", To: to.String(), Port: "443"})
-		if err != nil || q.Answer(after).Verdict != want {
+		if err != nil || q.Answer().Verdict != want {
 			t.Errorf("the verdict for %s, which was learned from DNS, is not %s (%v)", to, want, err)
 		}
 	}
@@ -126,7 +126,7 @@ func TestAModelSentOverTheAPIGivesTheSameAnswers(t *testing.T) {
 		if err1 != nil || err2 != nil {
 			t.Fatal(err1, err2)
 		}
-		if want, got := q1.Answer(before), q2.Answer(after); !proto.Equal(want, got) {
+		if want, got := q1.Answer(), q2.Answer(); !proto.Equal(want, got) {
 			t.Errorf("got %v\nwant %v", got, want)
 		}
 	}
@@ -138,7 +138,7 @@ func TestBadInputExitsTwoAndNamesItsCause(t *testing.T) {
 	for line, want := range map[string]string{
 		ask + "--from shop/nobody":                                   `from: pod or workload "shop/nobody" not found`,
 		ask + "--to node:z":                                          `to: node "z" not found`,
-		ask + "--to web":                                             "is not NAMESPACE/POD",
+		ask + "--to /web":                                            "is not NAMESPACE/POD",
 		ask + "--to 10.0.0.0/8":                                      "one IP address",
 		ask + "--from trial/job --to fd00::9":                        "no IP family in common",
 		ask + "--from trial/job -6":                                  "do not both have an IPv6 address",

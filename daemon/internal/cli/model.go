@@ -3,12 +3,15 @@ package cli
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/kube"
 	"github.com/latch-policy/latch/daemon/internal/manifest"
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -88,7 +91,7 @@ func (m *modelSource) snapshot(ctx context.Context) (*model.State, error) {
 	if err != nil {
 		return nil, err
 	}
-	services, known, err := m.services(ctx, config, func(*model.Service) bool { return true })
+	services, known, err := m.services(ctx, config, slices.Clone)
 	if err != nil {
 		return nil, err
 	}
@@ -100,13 +103,46 @@ func (m *modelSource) snapshot(ctx context.Context) (*model.State, error) {
 }
 
 // services only warns a user who may not list them, since most answers need none.
-func (m *modelSource) services(ctx context.Context, config *rest.Config, wanted func(*model.Service) bool) (u model.Update, known bool, err error) {
+func (m *modelSource) services(ctx context.Context, config *rest.Config, wanted func([]*model.Service) []*model.Service) (u model.Update, known bool, err error) {
 	u, err = kube.Services(ctx, config, wanted)
 	if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
 		m.app.errOut.linef("warning: left out the cluster's Services: %v", err)
 		return model.Update{}, false, nil
 	}
 	return u, err == nil, err
+}
+
+// servicesFor reads the Services that a daemon needs for one request, or returns nil if it may not.
+func (m *modelSource) servicesFor(ctx context.Context, req *adminv1.ExplainRequest) (*adminv1.ServiceList, error) {
+	if !explain.NeedsServices(req) {
+		return nil, nil
+	}
+	config, err := m.app.kube.config()
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.app.timeout)
+	defer cancel()
+	found, known, err := m.services(ctx, config, func(all []*model.Service) []*model.Service { return explain.ServicesFor(req, all) })
+	if !known {
+		return nil, err
+	}
+	return &adminv1.ServiceList{Items: wire.Services(maps.Values(found.Services))}, nil
+}
+
+// destinations is podNames with the Services.
+func (m *modelSource) destinations(ctx context.Context) (names []string) {
+	state, err := m.load(ctx)
+	if err != nil {
+		return nil
+	}
+	for pod := range state.Pods() {
+		names = append(names, pod.String())
+	}
+	for svc := range state.Services() {
+		names = append(names, "service:"+svc.String())
+	}
+	return names
 }
 
 func (m *modelSource) fromDaemon(ctx context.Context) (*model.State, error) {

@@ -56,8 +56,11 @@ func FuzzQuery(f *testing.F) {
 		if err != nil {
 			return
 		}
-		answer := q.Answer(state)
-		said := &adminv1.ExplainRequest{From: partyName(answer.From), To: partyName(answer.To), Port: "proto:" + answer.Protocol, Ipv6: q.From.Addr.Is6() || q.To.Addr.Is6()}
+		answer := q.Answer()
+		if answer.Target != nil {
+			return // A name has no address to ask about.
+		}
+		said := &adminv1.ExplainRequest{From: partyName(answer.From), To: partyName(answer.To), Port: "proto:" + answer.Protocol, Ipv6: strings.Contains(answer.From.Address+answer.To.Address, ":")}
 		if answer.To.Port != 0 {
 			said.Port = fmt.Sprintf("%d/%s", answer.To.Port, answer.Protocol)
 		}
@@ -65,11 +68,11 @@ func FuzzQuery(f *testing.F) {
 		if errors.Is(err, explain.ErrNotFound) && strings.Contains(err.Error(), ": node ") {
 			return // The file does not describe a hostNetwork pod's node.
 		}
-		if err != nil || again.Protocol != q.Protocol || again.Port != q.Port || again.Answer(state).Verdict != answer.Verdict {
+		if err != nil || again.Answer().Protocol != answer.Protocol || again.Answer().To.Port != answer.To.Port || again.Answer().Verdict != answer.Verdict {
 			t.Fatalf("%q %q %q is reported as %v, which gives %+v, %v", from, to, port, said, again, err)
 		}
 		filter := &adminv1.FlowFilter{}
-		if setPort(filter, port) == nil && (filter.Port != uint32(q.Port) || filter.Protocol != "" && filter.Protocol != answer.Protocol) {
+		if setPort(filter, port) == nil && (filter.Port != answer.To.Port || filter.Protocol != "" && filter.Protocol != answer.Protocol) {
 			t.Fatalf("%q is %s to explain, and %v to flows", port, said.Port, filter)
 		}
 	})

@@ -43,7 +43,7 @@ func Snapshot(ctx context.Context, cfg *rest.Config) (model.Update, error) {
 }
 
 // Services reads the Services that are wanted, with their EndpointSlices.
-func Services(ctx context.Context, cfg *rest.Config, wanted func(*model.Service) bool) (model.Update, error) {
+func Services(ctx context.Context, cfg *rest.Config, wanted func(all []*model.Service) []*model.Service) (model.Update, error) {
 	c, err := newClient(cfg)
 	if err != nil {
 		return model.Update{}, err
@@ -51,16 +51,19 @@ func Services(ctx context.Context, cfg *rest.Config, wanted func(*model.Service)
 	// The API server has validated both kinds.
 	update := model.NewUpdate()
 	var services []*model.Service
-	namespaces := map[string]bool{}
 	_, err = resource{plural: "services", client: c.core}.list(ctx, func(object runtime.Object) {
 		in := object.(*corev1.Service)
-		if svc, _ := model.FromService(in); wanted(svc) {
-			services, namespaces[svc.Namespace] = append(services, svc), true
-			keepOrigin(update, model.ObjectID{Kind: model.KindService, Key: svc.Key}, in)
-		}
+		svc, _ := model.FromService(in)
+		services = append(services, svc)
+		keepOrigin(update, model.ObjectID{Kind: model.KindService, Key: svc.Key}, in)
 	})
 	if err != nil {
 		return model.Update{}, err
+	}
+	services = wanted(services)
+	namespaces := map[string]bool{}
+	for _, svc := range services {
+		namespaces[svc.Namespace] = true
 	}
 	if len(namespaces) > fewNamespaces {
 		namespaces = map[string]bool{metav1.NamespaceAll: true}

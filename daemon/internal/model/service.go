@@ -140,7 +140,7 @@ func (s *State) ServiceAt(addr netip.Addr) *Service {
 
 // PodsIn returns a namespace's pods in order of name.
 func (s *State) PodsIn(namespace string) []*Pod {
-	return s.podsIn(namespace, func(*Pod) bool { return true })
+	return s.PodsWhere(namespace, func(*Pod) bool { return true })
 }
 
 // Selected returns the pods that a Service selects, ready or not, in order of name.
@@ -149,10 +149,11 @@ func (s *State) Selected(svc *Service) []*Pod {
 		return nil
 	}
 	selector := labels.SelectorFromValidatedSet(svc.Selector)
-	return s.podsIn(svc.Namespace, func(pod *Pod) bool { return !pod.Finished && selector.Matches(pod.Labels) })
+	return s.PodsWhere(svc.Namespace, func(pod *Pod) bool { return !pod.Finished && selector.Matches(pod.Labels) })
 }
 
-func (s *State) podsIn(namespace string, keep func(*Pod) bool) (pods []*Pod) {
+// PodsWhere is PodsIn for the pods that keep accepts.
+func (s *State) PodsWhere(namespace string, keep func(*Pod) bool) (pods []*Pod) {
 	for pod := range s.Members(namespace).pods.Values() {
 		if keep(pod) {
 			pods = append(pods, pod)

@@ -104,7 +104,7 @@ func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {
 	case p.Pods != nil && party.Pod != nil:
 		return selectorMisses(s, party.Pod, p.Pods)
 	case p.Pods != nil && party.Node != nil:
-		return miss(MissPeer, "it selects pods, but the peer is node %s (as are hostNetwork pods and masqueraded traffic)", party.Node.Name)
+		return miss(MissPeer, "it selects pods, but the peer is node %s (as are hostNetwork pods and masqueraded traffic)", cmp.Or(party.Node.Name, "?"))
 	case p.Pods != nil:
 		return miss(MissPeer, "it selects pods, but no pod has address %s", party.Addr)
 	case p.Block != nil && !party.Addr.IsValid():

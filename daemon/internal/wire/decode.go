@@ -47,6 +47,9 @@ func State(m *adminv1.Model) (*model.State, error) {
 			s.SetResolved(model.Resolution{Pod: pod.ID(), Addr: d.addr(r.Address)}, &model.Names{Fresh: r.Fresh, Expired: r.Expired})
 		}
 	}
+	if len(m.GetServices()) > 0 {
+		d.note(SetServices(s, m.Services))
+	}
 	if d.err != nil {
 		return nil, fmt.Errorf("read the daemon's model: %w", d.err)
 	}
@@ -87,9 +90,7 @@ func (d *decoder) pod(p *adminv1.Pod) *model.Pod {
 	return &model.Pod{
 		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
 		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(),
-		Ports: each(p.GetPorts(), func(port *adminv1.NamedPort) model.NamedPort {
-			return model.NamedPort{Name: port.Name, Protocol: model.Protocol(port.Protocol), Port: uint16(port.Port)}
-		}),
+		Ports: each(p.GetPorts(), decodeNamedPort),
 		Claims: each(p.GetClaims(), func(c *adminv1.Claim) model.Claim {
 			return model.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
 		}),

@@ -14,7 +14,7 @@ import (
 
 // Model describes all of s. State reverses it.
 func Model(s *model.State) *adminv1.Model {
-	m := &adminv1.Model{AuditAll: s.AuditAll}
+	m := &adminv1.Model{AuditAll: s.AuditAll, Services: Services(s.Services())}
 	for ns := range s.Namespaces() {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
 	}
@@ -58,9 +58,7 @@ func encodePod(p *model.Pod) *adminv1.Pod {
 	return &adminv1.Pod{
 		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
 		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating,
-		Ports: each(p.Ports, func(port model.NamedPort) *adminv1.NamedPort {
-			return &adminv1.NamedPort{Name: port.Name, Protocol: uint32(port.Protocol), Port: uint32(port.Port)}
-		}),
+		Ports: each(p.Ports, encodeNamedPort),
 		Claims: each(p.Claims, func(c model.Claim) *adminv1.Claim {
 			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}
 		}),

@@ -200,7 +200,7 @@ func TestAnswersAndReadsDoNotWaitForACommit(t *testing.T) {
 // expectAllowed wants explain and the kernel to allow a site, with a note that a change is under way.
 func (d *daemon) expectAllowed(ctx context.Context, t *testing.T, site string) {
 	t.Helper()
-	resp, err := d.client.Explain(ctx, &adminv1.ExplainRequest{From: "shop/client", To: sites[site].String(), Port: "443"})
+	resp, err := d.client.Explain(ctx, &adminv1.ExplainRequest{From: "shop/client", To: sites[site].String(), Port: "443", Services: &adminv1.ServiceList{}})
 	must.NoError(t, err)
 	noted := slices.ContainsFunc(resp.Notes, func(note string) bool { return strings.Contains(note, "still applying a change") })
 	if resp.Egress.GetKernel().GetVerdict() != adminv1.VerdictAllow || resp.Verdict != adminv1.VerdictAllow || !noted {

@@ -1,9 +1,11 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -30,12 +32,14 @@ func (s *adminService) Explain(ctx context.Context, req *adminv1.ExplainRequest)
 			return nil, err
 		}
 		// A commit between the model's answer and the kernel's is no mismatch.
-		overtaken := snapshot.Epoch != s.Datapath.Epoch() && (differs(resp.Egress) || differs(resp.Ingress))
+		overtaken := snapshot.Epoch != s.Datapath.Epoch() && differs(resp)
 		if overtaken && try < explainTries {
 			continue
 		}
 		if overtaken {
-			resp.Egress.Kernel, resp.Ingress.Kernel = nil, nil
+			for _, p := range resp.Paths {
+				p.Egress.Kernel, p.Ingress.Kernel = nil, nil
+			}
 		}
 		if behind || overtaken {
 			resp.Notes = append(resp.Notes, "node "+s.NodeName+" is still applying a change, which this answer lacks; `latchctl status` waits for it")
@@ -45,33 +49,25 @@ func (s *adminService) Explain(ctx context.Context, req *adminv1.ExplainRequest)
 }
 
 func (s *adminService) explain(snapshot *reconcile.Snapshot, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
-	state := snapshot.Model
-	q, err := explain.Parse(state, req)
-	if err == nil && state.HasSandbox(q.From.Pod) {
-		// Only now is it known whose learned names count.
-		state = state.Clone()
-		s.Names.Describe(state, q.From.Pod.ID())
-		q, err = explain.Parse(state, req)
-	}
+	q, err := s.parse(snapshot.Model.Clone(), req)
 	if errors.Is(err, explain.ErrNotFound) {
 		return nil, status.Error(codes.NotFound, err.Error())
 	} else if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	q.From.Pod, q.To.Pod = s.placed(state, q.From.Pod), s.placed(state, q.To.Pod)
-	resp := q.Answer(state)
+	q.Kernel = func(packet policy.Query, dir model.Direction, side *adminv1.Side) *adminv1.KernelAnswer {
+		answer, failure := s.askKernel(snapshot, packet, dir, side)
+		err = cmp.Or(err, failure)
+		return answer
+	}
+	resp := q.Answer()
 	if s.Datapath.Disabled() {
 		resp.Notes = append(resp.Notes, "enforcement is disabled on node "+s.NodeName+", so everything passes there")
 	} else {
-		resp.Notes = append(resp.Notes, s.stateNotes(snapshot, q.Query)...)
+		resp.Notes = append(resp.Notes, s.stateNotes(snapshot, resp.Paths)...)
 	}
-	// The kernel knows only the names that the pod has really resolved.
-	if len(req.Domains) == 0 {
-		err = s.askKernel(snapshot, q.Query, model.Egress, resp.Egress)
-	}
-	err = errors.Join(err, s.askKernel(snapshot, q.Query, model.Ingress, resp.Ingress))
 	// A limit or a failed write is why a kernel does not do as the policies say.
-	if differs(resp.Egress) || differs(resp.Ingress) {
+	if differs(resp) {
 		for _, problem := range s.Health.Problems() {
 			resp.Notes = append(resp.Notes, "node "+s.NodeName+" has a problem with "+problem)
 		}
@@ -79,37 +75,56 @@ func (s *adminService) explain(snapshot *reconcile.Snapshot, req *adminv1.Explai
 	return resp, err
 }
 
-func differs(side *adminv1.Side) bool { return side.GetKernel() != nil && !side.Kernel.Agrees }
+// parse adds to state what only this request needs: its Services, and the names that its senders have resolved.
+func (s *adminService) parse(state *model.State, req *adminv1.ExplainRequest) (*explain.Request, error) {
+	for range state.Services() {
+		state.AllServices = true // Manifests that have any Service are taken to have all.
+		break
+	}
+	if req.Services != nil {
+		if err := wire.SetServices(state, req.Services.Items); err != nil {
+			return nil, err
+		}
+	}
+	q, err := explain.Parse(state, req)
+	if err != nil {
+		return nil, err
+	}
+	for _, sender := range q.Senders {
+		if state.HasSandbox(sender.Pod) {
+			s.Names.Describe(state, sender.Pod.ID())
+		}
+	}
+	return explain.Parse(state, req)
+}
+
+func differs(resp *adminv1.ExplainResponse) bool {
+	mismatch := func(side *adminv1.Side) bool { return side.Kernel != nil && !side.Kernel.Agrees }
+	return slices.ContainsFunc(resp.Paths, func(p *adminv1.Path) bool { return mismatch(p.Egress) || mismatch(p.Ingress) })
+}
 
 // stateNotes names each end that runs here and is not Enforced.
-func (s *adminService) stateNotes(snapshot *reconcile.Snapshot, q policy.Query) (notes []string) {
-	for _, sandbox := range snapshot.Sandboxes {
-		if !sandbox.Pod.Same(q.From.Pod) && !sandbox.Pod.Same(q.To.Pod) {
-			continue
+func (s *adminService) stateNotes(snapshot *reconcile.Snapshot, paths []*adminv1.Path) (notes []string) {
+	ends := map[model.Key]bool{}
+	for _, p := range paths {
+		for _, end := range []*adminv1.Party{p.From, p.To} {
+			ends[model.Key{Namespace: end.Namespace, Name: end.Pod}] = true
 		}
-		if status := s.States.Of(snapshot, sandbox); status.State != model.Enforced {
+	}
+	for _, sandbox := range snapshot.Sandboxes {
+		if status := s.States.Of(snapshot, sandbox); ends[sandbox.Pod.Key] && status.State != model.Enforced {
 			notes = append(notes, fmt.Sprintf("%s is %s (%s): %s", sandbox.Pod.Key, status.State, status.Reason, status.Message))
 		}
 	}
 	return notes
 }
 
-// placed puts a pod whose manifest names no node on this one, if its sandbox is here.
-func (s *adminService) placed(state *model.State, pod *model.Pod) *model.Pod {
-	if pod == nil || pod.Node != "" || !state.HasSandbox(pod) {
-		return pod
-	}
-	here := *pod
-	here.Node = s.NodeName
-	return &here
-}
-
-// askKernel adds the loaded program's answer to side, if its pod is on this node.
-func (s *adminService) askKernel(snapshot *reconcile.Snapshot, q policy.Query, dir model.Direction, side *adminv1.Side) error {
+// askKernel returns the loaded program's answer for side, if its pod is on this node.
+func (s *adminService) askKernel(snapshot *reconcile.Snapshot, q policy.Query, dir model.Direction, side *adminv1.Side) (*adminv1.KernelAnswer, error) {
 	subject, peer := q.Ends(dir)
 	sandbox := snapshot.Sandboxes.At(subject.Addr)
 	if sandbox == nil || !sandbox.Pod.Same(subject.Pod) || !peer.Addr.IsValid() {
-		return nil
+		return nil, nil
 	}
 	query := datapath.Query{Egress: dir == model.Egress, Peer: peer.Addr, Port: q.Port, Protocol: uint8(q.Protocol)}
 	if side.Enforced.Reason == adminv1.ReasonOwnNode {
@@ -120,6 +135,5 @@ func (s *adminService) askKernel(snapshot *reconcile.Snapshot, q policy.Query, d
 	veth, _ := sandbox.InterfaceWith(subject.Addr)
 	allowed, _, err := s.Datapath.Evaluate(veth.Index, query)
 	verdict := wire.Verdict(allowed)
-	side.Kernel = &adminv1.KernelAnswer{Node: s.NodeName, Verdict: verdict, Agrees: verdict == side.Enforced.Verdict}
-	return err
+	return &adminv1.KernelAnswer{Node: s.NodeName, Verdict: verdict, Agrees: verdict == side.Enforced.Verdict}, err
 }
