@@ -42,7 +42,7 @@ const clusterZone = `. {
 // corednsImage is for another cluster. A lab's pods run the machine's program.
 const corednsImage = "registry.k8s.io/coredns/coredns:v1.12.1"
 
-const dnsObjects = `
+const dnsObjects = `---
 {apiVersion: v1, kind: ServiceAccount, metadata: {name: coredns, namespace: kube-system}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
