@@ -41,7 +41,21 @@ func TestEveryCommandTakesKubectlsFlags(t *testing.T) {
 
 func TestABareNameIsInTheCurrentNamespace(t *testing.T) {
 	useContexts(t)
+	const ask = " explain --from api --to db --port 5432" + onShop
 	for line, want := range map[string]string{
+		"kubectl-latch" + ask:                                      "allow shop/api",
+		"kubectl-latch" + ask + "--context there":                  `"trial/api" not found`,
+		"kubectl-latch" + ask + "--context there -n shop":          "allow shop/api",
+		"kubectl-latch" + ask + "--context nowhere":                "nowhere",
+		"kubectl-latch" + ask + "--default-namespace other":        `"other/api" not found`,
+		"kubectl-latch" + ask + "-A":                               `"api" could be in any namespace`,
+		"kubectl-latch" + ask + "-n other --from shop/api":         `"other/db" not found`,
+		"kubectl-latch" + ask + "--to 203.0.113.7":                 "-> 203.0.113.7 ",
+		"kubectl-latch" + ask + "--to service:absent":              "shop/absent",
+		"latchctl" + ask:                                           `"default/api" not found`,
+		"latchctl" + ask + "-n shop":                               "allow shop/api",
+		"latchctl" + ask + "--default-namespace shop":              "allow shop/api",
+		"latchctl" + ask + "-n shop,data":                          "not the name of one namespace",
 		"kubectl-latch suggest --flows -" + onShop:                 "name: suggested-web\n  namespace: shop\n",
 		"kubectl-latch suggest --flows - --context there" + onShop: `namespace "trial" not found`,
 		"latchctl suggest --flows - -A" + onShop:                   "name: suggested-web\n  namespace: shop\n",
