@@ -17,7 +17,7 @@ import (
 var order = []string{
 	"sandboxed", "cow", "model", "model/modeltest", "kube", "manifest", "policy", "wire", "explain",
 	"node/health", "node/tables", "node/compile", "node/datapath", "node/rundir", "node/podnet", "node/reconcile",
-	"node/nodeaddr", "node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/server",
+	"node/nodeaddr", "node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/server", "node/survey",
 	"cli/analyze", "cli",
 }
 

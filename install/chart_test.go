@@ -93,6 +93,7 @@ latchd:
   logLevel: debug
   audit: true
   routingNamespaces: [vpn, edge]
+  networksOutsidePolicy: [infra/storage, infra/lan]
   tcHook: clsact
   verdictHook: xt_bpf
   packetMark: 0x40000000
@@ -110,11 +111,15 @@ latchd:
 	latchd := pod.Containers[0]
 	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s --event-rate=6
 		--log-level=debug --max-addresses=4 --max-flows=4000000 --max-flows-per-pod=2 --max-pending-flows=3 --max-rows=5
-		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns --no-mount=true --packet-mark=0x40000000 --routing-namespaces=vpn,edge
+		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns
+		--networks-outside-policy=infra/storage,infra/lan --no-mount=true --packet-mark=0x40000000 --routing-namespaces=vpn,edge
 		--run-dir=/run/other --sweep-interval=1m30s --tc-hook=clsact --timeout-half-closed=2h --timeout-other=5m
 		--trusted-resolvers=10.96.0.10,fd00:96::/112 --verdict-hook=xt_bpf`)
 	if !slices.Equal(latchd.Args, append(want, "--text=a: b")) {
 		t.Errorf("args = %q", latchd.Args)
+	}
+	if args := pod.InitContainers[0].Args; !slices.Equal(args[slices.Index(args, "--")+1:], latchd.Args) {
+		t.Errorf("the preflight's args = %q", args)
 	}
 	help := run(t, "go", "run", "../daemon/cmd/latchd", "--help")
 	for _, arg := range want {
@@ -189,6 +194,7 @@ func TestBadValuesAreRefusedByName(t *testing.T) {
 		"latchd: {maxFlows: -1}":                   "maxFlows",
 		"latchd: {timeouts: {stream: 5}}":          "stream",
 		"paths: {cniBin: opt/cni}":                 "cniBin",
+		"latchd: {networksOutsidePolicy: [lan]}":   "networksOutsidePolicy",
 		"paths: {run: /run}":                       "run",
 		"apiServer: {host: 'https://api.example'}": "host",
 		"apiServer: {host: '10.0.0.1:6443'}":       "host",
@@ -211,6 +217,29 @@ func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
 	}
 	if out, err := template(t, "chart", "", "--kube-version=1.29.5-eks").CombinedOutput(); err == nil || !strings.Contains(string(out), "admissionPolicy.enabled=false") {
 		t.Errorf("on an old cluster: error %v, %.200s", err, out)
+	}
+}
+
+func TestPreflightOnlyRunsNothingThatChangesANode(t *testing.T) {
+	const values = "preflight: {only: true}"
+	out, err := template(t, "chart", values).CombinedOutput()
+	if err != nil || strings.Count(string(out), "\nkind: DaemonSet\n") != 1 || strings.Contains(string(out), "latch-pod-networks") {
+		t.Fatalf("error %v, %s", err, out)
+	}
+	pod := podOf(t, "preflight.yaml", values)
+	if len(pod.InitContainers) != 1 || slices.Contains(pod.InitContainers[0].Args, "--installing") || pod.Containers[0].VolumeMounts != nil {
+		t.Errorf("the pod is %v", pod)
+	}
+	for _, mount := range pod.InitContainers[0].VolumeMounts {
+		if strings.HasPrefix(mount.Name, "cni-") != mount.ReadOnly {
+			t.Errorf("the preflight has the mount %v", mount)
+		}
+	}
+}
+
+func TestAdmissionKnowsTheNetworksOutsidePolicy(t *testing.T) {
+	if policy := render(t, "chart", "networks.yaml", "latchd: {networksOutsidePolicy: [infra/lan]}")[0]; !strings.Contains(policy, ` in ["infra/lan"]`) {
+		t.Errorf("the policy is %s", policy)
 	}
 }
 

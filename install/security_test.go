@@ -41,6 +41,7 @@ func rights(t *testing.T, values string) map[string]string {
 }
 
 var defaultRights = map[string]string{
+	"preflight": "DAC_OVERRIDE NET_ADMIN NET_RAW SYS_ADMIN SYS_PTRACE",
 	"mount":     "SYS_ADMIN SYS_CHROOT SYS_PTRACE",
 	"latchd":    "NET_ADMIN NET_RAW SYS_ADMIN SYS_PTRACE",
 	"installer": "CHOWN DAC_OVERRIDE FOWNER LEASE",
@@ -52,10 +53,10 @@ func TestContainersHaveNamedCapabilities(t *testing.T) {
 	const gone, oldKernel = "-", "NET_ADMIN NET_RAW SYS_ADMIN SYS_PTRACE SYS_RESOURCE"
 	for values, changes := range map[string]map[string]string{
 		"":            nil,
-		"preset: eks": {"latchd": oldKernel},
-		"security: {extraCapabilities: [SYS_RESOURCE]}": {"latchd": oldKernel},
-		"security: {hostPID: false}":                    {"mount": gone, "latchd": "NET_ADMIN NET_RAW SYS_ADMIN"},
-		"security: {privileged: true}":                  {"mount": gone, "latchd": "privileged", "remove": "privileged"},
+		"preset: eks": {"latchd": oldKernel, "preflight": "DAC_OVERRIDE " + oldKernel},
+		"security: {extraCapabilities: [SYS_RESOURCE]}": {"latchd": oldKernel, "preflight": "DAC_OVERRIDE " + oldKernel},
+		"security: {hostPID: false}":                    {"mount": gone, "latchd": "NET_ADMIN NET_RAW SYS_ADMIN", "preflight": "DAC_OVERRIDE NET_ADMIN NET_RAW SYS_ADMIN"},
+		"security: {privileged: true}":                  {"mount": gone, "latchd": "privileged", "preflight": "privileged", "remove": "privileged"},
 	} {
 		want := maps.Clone(defaultRights)
 		maps.Copy(want, changes)
@@ -85,7 +86,7 @@ func TestOldClustersGetAppArmorAnnotations(t *testing.T) {
 	if strings.Contains(string(out), "appArmorProfile") {
 		t.Error("the field is set")
 	}
-	for _, container := range []string{"mount", "latchd", "remove"} {
+	for _, container := range []string{"preflight", "mount", "latchd", "remove"} {
 		if !strings.Contains(string(out), "\n        container.apparmor.security.beta.kubernetes.io/"+container+": unconfined\n") {
 			t.Errorf("%s lacks the annotation", container)
 		}

@@ -23,6 +23,10 @@ paths:
   # Where the runtime keeps sandboxes' network namespaces.
   netns: [/var/run/netns]
 
+preflight:
+  # Install nothing but a DaemonSet whose logs say whether each node can be enforced.
+  only: false
+
 chain:
   # Also list the plugin in libcni's drop-in directory.
   dropIn: true

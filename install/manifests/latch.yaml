@@ -101,6 +101,44 @@ spec:
       serviceAccountName: latch
       terminationGracePeriodSeconds: 10
       initContainers:
+        - name: preflight
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latchctl, preflight]
+          args:
+            - "--installing"
+            - "--conf-dir=/etc/cni/net.d"
+            - "--bin-dir=/opt/cni/bin"
+            - "--run-dir=/run/latch"
+            - "--"
+            - "--node-name=$(NODE_NAME)"
+            - "--bpf-dir=/sys/fs/bpf/latch"
+            - "--log-level=info"
+            - "--metrics-address=127.0.0.1:9847"
+            - "--netns-dirs=/var/run/netns"
+            - "--no-mount=true"
+            - "--run-dir=/run/latch"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          resources:
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, NET_ADMIN, NET_RAW, SYS_ADMIN, SYS_PTRACE]}
+            seLinuxOptions: {type: spc_t}
+            appArmorProfile: {type: Unconfined}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: cni-conf, mountPath: "/etc/cni/net.d", readOnly: true}
+            - {name: cni-bin, mountPath: "/opt/cni/bin", readOnly: true}
+            - {name: tun, mountPath: /dev/net}
+            - {name: netns-0, mountPath: "/var/run/netns", mountPropagation: HostToContainer}
         - name: mount
           image: "localhost/latch:0.1.0"
           imagePullPolicy: IfNotPresent
@@ -142,12 +180,12 @@ spec:
           ports:
             - {name: metrics, containerPort: 9847}
           startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -237,10 +275,10 @@ spec:
         # The directory, so that a node without the device can still run the pod.
         - name: tun
           hostPath: {path: /dev/net, type: DirectoryOrCreate}
-        - name: run
-          hostPath: {path: "/run/latch", type: DirectoryOrCreate}
         - name: netns-0
           hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}
+        - name: run
+          hostPath: {path: "/run/latch", type: DirectoryOrCreate}
 
 ---
 # Source: latch/templates/admission.yaml

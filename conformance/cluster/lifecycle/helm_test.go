@@ -51,6 +51,12 @@ func TestHelmRelease(t *testing.T) {
 		})
 	}
 
+	underTraffic("the preflight passes each node and changes nothing", func(t *testing.T) {
+		r.preflight(t)
+		if after := r.footprints(t); !slices.Equal(after, before) {
+			t.Errorf("the nodes had\n%s\nand have\n%s", before, after)
+		}
+	})
 	underTraffic("install adopts running pods, opens their gates and lifts the taint", r.install)
 	step(t, "each container has its named capabilities and no more", r.confinement)
 	step(t, "the admission policy confines each daemon", r.admission)
@@ -108,6 +114,22 @@ func (c *cluster) awaitCondition(t *testing.T, name string, kind corev1.PodCondi
 		}
 		return fmt.Errorf("%s has conditions %v, want %s for %s", name, pod.Status.Conditions, reason, kind)
 	})
+}
+
+// preflight takes the steps of docs/install.md.
+func (r *release) preflight(t *testing.T) {
+	r.helm(t, "install", clusterlab.Release, "install/chart", "--set", "preflight.only=true,image.repository="+clusterlab.ImageRepository, "--set-string", "image.tag="+firstTag)
+	must.Within(t, clusterlab.Patience, func() error {
+		logs, err := r.lab.Kubectl("--namespace", clusterlab.ReleaseNamespace, "logs", "-l", "app.kubernetes.io/name=latch-preflight", "-c", "preflight", "--prefix", "--tail=-1")
+		for _, words := range []string{"Policy can be enforced on this node.", "containerd, with ", "3 running"} {
+			if strings.Count(logs, words) != len(r.nodes) {
+				return errors.Join(fmt.Errorf("not every node says %q:\n%s", words, logs), err)
+			}
+		}
+		t.Log(logs)
+		return nil
+	})
+	r.helm(t, "uninstall", clusterlab.Release)
 }
 
 func (r *release) install(t *testing.T) {

@@ -100,6 +100,7 @@ func command() *cobra.Command {
 	root.MarkFlagsMutuallyExclusive("kubeconfig", "manifests")
 
 	root.AddCommand(
+		preflightCommand(o, f),
 		action("disable", "Let everything pass, at once, whether or not the daemon runs", "Enforcement is off on this node. `latchd enable` turns it on.",
 			func() error { return rundir.SetDisabled(o.runDir, d.Dir, true) }),
 		action("enable", "Enforce again after disable", "Enforcement is on.",

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/transport"
 	"k8s.io/klog/v2"
 
 	"github.com/latch-policy/latch/api"
@@ -31,7 +32,7 @@ import (
 func run(ctx context.Context, o *options) error {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
 	klog.SetSlogLogger(log)
-	source, err := openSource(o, log)
+	source, err := openSource(o, log, nil)
 	if err != nil {
 		return err
 	}
@@ -137,7 +138,8 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	return err
 }
 
-func openSource(o *options, log *slog.Logger) (model.Source, error) {
+// openSource sends requests to an API server through wrap, unless that is nil.
+func openSource(o *options, log *slog.Logger, wrap transport.WrapperFunc) (model.Source, error) {
 	if o.manifests != "" {
 		return openManifests(o, log)
 	}
@@ -146,11 +148,13 @@ func openSource(o *options, log *slog.Logger) (model.Source, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig: %w", err)
 		}
+		config.Wrap(wrap)
 		return kube.New(config, o.loop.Node, log)
 	}
 	config, err := rest.InClusterConfig()
 	if err != nil {
 		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
 	}
+	config.Wrap(wrap)
 	return kube.New(config, o.loop.Node, log)
 }

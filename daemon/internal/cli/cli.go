@@ -105,6 +105,7 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 		a.verifyCommand(),
 		a.bugreportCommand(),
 		a.versionCommand(),
+		a.preflightCommand(),
 		a.relayCommand(),
 	)
 	if a.plugin {

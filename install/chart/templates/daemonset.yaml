@@ -1,3 +1,4 @@
+{{- if not .Values.preflight.only }}
 {{- if lookup "apps/v1" "DaemonSet" .Release.Namespace "latch-remove" }}
 {{- fail (printf "an uninstall is unfinished and would undo this install; first run: kubectl -n %s delete daemonset latch-remove" .Release.Namespace) }}
 {{- end }}
@@ -26,7 +27,7 @@ spec:
       labels:
         {{- merge (dict "app.kubernetes.io/name" "latch") (include "latch.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- $own := include "latch.appArmorAnnotations" (list . ($mounts | ternary (list "mount" "latchd") (list "latchd"))) | fromYaml }}
+        {{- $own := include "latch.appArmorAnnotations" (list . ($mounts | ternary (list "preflight" "mount" "latchd") (list "preflight" "latchd"))) | fromYaml }}
         {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations $own | toYaml | nindent 8 }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
@@ -38,8 +39,9 @@ spec:
       hostPID: {{ $security.hostPID }}
       serviceAccountName: latch
       terminationGracePeriodSeconds: 10
-      {{- if $mounts }}
       initContainers:
+        {{- include "latch.preflight" (list . "--installing") | nindent 8 }}
+      {{- if $mounts }}
         - name: mount
           {{- include "latch.image" . | nindent 10 }}
           command: [latchd, mount]
@@ -61,16 +63,16 @@ spec:
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
           {{- /*
-          /livez fails while latchd cannot enforce or serve. It has a minute to repair
+          /healthz fails while latchd cannot enforce or serve. It has a minute to repair
           that itself; a restart then renews its mounts, and leaves the kernel's state in force.
           */}}
           startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -79,17 +81,12 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources.latchd | nindent 12 }}
-          {{- $capabilities := concat (list "NET_ADMIN" "NET_RAW" "SYS_ADMIN") ($security.hostPID | ternary (list "SYS_PTRACE") list) }}
-          {{- $extra := include "latch.extraCapabilities" . | fromYamlArray }}
-          securityContext: {{- include "latch.kernelAccess" (list . (concat $capabilities $extra)) | nindent 12 }}
+          securityContext: {{- include "latch.kernelAccess" (list . (include "latch.latchdCapabilities" . | fromYamlArray)) | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: run, mountPath: {{ quote .Values.paths.run }}}
             - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}, mountPropagation: {{ $security.privileged | ternary "Bidirectional" "HostToContainer" }}}
-            - {name: tun, mountPath: /dev/net}
-            {{- range $i, $dir := .Values.paths.netns }}
-            - {name: netns-{{ $i }}, mountPath: {{ quote $dir }}, mountPropagation: HostToContainer}
-            {{- end }}
+            {{- include "latch.latchdMounts" . | nindent 12 }}
             {{- with $flowLogDir }}
             - {name: flow-log, mountPath: {{ quote . }}}
             {{- end }}
@@ -125,15 +122,9 @@ spec:
             {{- include "latch.cniMounts" . | nindent 12 }}
       volumes:
         {{- include "latch.volumes" . | nindent 8 }}
-        # The directory, so that a node without the device can still run the pod.
-        - name: tun
-          hostPath: {path: /dev/net, type: DirectoryOrCreate}
+        {{- include "latch.latchdVolumes" . | nindent 8 }}
         - name: run
           hostPath: {path: {{ quote .Values.paths.run }}, type: DirectoryOrCreate}
-        {{- range $i, $dir := .Values.paths.netns }}
-        - name: netns-{{ $i }}
-          hostPath: {path: {{ quote $dir }}, type: DirectoryOrCreate}
-        {{- end }}
         {{- with $flowLogDir }}
         - name: flow-log
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
@@ -141,3 +132,4 @@ spec:
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}

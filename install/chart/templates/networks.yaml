@@ -2,7 +2,7 @@
 Multus does not run Latch's plugin for a pod that asks for another default network, so only
 the API server can refuse that pod. And latchd must read the annotations that Multus read.
 */}}
-{{- if and .Values.admissionPolicy.enabled .Values.admissionPolicy.podNetworks -}}
+{{- if and .Values.admissionPolicy.enabled .Values.admissionPolicy.podNetworks (not .Values.preflight.only) -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

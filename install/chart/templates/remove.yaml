@@ -12,6 +12,7 @@ annotations:
   helm.sh/hook-weight: {{ quote .weight }}
   helm.sh/hook-delete-policy: before-hook-creation{{ if not .stays }},hook-succeeded{{ end }}
 {{- end }}
+{{- if not .Values.preflight.only }}
 {{- $run := clean .Values.paths.run -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -135,3 +136,4 @@ spec:
           resources: {{- toYaml .Values.resources.installer | nindent 12 }}
           securityContext: {{- include "latch.unprivileged" . | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
