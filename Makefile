@@ -171,9 +171,10 @@ e2e-cluster: tools
 e2e-dns:
 	$(E2E_TEST) -run Dnsmasq ./conformance/clusterpolicy
 
-# Needs iptables or nft.
+# Needs iptables.
 e2e-hostport:
 	$(E2E_TEST) -run HostPorts ./conformance/cni
+	$(E2E_TEST) -run LegacyIptables ./conformance/primaries
 
 # Needs chromium. SCREENSHOTS=/some/directory keeps pictures of the page; docs/matrix.png is its pair.png.
 e2e-page:

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -25,6 +27,8 @@ const (
 	networks       = "k8s.v1.cni.cncf.io/networks"
 	defaultNetwork = "v1.multus-cni.io/default-network"
 )
+
+var multusFlags = []string{"--check-interval=100ms", "--networks-outside-policy=infra/storage,infra/lan"}
 
 // multusNode has Multus in front of ptp, and the networks storage and other on bridges, and lan on a macvlan.
 type multusNode struct {
@@ -49,7 +53,7 @@ func newMultusNode(t *testing.T, thick bool) multusNode {
 	m.define("lan", 2, lab.Plugin{"type": "macvlan", "master": "eth0"})
 	m.define("other", 3, lab.Plugin{"type": "bridge", "bridge": "other0"})
 	m.startMultus()
-	r.Start("--check-interval=100ms", "--networks-outside-policy=infra/storage,infra/lan")
+	r.Start(multusFlags...)
 	return m
 }
 
@@ -200,8 +204,17 @@ func TestAnIsolatedPodGetsOnlyTheNetworksOutsidePolicy(t *testing.T) {
 		must.NoError(t, listed.Check())
 	}
 	expect()
-	m.Restart("--check-interval=100ms", "--networks-outside-policy=infra/storage,infra/lan")
+	m.Restart(append(multusFlags, "--metrics-address=127.0.0.1:9847")...)
 	expect()
+
+	// The alert for Unenforced pods leaves this one out.
+	var conn net.Conn
+	must.NoError(t, m.Do(func() (err error) { conn, err = net.Dial("tcp", "127.0.0.1:9847"); return err }))
+	defer conn.Close()
+	must.Get(io.WriteString(conn, "GET /metrics HTTP/1.0\r\n\r\n"))
+	if page := string(must.Get(io.ReadAll(conn))); !strings.Contains(page, "\nlatch_pods_outside_policy 1\n") {
+		t.Errorf("the metrics are:\n%s", page)
+	}
 }
 
 func TestAPodWithAnotherDefaultNetworkIsRefusedOrNamed(t *testing.T) {

@@ -17,7 +17,7 @@ groups:
           summary: Network policy is turned off on {{ $labels.instance }}
           description: Everything passes until `latchd enable` is run on the node.
       - alert: LatchPodsUnenforced
-        expr: latch_pods{state="Unenforced"} > 0
+        expr: latch_pods{state="Unenforced"} - ignoring (state) latch_pods_outside_policy > 0
         for: 2m
         labels: {severity: critical}
         annotations:

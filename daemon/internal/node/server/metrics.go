@@ -14,6 +14,7 @@ import (
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/flowlog"
+	"github.com/latch-policy/latch/daemon/internal/node/podstate"
 )
 
 // mapsMaxAge spares the node: counting a map's entries reads them all.
@@ -113,6 +114,13 @@ func (m scraped) collectStatus(out sink) error {
 	for state, n := range s.PodStates {
 		out.gauge("latch_pods", "Pods of this node in each state, less those on the host's network.", float64(n), labels{"state": state})
 	}
+	var outside float64
+	for _, pod := range s.Pods {
+		if pod.Reason == podstate.OutsidePolicy {
+			outside++
+		}
+	}
+	out.gauge("latch_pods_outside_policy", "Unenforced pods whose only way round Latch is a network in --networks-outside-policy.", outside, nil)
 	for outcome, n := range s.Counters {
 		out.counter("latch_outcomes_total", "The kernel's counters, which no rate limit touches.", n, labels{"outcome": outcome})
 	}
