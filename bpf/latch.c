@@ -6,8 +6,6 @@
 #include "verdict.h"
 #include "veth.h"
 
-#include <bpf/bpf_core_read.h>
-
 // The kernel knows no name for GPL-2.0 or Apache-2.0, and needs only the first.
 char LICENSE[] SEC("license") = "GPL";
 
@@ -30,13 +28,6 @@ int latch_control(struct __sk_buff *skb)
 }
 
 // The verdict as a netfilter link. The loader finds these fields in the running kernel.
-struct sk_buff {
-	unsigned char *data;
-	unsigned long _nfct;
-	int skb_iif;
-	__u16 tc_index;
-} __attribute__((preserve_access_index));
-
 struct nf_hook_state {
 	__u8 pf;
 } __attribute__((preserve_access_index));
@@ -47,7 +38,6 @@ struct bpf_nf_ctx {
 } __attribute__((preserve_access_index));
 
 extern int bpf_dynptr_from_skb(struct __sk_buff *skb, __u64 flags, struct bpf_dynptr *to) __ksym;
-extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym;
 
 // Reads the IP header without a helper call: netfilter keeps it in linear memory.
 #define HEADER(skb, type) ((const type *)bpf_rdonly_cast((skb)->data, bpf_core_type_id_kernel(type)))
@@ -55,9 +45,6 @@ extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym;
 #define NFPROTO_IPV4 2
 #define NF_DROP 0
 #define NF_ACCEPT 1
-#define CT_INFO_MASK 7
-#define CT_NEW 2
-#define CT_UNTRACKED 7
 
 static __always_inline bool link_allows(struct bpf_nf_ctx *ctx)
 {
@@ -157,4 +144,5 @@ struct {
 	enum relation relation;
 	enum sent sent;
 	enum stage stage;
+	enum via via;
 } *exported_types;

@@ -44,6 +44,8 @@ struct row {
 #define ANY_POD 1
 // In nets, this rule set maps the addresses that did not fit in addresses to their overflow identity.
 #define OVERFLOW_NETS 2
+// In a result, this rule set means a denial by the rules behind a hostPort.
+#define HOST_PORT_RULES 1
 // The low bits of a rule set's number say if it denies anything, and if it names domains.
 #define RESTRICTS 1
 #define NAMES_DOMAINS 2
@@ -121,6 +123,21 @@ struct name_tables {
 	__u64 ongoing;
 };
 
+// A port that a node forwards to a pod with Admin Deny rules. It leads to a number for those rules, its target.
+struct host_port {
+	__u64 node;       // its owner number
+	struct addr addr; // zero for all of the node's addresses
+	__u16 port;
+	__u8 protocol;
+	__u8 pad[5];
+};
+
+// A pod on this node that a target's rules deny.
+struct denial {
+	__u64 target;
+	__u64 sender;
+};
+
 // ---- Flows
 
 // A flow as its pod sees it, the same for both directions.
@@ -155,6 +172,13 @@ enum relation {
 	RELATION_SELF, // the pod reached itself through a Service
 };
 
+// How the packet that opened an inbound flow came.
+enum via {
+	VIA_NOTHING,
+	VIA_MASQUERADE,
+	VIA_NETWORK, // from the node itself, by way of another host
+};
+
 enum sent {
 	SENT_ACK = 1, // or any packet of a protocol that has no handshake
 	SENT_FIN = 2,
@@ -162,12 +186,13 @@ enum sent {
 
 // The input of a policy lookup.
 struct query {
-	struct addr peer; // behind a Service, the backend
-	__u16 port;       // the destination port there
+	struct addr peer; // behind a Service, the backend; behind masquerade, the client
+	__u16 port;       // the destination port after NAT
 	__u8 protocol;
 	__u8 direction;
 	__u8 relation;
-	__u8 pad[3];
+	__u8 via;
+	__u16 peer_port; // an inbound packet's source port before NAT, if its address was replaced
 };
 
 struct flow {

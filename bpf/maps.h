@@ -34,6 +34,9 @@ MAP(peers, HASH, struct peer_key, __u64, 1, BPF_F_NO_PREALLOC);
 MAP(nets, LPM_TRIE, struct net_key, __u64, 1, BPF_F_NO_PREALLOC);
 MAP(names, HASH, struct name_key, struct name_tables, 131072, BPF_F_NO_PREALLOC);
 MAP(ports, LPM_TRIE, struct port_key, struct row, 1, BPF_F_NO_PREALLOC);
+// These two have no epoch. They can only deny, and have room for a whole change beside what it replaces.
+MAP(host_ports, HASH, struct host_port, __u64, 65536, BPF_F_NO_PREALLOC);
+MAP(denials, HASH, struct denial, __u8, 65536, BPF_F_NO_PREALLOC);
 
 // A hash table of flows sits behind a pointer, so that it can be replaced under running
 // programs. While it is, the former table is read too.
@@ -76,7 +79,6 @@ MAP(origins, LRU_HASH, struct flow_key, struct prenat, 8192, 0);
 #define SENDER_BITS 12
 MAP(senders, ARRAY, __u32, __u64, 1 << SENDER_BITS, 0);
 MAP(notes, ARRAY, __u32, struct sender_entry, 1 << SENDER_BITS, 0);
-MAP(hairpins, LRU_HASH, struct flow_key, __u64, 8192, 0);
 
 MAP(counters, PERCPU_ARRAY, __u32, __u64, 32, 0);
 struct {

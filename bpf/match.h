@@ -7,7 +7,6 @@
 enum flow_match {
 	NO_FLOW,
 	FLOW_ALLOWED,
-	FLOW_HAIRPIN, // allowed, and on its way back to the pod that sends it
 	FLOW_CUT,
 };
 

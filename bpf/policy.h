@@ -69,6 +69,38 @@ static __always_inline __u32 final_decision(const struct decisions *d)
 	return ACTION_OF(d->admin) == ACTION_PASS ? d->lower : d->admin;
 }
 
+// may_be_node is false for pods and external addresses.
+static __always_inline bool may_be_node(const struct addr *addr)
+{
+	struct address *address = bpf_map_lookup_elem(&addresses, addr);
+	return address && !(address->now.identity & ANY_POD);
+}
+
+static __always_inline bool denied_behind(const struct packet_ctx *c, const struct host_port *port)
+{
+	__u64 *target = bpf_map_lookup_elem(&host_ports, port);
+	if (!target)
+		return false;
+	struct denial key = {*target, c->owner};
+	return bpf_map_lookup_elem(&denials, &key);
+}
+
+// A pod that dials another node's hostPort may be masqueraded on its way, so that only
+// this node knows who it is. It therefore applies the Admin Deny rules of the pod behind the port.
+static __noinline int match_host_port(const struct packet_ctx *c, const struct query *q, struct result *r)
+{
+	if (ACTION_OF(r->enforced) != ACTION_ACCEPT || !r->peer_owner || !may_be_node(&q->peer))
+		return 0;
+	struct host_port port = {.node = r->peer_owner, .port = q->port, .protocol = q->protocol};
+	bool denied = denied_behind(c, &port);
+	port.addr = q->peer;
+	if (denied || denied_behind(c, &port)) {
+		r->ruleset = HOST_PORT_RULES;
+		r->enforced = r->audited = ACTION_DENY;
+	}
+	return 0;
+}
+
 // lookup_policy answers q as of r->epoch. Whatever is missing leaves NO_DECISION, which denies.
 static __noinline int lookup_policy(const struct packet_ctx *c, const struct query *q, bool ongoing, struct result *r)
 {
@@ -117,6 +149,8 @@ static __noinline bool evaluate(const struct packet_ctx *c, const struct query *
 		if (r->epoch == READ_ONCE(c->state->epoch))
 			break;
 	}
+	if (q->direction == EGRESS)
+		match_host_port(c, q, r);
 	hide_from_verifier(*r);
 	enum action action = ACTION_OF(r->enforced);
 	return action == ACTION_ACCEPT || (action == ACTION_ISOLATE && q->relation == RELATION_SELF);

@@ -15,7 +15,7 @@
 // A packet can wait this long between the hooks, for a neighbour to answer.
 #define PRENAT_SECONDS 5
 
-// fingerprint tells packets apart by what neither NAT nor reassembly changes. It is hard for another sender to guess.
+// fingerprint tells packets apart by what neither NAT nor reassembly changes.
 static __always_inline __u32 fingerprint(const struct packet *p)
 {
 	return p->seq ^ p->serial << 12;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "admit.h"
-#include "sender.h"
+#include "prenat.h"
 
 // needs_verdict is false for the node's own packets, and for those whose flow
 // still goes where it went when it was evaluated. Only a packet that conntrack
@@ -46,12 +46,7 @@ static __noinline bool follows_flow(const struct packet_ctx *c)
 	const struct query *q = &found.flow->query;
 	if (q->direction == INGRESS)
 		return c->key.remote_port == c->packet.dport && same_addr(&c->key.remote, &c->packet.dst);
-	if (q->port != policy_port(&c->packet) || !same_addr(&q->peer, &c->packet.dst))
-		return false;
-	// If conntrack had forgotten it, it comes back from a new port, and needs a new flow.
-	if (q->relation == RELATION_SELF)
-		save_hairpin(c, q, HAIRPIN_SEEN);
-	return true;
+	return q->port == policy_port(&c->packet) && same_addr(&q->peer, &c->packet.dst);
 }
 
 // One source can have many flows, so a key found by source may be another's.
@@ -116,8 +111,6 @@ static __always_inline bool verdict(enum reader reader, void *from, bool ipv4, _
 	struct query q;
 	egress_query(&c, &q);
 	bool passed = admit_packet(&c, &q);
-	if (passed && q.relation == RELATION_SELF)
-		save_hairpin(&c, &q, HAIRPIN_SEEN);
 	if (!passed && c.packet.fragment && c.packet.kind != KIND_LATER_FRAGMENT)
 		save_first_fragment(&c, false);
 	return passed;

@@ -7,25 +7,30 @@
 
 #include "dns.h"
 #include "match.h"
+#include "prenat.h"
 #include "sender.h"
 #include "source.h"
 
-static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packet_ctx *c)
+// match_flow looks up the packet's flow. For an inbound packet, q says who sent it.
+static __noinline enum flow_match match_flow(struct packet_ctx *c, const struct query *q)
 {
-	if (c->packet.flags == SYN)
+	bool masqueraded = q && q->via == VIA_MASQUERADE;
+	if (c->packet.flags == SYN && !masqueraded)
 		return NO_FLOW;
 	struct found found;
 	find_for_packet(c, &found);
-	bool cut = reevaluate(c, &found);
-	if (!found.flow)
-		return NO_FLOW;
-	if (c->dir == INGRESS && bound_to_sender(found.flow, INGRESS) && from_another_sender(skb, c, found.flow)) {
-		// The pod's answers would go to the other sender, so the flow ends. A connection
-		// is kept, because nothing could reopen it.
-		if (!has_handshake(c->packet.protocol))
+	if (q && found.flow && !same_sender(&found.flow->query, q)) {
+		// The pod's answers would go to the other sender, so the flow ends. A connection is kept
+		// unless conntrack has given its ports away, or whoever guessed them could end it.
+		if (masqueraded || !has_handshake(c->packet.protocol))
 			delete_flow(c, &found);
 		return NO_FLOW;
 	}
+	if (c->packet.flags == SYN)
+		return NO_FLOW;
+	bool cut = reevaluate(c, &found);
+	if (!found.flow)
+		return NO_FLOW;
 	// NAT may send the pod's next datagram to another backend.
 	bool may_move = c->dir == EGRESS && c->packet.opens && found.flow->query.direction == EGRESS;
 	if (cut) {
@@ -36,14 +41,11 @@ static __noinline enum flow_match match_flow(struct __sk_buff *skb, struct packe
 	}
 	if (may_move)
 		save_by_source(c, 0);
-	bool hairpin = c->dir == EGRESS && bound_to_sender(found.flow, EGRESS);
-	if (hairpin)
-		save_hairpin(c, &found.flow->query, HAIRPIN_EXPECTED);
 	track(c, &found);
-	return hairpin ? FLOW_HAIRPIN : FLOW_ALLOWED;
+	return FLOW_ALLOWED;
 }
 
-static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struct packet_ctx *c)
+static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struct packet_ctx *c, const struct query *q)
 {
 	switch (c->packet.kind) {
 	case KIND_LATER_FRAGMENT:
@@ -51,7 +53,7 @@ static __always_inline enum flow_match match_packet(struct __sk_buff *skb, struc
 	case KIND_ICMP_ERROR:
 		return match_icmp_error(READ_TC, skb, c);
 	default:
-		return match_flow(skb, c);
+		return match_flow(c, q);
 	}
 }
 
@@ -65,10 +67,10 @@ static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct 
 	       mac[1] == c->bridge_mac[1] && mac[2] == c->bridge_mac[2];
 }
 
-// A connection keeps its backend for life, so only datagrams and hairpins need their pre-NAT tuple.
-static __always_inline void tag_known(struct __sk_buff *skb, const struct packet_ctx *c, enum flow_match match)
+// A connection keeps its backend for life, so only datagrams need their pre-NAT tuple.
+static __always_inline void tag_known(struct __sk_buff *skb, const struct packet_ctx *c)
 {
-	skb->tc_index = TAG_KNOWN | (c->packet.opens || match == FLOW_HAIRPIN ? save_in_ring(c) : 0);
+	skb->tc_index = TAG_KNOWN | (c->packet.opens ? save_in_ring(c) : 0);
 }
 
 static __noinline int defer_to_verdict(struct __sk_buff *skb, const struct packet_ctx *c)
@@ -90,7 +92,7 @@ static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ct
 		return true;
 	}
 
-	enum flow_match match = match_packet(skb, c);
+	enum flow_match match = match_packet(skb, c, NULL);
 	if (match == FLOW_CUT)
 		return false;
 	if (match == NO_FLOW && c->packet.kind != KIND_ICMP_ERROR && meets_netfilter(skb, c)) {
@@ -105,7 +107,7 @@ static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ct
 		if (!admit_packet(c, &q))
 			return false;
 	}
-	tag_known(skb, c, match);
+	tag_known(skb, c);
 	return true;
 }
 
@@ -116,29 +118,18 @@ static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_c
 		return false;
 	if (c->packet.kind == KIND_NEIGHBOUR || c->packet.kind == KIND_ROUTER)
 		return true;
-	enum flow_match match = match_packet(skb, c);
+	struct query q;
+	ingress_query(skb, c, &q);
+	enum flow_match match = match_packet(skb, c, &q);
 	if (match != NO_FLOW)
 		return match == FLOW_ALLOWED;
 	// An answer that has outlived its flow must not pass for the node's own packet.
-	if (released(skb))
-		return false;
-	struct query q = {
-		.peer = c->packet.src,
-		.port = policy_port(&c->packet),
-		.protocol = c->packet.protocol,
-		.direction = INGRESS,
-		.relation = sender(skb, c),
-	};
-	if (q.relation == RELATION_SELF)
-		q.peer = c->packet.dst; // its source has been masqueraded
-	hide_from_verifier(q);
-	return admit_packet(c, &q);
+	return !released(skb) && admit_packet(c, &q);
 }
 
-// flow_suffices reports whether a flow allows an unfragmented packet with no further check.
-static __always_inline bool flow_suffices(const struct __sk_buff *skb, const struct packet_ctx *c, const struct flow *flow, enum direction dir)
+static __always_inline bool flow_allows(const struct packet_ctx *c, const struct flow *flow)
 {
-	return flow && still_allowed(c, flow) && !expired(c, flow) && !(bound_to_sender(flow, dir) && skb->ingress_ifindex);
+	return flow && still_allowed(c, flow) && !expired(c, flow);
 }
 
 // A SYN is always evaluated, and a DNS answer may have to go to the daemon. Other packets need only
@@ -160,11 +151,13 @@ static __always_inline bool tcp_fast_path(struct __sk_buff *skb, bool ipv4, enum
 	key_for(&key, skb->ifindex, &c.packet, dir);
 	barrier(); // or the addresses would be kept twice
 	struct flow *flow = direct_lookup(&key) ?: lookup(&answered, CURRENT, &key);
-	if (!init_ctx(&c) || !flow_suffices(skb, &c, flow, dir) || !is_live(flow))
+	if (!init_ctx(&c) || !flow_allows(&c, flow) || !is_live(flow))
+		return false;
+	if (dir == INGRESS && bound_to_sender(&flow->query) && skb->ingress_ifindex)
 		return false;
 	touch(&c, flow, dir);
 	if (dir == EGRESS)
-		tag_known(skb, &c, FLOW_ALLOWED);
+		tag_known(skb, &c);
 	return true;
 }
 
@@ -179,7 +172,11 @@ static __always_inline bool flow_fast_path(const struct __sk_buff *skb, const st
 	if (!found.flow && ordinary)
 		found = (struct found){lookup(&answered, CURRENT, &c->key), IN_ANSWERED};
 	struct flow *flow = found.flow;
-	if (!flow_suffices(skb, c, flow, dir))
+	if (!flow_allows(c, flow))
+		return false;
+	// A masqueraded client can also pose as the answer to what the pod has sent to its node. Over TCP its SYN comes first.
+	bool may_differ = bound_to_sender(&flow->query) || (flow->query.direction == EGRESS && c->packet.protocol != IPPROTO_TCP);
+	if (dir == INGRESS && may_differ && skb->ingress_ifindex && !surely_same_sender(skb, &c->packet, &flow->query))
 		return false;
 	if (ordinary && is_live(flow)) {
 		touch(c, flow, dir);
@@ -243,7 +240,7 @@ static __always_inline bool passes(struct __sk_buff *skb, struct packet_ctx *c, 
 	key_for(&c->key, skb->ifindex, &c->packet, dir);
 	if (c->packet.kind == KIND_PLAIN && !c->packet.fragment && flow_fast_path(skb, c, dir)) {
 		if (dir == EGRESS)
-			tag_known(skb, c, FLOW_ALLOWED);
+			tag_known(skb, c);
 		return true;
 	}
 	return dir == EGRESS ? slow_path_egress(skb, c) : slow_path_ingress(skb, c);

@@ -114,7 +114,7 @@ func TestAPodReachesItselfThroughAQueue(t *testing.T) {
 	})
 }
 
-// Without flow labels, nothing but its length tells one IPv6 datagram from another.
+// Without flow labels, nothing in its headers but the source tells one IPv6 datagram from another of its length.
 func TestANeighbourCannotStandInForADatagramThatNeverCameBack(t *testing.T) {
 	onEach(t, []network{bridged}, func(t *testing.T, s *site, n network) {
 		h := newHairpin(s, n)

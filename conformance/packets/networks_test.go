@@ -193,6 +193,16 @@ func forgetNeighbours(t *testing.T, hosts ...*lab.Host) {
 // pod sends. The filter erases tc_index. The function returned counts its packets.
 func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 	t.Helper()
+	var veths []string
+	for _, pod := range pods {
+		veths = append(veths, pod.HostVeth().Attrs().Name)
+	}
+	return eraseTags(t, pods[0].Node.Host, veths...)
+}
+
+// eraseTags does that to what a host receives by some of its interfaces.
+func eraseTags(t *testing.T, host *lab.Host, interfaces ...string) func() uint64 {
+	t.Helper()
 	const tcIndex = 44 // in struct __sk_buff
 	packets, err := ebpf.NewMap(&ebpf.MapSpec{Type: ebpf.Array, KeySize: 4, ValueSize: 8, MaxEntries: 1})
 	must.NoError(t, err)
@@ -208,9 +218,12 @@ func addLaterClassifier(t *testing.T, pods ...*lab.Pod) func() uint64 {
 	must.NoError(t, err)
 	defer program.Close()
 
-	for _, pod := range pods {
-		index := addClsact(t, pod)
-		must.NoError(t, pod.Node.Do(func() error {
+	for _, name := range interfaces {
+		must.NoError(t, host.Link(name, func(link netlink.Link) error {
+			index := link.Attrs().Index
+			if err := netlink.QdiscAdd(clsact(index)); err != nil && !errors.Is(err, unix.EEXIST) {
+				return err
+			}
 			return netlink.FilterAdd(&netlink.BpfFilter{
 				FilterAttrs: netlink.FilterAttrs{LinkIndex: index, Parent: netlink.HANDLE_MIN_INGRESS, Priority: 60000, Protocol: unix.ETH_P_ALL},
 				Fd:          program.FD(), Name: "bystander", DirectAction: true,

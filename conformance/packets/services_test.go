@@ -89,11 +89,6 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 	hostPort := func(backend *lab.Host, masquerade bool) service {
 		return service{addrs: s.node.Addrs, backends: only(backend), masquerade: masquerade, hostPort: true}
 	}
-	// A masqueraded client arrives from the node's address, which no selector admits.
-	bySelector := lab.Allowed
-	if s.network.unfiltered {
-		bySelector = lab.Dropped
-	}
 
 	type row struct {
 		name    string
@@ -107,7 +102,7 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 		{"allowed backend on another node", client, backedBy(s.farGood.Host), lab.Allowed},
 		{"forbidden backend on another node", client, backedBy(s.farBad.Host), lab.Dropped},
 		{"allowed port, forbidden target port", client, service{backends: only(s.farGood.Host), port: openPort, targetPort: closedPort}, lab.Dropped},
-		{"backend that admits the client", client, s.local(protected), bySelector},
+		{"backend that admits the client", client, s.local(protected), lab.Allowed},
 		{"backend that does not admit the client", s.free.Host, s.local(protected), lab.Dropped},
 		{"hairpin", protected, backedBy(protected), lab.Allowed},
 		{"masqueraded to an allowed backend", client, service{backends: only(s.farGood.Host), masquerade: true}, lab.Allowed},
@@ -116,7 +111,8 @@ func (s *serviceSite) checkVerdicts(t *testing.T, k *kubeProxy) {
 		{"the node itself", s.node.Host, service{backends: only(protected), masquerade: true}, lab.Allowed},
 		{"node port from an admitted outsider", s.outsider, nodePort(protected, false), lab.Allowed},
 		{"node port from another node", s.farNode.Host, nodePort(protected, false), lab.Dropped},
-		{"masqueraded node port", s.outsider, nodePort(protected, true), lab.Dropped},
+		{"masqueraded node port from an admitted outsider", s.outsider, nodePort(protected, true), lab.Allowed},
+		{"masqueraded node port from another node", s.farNode.Host, nodePort(protected, true), lab.Dropped},
 		{"node port to an allowed backend", client, nodePort(good, true), lab.Allowed},
 		{"node port to a forbidden backend", client, nodePort(bad, true), lab.Dropped},
 		{"host port from an admitted outsider", s.outsider, hostPort(protected, false), lab.Allowed},

@@ -158,9 +158,13 @@ func status(t *testing.T, node *lab.Node) *adminv1.StatusResponse {
 	return status
 }
 
-// askStatus calls the admin API itself: under emulation, starting latchctl takes a second.
+// dialAdmin is for calling the admin API itself: under emulation, starting latchctl takes a second.
+func dialAdmin(node *lab.Node) (*grpc.ClientConn, error) {
+	return grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+}
+
 func askStatus(node *lab.Node) (*adminv1.StatusResponse, error) {
-	conn, err := grpc.NewClient("unix:"+api.AdminSocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := dialAdmin(node)
 	if err != nil {
 		return nil, err
 	}

@@ -108,7 +108,7 @@ func (n *node) allowNames(patterns ...string) {
 		{action: Deny, to: [`+everywhere+`]}]`)
 }
 
-// addServices gives each backend a cluster IP of each family.
+// addServices gives each backend a cluster IP of each family, and the resolver a node port.
 func (n *node) addServices(backends ...*lab.Pod) {
 	n.T.Helper()
 	n.services = map[*lab.Pod][]netip.Addr{}
@@ -120,6 +120,10 @@ func (n *node) addServices(backends ...*lab.Pod) {
 		for _, port := range []uint16{53, openPort, heldPort, closedPort} {
 			all = append(all, proxy.TCPAndUDP(lab.At(port, v4, v6), lab.At(port, backend.Addrs...))...)
 		}
+	}
+	for _, nodePort := range proxy.TCPAndUDP(lab.At(heldPort, n.Node.Addrs...), lab.At(heldPort, n.resolver.Addrs...)) {
+		nodePort.Masquerade = true
+		all = append(all, nodePort)
 	}
 	must.NoError(n.T, n.Node.Do(func() error { return proxy.Sync(proxy.NFTables, all) }))
 }

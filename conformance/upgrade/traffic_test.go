@@ -9,9 +9,11 @@ import (
 )
 
 // connections are open over TCP and UDP, in both families.
-type connections struct{ toServers, hairpins, byName lab.Pairs }
+type connections struct{ toServers, hairpins, masqueraded, byName lab.Pairs }
 
-func (c connections) all() lab.Pairs { return slices.Concat(c.toServers, c.hairpins, c.byName) }
+func (c connections) all() lab.Pairs {
+	return slices.Concat(c.toServers, c.hairpins, c.masqueraded, c.byName)
+}
 
 // connect opens one connection of every kind. The expired name's TTL has yet to run out.
 func (n *node) connect() (c connections) {
@@ -26,6 +28,7 @@ func (n *node) connect() (c connections) {
 		lab.ConnectAll(n.T, n.client, n.server, heldPort, lab.At(heldPort, slices.Concat(n.server.Addrs, n.services[n.server])...)...),
 		lab.ConnectAll(n.T, n.client, n.adopted, heldPort, lab.At(heldPort, n.adopted.Addrs...)...))
 	c.hairpins = lab.ConnectAll(n.T, n.hairpin, n.hairpin, heldPort, lab.At(heldPort, n.services[n.hairpin]...)...)
+	c.masqueraded = lab.ConnectAll(n.T, n.untrusted, n.resolver, heldPort, lab.At(heldPort, n.Node.Addrs...)...)
 	return c
 }
 
@@ -57,7 +60,7 @@ func (n *node) forbidden(protocol func(uint16) lab.Port) []lab.Expectation {
 func (n *node) startTraffic(busy connections) *lab.Traffic {
 	n.T.Helper()
 	traffic := lab.NewTraffic(n.T)
-	for _, pairs := range []lab.Pairs{busy.toServers, busy.hairpins, busy.byName} {
+	for _, pairs := range []lab.Pairs{busy.toServers, busy.hairpins, busy.masqueraded, busy.byName} {
 		lab.Repeat(traffic, pairs, lab.Pause(), lab.Pair.Exchange)
 	}
 	for _, allowed := range n.allowed() {

@@ -76,7 +76,7 @@ func testUpgrade(t *testing.T, config lab.NodeConfig, end func(*lab.Node)) {
 	n.Expect(lab.Allow(n.untrusted, n.server, open...), lab.Allow(n.untrusted, n.adopted, open...),
 		lab.Deny(n.client, n.server, open...), lab.Deny(n.client, n.adopted, open...), lab.Deny(n.browser, n.known, open...))
 	slices.Concat(idle.toServers, idle.byName).ExpectCut(t, true)
-	idle.hairpins.ExpectAlive(t)
+	slices.Concat(idle.hairpins, idle.masqueraded).ExpectAlive(t)
 
 	// The new plugin knows the sandboxes that the released one added.
 	n.useCurrentClients()

@@ -99,6 +99,9 @@ func (c *converter) sharePod(pod *model.Pod) {
 	if slices.Equal(pod.Ports, replica.Ports) {
 		pod.Ports = replica.Ports
 	}
+	if slices.Equal(pod.HostPorts, replica.HostPorts) {
+		pod.HostPorts = replica.HostPorts
+	}
 	if !pod.Terminating {
 		c.replicas[workload] = pod
 	}

@@ -69,6 +69,8 @@ type container struct {
 		Protocol string `json:"protocol"`
 		// A program may print 80 as 80.0.
 		ContainerPort float64 `json:"containerPort"`
+		HostPort      float64 `json:"hostPort"`
+		HostIP        string  `json:"hostIP"`
 	} `json:"ports"`
 }
 

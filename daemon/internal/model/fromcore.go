@@ -29,6 +29,7 @@ func FromPod(in *corev1.Pod) *Pod {
 		Published:   publishedState(condition),
 		Ports:       namedPorts(&in.Spec),
 		Networks:    networksOf(&in.ObjectMeta),
+		HostPorts:   hostPortsOf(&in.Spec),
 	}
 	if !pod.Finished {
 		pod.Claims = claimsOf(in, condition)

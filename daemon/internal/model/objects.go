@@ -56,6 +56,7 @@ type Pod struct {
 	// Published is the state in Latch's condition on the pod, if it has one.
 	Published PodState
 	Ports     []NamedPort
+	HostPorts []HostPort
 	// Claims is empty for a pod that has finished, whose addresses are free again.
 	Claims []Claim
 	// Networks are those that it asks Multus for, beside or in place of the primary's.

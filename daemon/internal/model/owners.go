@@ -194,6 +194,7 @@ func (s *State) sandboxesOf(pod *Pod) map[string]*Sandbox {
 }
 
 func (s *State) setPod(key Key, pod *Pod) {
+	s.indexHostPorts(s.Pod(key), pod)
 	s.changes.Sandboxes = s.changes.Sandboxes || s.expects(pod) || s.expects(s.Pod(key))
 	s.storePod(key, pod)
 	s.countLocalPods()

@@ -32,6 +32,7 @@ type State struct {
 	namespaces cow.Map[string, *Namespace]
 	nodes      cow.Map[string, *Node]
 	sandboxes  cow.Map[string, *Sandbox]
+	hostPorts  cow.Map[string, []*Pod] // by node
 	// Nearly every address is listed by one pod's status alone. The others are in claimants.
 	sole      cow.Map[Packed, *Pod]
 	claimants cow.Map[netip.Addr, []claimant]
@@ -76,6 +77,8 @@ type Changes struct {
 	Policies map[Key]*Policy
 	// Namespaces have other labels.
 	Namespaces map[string]bool
+	// HostPorts has the nodes on which a pod with hostPorts has changed.
+	HostPorts map[string]bool
 	// Sandboxes is set if one has come or gone, or its pod has changed, or an expected pod has.
 	Sandboxes bool
 }
@@ -92,13 +95,13 @@ func (s *State) Clone() *State {
 		AuditAll: s.AuditAll, Here: s.Here, localAddrs: s.localAddrs, tooManyPods: s.tooManyPods, changes: newChanges(),
 		members: s.members.Clone(), policies: s.policies.Clone(), ordered: s.ordered.Clone(), localPods: s.localPods.Clone(),
 		unbound: s.unbound.Clone(), namespaces: s.namespaces.Clone(), nodes: s.nodes.Clone(), sandboxes: s.sandboxes.Clone(),
-		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(),
+		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(), hostPorts: s.hostPorts.Clone(),
 		AllServices: s.AllServices, services: s.services.Clone(), origins: s.origins.Clone(),
 	}
 }
 
 func newChanges() Changes {
-	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}}
+	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}, HostPorts: map[string]bool{}}
 }
 
 // TakeChanges returns what has changed since it was last called.

@@ -91,6 +91,12 @@ func Evaluate(s *model.State, q Query) Result {
 		r.Enforced[dir] = Decide(s, q, dir, enforced)
 		r.Audited[dir] = Decide(s, q, dir, all)
 	}
+	if _, rule, denied := HostPortDenial(s, q, false); denied {
+		r.Enforced[model.Ingress] = Decision{Reason: ByRule, Rule: rule}
+	}
+	if _, rule, denied := HostPortDenial(s, q, true); denied {
+		r.Audited[model.Ingress] = Decision{Reason: ByRule, Rule: rule}
+	}
 	return r
 }
 

@@ -31,6 +31,8 @@ type Compiler struct {
 	bindings   cow.Map[model.Packed, binding]
 	groupsMade int
 
+	hostPorts hostPorts
+
 	accounts
 	overload
 	room  int           // for addresses
@@ -80,6 +82,7 @@ func New(salt Salt, budget, room int) *Compiler {
 		accounts:   accounts{budget: budget, spent: map[string]cost{}, over: map[string]bool{}},
 		overload:   overload{replaced: map[string]map[model.Key]string{}, overflowing: map[string]bool{}, unchecked: map[string]bool{}},
 		room:       room,
+		hostPorts:  hostPorts{targets: map[tables.Target]*target{}, short: map[string]bool{}},
 	}
 }
 
@@ -109,6 +112,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	c.dropUndoneBindings()
 	c.applyQuota(state, changes.Addrs)
 	c.writeNewTables()
+	c.updateHostPorts(state, changes)
 	c.publish(state)
 	change := c.change
 	c.change, c.newIdentities, c.unused = tables.Tables{}, nil, nil

@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -23,6 +24,8 @@ type Result struct {
 	bindings     cow.Map[model.Packed, binding]
 	omitted      cow.Map[model.Packed, *group]
 	overflowNets cow.Map[netip.Prefix, int]
+	hostPorts    cow.Map[string, map[tables.HostPort]tables.Target]
+	denials      map[tables.Denial]bool
 }
 
 // compiledSet is a rule set. One that has gone keeps its origins for a while,
@@ -82,6 +85,10 @@ func (r *Result) Tables() tables.Tables {
 			t.Nets[tables.NetKey{RuleSet: id, Net: net}] = table
 		}
 	}
+	for ports := range r.hostPorts.Values() {
+		maps.Copy(t.HostPorts, ports)
+	}
+	maps.Copy(t.Denials, r.denials)
 	return t
 }
 
@@ -94,6 +101,7 @@ func (c *Compiler) publish(state *model.State) {
 		Problems: last.Problems, Warnings: last.Warnings,
 		pods: last.pods.Clone(), ruleSets: last.ruleSets.Clone(),
 		portTables: c.portTables.Clone(), bindings: c.bindings.Clone(),
+		hostPorts: c.hostPorts.byNode.Clone(), denials: c.hostPorts.denials,
 	}
 	if c.quota != nil {
 		r.omitted, r.overflowNets = c.quota.omitted.Clone(), c.quota.nets.Clone()
@@ -101,7 +109,7 @@ func (c *Compiler) publish(state *model.State) {
 	c.publishRuleSets(r)
 	if c.assigned || c.overflowChanged {
 		report := c.report(state)
-		r.Problems, r.Warnings = report.problems, report.warnings
+		r.Problems, r.Warnings = append(report.problems, c.hostPorts.problems()...), report.warnings
 		c.publishPods(r, last, report.degraded)
 	}
 	// Cloning a map that has been written changes it, which must not happen once others read it.

@@ -11,7 +11,7 @@ import (
 
 // TestEvaluatorAndRoutedKernelAgree sends first packets from routed pods of random
 // clusters, so that from_pod defers them to the verdict program. Each must leave
-// the node if and only if the evaluator allows it to the destination that it has after NAT.
+// the node if and only if the evaluator allows it between its true ends.
 //
 // The packets are real, since a test run can give the netfilter program neither
 // a tag nor an incoming interface.
@@ -21,7 +21,7 @@ func TestEvaluatorAndRoutedKernelAgree(t *testing.T) {
 		t.Run(string(hook), func(t *testing.T) {
 			r := newRouter(t)
 			config := testConfig(t)
-			config.VerdictHook = hook
+			config.VerdictHook, config.withoutBTF = hook, hook == XtBPF
 			a := &agreement{d: mustOpen(t, config), veths: r.veths, seen: map[string]int{}}
 			for _, ifindex := range r.veths {
 				must.NoError(t, a.d.Attach(ifindex))
@@ -37,7 +37,7 @@ func TestEvaluatorAndRoutedKernelAgree(t *testing.T) {
 			})
 			kinds := []string{"Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "by name", "denied by the receiver"}
 			for _, family := range []string{"IPv4 ", "IPv6 "} {
-				for _, path := range []string{"direct", "invalid", "translated", "hairpin"} {
+				for _, path := range []string{"direct", "invalid", "translated", "masqueraded", "hairpin"} {
 					kinds = append(kinds, family+path+" allowed", family+path+" denied")
 				}
 			}
@@ -54,7 +54,7 @@ func (s subject) checkRouted(r *router) {
 		translated.protocol = model.TCP
 	}
 	translated.port = max(translated.port, 1)
-	badChecksum := s.oneIn(3)
+	badChecksum, masquerade := s.oneIn(3), s.oneIn(2)
 
 	for _, addr := range allAddrs {
 		if addr.IsLinkLocalUnicast() {
@@ -65,7 +65,7 @@ func (s subject) checkRouted(r *router) {
 		s.checkPacket(r, packet{
 			protocol: translated.protocol, from: r.source(s.addrFor(addr), translated),
 			to:      netip.AddrPortFrom(serviceAddrs[bit[uint8](addr.Is6())], max(direct.port, 1)),
-			backend: netip.AddrPortFrom(addr, translated.port), masquerade: hairpin,
+			backend: netip.AddrPortFrom(addr, translated.port), masquerade: masquerade || hairpin, hairpin: hairpin,
 		})
 		if !hairpin { // a pod's own address is reached through its loopback interface
 			s.checkPacket(r, packet{
@@ -86,9 +86,8 @@ func (s subject) checkPacket(r *router, p packet) {
 	if local, ok := s.tables.Locals[to.Addr()]; ok {
 		exit = local.Ifindex
 	}
-	if p.masquerade {
-		// to_pod knows a hairpin only by its destination, which may be that of another sandbox of the pod.
-		exit, relation, query.From = s.ifindex, Self, query.To
+	if p.hairpin {
+		exit, relation = s.ifindex, Self
 	}
 	result := policy.Evaluate(s.state, query)
 	egress, ingress := result.Enforced[model.Egress], result.Enforced[model.Ingress]
@@ -99,8 +98,13 @@ func (s subject) checkPacket(r *router, p packet) {
 	sender := conversation{d: s.d, ifindex: s.ifindex, protocol: uint8(p.protocol), local: p.from, remote: p.to}
 	flow, opened := s.d.Query(sender.tuple())
 	sender.erase()
-	if passed {
-		conversation{d: s.d, ifindex: exit, protocol: uint8(p.protocol), local: to, remote: arrivedFrom}.erase()
+	if passed && exit != r.uplink {
+		receiver := conversation{d: s.d, ifindex: exit, protocol: uint8(p.protocol), local: to, remote: arrivedFrom}
+		inbound, _ := s.d.Query(receiver.tuple())
+		receiver.erase()
+		if p.masquerade && (!inbound.Masqueraded || netip.AddrPortFrom(inbound.Peer, inbound.PeerPort) != p.from) {
+			s.t.Fatalf("%v: the receiver's flow has %+v", p, inbound)
+		}
 	}
 
 	if passed != wantPassed {

@@ -27,6 +27,8 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	put(&w, bpfMapPorts, change.Ports, encodePortKey, encodeRow)
 	put(&w, bpfMapPeers, change.Peers, encodePeerKey, encodePortTable)
 	put(&w, bpfMapNets, change.Nets, encodeNetKey, encodePortTable)
+	put(&w, bpfMapDenials, change.Denials, encodeDenial, bit[uint8])
+	put(&w, bpfMapHostPorts, change.HostPorts, encodeHostPort, func(t tables.Target) uint64 { return uint64(t) })
 	w.stageAddresses(change)
 	for ifindex, endpoint := range change.Endpoints {
 		w.stageEndpoint(uint32(ifindex), endpoint)
@@ -41,6 +43,8 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	drop(&w, bpfMapLocals, change.Locals, encodeAddr)
 	drop(&w, bpfMapEndpoints, change.Endpoints, func(ifindex int) uint32 { return uint32(ifindex) })
 	drop(&w, bpfMapAddresses, change.Addresses, encodeAddr)
+	drop(&w, bpfMapHostPorts, change.HostPorts, encodeHostPort)
+	drop(&w, bpfMapDenials, change.Denials, encodeDenial)
 	drop(&w, bpfMapNets, change.Nets, encodeNetKey)
 	drop(&w, bpfMapPeers, change.Peers, encodePeerKey)
 	drop(&w, bpfMapPorts, change.Ports, encodePortKey)

@@ -72,15 +72,11 @@ func (d *Datapath) chooseVethHook(spec *ebpf.CollectionSpec) error {
 // Endpoints. If one side fails, the other is still attached.
 func (d *Datapath) Attach(ifindex int) error { return d.attach(ifindex, false) }
 
-// attach puts to_pod first, to see the answers to what from_pod lets out. When replacing
-// an older pair it goes last, since it may need entries that the older from_pod does not write.
+// attach puts to_pod first, to see the answers to what from_pod lets out. An older to_pod
+// may need entries that only the older from_pod writes, so if it cannot be replaced, neither is.
 func (d *Datapath) attach(ifindex int, replacing bool) error {
-	sides := d.sides
-	if replacing {
-		slices.Reverse(sides[:])
-	}
 	var errs []error
-	for _, s := range sides {
+	for _, s := range d.sides {
 		err := d.veth.attach(ifindex, s)
 		if errors.Is(err, unix.ENODEV) {
 			err = ErrNoDevice

@@ -23,7 +23,7 @@ func (h *watchedHook) attach(ifindex int, s side) error {
 	return h.vethHook.attach(ifindex, s)
 }
 
-func TestToPodIsAttachedFirstAndReplacedLast(t *testing.T) {
+func TestToPodIsAttachedAndReplacedFirst(t *testing.T) {
 	d, ifindex := mustOpen(t, testConfig(t)), mustVeths(t, 1)[0]
 	must.NoError(t, d.Apply(admitting(ifindex, 0)))
 	kernel, fault := d.veth, errors.New("injected")
@@ -35,8 +35,8 @@ func TestToPodIsAttachedFirstAndReplacedLast(t *testing.T) {
 	}{
 		{attach, fault, []string{"to_pod", "from_pod"}},
 		{attach, nil, []string{"to_pod", "from_pod"}},
-		{func() error { return d.attach(ifindex, true) }, fault, []string{"from_pod"}},
-		{d.upgrade, nil, []string{"from_pod", "to_pod"}},
+		{func() error { return d.attach(ifindex, true) }, fault, []string{"to_pod"}},
+		{d.upgrade, nil, []string{"to_pod", "from_pod"}},
 	} {
 		hook := &watchedHook{vethHook: kernel, fault: step.fault}
 		d.veth = hook

@@ -49,6 +49,12 @@ type bpfDecisions struct {
 	Lower uint32
 }
 
+type bpfDenial struct {
+	_      structs.HostLayout
+	Target uint64
+	Sender uint64
+}
+
 type bpfDirectEntry struct {
 	_       structs.HostLayout
 	Lockers uint32
@@ -121,6 +127,15 @@ const (
 	bpfGenerationCURRENT bpfGeneration = 0
 	bpfGenerationFORMER  bpfGeneration = 1
 )
+
+type bpfHostPort struct {
+	_        structs.HostLayout
+	Node     uint64
+	Addr     bpfAddr
+	Port     uint16
+	Protocol uint8
+	Pad      [5]uint8
+}
 
 type bpfLocal struct {
 	_       structs.HostLayout
@@ -208,7 +223,8 @@ type bpfQuery struct {
 	Protocol  uint8
 	Direction uint8
 	Relation  uint8
-	Pad       [3]uint8
+	Via       uint8
+	PeerPort  uint16
 }
 
 type bpfRelation uint32
@@ -293,6 +309,14 @@ type bpfUsage struct {
 	DnsAnswers uint32
 }
 
+type bpfVia uint32
+
+const (
+	bpfViaVIA_NOTHING    bpfVia = 0
+	bpfViaVIA_MASQUERADE bpfVia = 1
+	bpfViaVIA_NETWORK    bpfVia = 2
+)
+
 // Names of all BPF objects in the ELF.
 //
 // Used for safe lookups in a Collection or CollectionSpec.
@@ -301,10 +325,11 @@ const (
 	bpfMapAnswered                = "answered"
 	bpfMapCounters                = "counters"
 	bpfMapCursor                  = "cursor"
+	bpfMapDenials                 = "denials"
 	bpfMapEndpoints               = "endpoints"
 	bpfMapEvents                  = "events"
 	bpfMapFragments               = "fragments"
-	bpfMapHairpins                = "hairpins"
+	bpfMapHostPorts               = "host_ports"
 	bpfMapLocals                  = "locals"
 	bpfMapNames                   = "names"
 	bpfMapNets                    = "nets"
@@ -329,6 +354,7 @@ const (
 	bpfProgLatchVerdict           = "latch_verdict"
 	bpfProgLatchVerdictByAddress  = "latch_verdict_by_address"
 	bpfVarExportedTypes           = "exported_types"
+	bpfVarReadsByCast             = "reads_by_cast"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -392,10 +418,11 @@ type bpfMapSpecs struct {
 	Answered  *ebpf.MapSpec `ebpf:"answered"`
 	Counters  *ebpf.MapSpec `ebpf:"counters"`
 	Cursor    *ebpf.MapSpec `ebpf:"cursor"`
+	Denials   *ebpf.MapSpec `ebpf:"denials"`
 	Endpoints *ebpf.MapSpec `ebpf:"endpoints"`
 	Events    *ebpf.MapSpec `ebpf:"events"`
 	Fragments *ebpf.MapSpec `ebpf:"fragments"`
-	Hairpins  *ebpf.MapSpec `ebpf:"hairpins"`
+	HostPorts *ebpf.MapSpec `ebpf:"host_ports"`
 	Locals    *ebpf.MapSpec `ebpf:"locals"`
 	Names     *ebpf.MapSpec `ebpf:"names"`
 	Nets      *ebpf.MapSpec `ebpf:"nets"`
@@ -417,6 +444,7 @@ type bpfMapSpecs struct {
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfVariableSpecs struct {
 	ExportedTypes *ebpf.VariableSpec `ebpf:"exported_types"`
+	ReadsByCast   *ebpf.VariableSpec `ebpf:"reads_by_cast"`
 }
 
 // bpfObjects contains all objects after they have been loaded into the kernel.
@@ -443,10 +471,11 @@ type bpfMaps struct {
 	Answered  *ebpf.Map `ebpf:"answered"`
 	Counters  *ebpf.Map `ebpf:"counters"`
 	Cursor    *ebpf.Map `ebpf:"cursor"`
+	Denials   *ebpf.Map `ebpf:"denials"`
 	Endpoints *ebpf.Map `ebpf:"endpoints"`
 	Events    *ebpf.Map `ebpf:"events"`
 	Fragments *ebpf.Map `ebpf:"fragments"`
-	Hairpins  *ebpf.Map `ebpf:"hairpins"`
+	HostPorts *ebpf.Map `ebpf:"host_ports"`
 	Locals    *ebpf.Map `ebpf:"locals"`
 	Names     *ebpf.Map `ebpf:"names"`
 	Nets      *ebpf.Map `ebpf:"nets"`
@@ -469,10 +498,11 @@ func (m *bpfMaps) Close() error {
 		m.Answered,
 		m.Counters,
 		m.Cursor,
+		m.Denials,
 		m.Endpoints,
 		m.Events,
 		m.Fragments,
-		m.Hairpins,
+		m.HostPorts,
 		m.Locals,
 		m.Names,
 		m.Nets,
@@ -495,6 +525,7 @@ func (m *bpfMaps) Close() error {
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfVariables struct {
 	ExportedTypes *ebpf.Variable `ebpf:"exported_types"`
+	ReadsByCast   *ebpf.Variable `ebpf:"reads_by_cast"`
 }
 
 // bpfPrograms contains all programs after they have been loaded into the kernel.

@@ -61,7 +61,9 @@ type Config struct {
 	EventRate uint32
 	Timeouts  [Stages]time.Duration
 
-	ordering ordering // tests force another machine's
+	// Tests force these, to stand in for other machines.
+	ordering   ordering
+	withoutBTF bool
 }
 
 // DefaultConfig returns the kernel's usual timeouts, and sizes that fit a busy node.

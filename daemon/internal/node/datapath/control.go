@@ -24,11 +24,15 @@ const (
 // Query is a policy lookup for one side of a connection.
 type Query struct {
 	Egress bool
-	// Peer and Port, the destination's, are the backend's behind a Service.
+	// Peer is the true one: a Service's backend, or a client before masquerade. Port is the destination's after NAT.
 	Peer     netip.Addr
 	Port     uint16
 	Protocol uint8
 	Relation Relation
+	// Masqueraded is set for an inbound flow whose pod sees another source than Peer and PeerPort.
+	Masqueraded bool
+	// PeerPort is zero unless the source of inbound packets is replaced.
+	PeerPort uint16
 }
 
 // Result is the kernel's answer. What the node sends is accepted with no RuleSet.
@@ -43,11 +47,17 @@ func (q Query) Allows(d tables.Decision) bool {
 }
 
 func (q Query) encode() bpfQuery {
-	return bpfQuery{Peer: encodeAddr(q.Peer), Port: q.Port, Protocol: q.Protocol, Direction: bit[uint8](q.Egress), Relation: uint8(q.Relation)}
+	return bpfQuery{
+		Peer: encodeAddr(q.Peer), Port: q.Port, Protocol: q.Protocol, Direction: bit[uint8](q.Egress), Relation: uint8(q.Relation),
+		Via: uint8(bpfViaVIA_MASQUERADE) * bit[uint8](q.Masqueraded), PeerPort: q.PeerPort,
+	}
 }
 
 func (q *bpfQuery) decode() Query {
-	return Query{Egress: q.Direction != 0, Peer: q.Peer.decode(), Port: q.Port, Protocol: q.Protocol, Relation: Relation(q.Relation)}
+	return Query{
+		Egress: q.Direction != 0, Peer: q.Peer.decode(), Port: q.Port, Protocol: q.Protocol, Relation: Relation(q.Relation),
+		Masqueraded: q.Via == uint8(bpfViaVIA_MASQUERADE), PeerPort: q.PeerPort,
+	}
 }
 
 func (r *bpfResult) decode() Result {

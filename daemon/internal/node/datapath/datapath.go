@@ -30,9 +30,10 @@ type Datapath struct {
 
 	maps     map[string]*ebpf.Map
 	programs map[string]*ebpf.Program
-	flows    map[string]*ebpf.Map // the tables that the maps of those names point to
-	state    *bpfState            // the kernel's own memory
-	accounts sync.Mutex           // keeps a sweep from deleting a usage entry that Apply has just made
+	kernel   ebpf.CollectionOptions // where programs find the kernel's types
+	flows    map[string]*ebpf.Map   // the tables that the maps of those names point to
+	state    *bpfState              // the kernel's own memory
+	accounts sync.Mutex             // keeps a sweep from deleting a usage entry that Apply has just made
 
 	// The hooks in use, and the others, which an earlier daemon may have used.
 	sides                 [2]side
@@ -77,8 +78,12 @@ func (d *Datapath) start() (err error) {
 	}
 	// It only names types for the generator.
 	delete(spec.Maps, ".bss")
-	clear(spec.Variables)
+	delete(spec.Variables, bpfVarExportedTypes)
 	d.setOrdering(spec)
+	if err := d.describeKernel(spec); err != nil {
+		return err
+	}
+	defer func() { d.kernel.Cache = nil }() // it is large, and seldom needed again
 
 	if err := d.openMaps(spec); err != nil {
 		return err
@@ -118,9 +123,11 @@ func (d *Datapath) loadInto(programs map[string]*ebpf.Program, all *ebpf.Collect
 			delete(spec.Programs, name)
 		}
 	}
-	collection, err := ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{MapReplacements: d.maps})
+	options := d.kernel
+	options.MapReplacements = d.maps
+	collection, err := ebpf.NewCollectionWithOptions(spec, options)
 	if err != nil {
-		return fmt.Errorf("load programs (Latch needs Linux 5.10 and root): %w", err)
+		return fmt.Errorf("load programs (Latch needs Linux 5.10 and root, and Linux 6.4 under lockdown=confidentiality): %w", err)
 	}
 	defer collection.Close()
 	d.openMu.Lock()

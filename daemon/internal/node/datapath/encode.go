@@ -119,6 +119,26 @@ func encodePortTable(t tables.PortTable) uint64 { return uint64(t) }
 
 func decodePortTable(t *uint64) tables.PortTable { return tables.PortTable(*t) }
 
+func encodeHostPort(p tables.HostPort) bpfHostPort {
+	return bpfHostPort{Node: uint64(p.Node), Addr: encodeAddr(p.Addr), Port: p.Port, Protocol: p.Protocol}
+}
+
+func (p *bpfHostPort) decode() tables.HostPort {
+	port := tables.HostPort{Node: tables.Owner(p.Node), Port: p.Port, Protocol: p.Protocol}
+	if p.Addr != (bpfAddr{}) {
+		port.Addr = p.Addr.decode()
+	}
+	return port
+}
+
+func encodeDenial(d tables.Denial) bpfDenial {
+	return bpfDenial{Target: uint64(d.Target), Sender: uint64(d.Sender)}
+}
+
+func (d *bpfDenial) decode() tables.Denial {
+	return tables.Denial{Target: tables.Target(d.Target), Sender: tables.Owner(d.Sender)}
+}
+
 func encodeLocal(l tables.Local) bpfLocal {
 	return bpfLocal{Owner: uint64(l.Owner), Ifindex: uint32(l.Ifindex)}
 }

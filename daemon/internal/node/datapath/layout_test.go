@@ -12,19 +12,19 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// The file describes a released pin format. New maps may be added to it; any
-// other change needs a new format, and a migration from this one.
+// The file describes a released pin format. Maps may come and go, and padding may get a
+// meaning in which zero is what it was. Any other change needs a new format, and a migration from this one.
 func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
 	spec, err := loadBpf()
 	must.NoError(t, err)
 	var now strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(spec.Maps)) {
-		if m := spec.Maps[name]; name != ".bss" {
+		if m := spec.Maps[name]; name != ".bss" && name != constants {
 			fmt.Fprintf(&now, "%s: %s, key %d, value %d, flags %#x\n", name, m.Type, m.KeySize, m.ValueSize, m.Flags)
 		}
 	}
 	for _, layout := range []any{
-		bpfAddress{}, bpfBinding{}, bpfDecisions{}, bpfEndpoint{}, bpfEvent{}, bpfFlow{}, bpfFlowKey{}, bpfLocal{}, bpfNameKey{}, bpfNameTables{},
+		bpfAddress{}, bpfBinding{}, bpfDecisions{}, bpfDenial{}, bpfHostPort{}, bpfEndpoint{}, bpfEvent{}, bpfFlow{}, bpfFlowKey{}, bpfLocal{}, bpfNameKey{}, bpfNameTables{},
 		bpfNetKey{}, bpfSenderEntry{}, bpfPrenat{}, bpfPeerKey{}, bpfPortKey{}, bpfQuery{}, bpfRow{}, bpfResult{}, bpfDirectEntry{}, bpfState{}, bpfUsage{},
 	} {
 		typ := reflect.TypeOf(layout)
@@ -47,6 +47,7 @@ func TestPinnedNumbersKeepTheirMeanings(t *testing.T) {
 	for _, c := range []struct{ got, want string }{
 		{fmt.Sprintf("%d %d %d %d %d %d %d %d", Handshake, Established, HalfClosed, Closed, Reset, Datagram, Stream, Other), "0 1 2 3 4 5 6 7"},
 		{fmt.Sprint(bpfRelationRELATION_PEER, bpfRelationRELATION_NODE, bpfRelationRELATION_SELF), "0 1 2"},
+		{fmt.Sprint(bpfViaVIA_NOTHING, bpfViaVIA_MASQUERADE, bpfViaVIA_NETWORK), "0 1 2"},
 		{fmt.Sprint(bpfGenerationCURRENT, bpfGenerationFORMER), "0 1"},
 		{fmt.Sprint(bpfSentSENT_ACK, bpfSentSENT_FIN), "1 2"},
 		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING, bpfEndpointFlagENDPOINT_BY_ADDRESS), "1 2 4 8"},

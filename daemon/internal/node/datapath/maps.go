@@ -22,6 +22,9 @@ func (d *Datapath) openMaps(spec *ebpf.CollectionSpec) error {
 	spec.Maps[bpfMapNets].MaxEntries += min(2*tables.MaxOverflowNets, math.MaxUint32-d.config.MaxRows)
 	spec.Maps[bpfMapPorts].MaxEntries += min(tables.MaxLearnedRows, math.MaxUint32-d.config.MaxRows)
 	for name, want := range spec.Maps {
+		if name == constants {
+			continue
+		}
 		m, err := d.openMap(want, d.pins.mapPath(name))
 		if err != nil {
 			return fmt.Errorf("map %s: %w", d.pins.mapPath(name), err)
@@ -29,7 +32,8 @@ func (d *Datapath) openMaps(spec *ebpf.CollectionSpec) error {
 		d.maps[name] = m
 		d.open = append(d.open, m)
 	}
-	return nil
+	// Release 0.1.0 had this map. Its programs keep it alive for as long as they run.
+	return unpin(d.pins.mapPath("hairpins"))
 }
 
 // openMap sets the size in spec to that of the map that it returns.
@@ -133,6 +137,8 @@ func (d *Datapath) Maps() ([]MapInfo, error) {
 		bpfMapNets:      countOf[bpfNetKey, uint64],
 		bpfMapPeers:     countOf[bpfPeerKey, uint64],
 		bpfMapPorts:     countOf[bpfPortKey, bpfRow],
+		bpfMapHostPorts: countOf[bpfHostPort, uint64],
+		bpfMapDenials:   countOf[bpfDenial, uint8],
 		bpfMapFragments: countOf[bpfFlowKey, uint64],
 		bpfMapAnswered:  countOf[bpfFlowKey, bpfFlow],
 		bpfMapPending:   countOf[bpfFlowKey, bpfFlow],

@@ -138,7 +138,7 @@ func (r *rig) run(t *testing.T, program string, allow bool, own netip.Addr, fram
 		}
 	}))
 	// These outlast a pod.
-	for _, m := range []*ebpf.Map{r.d.maps[bpfMapFragments], r.d.maps[bpfMapOrigins], r.d.maps[bpfMapHairpins]} {
+	for _, m := range []*ebpf.Map{r.d.maps[bpfMapFragments], r.d.maps[bpfMapOrigins]} {
 		for key := new(bpfFlowKey); m.NextKey(nil, key) == nil; {
 			must.NoError(t, m.Delete(key))
 		}

@@ -42,6 +42,8 @@ func (d *Datapath) read() (tables.Tables, staged, error) {
 		readInto(t.Peers, d.maps[bpfMapPeers], (*bpfPeerKey).decode, decodePortTable),
 		readInto(t.Nets, d.maps[bpfMapNets], (*bpfNetKey).decode, decodePortTable),
 		readInto(t.Locals, d.maps[bpfMapLocals], (*bpfAddr).decode, (*bpfLocal).decode),
+		readInto(t.HostPorts, d.maps[bpfMapHostPorts], (*bpfHostPort).decode, func(t *uint64) tables.Target { return tables.Target(*t) }),
+		readInto(t.Denials, d.maps[bpfMapDenials], (*bpfDenial).decode, func(*uint8) bool { return true }),
 		each(d.maps[bpfMapAddresses], func(addr *bpfAddr, a *bpfAddress) {
 			t.Addresses[addr.decode()] = a.at(epoch)
 			if a.Since > epoch {

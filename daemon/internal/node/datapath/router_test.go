@@ -47,6 +47,7 @@ type packet struct {
 	// backend is set if the destination is a Service.
 	backend    netip.AddrPort
 	masquerade bool
+	hairpin    bool
 	// badChecksum makes TCP and UDP invalid to conntrack, as SCTP always is here.
 	badChecksum bool
 }
@@ -63,8 +64,10 @@ func (p packet) destination() netip.AddrPort {
 func (p packet) path() string {
 	family := [...]string{"IPv4 ", "IPv6 "}[bit[uint8](p.from.Addr().Is6())]
 	switch {
-	case p.masquerade:
+	case p.hairpin:
 		return family + "hairpin"
+	case p.masquerade:
+		return family + "masqueraded"
 	case p.backend.IsValid():
 		return family + "translated"
 	case p.badChecksum && p.protocol != gre, p.protocol == model.SCTP:

@@ -28,7 +28,6 @@ const (
 func (d *Datapath) chooseVerdictHook(spec *ebpf.CollectionSpec) (err error) {
 	links, table := &netfilter{links: d.links}, &xtables{mark: d.config.Mark}
 	if d.config.VerdictHook != XtBPF {
-		// Asking first spares an old kernel's daemon from reading all of its BTF.
 		err := features.HaveProgramType(ebpf.Netfilter)
 		if !errors.Is(err, ebpf.ErrNotSupported) { // no other failure of a probe proves anything
 			err = d.load(spec, bpfProgLatchVerdict)

@@ -104,10 +104,13 @@ func (s *seeder) seedOne(sandbox *reconcile.Sandbox, c podnet.Connection) error 
 		return nil
 	}
 	if !c.Outbound {
-		q = datapath.Query{Peer: tuple.Remote.Addr(), Port: c.Local.Port(), Protocol: c.Protocol}
+		q.Egress, q.Port = false, c.Local.Port()
+		if c.Far.Addr() != tuple.Remote.Addr() {
+			q.Masqueraded, q.PeerPort = true, c.Far.Port()
+		}
 	}
 	if slices.Contains(sandbox.Addrs(), c.Far.Addr()) {
-		q.Peer, q.Relation = c.Far.Addr(), datapath.Self
+		q.Relation = datapath.Self
 	} else if c.FromNode {
 		q.Relation = datapath.FromNode
 	}

@@ -69,12 +69,29 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 	if e.Outcome == datapath.Cut {
 		f.Verdict = adminv1.VerdictCut
 	}
+	if e.Result.RuleSet == tables.HostPortRules {
+		n.behindHostPort(s, e, f)
+		return f
+	}
 	d := decision(s, e.Query, e.Result.Enforced, enforced)
 	f.Reason, f.Rule, f.Isolating = d.Reason, d.Rule, d.Isolating
 	if e.Query.Allows(e.Result.Audited) != e.Query.Allows(e.Result.Enforced) {
 		f.Audit = decision(s, e.Query, e.Result.Audited, audited)
 	}
 	return f
+}
+
+// behindHostPort makes f the receiver's denial. The kernel does not say whose rule it was, so the model must.
+func (n *Namer) behindHostPort(s *model.State, e datapath.Event, f *adminv1.Flow) {
+	to, rule, known := policy.HostPortDenial(s, policy.Query{
+		From: model.Party{Pod: cmp.Or(n.pods[e.Tuple.Pod], n.former[e.Tuple.Pod])}, To: s.Owner(e.Query.Peer),
+		Protocol: model.Protocol(e.Query.Protocol), Port: e.Query.Port,
+	}, false)
+	f.Direction, f.Reason = adminv1.DirectionIngress, adminv1.ReasonUnknown
+	if known {
+		f.Reason, f.Rule, f.Service = adminv1.ReasonRule, wire.RuleRef(s, model.Ingress, rule), e.Tuple.Remote.String()
+		f.Destination = wire.Party(model.Party{Pod: to.Pod}, to.Port)
+	}
 }
 
 // decision says what the kernel decided, not what the model would decide now.
@@ -142,7 +159,7 @@ func (n *Namer) ends(s *model.State, t datapath.Tuple, q datapath.Query) (source
 	case datapath.Self:
 		peer = model.Party{Addr: q.Peer, Pod: own.Pod}
 	}
-	ownPort, remotePort := t.Local.Port(), t.Remote.Port()
+	ownPort, remotePort := t.Local.Port(), cmp.Or(q.PeerPort, t.Remote.Port())
 	if !policy.HasPorts(model.Protocol(q.Protocol)) {
 		ownPort, remotePort = 0, 0
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+	"github.com/latch-policy/latch/daemon/internal/node/tables"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
@@ -133,7 +134,8 @@ func (s *adminService) askKernel(snapshot *reconcile.Snapshot, q policy.Query, d
 		query.Relation = datapath.Self
 	}
 	veth, _ := sandbox.InterfaceWith(subject.Addr)
-	allowed, _, err := s.Datapath.Evaluate(veth.Index, query)
-	verdict := wire.Verdict(allowed)
+	allowed, result, err := s.Datapath.Evaluate(veth.Index, query)
+	// A denial behind a hostPort is the receiver's side, and comes only once egress has allowed.
+	verdict := wire.Verdict(allowed || result.RuleSet == tables.HostPortRules)
 	return &adminv1.KernelAnswer{Node: s.NodeName, Verdict: verdict, Agrees: verdict == side.Enforced.Verdict}, err
 }

@@ -61,6 +61,8 @@ func (a Admin) differences(s *reconcile.Snapshot) ([]string, error) {
 	maps.Copy(have.Ports, haveNames.Ports)
 	lines := slices.Concat(
 		differing("addresses", have.Addresses, want.Addresses),
+		differing("denials", have.Denials, want.Denials),
+		differing("host_ports", have.HostPorts, want.HostPorts),
 		differing("endpoints", have.Endpoints, want.Endpoints),
 		differing("locals", have.Locals, want.Locals),
 		differing("names", haveNames.Names, wantNames.Names),

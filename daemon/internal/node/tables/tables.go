@@ -15,6 +15,8 @@ type (
 	PortTable uint64
 	// Owner stands for one pod or node.
 	Owner uint64
+	// Target stands for the Admin ingress rules behind a hostPort.
+	Target uint64
 )
 
 // AnyPod has the rows of pods that have none of their own. Every pod's
@@ -29,6 +31,12 @@ const (
 	Overflow        Identity = 2
 	MaxOverflowNets          = 1 << 14
 )
+
+// HostPortRules is the rule set of a denial that comes from HostPorts and Denials.
+const HostPortRules RuleSet = 1
+
+// MaxHostPorts bounds each of those two tables.
+const MaxHostPorts = 1 << 15
 
 // Bits of a RuleSet.
 const (
@@ -122,6 +130,20 @@ type NameTables struct {
 	Opening, Ongoing PortTable
 }
 
+// HostPort is a port that a node forwards to a pod. Without Addr, it does so at all of its addresses.
+type HostPort struct {
+	Node     Owner
+	Addr     netip.Addr
+	Protocol uint8
+	Port     uint16
+}
+
+// Denial is a pod on this node that a target's rules deny.
+type Denial struct {
+	Target Target
+	Sender Owner
+}
+
 // Binding says who has an address.
 type Binding struct {
 	Identity Identity
@@ -165,6 +187,8 @@ type Tables struct {
 	Addresses map[netip.Addr]Binding
 	Endpoints map[int]Endpoint // by interface index
 	Locals    map[netip.Addr]Local
+	HostPorts map[HostPort]Target
+	Denials   map[Denial]bool
 	// Former, unless nil, has what is in force for each of a change's Addresses. It saves reading them.
 	Former []Former
 }
@@ -185,12 +209,15 @@ func New() Tables {
 		Addresses: map[netip.Addr]Binding{},
 		Endpoints: map[int]Endpoint{},
 		Locals:    map[netip.Addr]Local{},
+		HostPorts: map[HostPort]Target{},
+		Denials:   map[Denial]bool{},
 	}
 }
 
 // Len counts the entries of all tables.
 func (t Tables) Len() int {
-	return len(t.Ports) + len(t.Peers) + len(t.Nets) + len(t.Names) + len(t.Addresses) + len(t.Endpoints) + len(t.Locals)
+	return len(t.Ports) + len(t.Peers) + len(t.Nets) + len(t.Names) + len(t.Addresses) + len(t.Endpoints) + len(t.Locals) +
+		len(t.HostPorts) + len(t.Denials)
 }
 
 // Diff returns the change that turns have into want.
@@ -203,6 +230,8 @@ func Diff(have, want Tables) Tables {
 		Addresses: DiffMap(have.Addresses, want.Addresses),
 		Endpoints: DiffMap(have.Endpoints, want.Endpoints),
 		Locals:    DiffMap(have.Locals, want.Locals),
+		HostPorts: DiffMap(have.HostPorts, want.HostPorts),
+		Denials:   DiffMap(have.Denials, want.Denials),
 	}
 }
 
