@@ -117,6 +117,18 @@ func TestAddAdoptionAndTheCheckAgreeOnASecondInterface(t *testing.T) {
 	r.expectRecovery("server-adopted", "server-changed")
 }
 
+func TestAVethThatIsAddedLaterDoesNotWaitForThePeriodicCheck(t *testing.T) {
+	r := newRig(t, "--check-interval=1h")
+	pod, gateway := r.AddPod(spec("client-2")), netip.MustParsePrefix("100.64.0.1/24")
+	must.NoError(t, lab.Veth(r, "second", pod, "eth1"))
+	must.Become(t, "the veth is adopted", func() bool {
+		return slices.ContainsFunc(r.Endpoints(), func(e lab.Endpoint) bool { return slices.Contains(e.Interfaces, "second") })
+	})
+	r.awaitState(pod, "Enforced", "")
+	must.NoError(t, errors.Join(r.AddAddr("second", gateway), pod.AddAddr("eth1", netip.MustParsePrefix("100.64.0.2/24"))))
+	lab.Expect(t, lab.Deny(pod, r.Node, open...).Via(0, gateway.Addr()))
+}
+
 func TestContainersInsideAPodAreNoWayRound(t *testing.T) {
 	r := newRig(t)
 	pod, nested := r.AddPod(spec("server-2")), r.lab.NewHost("nested")

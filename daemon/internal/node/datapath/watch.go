@@ -9,10 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// WatchFilters calls changed with each interface whose qdiscs or tc filters change, until ctx ends.
-// It misses some if they come faster than it reads.
-func WatchFilters(ctx context.Context, changed func(ifindex int)) error {
-	conn, err := mdnetlink.Dial(unix.NETLINK_ROUTE, &mdnetlink.Config{Groups: unix.RTMGRP_TC})
+// WatchInterfaces calls changed when an interface, its qdiscs or its filters change, until ctx ends.
+// Events can be lost under load.
+func WatchInterfaces(ctx context.Context, changed func(ifindex int)) error {
+	conn, err := mdnetlink.Dial(unix.NETLINK_ROUTE, &mdnetlink.Config{Groups: unix.RTMGRP_TC | unix.RTMGRP_LINK})
 	if err != nil {
 		return err
 	}
@@ -27,7 +27,7 @@ func WatchFilters(ctx context.Context, changed func(ifindex int)) error {
 			return err
 		}
 		for _, m := range messages {
-			if len(m.Data) >= nl.SizeofTcMsg {
+			if len(m.Data) >= nl.SizeofTcMsg { // a link's message has the index in the same place
 				changed(int(nl.DeserializeTcMsg(m.Data).Ifindex))
 			}
 		}

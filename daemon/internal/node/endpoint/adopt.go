@@ -25,7 +25,7 @@ type adopter struct {
 	unmanaged map[podnet.Veth]time.Time
 	// missing spaces the searches for each pod whose addresses are in no such veth's namespace.
 	missing retries[model.PodID]
-	// dueSoon is set while a known sandbox has a veth that is still spared, and so open.
+	// dueSoon is set while a known sandbox has a veth that is not yet adopted, and so open.
 	dueSoon bool
 	err     error // of the last search
 }
@@ -142,7 +142,7 @@ func (s *search) inspectUnmanaged() {
 		}
 		s.unmanaged[veth] = since
 		if now.Sub(since) < unmanagedGrace {
-			s.dueSoon = s.dueSoon || s.Sandboxes.Find(func(known *reconcile.Sandbox) bool { return known.Netns() == veth.NetnsID }) != nil
+			s.dueSoon = s.dueSoon || leadsToOne(veth, s.Sandboxes)
 			continue
 		}
 		if s.networks[veth.NetnsID] != nil {
@@ -205,6 +205,7 @@ func (s *search) matchByAddress(network *podnet.Network) {
 	if len(sandbox.Interfaces) == len(known.Interfaces) {
 		return // the new veths are outside policy
 	}
+	s.dueSoon = true // in case the sandbox is busy
 	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
 	sandbox.Phase, sandbox.Bypass = known.Phase.After(reconcile.HookLost), s.bypassOf(sandbox, network)
 	s.changes = append(s.changes, adoption{sandbox: sandbox, replaces: known})

@@ -2,10 +2,12 @@ package endpoint
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
+	"github.com/latch-policy/latch/daemon/internal/node/podnet"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
 )
 
@@ -16,20 +18,20 @@ const (
 	eventPause = 20 * time.Millisecond
 )
 
-// watchVeths starts a check early when another program gets in Latch's way on a veth, until ctx ends.
+// watchVeths starts a check early when a pod gets another veth, or a program gets in Latch's way on one, until ctx ends.
 func (c *Checker) watchVeths(ctx context.Context) {
 	events := make(chan int, 1024)
 	var reader sync.WaitGroup
 	defer reader.Wait()
 	reader.Go(func() {
-		err := datapath.WatchFilters(ctx, func(ifindex int) {
+		err := datapath.WatchInterfaces(ctx, func(ifindex int) {
 			select {
 			case events <- ifindex:
 			default: // the periodic check makes up for it
 			}
 		})
 		if err != nil {
-			c.Log.Warn("others' tc filters will be noticed only at the periodic check", "error", err)
+			c.Log.Warn("new veths and others' tc filters will be noticed only at the periodic check", "error", err)
 		}
 	})
 	poll := time.NewTicker(tcxPollInterval)
@@ -72,16 +74,29 @@ func (c *Checker) examine(changed map[int]bool) {
 	for index := range changed {
 		s := sandboxes.Holding(index)
 		switch {
-		case s == nil || hasUnhooked(s):
+		case s == nil:
+			delete(changed, index)
+			if veth, err := podnet.VethAt(index); err == nil && veth.Index != 0 && leadsToOne(veth, sandboxes) {
+				c.checkSoon()
+			}
+		case hasUnhooked(s):
 			delete(changed, index)
 		case s.Phase == reconcile.Attaching || s.Phase == reconcile.Learning:
 		case c.Datapath.CheckOrder(index) != nil || s.Bypass == "" && c.Datapath.CheckPath(index) != nil:
-			select {
-			case c.wake <- struct{}{}:
-			default:
-			}
+			c.checkSoon()
 		default:
 			delete(changed, index)
 		}
 	}
+}
+
+func (c *Checker) checkSoon() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+func leadsToOne(veth podnet.Veth, sandboxes reconcile.Sandboxes) bool {
+	return slices.ContainsFunc(sandboxes, func(s *reconcile.Sandbox) bool { return s.Netns() == veth.NetnsID })
 }
