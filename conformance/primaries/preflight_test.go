@@ -43,7 +43,7 @@ func (r runtime) preflight(t *testing.T, args ...string) *exec.Cmd {
 	t.Helper()
 	lab.Build(t, lab.Latchd)
 	lab.Build(t, installer)
-	own := []string{"preflight", "--conf-dir", r.Dir + "/net.d", "--bin-dir", r.Dir + "/bin", "--node-name", r.Name, "--manifests", r.ManifestDir}
+	own := []string{"preflight", "--run-dir", r.RunDir, "--conf-dir", r.Dir + "/net.d", "--bin-dir", r.Dir + "/bin", "--node-name", r.Name, "--manifests", r.ManifestDir}
 	if !slices.Contains(args, "--") {
 		args = append(args, "--")
 	}

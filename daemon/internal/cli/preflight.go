@@ -67,7 +67,7 @@ Exits 1 on a finding of the first two levels, and 2 if a check could not run.`,
 			}
 			r := preflight.NewReport()
 			addReport(cmd.Context(), r, "latch-install", "--conf-dir="+confDir, "--bin-dir="+binDir, "--run-dir="+a.runDir)
-			addReport(cmd.Context(), r, "latchd", append(latchdFlags, "--timeout="+a.timeout.String())...)
+			addReport(cmd.Context(), r, "latchd", append([]string{"--run-dir=" + a.runDir, "--timeout=" + a.timeout.String()}, latchdFlags...)...)
 			err := a.printPreflight(r)
 			if installing {
 				for _, failure := range r.Errors {
