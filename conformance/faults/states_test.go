@@ -125,8 +125,13 @@ func TestAVethThatIsAddedLaterDoesNotWaitForThePeriodicCheck(t *testing.T) {
 		return slices.ContainsFunc(r.Endpoints(), func(e lab.Endpoint) bool { return slices.Contains(e.Interfaces, "second") })
 	})
 	r.awaitState(pod, "Enforced", "")
-	must.NoError(t, errors.Join(r.AddAddr("second", gateway), pod.AddAddr("eth1", netip.MustParsePrefix("100.64.0.2/24"))))
-	lab.Expect(t, lab.Deny(pod, r.Node, open...).Via(0, gateway.Addr()))
+
+	// Its address comes later still. Only a check finds that, and another veth starts one.
+	addr := netip.MustParsePrefix("100.64.0.2/24")
+	must.NoError(t, errors.Join(r.AddAddr("second", gateway), pod.AddAddr("eth1", addr), lab.Veth(r, "third", pod, "eth2")))
+	must.Eventually(t, func() error {
+		return lab.Verify(lab.Allow(r.Node, pod, open[1]).Via(0, addr.Addr()), lab.Deny(pod, r.Node, open[1]).Via(0, gateway.Addr()))
+	})
 }
 
 func TestContainersInsideAPodAreNoWayRound(t *testing.T) {

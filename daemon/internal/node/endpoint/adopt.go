@@ -15,8 +15,11 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
 )
 
-// unmanagedGrace spares a veth that may be between the primary CNI and our own ADD or DEL, or have no address yet.
+// unmanagedGrace spares a veth that may be between the primary CNI and our own ADD or DEL.
 const unmanagedGrace = 500 * time.Millisecond
+
+// addressWait is how long a veth that was added after ADD may still get addresses, as from a slow IPAM plugin.
+const addressWait = time.Minute
 
 // adopter finds the pods that no ADD announced. It changes no sandbox itself.
 type adopter struct {
@@ -25,6 +28,8 @@ type adopter struct {
 	unmanaged map[podnet.Veth]time.Time
 	// missing spaces the searches for each pod whose addresses are in no such veth's namespace.
 	missing retries[model.PodID]
+	// late has the veths that were added after ADD, by index, until addressWait has passed.
+	late map[int]time.Time
 	// dueSoon is set while a known sandbox has a veth that is not yet adopted, and so open.
 	dueSoon bool
 	err     error // of the last search
@@ -83,6 +88,9 @@ type search struct {
 }
 
 func (a *adopter) search(snapshot *reconcile.Snapshot, veths podnet.Veths) ([]adoption, error) {
+	if a.late == nil {
+		a.late = map[int]time.Time{}
+	}
 	s := &search{
 		adopter: a, Snapshot: snapshot, veths: veths, listed: listedAddrs(snapshot),
 		found: map[model.PodID]bool{}, virtual: tables.FirstVirtualIndex - 1,
@@ -132,8 +140,9 @@ func (s *search) claimant(addrs []netip.Addr) *model.Pod {
 func (s *search) inspectUnmanaged() {
 	before, now := s.unmanaged, time.Now()
 	s.unmanaged, s.networks, s.dueSoon = map[podnet.Veth]time.Time{}, map[int]*podnet.Network{}, false
+	maps.DeleteFunc(s.late, func(_ int, since time.Time) bool { return now.Sub(since) > addressWait })
 	for index, veth := range s.veths {
-		if s.Sandboxes.Holding(index) != nil {
+		if _, late := s.late[index]; !late && s.Sandboxes.Holding(index) != nil {
 			continue
 		}
 		since, known := before[veth]
@@ -196,17 +205,27 @@ func (s *search) matchByAddress(network *podnet.Network) {
 		return
 	}
 	delete(s.networks, network.NetnsID)
-	sandbox := known.Copy()
+	s.addLateVeths(known, network)
+}
+
+// addLateVeths gives a sandbox the veths that it lacks, less those outside policy, and their addresses.
+func (s *search) addLateVeths(known *reconcile.Sandbox, network *podnet.Network) {
+	sandbox, changed := known.Copy(), false
 	for _, i := range s.ownInterfaces(known.Pod, network) {
-		if !known.Has(i.Index) {
-			sandbox.Interfaces = append(sandbox.Interfaces, i)
+		n := slices.IndexFunc(known.Interfaces, func(old reconcile.Interface) bool { return old.Index == i.Index })
+		if _, late := s.late[i.Index]; n >= 0 && late && !slices.Equal(known.Interfaces[n].Addrs, i.Addrs) {
+			sandbox.Interfaces[n].Addrs, changed = i.Addrs, true
+		}
+		if n < 0 {
+			s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
+			s.late[i.Index] = time.Now()
+			sandbox.Interfaces, changed = append(sandbox.Interfaces, i), true
 		}
 	}
-	if len(sandbox.Interfaces) == len(known.Interfaces) {
-		return // the new veths are outside policy
+	if !changed {
+		return
 	}
 	s.dueSoon = true // in case the sandbox is busy
-	s.Log.Warn("enforcing policy on a veth that was added after ADD", "pod", known.Pod.Key)
 	sandbox.Phase, sandbox.Bypass = known.Phase.After(reconcile.HookLost), s.bypassOf(sandbox, network)
 	s.changes = append(s.changes, adoption{sandbox: sandbox, replaces: known})
 }
