@@ -47,6 +47,7 @@ func (q *question) String() string {
 	return fmt.Sprintf("--from %s --to %s --port %d --ipv6=%t", q.From, q.To, q.Port, q.IPv6)
 }
 
+// Where the primary has no tunnel, explain cannot know whether it masquerades, and only notes that.
 func TestExplainPredictsRealConnectionsOnFlannel(t *testing.T) {
 	c := clusterlab.Connect(t)
 	w, plugin := newWorld(t, c), pluginCommand(t)

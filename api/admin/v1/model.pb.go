@@ -279,6 +279,7 @@ type Pod struct {
 	Terminating   bool         `protobuf:"varint,8,opt,name=terminating,proto3" json:"terminating,omitempty"`
 	Ports         []*NamedPort `protobuf:"bytes,9,rep,name=ports,proto3" json:"ports,omitempty"`
 	Claims        []*Claim     `protobuf:"bytes,10,rep,name=claims,proto3" json:"claims,omitempty"`
+	HostPorts     []*HostPort  `protobuf:"bytes,11,rep,name=host_ports,json=hostPorts,proto3" json:"host_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -383,6 +384,84 @@ func (x *Pod) GetClaims() []*Claim {
 	return nil
 }
 
+func (x *Pod) GetHostPorts() []*HostPort {
+	if x != nil {
+		return x.HostPorts
+	}
+	return nil
+}
+
+// HostPort is a container port that the pod's node forwards to.
+type HostPort struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for all of the node's addresses.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The IP protocol's number.
+	Protocol      uint32 `protobuf:"varint,2,opt,name=protocol,proto3" json:"protocol,omitempty"`
+	Port          uint32 `protobuf:"varint,3,opt,name=port,proto3" json:"port,omitempty"`
+	ContainerPort uint32 `protobuf:"varint,4,opt,name=container_port,json=containerPort,proto3" json:"container_port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostPort) Reset() {
+	*x = HostPort{}
+	mi := &file_admin_v1_model_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostPort) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostPort) ProtoMessage() {}
+
+func (x *HostPort) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostPort.ProtoReflect.Descriptor instead.
+func (*HostPort) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *HostPort) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *HostPort) GetProtocol() uint32 {
+	if x != nil {
+		return x.Protocol
+	}
+	return 0
+}
+
+func (x *HostPort) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *HostPort) GetContainerPort() uint32 {
+	if x != nil {
+		return x.ContainerPort
+	}
+	return 0
+}
+
 // NamedPort is a container port that has a name.
 type NamedPort struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -396,7 +475,7 @@ type NamedPort struct {
 
 func (x *NamedPort) Reset() {
 	*x = NamedPort{}
-	mi := &file_admin_v1_model_proto_msgTypes[4]
+	mi := &file_admin_v1_model_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -408,7 +487,7 @@ func (x *NamedPort) String() string {
 func (*NamedPort) ProtoMessage() {}
 
 func (x *NamedPort) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[4]
+	mi := &file_admin_v1_model_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -421,7 +500,7 @@ func (x *NamedPort) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NamedPort.ProtoReflect.Descriptor instead.
 func (*NamedPort) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{4}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *NamedPort) GetName() string {
@@ -458,7 +537,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_admin_v1_model_proto_msgTypes[5]
+	mi := &file_admin_v1_model_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -470,7 +549,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[5]
+	mi := &file_admin_v1_model_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -483,7 +562,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{5}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Claim) GetAddress() string {
@@ -529,7 +608,7 @@ type Service struct {
 
 func (x *Service) Reset() {
 	*x = Service{}
-	mi := &file_admin_v1_model_proto_msgTypes[6]
+	mi := &file_admin_v1_model_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -541,7 +620,7 @@ func (x *Service) String() string {
 func (*Service) ProtoMessage() {}
 
 func (x *Service) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[6]
+	mi := &file_admin_v1_model_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -554,7 +633,7 @@ func (x *Service) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Service.ProtoReflect.Descriptor instead.
 func (*Service) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{6}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Service) GetNamespace() string {
@@ -650,7 +729,7 @@ type ServicePort struct {
 
 func (x *ServicePort) Reset() {
 	*x = ServicePort{}
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -662,7 +741,7 @@ func (x *ServicePort) String() string {
 func (*ServicePort) ProtoMessage() {}
 
 func (x *ServicePort) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[7]
+	mi := &file_admin_v1_model_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -675,7 +754,7 @@ func (x *ServicePort) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServicePort.ProtoReflect.Descriptor instead.
 func (*ServicePort) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{7}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ServicePort) GetName() string {
@@ -731,7 +810,7 @@ type EndpointSlice struct {
 
 func (x *EndpointSlice) Reset() {
 	*x = EndpointSlice{}
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +822,7 @@ func (x *EndpointSlice) String() string {
 func (*EndpointSlice) ProtoMessage() {}
 
 func (x *EndpointSlice) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[8]
+	mi := &file_admin_v1_model_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +835,7 @@ func (x *EndpointSlice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndpointSlice.ProtoReflect.Descriptor instead.
 func (*EndpointSlice) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *EndpointSlice) GetPorts() []*NamedPort {
@@ -791,7 +870,7 @@ type Backend struct {
 
 func (x *Backend) Reset() {
 	*x = Backend{}
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -803,7 +882,7 @@ func (x *Backend) String() string {
 func (*Backend) ProtoMessage() {}
 
 func (x *Backend) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[9]
+	mi := &file_admin_v1_model_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -816,7 +895,7 @@ func (x *Backend) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Backend.ProtoReflect.Descriptor instead.
 func (*Backend) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Backend) GetAddress() string {
@@ -883,7 +962,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +974,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[10]
+	mi := &file_admin_v1_model_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +987,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Sandbox) GetId() string {
@@ -959,7 +1038,7 @@ type Resolution struct {
 
 func (x *Resolution) Reset() {
 	*x = Resolution{}
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +1050,7 @@ func (x *Resolution) String() string {
 func (*Resolution) ProtoMessage() {}
 
 func (x *Resolution) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[11]
+	mi := &file_admin_v1_model_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +1063,7 @@ func (x *Resolution) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resolution.ProtoReflect.Descriptor instead.
 func (*Resolution) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Resolution) GetAddress() string {
@@ -1028,7 +1107,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1040,7 +1119,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[12]
+	mi := &file_admin_v1_model_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1053,7 +1132,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Policy) GetNamespace() string {
@@ -1131,7 +1210,7 @@ type Rules struct {
 
 func (x *Rules) Reset() {
 	*x = Rules{}
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1143,7 +1222,7 @@ func (x *Rules) String() string {
 func (*Rules) ProtoMessage() {}
 
 func (x *Rules) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[13]
+	mi := &file_admin_v1_model_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1156,7 +1235,7 @@ func (x *Rules) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rules.ProtoReflect.Descriptor instead.
 func (*Rules) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Rules) GetIsolates() bool {
@@ -1190,7 +1269,7 @@ type Rule struct {
 
 func (x *Rule) Reset() {
 	*x = Rule{}
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1281,7 @@ func (x *Rule) String() string {
 func (*Rule) ProtoMessage() {}
 
 func (x *Rule) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[14]
+	mi := &file_admin_v1_model_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1294,7 @@ func (x *Rule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rule.ProtoReflect.Descriptor instead.
 func (*Rule) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Rule) GetName() string {
@@ -1275,7 +1354,7 @@ type Peer struct {
 
 func (x *Peer) Reset() {
 	*x = Peer{}
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1287,7 +1366,7 @@ func (x *Peer) String() string {
 func (*Peer) ProtoMessage() {}
 
 func (x *Peer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[15]
+	mi := &file_admin_v1_model_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1300,7 +1379,7 @@ func (x *Peer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Peer.ProtoReflect.Descriptor instead.
 func (*Peer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Peer) GetKind() isPeer_Kind {
@@ -1387,7 +1466,7 @@ type PodSelector struct {
 
 func (x *PodSelector) Reset() {
 	*x = PodSelector{}
-	mi := &file_admin_v1_model_proto_msgTypes[16]
+	mi := &file_admin_v1_model_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1478,7 @@ func (x *PodSelector) String() string {
 func (*PodSelector) ProtoMessage() {}
 
 func (x *PodSelector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[16]
+	mi := &file_admin_v1_model_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1491,7 @@ func (x *PodSelector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodSelector.ProtoReflect.Descriptor instead.
 func (*PodSelector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PodSelector) GetNamespace() string {
@@ -1448,7 +1527,7 @@ type Selector struct {
 
 func (x *Selector) Reset() {
 	*x = Selector{}
-	mi := &file_admin_v1_model_proto_msgTypes[17]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1460,7 +1539,7 @@ func (x *Selector) String() string {
 func (*Selector) ProtoMessage() {}
 
 func (x *Selector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[17]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1473,7 +1552,7 @@ func (x *Selector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Selector.ProtoReflect.Descriptor instead.
 func (*Selector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Selector) GetRequirements() []*Requirement {
@@ -1502,7 +1581,7 @@ type Requirement struct {
 
 func (x *Requirement) Reset() {
 	*x = Requirement{}
-	mi := &file_admin_v1_model_proto_msgTypes[18]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1514,7 +1593,7 @@ func (x *Requirement) String() string {
 func (*Requirement) ProtoMessage() {}
 
 func (x *Requirement) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[18]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1527,7 +1606,7 @@ func (x *Requirement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Requirement.ProtoReflect.Descriptor instead.
 func (*Requirement) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Requirement) GetKey() string {
@@ -1562,7 +1641,7 @@ type Block struct {
 
 func (x *Block) Reset() {
 	*x = Block{}
-	mi := &file_admin_v1_model_proto_msgTypes[19]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1574,7 +1653,7 @@ func (x *Block) String() string {
 func (*Block) ProtoMessage() {}
 
 func (x *Block) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[19]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1587,7 +1666,7 @@ func (x *Block) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Block.ProtoReflect.Descriptor instead.
 func (*Block) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Block) GetNetwork() string {
@@ -1618,7 +1697,7 @@ type Port struct {
 
 func (x *Port) Reset() {
 	*x = Port{}
-	mi := &file_admin_v1_model_proto_msgTypes[20]
+	mi := &file_admin_v1_model_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1630,7 +1709,7 @@ func (x *Port) String() string {
 func (*Port) ProtoMessage() {}
 
 func (x *Port) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[20]
+	mi := &file_admin_v1_model_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1643,7 +1722,7 @@ func (x *Port) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Port.ProtoReflect.Descriptor instead.
 func (*Port) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Port) GetProtocol() uint32 {
@@ -1705,7 +1784,7 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x0flocal_addresses\x18\a \x03(\tR\x0elocalAddresses\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x92\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcb\x03\n" +
 	"\x03Pod\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1717,10 +1796,17 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\vterminating\x18\b \x01(\bR\vterminating\x12/\n" +
 	"\x05ports\x18\t \x03(\v2\x19.latch.admin.v1.NamedPortR\x05ports\x12-\n" +
 	"\x06claims\x18\n" +
-	" \x03(\v2\x15.latch.admin.v1.ClaimR\x06claims\x1a9\n" +
+	" \x03(\v2\x15.latch.admin.v1.ClaimR\x06claims\x127\n" +
+	"\n" +
+	"host_ports\x18\v \x03(\v2\x18.latch.admin.v1.HostPortR\thostPorts\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"O\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"{\n" +
+	"\bHostPort\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x1a\n" +
+	"\bprotocol\x18\x02 \x01(\rR\bprotocol\x12\x12\n" +
+	"\x04port\x18\x03 \x01(\rR\x04port\x12%\n" +
+	"\x0econtainer_port\x18\x04 \x01(\rR\rcontainerPort\"O\n" +
 	"\tNamedPort\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1a\n" +
 	"\bprotocol\x18\x02 \x01(\rR\bprotocol\x12\x12\n" +
@@ -1837,73 +1923,75 @@ func file_admin_v1_model_proto_rawDescGZIP() []byte {
 	return file_admin_v1_model_proto_rawDescData
 }
 
-var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_admin_v1_model_proto_goTypes = []any{
 	(*Model)(nil),                 // 0: latch.admin.v1.Model
 	(*Namespace)(nil),             // 1: latch.admin.v1.Namespace
 	(*Node)(nil),                  // 2: latch.admin.v1.Node
 	(*Pod)(nil),                   // 3: latch.admin.v1.Pod
-	(*NamedPort)(nil),             // 4: latch.admin.v1.NamedPort
-	(*Claim)(nil),                 // 5: latch.admin.v1.Claim
-	(*Service)(nil),               // 6: latch.admin.v1.Service
-	(*ServicePort)(nil),           // 7: latch.admin.v1.ServicePort
-	(*EndpointSlice)(nil),         // 8: latch.admin.v1.EndpointSlice
-	(*Backend)(nil),               // 9: latch.admin.v1.Backend
-	(*Sandbox)(nil),               // 10: latch.admin.v1.Sandbox
-	(*Resolution)(nil),            // 11: latch.admin.v1.Resolution
-	(*Policy)(nil),                // 12: latch.admin.v1.Policy
-	(*Rules)(nil),                 // 13: latch.admin.v1.Rules
-	(*Rule)(nil),                  // 14: latch.admin.v1.Rule
-	(*Peer)(nil),                  // 15: latch.admin.v1.Peer
-	(*PodSelector)(nil),           // 16: latch.admin.v1.PodSelector
-	(*Selector)(nil),              // 17: latch.admin.v1.Selector
-	(*Requirement)(nil),           // 18: latch.admin.v1.Requirement
-	(*Block)(nil),                 // 19: latch.admin.v1.Block
-	(*Port)(nil),                  // 20: latch.admin.v1.Port
-	nil,                           // 21: latch.admin.v1.Namespace.LabelsEntry
-	nil,                           // 22: latch.admin.v1.Node.LabelsEntry
-	nil,                           // 23: latch.admin.v1.Pod.LabelsEntry
-	nil,                           // 24: latch.admin.v1.Service.SelectorEntry
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*HostPort)(nil),              // 4: latch.admin.v1.HostPort
+	(*NamedPort)(nil),             // 5: latch.admin.v1.NamedPort
+	(*Claim)(nil),                 // 6: latch.admin.v1.Claim
+	(*Service)(nil),               // 7: latch.admin.v1.Service
+	(*ServicePort)(nil),           // 8: latch.admin.v1.ServicePort
+	(*EndpointSlice)(nil),         // 9: latch.admin.v1.EndpointSlice
+	(*Backend)(nil),               // 10: latch.admin.v1.Backend
+	(*Sandbox)(nil),               // 11: latch.admin.v1.Sandbox
+	(*Resolution)(nil),            // 12: latch.admin.v1.Resolution
+	(*Policy)(nil),                // 13: latch.admin.v1.Policy
+	(*Rules)(nil),                 // 14: latch.admin.v1.Rules
+	(*Rule)(nil),                  // 15: latch.admin.v1.Rule
+	(*Peer)(nil),                  // 16: latch.admin.v1.Peer
+	(*PodSelector)(nil),           // 17: latch.admin.v1.PodSelector
+	(*Selector)(nil),              // 18: latch.admin.v1.Selector
+	(*Requirement)(nil),           // 19: latch.admin.v1.Requirement
+	(*Block)(nil),                 // 20: latch.admin.v1.Block
+	(*Port)(nil),                  // 21: latch.admin.v1.Port
+	nil,                           // 22: latch.admin.v1.Namespace.LabelsEntry
+	nil,                           // 23: latch.admin.v1.Node.LabelsEntry
+	nil,                           // 24: latch.admin.v1.Pod.LabelsEntry
+	nil,                           // 25: latch.admin.v1.Service.SelectorEntry
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
 }
 var file_admin_v1_model_proto_depIdxs = []int32{
 	1,  // 0: latch.admin.v1.Model.namespaces:type_name -> latch.admin.v1.Namespace
 	2,  // 1: latch.admin.v1.Model.nodes:type_name -> latch.admin.v1.Node
 	3,  // 2: latch.admin.v1.Model.pods:type_name -> latch.admin.v1.Pod
-	12, // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
-	10, // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
-	6,  // 5: latch.admin.v1.Model.services:type_name -> latch.admin.v1.Service
-	21, // 6: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
-	22, // 7: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
-	23, // 8: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
-	4,  // 9: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
-	5,  // 10: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
-	25, // 11: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
-	24, // 12: latch.admin.v1.Service.selector:type_name -> latch.admin.v1.Service.SelectorEntry
-	7,  // 13: latch.admin.v1.Service.ports:type_name -> latch.admin.v1.ServicePort
-	8,  // 14: latch.admin.v1.Service.slices:type_name -> latch.admin.v1.EndpointSlice
-	4,  // 15: latch.admin.v1.EndpointSlice.ports:type_name -> latch.admin.v1.NamedPort
-	9,  // 16: latch.admin.v1.EndpointSlice.backends:type_name -> latch.admin.v1.Backend
-	3,  // 17: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
-	25, // 18: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
-	11, // 19: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
-	16, // 20: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
-	13, // 21: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
-	13, // 22: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
-	14, // 23: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
-	15, // 24: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
-	20, // 25: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
-	16, // 26: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
-	19, // 27: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
-	17, // 28: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
-	17, // 29: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
-	17, // 30: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
-	18, // 31: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	13, // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
+	11, // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
+	7,  // 5: latch.admin.v1.Model.services:type_name -> latch.admin.v1.Service
+	22, // 6: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
+	23, // 7: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
+	24, // 8: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
+	5,  // 9: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
+	6,  // 10: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
+	4,  // 11: latch.admin.v1.Pod.host_ports:type_name -> latch.admin.v1.HostPort
+	26, // 12: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
+	25, // 13: latch.admin.v1.Service.selector:type_name -> latch.admin.v1.Service.SelectorEntry
+	8,  // 14: latch.admin.v1.Service.ports:type_name -> latch.admin.v1.ServicePort
+	9,  // 15: latch.admin.v1.Service.slices:type_name -> latch.admin.v1.EndpointSlice
+	5,  // 16: latch.admin.v1.EndpointSlice.ports:type_name -> latch.admin.v1.NamedPort
+	10, // 17: latch.admin.v1.EndpointSlice.backends:type_name -> latch.admin.v1.Backend
+	3,  // 18: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
+	26, // 19: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
+	12, // 20: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
+	17, // 21: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
+	14, // 22: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
+	14, // 23: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
+	15, // 24: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
+	16, // 25: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
+	21, // 26: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
+	17, // 27: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
+	20, // 28: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
+	18, // 29: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
+	18, // 30: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
+	18, // 31: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
+	19, // 32: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_model_proto_init() }
@@ -1911,7 +1999,7 @@ func file_admin_v1_model_proto_init() {
 	if File_admin_v1_model_proto != nil {
 		return
 	}
-	file_admin_v1_model_proto_msgTypes[15].OneofWrappers = []any{
+	file_admin_v1_model_proto_msgTypes[16].OneofWrappers = []any{
 		(*Peer_Pods)(nil),
 		(*Peer_Block)(nil),
 		(*Peer_Nodes)(nil),
@@ -1923,7 +2011,7 @@ func file_admin_v1_model_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_model_proto_rawDesc), len(file_admin_v1_model_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -56,7 +56,16 @@ func (q *Request) evaluate(p path) outcome {
 		return o
 	}
 	arriving := policy.Evaluate(q.state, p.sides[model.Ingress])
-	o.Enforced[model.Ingress], o.Audited[model.Ingress] = arriving.Enforced[model.Ingress], arriving.Audited[model.Ingress]
+	// The sender's node applies the Admin Deny rules behind a hostPort, before any masquerade.
+	toNode := p.sides[model.Egress].To.Node != nil
+	if toNode && !o.Enforced[model.Ingress].Allowed {
+		o.sides[model.Ingress].From, o.doubts = p.from(), nil
+	} else {
+		o.Enforced[model.Ingress] = arriving.Enforced[model.Ingress]
+	}
+	if !toNode || o.Audited[model.Ingress].Allowed {
+		o.Audited[model.Ingress] = arriving.Audited[model.Ingress]
+	}
 	return o
 }
 

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -9,11 +10,12 @@ import (
 
 // frontend is a port that a node translates, and how a sender reaches it.
 type frontend struct {
+	// service has no name for a hostPort.
 	service *model.Service
 	port    model.ServicePort
 	// external is set unless it is a cluster IP's.
 	external bool
-	// node is set for a NodePort, which only that node translates.
+	// node is set for a NodePort or a hostPort, which only that node translates.
 	node model.Party
 }
 
@@ -21,6 +23,8 @@ type frontend struct {
 type frontends struct {
 	byAddr   map[netip.Addr]frontend
 	nodePort *frontend
+	// unplaced is a pod that has it as a hostPort, and names no node.
+	unplaced *model.Pod
 }
 
 func (q *Request) findFrontends() *frontends {
@@ -35,6 +39,12 @@ func (q *Request) findFrontends() *frontends {
 			if q.asksFor("", port.Protocol, port.NodePort) {
 				f.nodePort = &frontend{service: svc, port: port, external: true}
 			}
+		}
+	}
+	for pod := range q.state.Pods() {
+		has := slices.ContainsFunc(pod.HostPorts, func(p model.HostPort) bool { return q.asksFor("", p.Protocol, p.Port) })
+		if has && pod.Node == "" && (f.unplaced == nil || pod.String() < f.unplaced.String()) {
+			f.unplaced = pod
 		}
 	}
 	return f
@@ -54,5 +64,29 @@ func (q *Request) frontendAt(to model.Party) (frontend, bool) {
 	if found := q.frontends.nodePort; found != nil {
 		return frontend{found.service, found.port, true, to}, true
 	}
-	return frontend{}, false
+	return q.hostPortAt(to)
+}
+
+// hostPortAt treats a hostPort as the NodePort of a Service that has one local backend, and keeps its clients' addresses.
+func (q *Request) hostPortAt(node model.Party) (frontend, bool) {
+	protocol, port := q.port.Protocol, q.port.First
+	forwards := q.state.HostPorts(node.Node.Name)
+	forward := cmp.Or(forwards[model.NodeSocket{Addr: node.Addr, Protocol: protocol, Port: port}], forwards[model.NodeSocket{Protocol: protocol, Port: port}])
+	var addr netip.Addr
+	if forward.Pod != nil {
+		addr = q.firstOfFamily(q.state.AddrsOf(forward.Pod))
+	}
+	if !addr.IsValid() {
+		if pod := cmp.Or(forward.Pod, q.frontends.unplaced); pod != nil {
+			q.assumef("%s has this hostPort, and is taken not to be running on %s", pod.Key, nameOf(node))
+		}
+		return frontend{}, false
+	}
+	q.notef("port %d of %s is a hostPort of %s", port, nameOf(node), forward.Pod.Key)
+	slice := &model.EndpointSlice{
+		Ports:     []model.NamedPort{{Protocol: protocol, Port: forward.Port}},
+		Endpoints: []model.Endpoint{{Addr: addr, Node: node.Node.Name, Ready: true}},
+	}
+	svc := &model.Service{ExternalLocal: true, Slices: []*model.EndpointSlice{slice}}
+	return frontend{svc, model.ServicePort{Protocol: protocol, NodePort: port}, true, node}, true
 }

@@ -90,11 +90,19 @@ func (d *decoder) pod(p *adminv1.Pod) *model.Pod {
 	return &model.Pod{
 		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
 		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(),
-		Ports: each(p.GetPorts(), decodeNamedPort),
+		Ports: each(p.GetPorts(), decodeNamedPort), HostPorts: each(p.GetHostPorts(), d.hostPort),
 		Claims: each(p.GetClaims(), func(c *adminv1.Claim) model.Claim {
 			return model.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
 		}),
 	}
+}
+
+func (d *decoder) hostPort(m *adminv1.HostPort) model.HostPort {
+	socket := model.NodeSocket{Protocol: model.Protocol(m.Protocol), Port: uint16(m.Port)}
+	if m.Address != "" {
+		socket.Addr = d.addr(m.Address)
+	}
+	return model.HostPort{NodeSocket: socket, ContainerPort: uint16(m.ContainerPort)}
 }
 
 func (d *decoder) policy(p *adminv1.Policy) *model.Policy {

@@ -58,11 +58,19 @@ func encodePod(p *model.Pod) *adminv1.Pod {
 	return &adminv1.Pod{
 		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
 		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating,
-		Ports: each(p.Ports, encodeNamedPort),
+		Ports: each(p.Ports, encodeNamedPort), HostPorts: each(p.HostPorts, encodeHostPort),
 		Claims: each(p.Claims, func(c model.Claim) *adminv1.Claim {
 			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}
 		}),
 	}
+}
+
+func encodeHostPort(p model.HostPort) *adminv1.HostPort {
+	m := &adminv1.HostPort{Protocol: uint32(p.Protocol), Port: uint32(p.Port), ContainerPort: uint32(p.ContainerPort)}
+	if p.Addr.IsValid() {
+		m.Address = p.Addr.String()
+	}
+	return m
 }
 
 func encodeResolved(s *model.State, pod model.PodID) []*adminv1.Resolution {

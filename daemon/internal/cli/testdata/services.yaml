@@ -113,3 +113,11 @@
   kind: ClusterNetworkPolicy
   metadata: {name: pay}
   spec: {tier: Admin, priority: 1, subject: {namespaces: {}}, egress: [{action: Accept, to: [domainNames: [pay.example.com]]}]}
+- apiVersion: policy.networking.k8s.io/v1beta1
+  kind: ClusterNetworkPolicy
+  metadata: {name: no-system}
+  spec:
+    tier: Admin
+    priority: 2
+    subject: {namespaces: {}}
+    ingress: [{action: Deny, from: [namespaces: {matchLabels: {kubernetes.io/metadata.name: kube-system}}]}]
