@@ -41,6 +41,8 @@ type question struct {
 	// predicted is allow, deny or depends, and why is what latchctl printed.
 	predicted, why string
 	passed, failed int
+	// lost is set if a connection that should pass had no answer at all.
+	lost bool
 }
 
 func (q *question) String() string {
@@ -148,8 +150,15 @@ const (
 
 // observe makes each question's connections. It repeats those that should
 // sometimes pass and sometimes fail until they have, or that is most unlikely.
+// Two masqueraded SYNs can race for a port, so one that needed a second try is
+// held against a prediction of allow only if that recurs in ever larger samples.
 func (w *world) observe(t *testing.T, questions []*question) {
 	for round := 0; round < 6 && len(questions) > 0; round++ {
+		for _, q := range questions {
+			if q.predicted == "allow" {
+				q.passed, q.failed = 0, 0
+			}
+		}
 		var running sync.WaitGroup
 		for _, s := range w.senders {
 			own := slices.DeleteFunc(slices.Clone(questions), func(q *question) bool { return q.sender != s })
@@ -160,7 +169,9 @@ func (w *world) observe(t *testing.T, questions []*question) {
 			})
 		}
 		running.Wait()
-		questions = slices.DeleteFunc(slices.Clone(questions), func(q *question) bool { return q.predicted != "depends" || q.observed() == "depends" })
+		questions = slices.DeleteFunc(slices.Clone(questions), func(q *question) bool {
+			return q.predicted == q.observed() || q.predicted == "deny" || q.predicted == "" || q.lost
+		})
 	}
 }
 
@@ -170,7 +181,7 @@ func (s *sender) connect(w *world, questions []*question, tries int) error {
 	for _, q := range questions {
 		probe := standin.Probe{Protocol: "tcp", Timeout: oneSYN}
 		if q.predicted == "allow" {
-			probe.Timeout = clusterlab.Patience
+			probe.Timeout = must.Scale(5 * time.Second)
 		}
 		addrs := slices.Repeat([]netip.Addr{q.addr}, tries)
 		if !q.addr.IsValid() {
@@ -192,6 +203,7 @@ func (s *sender) connect(w *world, questions []*question, tries int) error {
 			askers[i].passed++
 		} else {
 			askers[i].failed++
+			askers[i].lost = askers[i].lost || askers[i].predicted == "allow" && result.Outcome != standin.Answered
 		}
 	}
 	return err

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -90,13 +91,15 @@ func newWorld(t *testing.T, c *clusterlab.Cluster) *world {
 	}})
 
 	// Without policies everything connects, once both kube-proxies and the resolver have caught up.
+	questions := w.questions()
 	must.Within(t, clusterlab.Patience, func() error {
-		questions := w.questions()
 		w.observe(t, questions)
+		questions = slices.DeleteFunc(questions, func(q *question) bool { return q.failed == 0 })
 		for _, q := range questions {
-			if q.failed > 0 {
-				return fmt.Errorf("%s fails without any policy", q)
-			}
+			q.failed = 0
+		}
+		if len(questions) > 0 {
+			return fmt.Errorf("these fail without any policy: %v", questions)
 		}
 		return nil
 	})
