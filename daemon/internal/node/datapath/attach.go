@@ -94,7 +94,7 @@ func (d *Datapath) attach(ifindex int, replacing bool) error {
 	if err := d.otherVeth.detach(ifindex); err != nil {
 		return err
 	}
-	return cmp.Or(d.goFirst(ifindex, sides[0]), d.goFirst(ifindex, sides[1]))
+	return cmp.Or(d.goFirst(ifindex, d.sides[0]), d.goFirst(ifindex, d.sides[1]))
 }
 
 // goFirst gives a program back the first place, if another has taken it.
