@@ -11,6 +11,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	strictjson "sigs.k8s.io/json"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // ignored stands for a field that may hold anything.
@@ -102,7 +104,7 @@ func isMistake(t reflect.Type, path string) bool {
 		fields := slices.Collect(t.Fields())
 		known := slices.IndexFunc(fields, func(f reflect.StructField) bool { return jsonName(f) == name })
 		if known < 0 || !nested {
-			similar := slices.ContainsFunc(fields, func(f reflect.StructField) bool { return Resembles(jsonName(f), path) })
+			similar := slices.ContainsFunc(fields, func(f reflect.StructField) bool { return model.Resembles(jsonName(f), path) })
 			return top || t == reflect.TypeFor[metadata]() || similar
 		}
 		t, path = fields[known].Type, rest

@@ -77,7 +77,7 @@ func (h header) hasPolicySpec() bool {
 }
 
 func resemblesPolicy(kind string) bool {
-	return Resembles(kind, model.KindNetworkPolicy) || Resembles(kind, model.KindClusterPolicy)
+	return model.Resembles(kind, model.KindNetworkPolicy) || model.Resembles(kind, model.KindClusterPolicy)
 }
 
 // checkUntyped is for a document that lacks its kind or apiVersion. It tells an
@@ -112,7 +112,7 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 	if workloads {
 		known = slices.AppendSeq(known, maps.Keys(workloadVersions))
 	}
-	misspelt := slices.ContainsFunc(known, func(name string) bool { return Resembles(kind, name) }) ||
+	misspelt := slices.ContainsFunc(known, func(name string) bool { return model.Resembles(kind, name) }) ||
 		group == model.NetworkingGroup && !slices.Contains(otherNetworkingKinds, kind)
 	switch {
 	case slices.Contains(foreignPolicyGroups, group):
@@ -127,18 +127,4 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 		return false, fmt.Errorf("kind: there is no kind %q in %q", h.Kind, h.APIVersion)
 	}
 	return false, nil
-}
-
-// Resembles reports whether two names are equal apart from letter case and one
-// letter that is added, dropped, changed or swapped with the next.
-func Resembles(a, b string) bool {
-	a, b = strings.ToLower(a), strings.ToLower(b)
-	for a != "" && b != "" && a[0] == b[0] {
-		a, b = a[1:], b[1:]
-	}
-	for a != "" && b != "" && a[len(a)-1] == b[len(b)-1] {
-		a, b = a[:len(a)-1], b[:len(b)-1]
-	}
-	swapped := len(a) == 2 && len(b) == 2 && a[0] == b[1] && a[1] == b[0]
-	return swapped || len(a) <= 1 && len(b) <= 1
 }

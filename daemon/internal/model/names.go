@@ -42,3 +42,17 @@ func nameOf[T ~uint8](v T, names ...string) string {
 	}
 	return strconv.Itoa(int(v))
 }
+
+// Resembles reports whether two names are equal apart from letter case and one
+// letter that is added, dropped, changed or swapped with the next.
+func Resembles(a, b string) bool {
+	a, b = strings.ToLower(a), strings.ToLower(b)
+	for a != "" && b != "" && a[0] == b[0] {
+		a, b = a[1:], b[1:]
+	}
+	for a != "" && b != "" && a[len(a)-1] == b[len(b)-1] {
+		a, b = a[:len(a)-1], b[:len(b)-1]
+	}
+	swapped := len(a) == 2 && len(b) == 2 && a[0] == b[1] && a[1] == b[0]
+	return swapped || len(a) <= 1 && len(b) <= 1
+}

@@ -7,7 +7,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/latch-policy/latch/daemon/internal/manifest"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -99,7 +98,7 @@ func (e elsewhere) mayHave(s *model.PodSelector) bool {
 // misspells reports whether a wanted label is one letter from one in have.
 func misspells(wanted, have labels.Set) bool {
 	for key, value := range wanted {
-		if have.Has(key) && have[key] != value && manifest.Resembles(value, have[key]) {
+		if have.Has(key) && have[key] != value && model.Resembles(value, have[key]) {
 			return true
 		}
 	}
