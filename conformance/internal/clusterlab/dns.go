@@ -63,6 +63,7 @@ metadata: {name: kube-dns, namespace: kube-system}
 spec:
   selector: {k8s-app: kube-dns}
   ipFamilyPolicy: PreferDualStack
+  clusterIP: %q
   clusterIPs: %s
   ports: [{name: dns, port: 53, protocol: UDP}, {name: dns-tcp, port: 53}]
 `
@@ -88,7 +89,7 @@ func (c *Cluster) StartDNS(t testing.TB) (addresses []netip.AddrPort) {
 	t.Helper()
 	primary, err := c.Lab(t).dir.primary()
 	must.NoError(t, err)
-	_, err = c.Kubectl(fmt.Sprintf(dnsObjects, yamlList(primary.dnsAddrs())), "apply", "--server-side", "--filename", "-")
+	_, err = c.Kubectl(fmt.Sprintf(dnsObjects, primary.dnsAddrs()[0], yamlList(primary.dnsAddrs())), "apply", "--server-side", "--filename", "-")
 	must.NoError(t, err)
 
 	system := &Namespace{Name: metav1.NamespaceSystem, t: t, cluster: c}
