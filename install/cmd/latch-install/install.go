@@ -58,11 +58,8 @@ func keepCommand() *cobra.Command {
 			}
 			// Where latchd has never run and perhaps cannot, a chained plugin
 			// would stop every pod from starting.
-			if !node.Installed() {
-				awaitDaemon(ctx, node.RunDir)
-				awaitPreflight(ctx, node)
-			}
-			if ctx.Err() != nil {
+			mayInstall := node.Installed() || awaitDaemon(ctx, node.RunDir) && awaitPreflight(ctx, node)
+			if !mayInstall {
 				return nil
 			}
 			return node.Keep(ctx)
@@ -93,12 +90,12 @@ func startRemovingTaint(ctx context.Context, node chain.Node, name, kubeconfig s
 	return nil
 }
 
-// awaitDaemon returns once latchd is ready, or ctx has ended.
-func awaitDaemon(ctx context.Context, runDir string) {
+// awaitDaemon reports whether latchd became ready before ctx ended.
+func awaitDaemon(ctx context.Context, runDir string) bool {
 	slog.Info("first install on this node: waiting for latchd", "socket", api.CNISocket(runDir))
-	_ = wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (bool, error) {
+	return wait.PollUntilContextCancel(ctx, 200*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		return daemonReady(ctx, runDir) == nil, nil
-	})
+	}) == nil
 }
 
 func daemonReady(ctx context.Context, runDir string) error {

@@ -45,15 +45,15 @@ func blockers(node chain.Node) (err error) {
 	return err
 }
 
-// awaitPreflight returns once there is no blocker, or ctx has ended.
-func awaitPreflight(ctx context.Context, node chain.Node) {
+// awaitPreflight reports whether the node had no blocker before ctx ended.
+func awaitPreflight(ctx context.Context, node chain.Node) bool {
 	var logged string
-	_ = wait.PollUntilContextCancel(ctx, 2*time.Second, true, func(context.Context) (bool, error) {
+	return wait.PollUntilContextCancel(ctx, 2*time.Second, true, func(context.Context) (bool, error) {
 		err := blockers(node)
 		if err != nil && err.Error() != logged {
 			slog.Error("not installing", "error", err)
 			logged = err.Error()
 		}
 		return err == nil, nil
-	})
+	}) == nil
 }
