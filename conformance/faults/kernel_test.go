@@ -29,8 +29,8 @@ func remotePods(namespace string, first, count int) string {
 }
 
 func TestAFullMap(t *testing.T) {
-	// The node and its three pods have eight addresses, which leaves one.
-	r := newRig(t, "--max-addresses=9")
+	// The node has eight addresses and its three pods six, which leaves one.
+	r := newRig(t, "--max-addresses=15")
 	first, second, outsider := r.lab.AddOutside("198.51.100.1"), r.lab.AddOutside("198.51.100.2"), r.lab.AddOutside("198.51.100.3")
 	r.lab.Apply("restrict.yaml", lab.ClusterPolicy("restrict", `tier: Admin, priority: 1, subject: {namespaces: {}},
 		ingress: [{action: Deny, from: [{namespaces: {matchLabels: {kubernetes.io/metadata.name: far}}}], protocols: [{udp: {destinationPort: {number: 7003}}}]}]`))
@@ -56,7 +56,7 @@ func TestAFullMap(t *testing.T) {
 	must.NoError(t, extra.Delete())
 	r.traffic.Flow(t)
 
-	r.Restart("--max-addresses=10")
+	r.Restart("--max-addresses=16")
 	r.awaitHealth()
 	r.lab.Apply("more.yaml", remotePods("near", 100, 5))
 	r.awaitProblem("map addresses is full, and lacks some of far, near:")
