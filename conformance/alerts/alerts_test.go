@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -40,7 +41,6 @@ var faults = map[string]fault{
 		inject: func(t *testing.T, s *site) { must.NoError(t, lab.Veth(s.Router, "bypass0", s.server, "net1")) },
 	},
 	"LatchPodsDegraded": {
-		flags:  []string{"--max-rows=8192"},
 		inject: func(_ *testing.T, s *site) { s.Policy("huge", admitting(3000)) },
 		also:   []string{"LatchProblems"},
 	},
@@ -55,14 +55,18 @@ var faults = map[string]fault{
 		inject: func(_ *testing.T, s *site) { s.Namespace("default", lab.Labels{"latch-mode": "adit"}) },
 	},
 	"LatchHookLost": {
-		inject: func(t *testing.T, s *site) { must.NoError(t, os.RemoveAll(s.Node.BPFDir+"/v1/links")) },
+		// Again and again, since a busy machine may miss the scrapes around one repair.
+		inject: func(t *testing.T, s *site) {
+			pins := must.Get(filepath.Glob(s.Node.BPFDir + "/v1/links/*-pod-*"))
+			lab.Repeat(lab.NewTraffic(t), pins, scrapeInterval(), os.RemoveAll)
+		},
 	},
 	// These two restart the daemon, which would otherwise count its maps only after 30 seconds.
 	"LatchTableFilling": {
-		flags: []string{"--max-addresses=40"},
+		flags: []string{"--max-addresses=100"},
 		inject: func(_ *testing.T, s *site) {
 			var pods []string
-			for n := range 30 {
+			for n := range 75 {
 				pods = append(pods, fmt.Sprintf("{apiVersion: v1, kind: Pod, metadata: {name: far-%d}, spec: {nodeName: far}, status: {podIP: 10.245.0.%[1]d}}", n+2))
 			}
 			s.Apply("far.yaml", strings.Join(pods, "\n---\n"))
@@ -70,7 +74,6 @@ var faults = map[string]fault{
 		},
 	},
 	"LatchRowsFilling": {
-		flags: []string{"--max-rows=8192"},
 		inject: func(_ *testing.T, s *site) {
 			for _, namespace := range []string{"red", "green", "blue", "grey"} {
 				s.Pod(namespace + "/web")
@@ -80,12 +83,8 @@ var faults = map[string]fault{
 		},
 	},
 	"LatchFlowsOverQuota": {
-		flags: []string{"--seats=0", "--max-flows-per-pod=4"},
-		inject: func(t *testing.T, s *site) {
-			for range 8 {
-				lab.Hold(t, s.client, s.server, lab.IPv4, open)
-			}
-		},
+		flags:  []string{"--seats=0", "--max-flows-per-pod=4"},
+		inject: func(t *testing.T, s *site) { lab.NewTraffic(t).Allow(t, s.client, s.server, lab.UDP(7000)) },
 	},
 	"LatchPodAdopted": {
 		inject: func(_ *testing.T, s *site) {
@@ -117,7 +116,9 @@ type site struct {
 }
 
 func newSite(t *testing.T, p *prometheus, name string, flags ...string) *site {
-	s := &site{Cluster: lab.NewCluster(t, lab.NodeConfig{Name: name, Flags: append(flags, "--metrics-address=:"+metricsPort)})}
+	// Small maps are quick to count, and a scrape has only a second.
+	common := []string{"--metrics-address=:" + metricsPort, "--max-flows=4096", "--max-pending-flows=1024", "--max-addresses=1024", "--max-rows=8192"}
+	s := &site{Cluster: lab.NewCluster(t, lab.NodeConfig{Name: name, Flags: append(common, flags...)})}
 	s.Policy("pods", "podSelector: {}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]")
 	s.client, s.server = s.Pod("client", "app=client"), s.Pod("server")
 	p.connect(t, s.Node)
