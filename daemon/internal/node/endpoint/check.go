@@ -147,7 +147,7 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 		now.Bypass = c.bypassOf(now, nil)
 		return now, nil
 	}
-	network, err := podnet.Inspect(now.Netns(), veths.At)
+	network, err := podnet.InspectLinks(now.Netns(), veths.At)
 	switch {
 	case errors.Is(err, podnet.ErrNoNamespace):
 		return nil, nil
@@ -156,7 +156,7 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 	}
 	// A veth that is newer than the listing would pass for one that leads elsewhere.
 	if len(network.Others) > 0 {
-		if again, err := podnet.Inspect(now.Netns(), podnet.VethAt); err == nil {
+		if again, err := podnet.InspectLinks(now.Netns(), podnet.VethAt); err == nil {
 			network = again
 		}
 	}

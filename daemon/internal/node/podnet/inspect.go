@@ -30,11 +30,20 @@ type Network struct {
 // Inspect finds a namespace's ways out. What the primary CNI reports of them
 // cannot be relied on. nodeVeth is VethAt, or the At of a listing.
 func Inspect(netnsID int, nodeVeth func(index int) (Veth, error)) (*Network, error) {
-	links, err := linksIn(netnsID)
+	addrs, err := addressesIn(netnsID)
 	if err != nil {
 		return nil, err
 	}
-	addrs, err := addressesIn(netnsID)
+	return inspect(netnsID, nodeVeth, addrs)
+}
+
+// InspectLinks is Inspect without the addresses, at half the cost.
+func InspectLinks(netnsID int, nodeVeth func(index int) (Veth, error)) (*Network, error) {
+	return inspect(netnsID, nodeVeth, nil)
+}
+
+func inspect(netnsID int, nodeVeth func(index int) (Veth, error), addrs map[int][]netip.Addr) (*Network, error) {
+	links, err := linksIn(netnsID)
 	if err != nil {
 		return nil, err
 	}
