@@ -110,7 +110,7 @@ items:
 spec:
   future: {hostNetwork: true}
   resourceClaims: [{name: gpu, source: {resourceClaimName: gpu}}]
-  containers: [{name: web, future: 1, ports: [{containerPort: 80, hostPort: 80}]}]
+  containers: [{name: web, future: 1, ports: [{containerPort: 80, future: 1}]}]
 status: {future: 1, resize: Proposed, hostIP: 10.0.0.1, conditions: [{type: Ready, future: 1}]}
 ---
 ` + cleanPolicy,

@@ -8,7 +8,6 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/cow"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
-	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
 // hostPorts keeps the two tables by which this node applies the Admin Deny rules behind the cluster's hostPorts.
@@ -24,8 +23,41 @@ type hostPorts struct {
 
 // A target stands for all hostPorts that have the same rules behind them, as a DaemonSet's do.
 type target struct {
-	rules policy.AdminRules
+	id    tables.Target
+	rules []*model.Rule // the enforced Admin ingress rules for the port, up to the last that denies
 	users int
+}
+
+func (c *Compiler) targetOf(state *model.State, to model.Forward, protocol model.Protocol) *target {
+	covers := func(p model.Port) bool {
+		if p.Name == "" {
+			return p.Protocol == protocol && p.First <= to.Port && to.Port <= p.Last
+		}
+		return (p.Protocol == 0 || p.Protocol == protocol) && slices.Contains(to.Pod.Ports, model.NamedPort{Name: p.Name, Protocol: protocol, Port: to.Port})
+	}
+	var t target
+	var rules []*model.Rule
+	h := c.salt.hasher("target")
+	for _, p := range slices.DeleteFunc(state.AdminPoliciesFor(to.Pod), state.Audited) {
+		for i := range p.Sides[model.Ingress].Rules {
+			r := &p.Sides[model.Ingress].Rules[i]
+			if !r.AnyPort && !slices.ContainsFunc(r.Ports, covers) {
+				continue
+			}
+			rules = append(rules, r)
+			h.number(c.digestOf(p, model.Ingress).sum, uint64(i))
+			if r.Action == model.Deny {
+				t = target{id: tables.Target(h.sum()), rules: rules}
+			}
+		}
+	}
+	return &t
+}
+
+func (t *target) denies(ns *model.Namespace, pod *model.Pod) bool {
+	selects := func(p model.Peer) bool { return p.Pods != nil && p.Pods.Matches(ns, pod.Labels) }
+	first := slices.IndexFunc(t.rules, func(r *model.Rule) bool { return r.AnyPeer || slices.ContainsFunc(r.Peers, selects) })
+	return first >= 0 && t.rules[first].Action == model.Deny
 }
 
 // updateHostPorts comes after assign, whose subjects are the senders.
@@ -61,22 +93,21 @@ func (c *Compiler) compileHostPorts(state *model.State, node string) {
 	h.count -= len(have)
 	delete(h.short, node)
 	for socket, to := range state.HostPorts(node) {
-		rules := policy.AdminRulesAt(state, to, socket.Protocol, false)
-		if len(rules) == 0 {
+		t := c.targetOf(state, to, socket.Protocol)
+		if t.rules == nil {
 			continue
 		}
 		if h.count == tables.MaxHostPorts {
 			h.short[node] = true
 			break
 		}
-		id := c.targetID(rules)
-		if h.targets[id] == nil {
-			h.targets[id] = &target{rules: rules}
+		if h.targets[t.id] == nil {
+			h.targets[t.id] = t
 		}
-		h.targets[id].users++
+		h.targets[t.id].users++
 		h.count++
 		owner := c.salt.Owner(model.PodID{Key: model.Key{Name: node}})
-		want[tables.HostPort{Node: owner, Addr: socket.Addr, Protocol: uint8(socket.Protocol), Port: socket.Port}] = id
+		want[tables.HostPort{Node: owner, Addr: socket.Addr, Protocol: uint8(socket.Protocol), Port: socket.Port}] = t.id
 	}
 	for _, id := range have {
 		h.targets[id].users--
@@ -89,21 +120,13 @@ func (c *Compiler) compileHostPorts(state *model.State, node string) {
 	}
 }
 
-func (c *Compiler) targetID(rules policy.AdminRules) tables.Target {
-	h := c.salt.hasher("target")
-	for _, ref := range rules {
-		h.number(c.digestOf(ref.Policy, model.Ingress).sum, uint64(ref.Index))
-	}
-	return tables.Target(h.sum())
-}
-
 func (c *Compiler) compileDenials(state *model.State) {
 	h, want := &c.hostPorts, map[tables.Denial]bool{}
 	maps.DeleteFunc(h.targets, func(_ tables.Target, t *target) bool { return t.users == 0 })
 	h.denialsShort = false
 	for id, t := range h.targets {
 		for pod, s := range c.subjects {
-			_, denies := t.rules.Deny(state, s.pod)
+			denies := t.denies(state.Namespace(pod.Namespace), s.pod)
 			if denies && len(want) == tables.MaxHostPorts {
 				h.denialsShort = true
 			} else if denies {
