@@ -200,7 +200,7 @@ func (e *trueEnds) expectations(r route, from *lab.Host, exceptions map[string]i
 			if origin != nil && r.translator != nil && r.translator != origin {
 				seenEgress = allows(e.explain(from.Addr(f), r.frontend(f).Addr(), lab.Port{Protocol: port.Protocol, Number: r.port}).Egress)
 			}
-			if crossesHider && !(r.hostPort && adminDenies) {
+			if crossesHider && (!r.hostPort || !adminDenies) {
 				seenIngress = allows(e.explain(r.hider.Addr(f), to.Addr(f), port).Ingress)
 			}
 			if seenEgress != egress && ingress && seenIngress {
