@@ -25,6 +25,7 @@ import (
 var (
 	endsSeed   = flag.Uint64("ends.seed", 1, "picks the policies of TestPacketsAgreeWithTheEvaluatorOnTheTrueEnds")
 	endsRounds = flag.Int("ends.rounds", 8, "how many sets of policies it tries")
+	endsFull   = flag.Bool("ends.full", false, "tries each network under both sets of hooks")
 )
 
 // The exceptions, as SECURITY.md names them.
@@ -63,7 +64,7 @@ func TestPacketsAgreeWithTheEvaluatorOnTheTrueEnds(t *testing.T) {
 	}
 	slices.Sort(listed)
 
-	onEach(t, []network{routed, bridged, unfilteredBridge}, func(t *testing.T, s *site, n network) {
+	test := func(t *testing.T, s *site, n network) {
 		e := newTrueEnds(s, n)
 		random := rand.New(rand.NewPCG(*endsSeed, 0))
 		exceptions, outcomes := map[string]int{}, map[string]int{}
@@ -90,7 +91,20 @@ func TestPacketsAgreeWithTheEvaluatorOnTheTrueEnds(t *testing.T) {
 		if met := slices.Sorted(maps.Keys(exceptions)); !slices.Equal(met, listed) {
 			t.Errorf("the packets met the exceptions %q, and SECURITY.md lists %q", met, listed)
 		}
-	})
+	}
+	networks := []network{routed, bridged, unfilteredBridge}
+	if *endsFull {
+		onEach(t, networks, test)
+		return
+	}
+	t.Parallel()
+	for i, n := range networks {
+		hooks := hookSets[i%len(hookSets)]
+		t.Run(n.name+", "+hooks.name, func(t *testing.T) {
+			t.Parallel()
+			test(t, newSite(t, hooks), n)
+		})
+	}
 }
 
 func newTrueEnds(s *site, n network) *trueEnds {
