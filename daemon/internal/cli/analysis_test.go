@@ -50,7 +50,7 @@ func TestAnalysesOfFiles(t *testing.T) {
 		want        []string
 	}{
 		{"", "matrix" + onShop, 0, []string{"FROM TO PORTS\nshop/* shop/api all\nshop/api shop/db 5432/TCP\n", "shop/* 0.0.0.0/0 all"}},
-		{"", "matrix -o json" + onShop, 0, []string{`"5432/TCP"`, `"by NetworkPolicy shop/db ingress[0]"`}},
+		{"", "matrix -o json" + onShop, 0, []string{`"notes": []`, `"5432/TCP"`, `"by NetworkPolicy shop/db ingress[0]"`}},
 		{"", "matrix --html -" + onShop, 0, []string{"<!doctype html>", "by NetworkPolicy shop/db ingress[0]"}},
 		{auditedNoEgress, "matrix -" + onShop, 0, []string{"shop/* shop/* all", "audit mode (2) are left out"}},
 		{"", "matrix -n shpo" + onShop, 2, []string{`namespace "shpo" not found`}},
