@@ -4,6 +4,7 @@ import (
 	"crypto/sha512"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -160,15 +161,18 @@ func TestATCXProgramBeforeLatchsFiltersIsNamed(t *testing.T) {
 
 func TestFiltersBehindLatchsTCXProgramsMatterOnlyIfTheyForward(t *testing.T) {
 	r := newRig(t, "--tc-hook=tcx", "--check-interval=1h")
-	r.intrude(r.client, intruder{"other_agent", "clsact", true, endsTheChain})
-	r.intrude(r.server, intruder{"other_agent", "clsact", false, endsTheChain})
-	r.awaitHealth()
-	r.awaitState(r.client, "Enforced", "")
+	// Not the rig's pods: a veth stops for an instant when it gets a qdisc.
+	client, server := r.AddPod(spec("client-2")), r.AddPod(spec("server-2"))
+	r.intrude(client, intruder{"other_agent", "clsact", true, endsTheChain})
+	r.intrude(server, intruder{"other_agent", "clsact", false, endsTheChain})
+	r.awaitHealth("client-2", "server-2")
+	lab.Expect(t, lab.Allow(client, server, open...), lab.Deny(client, r.untrusted, open...), lab.Deny(r.untrusted, server, open...))
+	r.awaitState(client, "Enforced", "")
 
-	r.intrude(r.client, intruder{"calico_tc_main", "clsact", false, passesOn})
-	r.intrude(r.server, intruder{"cali_tc_preambl", "tcx", true, passesOn})
-	r.awaitState(r.client, "Unenforced", "calico_tc_main")
-	r.awaitState(r.server, "Unenforced", "Calico's eBPF data plane (program cali_tc_preambl)")
+	r.intrude(client, intruder{"calico_tc_main", "clsact", false, passesOn})
+	r.intrude(server, intruder{"cali_tc_preambl", "tcx", true, passesOn})
+	r.awaitState(client, "Unenforced", "calico_tc_main")
+	r.awaitState(server, "Unenforced", "Calico's eBPF data plane (program cali_tc_preambl)")
 	r.traffic.Stop(t)
 }
 
@@ -221,12 +225,21 @@ func TestBesideCalicosBandwidthLimits(t *testing.T) {
 		expectShaped(pod, ifb)
 
 		// Felix lifts a limit by deleting the device, and then the ingress qdisc if it finds one.
-		index := pod.HostVeth().Attrs().Index
+		index, name := pod.HostVeth().Attrs().Index, pod.HostVeth().Attrs().Name
 		must.NoError(t, r.Do(func() error { return netlink.LinkDel(ifb) }))
 		if hook == "tcx" {
 			must.NoError(t, r.Do(func() error { return netlink.QdiscDel(&netlink.Ingress{QdiscAttrs: ingressQdisc(index)}) }))
 		}
-		must.Eventually(t, func() error { return lab.Verify(lab.Allow(pod, r.server, open...)) })
+		must.Eventually(t, func() error {
+			return r.Link(name, func(veth netlink.Link) error {
+				filters, err := netlink.FilterList(veth, netlink.HANDLE_MIN_INGRESS)
+				if slices.ContainsFunc(filters, func(f netlink.Filter) bool { return f.Type() == "u32" }) {
+					return errors.New("a filter still redirects to the deleted device")
+				}
+				return err
+			})
+		})
+		expectEnforced(pod)
 		must.NoError(t, pod.Delete())
 
 		pod = r.AddPod(spec("client-3"))
