@@ -122,16 +122,21 @@ func TestLatchBacksOffFromAnAgentThatInsistsOnGoingFirst(t *testing.T) {
 		remove := r.intrude(pod, rival)
 		// The rival answers each repair at once, so the waits soon outlast its answers.
 		const repaired, waiting = "repaired a lost hook", "rival on packets to the pod runs before Latch; that keeps happening"
-		var seen int
-		must.Become(t, "Latch backed off", func() bool {
-			log := r.Daemon.Log()
-			if count := strings.Count(log, repaired); count > seen {
-				seen = count
-				remove()
-				remove = r.intrude(pod, rival)
+		seen := 0
+		for ; ; seen++ {
+			must.Become(t, "Latch repaired or backed off", func() bool {
+				log := r.Daemon.Log()
+				return strings.Count(log, repaired) > seen || strings.Contains(log, waiting)
+			})
+			if strings.Contains(r.Daemon.Log(), waiting) {
+				break
 			}
-			return strings.Contains(log, waiting)
-		})
+			if seen == 10 {
+				t.Fatal("Latch never backed off")
+			}
+			remove()
+			remove = r.intrude(pod, rival)
+		}
 		t.Logf("Latch backed off after %d repairs", seen)
 		r.awaitState(pod, "Enforced", "")
 		lab.Expect(t, enforced...)

@@ -20,9 +20,6 @@ func WatchInterfaces(ctx context.Context, changed func(ifindex int)) error {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	for {
 		messages, err := conn.Receive()
-		if ctx.Err() != nil {
-			return nil //nolint:nilerr // the socket has been closed
-		}
 		if err != nil && !errors.Is(err, unix.ENOBUFS) {
 			return err
 		}

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-const firstBackoff = 250 * time.Millisecond
+const firstBackoff = time.Second
 
 // backoff spaces the repairs of a sandbox whose hooks keep being displaced, so that Latch and another
 // agent do not take turns in a tight loop. Two repairs come at once, and each later wait is twice

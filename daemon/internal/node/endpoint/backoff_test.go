@@ -21,10 +21,10 @@ func TestRepairsBackOffAndStartOver(t *testing.T) {
 		return now.Sub(start)
 	}
 	var seconds []float64
-	for range 10 {
+	for range 8 {
 		seconds = append(seconds, repairAndWait().Seconds())
 	}
-	if want := []float64{0, 0.25, 0.5, 1, 2, 4, 8, 16, 30, 30}; !slices.Equal(seconds, want) {
+	if want := []float64{0, 1, 2, 4, 8, 16, 30, 30}; !slices.Equal(seconds, want) {
 		t.Errorf("the waits were %v, want %v", seconds, want)
 	}
 	now = now.Add(time.Minute)

@@ -30,7 +30,7 @@ func (c *Checker) watchVeths(ctx context.Context) {
 			default: // the periodic check makes up for it
 			}
 		})
-		if err != nil {
+		if ctx.Err() == nil {
 			c.Log.Warn("new veths and others' tc filters will be noticed only at the periodic check", "error", err)
 		}
 	})

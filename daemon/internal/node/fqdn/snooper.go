@@ -72,10 +72,13 @@ func (s *Snooper) serve(ctx context.Context) error {
 	defer tap.Close()
 	s.Health.Report(health.DNSSnooping, nil)
 	// Until the rules are known, answers are better left to pass.
-	if s.awaitRules(ctx) != nil {
-		return nil //nolint:nilerr // the daemon is stopping
+	_ = s.awaitRules(ctx) // fails only when ctx ends
+	select {
+	case <-ctx.Done():
+		return nil
+	default:
+		return tap.Serve(ctx, s.receive)
 	}
-	return tap.Serve(ctx, s.receive)
 }
 
 func pause(ctx context.Context, d time.Duration) {
