@@ -129,29 +129,33 @@ func (n *internet) expectUnenforced(names ...string) {
 }
 
 func TestBehindACacheThatInterceptsQueries(t *testing.T) {
-	onEachPath(t, func(t *testing.T, c *cluster) {
-		n, client := withClient(c)
-		n.Policy("closed", `podSelector: {matchLabels: {app: closed}}, policyTypes: [Ingress, Egress]`)
-		n.Policy("usual", `podSelector: {matchLabels: {app: usual}}, egress: [{ports: [{protocol: UDP, port: 53}],
+	t.Parallel()
+	for _, path := range []string{"routed with old hooks", "bridged"} {
+		t.Run(path, func(t *testing.T) {
+			t.Parallel()
+			n, client := withClient(newCluster(t, lab.Paths()[path]))
+			n.Policy("closed", `podSelector: {matchLabels: {app: closed}}, policyTypes: [Ingress, Egress]`)
+			n.Policy("usual", `podSelector: {matchLabels: {app: usual}}, egress: [{ports: [{protocol: UDP, port: 53}],
 			to: [{namespaceSelector: {}, podSelector: {matchLabels: {k8s-app: kube-dns}}}]}]`)
-		closed, usual := n.Pod("closed", "app=closed"), n.Pod("usual", "app=usual")
-		n.fresh(usual, "api.allowed.example")
-		n.expectUnenforced()
+			closed, usual := n.Pod("closed", "app=closed"), n.Pod("usual", "app=usual")
+			n.fresh(usual, "api.allowed.example")
+			n.expectUnenforced()
 
-		n.interceptDNS(client, closed, usual)
-		n.fresh(usual, "api.allowed.example")
-		n.expectUnenforced("closed")
-		n.fresh(closed, "api.allowed.example") // as the state says
-		n.Remove("closed.yaml")
-		n.expectUnenforced()
+			n.interceptDNS(client, closed, usual)
+			n.fresh(usual, "api.allowed.example")
+			n.expectUnenforced("closed")
+			n.fresh(closed, "api.allowed.example") // as the state says
+			n.Remove("closed.yaml")
+			n.expectUnenforced()
 
-		for range 20 {
-			must.NoError(t, lab.Verify(n.open(client, n.fresh(client, "api.allowed.example")...)))
-		}
-		unmatched := n.fresh(client, "unmatched.example")
-		n.Node.Restart("--trusted-resolvers=192.0.2.1")
-		n.Expect(n.shut(client, unmatched...), n.shut(client, n.fresh(client, "api.allowed.example")...))
-	})
+			for range 20 {
+				must.NoError(t, lab.Verify(n.open(client, n.fresh(client, "api.allowed.example")...)))
+			}
+			unmatched := n.fresh(client, "unmatched.example")
+			n.Node.Restart("--trusted-resolvers=192.0.2.1")
+			n.Expect(n.shut(client, unmatched...), n.shut(client, n.fresh(client, "api.allowed.example")...))
+		})
+	}
 }
 
 func TestBehindACacheWithAddressesOfItsOwn(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// WatchInterfaces calls changed when an interface, its qdiscs or its filters change, until ctx ends.
+// WatchInterfaces calls changed when an interface, its qdiscs or its filters change. It always ends in an error, at the latest when ctx ends.
 // Events can be lost under load.
 func WatchInterfaces(ctx context.Context, changed func(ifindex int)) error {
 	conn, err := mdnetlink.Dial(unix.NETLINK_ROUTE, &mdnetlink.Config{Groups: unix.RTMGRP_TC | unix.RTMGRP_LINK})
