@@ -82,6 +82,14 @@ func TestManifestsAreCurrent(t *testing.T) {
 	}
 }
 
+// /healthz fails while the pins are lost, when a restart would open every pod.
+func TestTheKubeletRestartsLatchdOnlyForLivez(t *testing.T) {
+	latchd := podOf(t, "daemonset.yaml", "").Containers[0]
+	if start, live := latchd.StartupProbe.HTTPGet.Path, latchd.LivenessProbe.HTTPGet.Path; start != "/livez" || live != "/livez" {
+		t.Errorf("the startup probe asks %s, and the liveness probe %s", start, live)
+	}
+}
+
 func TestValuesBecomeFlags(t *testing.T) {
 	pod := podOf(t, "daemonset.yaml", `
 image: {repository: registry.example/latch, tag: "2", digest: "sha256:`+strings.Repeat("a", 64)+`"}

@@ -41,6 +41,7 @@ func TestAdmissionRefusesWhatMultusWouldKeepFromLatch(t *testing.T) {
 		{defaultNetworkKey + `: '[{"name": "slow"}]'`, "", "another default network"},
 		{defaultNetworkKey + ": fast", "", ""},
 		{defaultNetworkKey + ": kube-system/fast", "", ""},
+		{defaultNetworkKey + ": fast, " + networksKey + ": lan", "", "further networks"},
 		{defaultNetworkKey + ": slow", "hostNetwork: true", ""},
 		{networksKey + ": slow", "", ""},
 		{"", "", ""},

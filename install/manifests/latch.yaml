@@ -180,12 +180,12 @@ spec:
           ports:
             - {name: metrics, containerPort: 9847}
           startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -395,6 +395,11 @@ spec:
       expression: >-
         request.operation != 'CREATE' || variables.network == '' ||
         (variables.network.contains('/') ? '' : 'kube-system/') + variables.network in []
+    - message: Latch cannot check the further networks of a pod that asks for another default network
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || variables.network == '' ||
+        object.metadata.?annotations[?'k8s.v1.cni.cncf.io/networks'].orValue('') == ''
     - message: Latch does not let a pod change the networks that it asks Multus for
       reason: Forbidden
       expression: >-

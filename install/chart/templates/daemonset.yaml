@@ -63,16 +63,16 @@ spec:
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
           {{- /*
-          /healthz fails while latchd cannot enforce or serve. It has a minute to repair
+          /livez fails while latchd cannot enforce or serve. It has a minute to repair
           that itself; a restart then renews its mounts, and leaves the kernel's state in force.
           */}}
           startupProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 1
             timeoutSeconds: 5
             failureThreshold: 300
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: metrics, path: /livez}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -29,6 +29,11 @@ spec:
       expression: >-
         request.operation != 'CREATE' || variables.network == '' ||
         (variables.network.contains('/') ? '' : 'kube-system/') + variables.network in {{ toJson .Values.latchd.networksOutsidePolicy }}
+    - message: Latch cannot check the further networks of a pod that asks for another default network
+      reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' || variables.network == '' ||
+        object.metadata.?annotations[?'k8s.v1.cni.cncf.io/networks'].orValue('') == ''
     - message: Latch does not let a pod change the networks that it asks Multus for
       reason: Forbidden
       expression: >-

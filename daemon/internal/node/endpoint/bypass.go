@@ -1,6 +1,7 @@
 package endpoint
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"slices"
@@ -62,7 +63,7 @@ func (n *Node) bypassOf(s *reconcile.Sandbox, network *podnet.Network) string {
 // reserveMACs keeps other pods on a bridge from taking a namespace's frames.
 func reserveMACs(network *podnet.Network) error {
 	for _, i := range network.Veths {
-		if i.Veth.Bridge == [6]byte{} || i.Veth.Master != "" {
+		if i.Veth.Bridge == [6]byte{} || i.Veth.Master != "" || bytes.Equal(i.MAC, i.Veth.Bridge[:]) {
 			continue
 		}
 		if err := datapath.ReserveMAC(i.Veth.Index, i.MAC); err != nil {

@@ -22,6 +22,8 @@ type Checker struct {
 	workers sync.WaitGroup
 	// reseed has the sandboxes that have yet to be seeded since the verdict's hook was lost.
 	reseed map[string]bool
+	// reserved has each sandbox's first veth, as it was when its MAC addresses were reserved.
+	reserved map[string]podnet.Veth
 	// seeding spaces the tries at each sandbox whose seeding fails.
 	seeding retries[string]
 	backoff backoff
@@ -31,7 +33,7 @@ type Checker struct {
 
 // NewChecker returns a node's checker.
 func NewChecker(n *Node) *Checker {
-	return &Checker{Node: n, adopter: adopter{Node: n}, seeder: seeder{Node: n}, reseed: map[string]bool{}, wake: make(chan struct{}, 1)}
+	return &Checker{Node: n, adopter: adopter{Node: n}, seeder: seeder{Node: n}, reseed: map[string]bool{}, reserved: map[string]podnet.Veth{}, wake: make(chan struct{}, 1)}
 }
 
 // Run takes over from the last daemon once the loop has the cluster, and checks
@@ -162,7 +164,13 @@ func (c *Checker) observe(s *reconcile.Sandbox, veths podnet.Veths) (*reconcile.
 	}
 	network = c.withoutListed(now.Pod, network)
 	now.Bypass = c.bypassOf(now, network)
-	err = reserveMACs(network)
+	// Only once, or a pod that changed its MAC address could take a neighbour's entry.
+	if first := now.Interfaces[0].Veth; c.reserved[s.ID] != first {
+		err = reserveMACs(network)
+		if err == nil {
+			c.reserved[s.ID] = first
+		}
+	}
 	for _, i := range network.Veths {
 		err = errors.Join(err, c.Datapath.CheckShaping(i.Veth.Index, i.Veth.Name))
 	}
@@ -215,6 +223,7 @@ func (c *Checker) report() {
 	c.Health.Report(health.Hooks, errors.Join(hooks...))
 	c.Health.Report(health.Adoption, errors.Join(adoption...))
 	maps.DeleteFunc(c.reseed, func(id string, _ bool) bool { return sandboxes.Get(id) == nil })
+	maps.DeleteFunc(c.reserved, func(id string, _ podnet.Veth) bool { return sandboxes.Get(id) == nil })
 	c.seeding.keep(func(id string) bool { return sandboxes.Get(id) != nil && sandboxes.Get(id).Unseeded != "" })
 	c.Store.Restore()
 }
