@@ -22,7 +22,7 @@ func TestANodesFurtherAddressesReachOtherNodes(t *testing.T) {
 	l, shop := lab.New(t), newNamespace(t)
 	near, far := startNode(t, l), newNode(t, l)
 	object := apply(t, "", fmt.Sprintf(`{apiVersion: v1, kind: Node, metadata: {name: %s}, spec: {podCIDRs: ["%s", "%s"]},
-		status: {addresses: [{type: InternalIP, address: "%s"}, {type: InternalIP, address: "%s"}]}}`,
+		status: {addresses: [{type: InternalIP, address: "%s"}, {type: ExternalIP, address: "%s"}]}}`,
 		far.Name, far.PodCIDRs[0], far.PodCIDRs[1], far.Addrs[0], far.Addrs[1]))
 	t.Cleanup(func() { remove(t, object) })
 	far.Start("--check-interval=200ms")
