@@ -27,7 +27,7 @@ func (c *cluster) startKubeRouter(t *testing.T) (stop func()) {
 	for _, n := range c.nodes {
 		log, err := os.Create(filepath.Join(t.TempDir(), "log"))
 		must.NoError(t, err)
-		cmd := n.Command(filepath.Join(c.lab.Dir(), "kuberouter"), "-kubeconfig", c.lab.Kubeconfig(), "-services", "10.96.0.0/16,fd00:96::/112")
+		cmd := n.Command(filepath.Join(c.lab.Dir(), "kuberouter"), "-kubeconfig", c.lab.Kubeconfig(), "-services", "10.96.0.0/16")
 		// nsenter forks, so the controller is reached through its group.
 		cmd.Stderr, cmd.SysProcAttr = log, &syscall.SysProcAttr{Setpgid: true}
 		must.NoError(t, cmd.Start())
@@ -39,7 +39,7 @@ func (c *cluster) startKubeRouter(t *testing.T) (stop func()) {
 		t.Cleanup(func() {
 			end()
 			if t.Failed() {
-				t.Logf("kube-router on %s said:\n%s", n.Name, must.Get(os.ReadFile(log.Name())))
+				t.Logf("kube-router on %s said:\n%.2000s", n.Name, must.Get(os.ReadFile(log.Name())))
 			}
 		})
 	}
@@ -80,7 +80,7 @@ func (tr *traffic) unanswered(t *testing.T, from *clusterlab.Pod, addresses ...n
 	}
 }
 
-// Allowed and forbidden traffic runs from before the install until kube-router has gone.
+// Allowed and forbidden traffic runs from before the install until kube-router, which has only IPv4, has gone.
 func TestMoveFromKubeRouter(t *testing.T) {
 	r := &release{cluster: connect(t)}
 	before := r.footprints(t)
@@ -97,8 +97,8 @@ func TestMoveFromKubeRouter(t *testing.T) {
 	stopKubeRouter := r.startKubeRouter(t)
 	allowed, forbidden := newTraffic(t), newTraffic(t)
 	for i, untrusted := range r.untrustedPods {
-		forbidden.unanswered(t, untrusted, r.servers[0].Port(echoPort)[i], r.servers[1].Port(echoPort)[i])
-		forbidden.unanswered(t, r.clients[1-i], untrusted.Port(echoPort)[i])
+		forbidden.unanswered(t, untrusted, r.servers[0].Port(echoPort)[0], r.servers[1].Port(echoPort)[0])
+		forbidden.unanswered(t, r.clients[1-i], untrusted.Port(echoPort)[0])
 	}
 	for i, client := range r.clients {
 		allowed.allowed(t, client, slices.Concat(r.servers[1-i].Port(echoPort), r.servers[i].Port(echoPort)[:1], service[i:i+1])...)
@@ -123,10 +123,8 @@ func TestMoveFromKubeRouter(t *testing.T) {
 	underTraffic("the rules that kube-router leaves keep a new client out", func(t *testing.T) {
 		stopKubeRouter()
 		late = r.ns.Pods(clusterlab.PodSpec{Name: "late", App: "client", Node: r.nodes[0].Name})[0]
-		for _, to := range r.servers[0].Port(echoPort) {
-			if err := ask(late, to, silence); err == nil {
-				t.Errorf("%s answered, so the next step would show nothing", to)
-			}
+		if err := ask(late, r.servers[0].Port(echoPort)[0], silence); err == nil {
+			t.Error("the server answered, so the next step would show nothing")
 		}
 	})
 	underTraffic("the manual's commands leave every decision to Latch", func(t *testing.T) {

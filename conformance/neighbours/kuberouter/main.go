@@ -5,7 +5,6 @@ package main
 import (
 	"flag"
 	"log"
-	"strings"
 	"sync"
 
 	"github.com/cloudnativelabs/kube-router/v2/pkg/controllers/netpol"
@@ -23,7 +22,7 @@ import (
 
 var (
 	kubeconfig = flag.String("kubeconfig", "", "the kubeconfig of the cluster; the host's name is the node's")
-	services   = flag.String("services", "", "the IPv4 and the IPv6 range of Services")
+	services   = flag.String("services", "", "the IPv4 range of Services")
 )
 
 func main() {
@@ -45,7 +44,8 @@ func run() error {
 	policies := follow(client.NetworkingV1().RESTClient(), "networkpolicies", &networkingv1.NetworkPolicy{})
 
 	config := options.NewKubeRouterConfig()
-	config.EnableIPv4, config.EnableIPv6, config.ClusterIPCIDRs = true, true, strings.Split(*services, ",")
+	// As on k3s by default. With IPv6, this version writes rules for ipsets that it has not made.
+	config.EnableIPv4, config.ClusterIPCIDRs = true, []string{*services}
 	iptables, ipsets, err := netpol.NewIPTablesHandlers(config)
 	if err != nil {
 		return err
