@@ -165,7 +165,11 @@ e2e-chart: tools
 e2e-cluster: tools
 	$(E2E_TEST) ./conformance/internal/clusterlab
 	$(E2E_TEST) -v -skip OnFlannel ./conformance/cluster -starts $(STARTS)
-	$(E2E_TEST) -v ./conformance/cluster/lifecycle
+	$(E2E_TEST) -v ./conformance/cluster/lifecycle -skip MoveFromKubeRouter
+
+.PHONY: kube-router
+kube-router: tools
+	$(E2E_TEST) -v ./conformance/cluster/lifecycle -run MoveFromKubeRouter
 
 # Needs dnsmasq.
 e2e-dns:
