@@ -77,7 +77,7 @@ func TestDist(t *testing.T) {
 	t.Run("Helm takes the chart", func(t *testing.T) {
 		helm, err := controlplane.Tool("helm")
 		must.NoError(t, err)
-		out := run(t, dist, helm, "template", "latch", name+".tgz", "--kube-version=1.30.0", "--set=clusterNetworkPolicy.installCRD=true")
+		out := run(t, dist, helm, "template", "latch", name+".tgz", "--kube-version=1.31.0", "--set=clusterNetworkPolicy.installCRD=true")
 		for _, want := range []string{"kind: CustomResourceDefinition", "localhost/latch:" + chart.AppVersion} {
 			if !strings.Contains(out, want) {
 				t.Errorf("it renders no %q", want)

@@ -24,7 +24,8 @@ func holdsLicences(t *testing.T, bin, licences string) {
 		info, err := buildinfo.ReadFile(filepath.Join(bin, program))
 		must.NoError(t, err)
 		for _, module := range append(info.Deps, &info.Main) {
-			if found, _ := filepath.Glob(filepath.Join(licences, module.Path, "LICENSE*")); found == nil {
+			dir := filepath.Join(licences, module.Path)
+			if must.Get(filepath.Glob(dir+"/LICENSE*")) == nil && must.Get(filepath.Glob(dir+"/COPYING*")) == nil {
 				t.Errorf("%s links %s, whose licence is missing", program, module.Path)
 			}
 		}
