@@ -2,8 +2,11 @@ package analyze
 
 import (
 	"cmp"
+	"reflect"
 	"slices"
+	"strings"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/selection"
@@ -11,35 +14,112 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// assumeSelected gives the clusters a pod for each selector that matches none in
-// any of them, so that a change to it shows.
-func assumeSelected(clusters ...*cluster) {
-	var pods []*model.Pod
-	madeUp, seen := map[string]*model.Namespace{}, map[string]bool{}
-	for _, c := range clusters {
+// standIn is a pod that is made up for a selector.
+type standIn struct {
+	pod       *model.Pod
+	namespace *model.Namespace
+	// selected are the real pods of the selector.
+	selected []*model.Pod
+}
+
+// assumeSelected makes up pods, so that a change shows although no real pod feels it: one for
+// each selector that matches none, and one for each selector of a changed policy unless
+// a real pod is selected just as that one would be. It returns the port numbers that it made up.
+func assumeSelected(was, will *cluster) []model.NamedPort {
+	var needed, possible []standIn
+	var selectors []*model.PodSelector
+	changed, seen := changedSelectors(was, will), map[string]bool{}
+	for _, c := range []*cluster{was, will} {
 		for _, s := range selectorsOf(policiesInOrder(c.State)) {
 			text := podsText(s)
 			if seen[text] {
 				continue
 			}
-			seen[text] = true
+			seen[text], selectors = true, append(selectors, s)
 			for _, s := range variants(s) {
-				if slices.ContainsFunc(clusters, func(c *cluster) bool { return len(c.selected(s)) > 0 }) {
-					continue
+				selected := will.selected(s)
+				if len(selected) == 0 && len(was.selected(s)) == 0 {
+					needed = append(needed, c.standInFor(s, nil))
+				} else if changed[text] {
+					possible = append(possible, c.standInFor(s, selected))
 				}
-				name := onlyNamespace(s)
-				if name == "" || !c.HasNamespace(name) && !s.Covers(c.Namespace(name)) {
-					ns := namespaceFor(s.Namespaces)
-					name, madeUp[ns.Name] = ns.Name, ns
-				}
-				pods = append(pods, podFor(name, s.Pods))
 			}
 		}
 	}
-	for _, c := range clusters {
-		c.Apply(model.Update{Namespaces: madeUp})
-		for _, pod := range pods {
-			c.assume(pod)
+	placeholders := placeholderPorts(slices.Concat(policiesInOrder(was.State), policiesInOrder(will.State)))
+	for _, s := range slices.Concat(needed, will.unrepresented(possible, selectors)) {
+		s.pod.Ports = portsLike(s.selected, placeholders)
+		for _, c := range []*cluster{was, will} {
+			if isMadeUp(s.namespace.Name) {
+				c.describe(s.namespace)
+			}
+			c.assume(s.pod)
+		}
+	}
+	return placeholders
+}
+
+// changedSelectors returns the text of each selector of a policy that is added, removed or edited.
+func changedSelectors(was, will *cluster) map[string]bool {
+	changed := map[string]bool{}
+	for _, p := range slices.AppendSeq(slices.Collect(was.Policies()), will.Policies()) {
+		if !reflect.DeepEqual(was.Policy(p.Key), will.Policy(p.Key)) {
+			for _, s := range selectorsOf([]*model.Policy{p}) {
+				changed[podsText(s)] = true
+			}
+		}
+	}
+	return changed
+}
+
+func (c *cluster) standInFor(s *model.PodSelector, selected []*model.Pod) standIn {
+	ns := c.Namespace(onlyNamespace(s))
+	if ns.Name == "" || !c.HasNamespace(ns.Name) && !s.Covers(ns) {
+		ns = namespaceFor(s.Namespaces)
+	}
+	return standIn{podFor(ns.Name, s.Pods), ns, selected}
+}
+
+// unrepresented drops each stand-in that matches the same selectors as some real pod.
+func (c *cluster) unrepresented(standIns []standIn, selectors []*model.PodSelector) []standIn {
+	if len(standIns) == 0 {
+		return nil
+	}
+	examples := newCluster(model.NewState())
+	for _, s := range standIns {
+		examples.describe(s.namespace)
+		examples.index(s.pod)
+	}
+	matches := map[*model.Pod][]byte{}
+	for i, s := range selectors {
+		for _, pod := range slices.Concat(c.selected(s), examples.selected(s)) {
+			matches[pod] = appendInts(matches[pod], i)
+		}
+	}
+	represented := map[string]bool{}
+	for pod := range c.Pods() {
+		if !pod.HostNetwork {
+			represented[string(matches[pod])] = true
+		}
+	}
+	return slices.DeleteFunc(standIns, func(s standIn) bool { return represented[string(matches[s.pod])] })
+}
+
+// assumeReplicas gives was each pod that a StatefulSet gains, as a copy of its
+// last one, so that scaling changes only what policy treats differently.
+func assumeReplicas(was, will *cluster) {
+	last := map[model.Key]*model.Pod{}
+	for pod := range was.Pods() {
+		other := last[workloadKey(pod)]
+		if other == nil || cmp.Or(cmp.Compare(len(pod.Name), len(other.Name)), cmp.Compare(pod.Name, other.Name)) > 0 {
+			last[workloadKey(pod)] = pod
+		}
+	}
+	for pod := range will.Pods() {
+		if old := last[workloadKey(pod)]; old != nil && pod.Labels.Has(appsv1.StatefulSetPodNameLabel) && was.Pod(pod.Key) == nil {
+			replica := *pod
+			replica.Labels, replica.Ports, replica.HostNetwork = old.Labels, old.Ports, old.HostNetwork
+			was.add(&replica)
 		}
 	}
 }
@@ -82,7 +162,11 @@ func variants(s *model.PodSelector) []*model.PodSelector {
 func byValue(s labels.Selector) (all []labels.Selector) {
 	requirements, _ := s.Requirements()
 	for i, r := range requirements {
-		if values := r.ValuesUnsorted(); len(values) > 1 || len(values) == 1 && !isOneOf(r) {
+		values := r.ValuesUnsorted()
+		if r.Operator() == selection.DoesNotExist {
+			values = []string{""}
+		}
+		if len(values) > 1 || len(values) == 1 && !isOneOf(r) {
 			for _, value := range values {
 				others := slices.Delete(slices.Clone(requirements), i, i+1)
 				all = append(all, labels.SelectorFromValidatedSet(labels.Set{r.Key(): value}).Add(others...))
@@ -110,6 +194,8 @@ func podFor(namespace string, s labels.Selector) *model.Pod {
 func nameFor(set labels.Set, unlabelled string) string {
 	return "(" + cmp.Or(set.String(), unlabelled) + ")"
 }
+
+func isMadeUp(name string) bool { return strings.HasPrefix(name, "(") }
 
 // labelsFor returns the fewest labels that s matches.
 func labelsFor(s labels.Selector) labels.Set {

@@ -49,9 +49,13 @@ func (c *cluster) describe(ns *model.Namespace) {
 func (c *cluster) assume(pod *model.Pod) {
 	if c.Pod(pod.Key) == nil {
 		c.assumed[pod.Key] = true
-		c.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod.Key: pod}})
-		c.index(pod)
+		c.add(pod)
 	}
+}
+
+func (c *cluster) add(pod *model.Pod) {
+	c.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod.Key: pod}})
+	c.index(pod)
 }
 
 // selected returns the pods whose labels s matches, in no order. That includes pods on the host's network.

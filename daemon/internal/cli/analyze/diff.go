@@ -47,7 +47,8 @@ type Difference struct {
 // applies to after alone, so the end of audit mode is a change like any other.
 func Diff(ctx context.Context, before, after *model.State, opts Options) (d *Difference, err error) {
 	was, will := newCluster(before), newCluster(after)
-	assumeSelected(was, will)
+	assumeReplicas(was, will)
+	placeholders := assumeSelected(was, will)
 	ends := endsOf(was, will)
 	d = &Difference{
 		Ends: ends, Notes: notesOn(will, ends, opts), samePolicy: map[[2]*model.Policy]bool{},
@@ -59,15 +60,19 @@ func Diff(ctx context.Context, before, after *model.State, opts Options) (d *Dif
 		}
 		return opts.scopeOf(end)
 	}
-	assumes := false
+	var assumptions []string
 	d.answers, err = newAnswers(ctx, newGrouping(ends, scopeOf, inChosenNamespace|changed, opts.narrowUpTo(ends), d.was, d.will), func(from, to *End) answer {
 		opens, closes := d.compare(from, to, false)
-		assumes = assumes || len(opens.Ports)+len(closes.Ports) > 0 && (from.Kind == KindSelector || to.Kind == KindSelector)
+		if len(opens.Ports)+len(closes.Ports) > 0 && (from.Kind == KindSelector || to.Kind == KindSelector) {
+			assumptions = appendNew(assumptions, "a name in parentheses stands for what a selector could match: a pod or namespace with just those labels, and without an address")
+		}
+		if to.Kind == KindSelector {
+			assumptions = appendNew(assumptions, slices.Concat(placeholderNotes(opens.Ports, placeholders), placeholderNotes(closes.Ports, placeholders))...)
+		}
 		return answer{portsText(opens.Ports, opens.Partial), portsText(closes.Ports, closes.Partial)}
 	})
-	if assumes {
-		d.Notes = append(d.Notes, "a name in parentheses stands for a selector that matches nothing here: a pod or namespace with just those labels, and without an address or named ports")
-	}
+	slices.Sort(assumptions)
+	d.Notes = append(d.Notes, assumptions...)
 	return d, err
 }
 

@@ -21,7 +21,7 @@ const (
 	KindNetwork  EndKind = "network"
 	KindDomain   EndKind = "domain"
 	KindService  EndKind = "service"
-	// KindSelector stands for the pods of a selector that matches none yet.
+	// KindSelector stands for the pods that a selector could match, and that do not exist yet.
 	KindSelector EndKind = "selector"
 )
 
@@ -136,7 +136,7 @@ func compareKeys(a, b model.Key) int {
 
 // withoutKind turns shop/Deployment/web into shop/web.
 func withoutKind(workload model.Key) model.Key {
-	if !strings.HasPrefix(workload.Name, "(") {
+	if !isMadeUp(workload.Name) {
 		workload.Name = workload.Name[strings.LastIndex(workload.Name, "/")+1:]
 	}
 	return workload

@@ -87,3 +87,57 @@ func TestDiffSpeaksOfSelectorsThatMatchNothing(t *testing.T) {
 	wantLines(t, changeLines(t, stateOf(t, from(app("a"))), from(app("a")+"}, {"+app("b"))),
 		"shop/(app=b) shop/(app=web) opens 8080/TCP: by NetworkPolicy shop/web ingress[0]")
 }
+
+func TestDiffSeesASelectorWidenBeyondTheKnownPods(t *testing.T) {
+	from := func(name, peer string) string {
+		return networkPolicy("shop/"+name, app("api")+", ingress: [{from: [{"+peer+"}], ports: [{port: 8080}]}]")
+	}
+	const own, anywhere = "podSelector: {}", "namespaceSelector: {}"
+	for _, tt := range []struct {
+		before, policy, after string
+		want                  []string
+	}{
+		{own, "api", anywhere, []string{"(any namespace)/(any pod) shop/api opens 8080/TCP"}},
+		{own, "second", anywhere, []string{"(any namespace)/(any pod) shop/api opens 8080/TCP"}},
+		{anywhere, "api", own, []string{"(any namespace)/(any pod) shop/api closes 8080/TCP"}},
+		{app("web"), "api", anywhere + ", " + app("web"), []string{"(any namespace)/(app=web) shop/api opens 8080/TCP"}},
+		{app("web"), "api", "podSelector: {matchExpressions: [{key: app, operator: NotIn, values: [api]}]}", []string{"shop/(any pod) shop/api opens 8080/TCP"}},
+		{"podSelector: {matchExpressions: [{key: debug, operator: DoesNotExist}]}", "api", own, []string{"shop/(debug=) shop/api opens 8080/TCP"}},
+		{app("web"), "api", app("api"), []string{"shop/api shop/api opens 8080/TCP", "shop/web shop/api closes 8080/TCP"}},
+		{own, "api", inNamespace("shop"), nil},
+	} {
+		before := stateOf(t, deployment("shop/web", "app: web"), deployment("shop/api", "app: api"), from("api", tt.before))
+		if got := changeLines(t, before, from(tt.policy, tt.after)); !slices.EqualFunc(got, tt.want, strings.HasPrefix) {
+			wantLines(t, got, tt.want...)
+		}
+	}
+}
+
+func TestDiffSeesNamedPortsOfPodsThatItLacks(t *testing.T) {
+	to := func(peer, ports string) string {
+		return networkPolicy("shop/web", app("web")+", egress: [{to: [{"+peer+"}], ports: ["+ports+"]}]")
+	}
+	before := stateOf(t, deployment("shop/web", "app: web"), to(inNamespace("data"), "{port: 65535}"))
+	after := must.Get(Proposal{Objects: objects(t, to(inNamespace("data"), "{port: 65535}, {port: sql}"))}.After(before))
+	d := must.Get(Diff(t.Context(), before, after, Options{}))
+	if !d.Opens() {
+		t.Fatal("nothing opens")
+	}
+	wantLines(t, d.Notes[1:], "on a pod in parentheses, 65533/TCP stands for the port named sql, whose number is unknown")
+
+	// The second policy tells db from a pod with only the label app.
+	before = stateOf(t, deployment("shop/web", "app: web"), deployment("shop/db", "app: db, tier: data"), to(app("db"), "{port: 8080}"),
+		networkPolicy("shop/data", "podSelector: {matchLabels: {tier: data}}, ingress: [{}]"))
+	wantLines(t, changeLines(t, before, to(app("db"), "{port: http}")))
+}
+
+func TestScalingAStatefulSetOpensOnlyWhatPolicyGivesTheNewPod(t *testing.T) {
+	db := func(replicas int) string {
+		return strings.NewReplacer("Deployment", "StatefulSet", "{template:", fmt.Sprintf("{replicas: %d, template:", replicas)).Replace(deployment("shop/db", "app: db"))
+	}
+	before := stateOf(t, deployment("shop/web", "app: web"), db(1), service("shop/db", "selector: {app: db}, ports: [{port: 8080}]"),
+		networkPolicy("shop/db", app("db")+", ingress: [{ports: [{port: 8080}]}]"),
+		networkPolicy("shop/third", "podSelector: {matchLabels: {apps.kubernetes.io/pod-index: '2'}}, ingress: [{from: [{"+app("web")+"}], ports: [{port: 22}]}]"))
+	wantLines(t, changeLines(t, before, db(2)))
+	wantLines(t, changeLines(t, before, db(3)), "shop/web shop/db opens 22/TCP (partly): by NetworkPolicy shop/third ingress[0]")
+}
