@@ -9,9 +9,27 @@ import (
 // allowsAll reports whether a rule accepts every port of everyone, of all addresses of a family, or of every pod.
 func allowsAll(rule *model.Rule) bool {
 	return rule.Action == model.Accept && rule.AnyPort && (rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool {
-		return p.Block != nil && p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0 ||
-			p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
+		return isWholeFamily(p) || p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
 	}))
+}
+
+func isWholeFamily(p model.Peer) bool {
+	return p.Block != nil && p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0
+}
+
+// lifts reports whether wide, which allows everything, takes away the limits of a rule.
+// All addresses of one family do not cover a selector, but include its pods.
+func (l *linter) lifts(wide ruleAt, rule *model.Rule) bool {
+	if len(l.covering(rule, []ruleAt{wide})) > 0 {
+		return true
+	}
+	for i := range wide.rule().Peers {
+		peer := &wide.rule().Peers[i]
+		if isWholeFamily(*peer) && slices.ContainsFunc(l.matching(peer).members, (*boundMember).isPod) {
+			return slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return p.Block == nil })
+		}
+	}
+	return false
 }
 
 // reportAllowsAll reports the rules that allow everything, if that lifts stricter rules.
@@ -29,7 +47,7 @@ func (l *linter) reportAllowsAll(lifted map[ruleAt][]string) {
 					lifted[wide] = append(lifted[wide], "the isolation by "+policyName(p))
 				}
 				for i := range p.Sides[dir].Rules {
-					if at := (ruleAt{p, dir, i}); len(l.covering(at.rule(), []ruleAt{wide})) > 0 {
+					if at := (ruleAt{p, dir, i}); l.lifts(wide, at.rule()) {
 						lifted[wide] = append(lifted[wide], at.String())
 					}
 				}

@@ -56,7 +56,7 @@ func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, 
 		for at := range rulesOf(l.policies...) {
 			l.undeclaredPorts(at)
 		}
-		l.servicePorts()
+		l.servicePorts(elsewhere)
 		// A rule can be of use outside the chosen namespaces, so no pair is out of scope.
 		l.grouping = newGrouping(l.ends, opts.scopeOf, 0, opts.narrowUpTo(l.ends), l.evaluator)
 		if err := l.oneSidedRules(ctx); err != nil {

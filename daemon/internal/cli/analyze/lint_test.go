@@ -25,6 +25,7 @@ func TestLint(t *testing.T) {
 	}
 	dns, fromWeb, toDB := toDNS(udp+","+tcp), "{from: [{"+app("web")+"}], ports: [{port: 5432}]}", "{to: [{"+app("db")+"}], ports: [{port: 5432}]}"
 	dbService := service("shop/db", "selector: {app: db}, clusterIP: 10.43.0.7, ports: [{port: 80, targetPort: 8080}]")
+	twoPorts := service("shop/db", "selector: {app: db}, ports: [{name: a, port: 80, targetPort: 8080}, {name: b, port: 9090}]")
 
 	tests := []struct {
 		name, dns string
@@ -88,11 +89,17 @@ func TestLint(t *testing.T) {
 		{name: "the same port outside", documents: []string{dbService, webEgress(dns, "{ports: [{port: 80}]}")}},
 		{name: "a target port that has moved", documents: []string{dbService, dbIngress("{ports: [{port: 9000}]}")},
 			want: []string{"service-port db ingress[0]: no pod here declares 9000/TCP, and no rule admits 8080/TCP, which service:shop/db targets"}},
+		{name: "the same port in other namespaces", documents: []string{dbService, webEgress(dns, "{to: [{namespaceSelector: {}}], ports: [{port: 80}]}")}},
+		{name: "the same port in an absent namespace", documents: []string{dbService, webEgress(dns, "{to: [{"+app("db")+"}, {"+inNamespace("edge")+"}], ports: [{port: 80}]}")}},
+		{name: "one of two target ports has moved", documents: []string{twoPorts, dbIngress("{ports: [{port: 9000}]}", "{ports: [{port: 9090}]}")},
+			want: []string{"service-port db ingress[0]: no pod here declares 9000/TCP, and no rule admits 8080/TCP, which"}},
+		{name: "a sidecar's port, and closed metrics", documents: []string{twoPorts, dbIngress("{ports: [{port: 15090}]}", "{ports: [{port: 8080}]}")}},
 		{name: "a Service that is closed on purpose", documents: []string{dbService, dbIngress()}},
 
 		{name: "a cluster IP", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.7/32}}]}")},
 			want: []string{"service-address web egress[1].to[0]: 10.43.0.7 is the cluster IP of service:shop/db"}},
 		{name: "the range of Services", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.43.0.0/16}}]}")}, want: []string{"service-address web egress[1].to[0]"}},
+		{name: "a usual range of Services", documents: []string{webEgress(dns, "{to: [{ipBlock: {cidr: 10.96.0.0/16}}]}")}, want: []string{"service-address web egress[1].to[0]"}},
 		{name: "a network that may be anything", documents: []string{webEgress(dns, "{to: [{ipBlock: {cidr: 10.96.0.0/24}}]}")}},
 		{name: "a private network", documents: []string{dbService, webEgress(dns, "{to: [{ipBlock: {cidr: 10.0.0.0/8}}]}")}},
 		{name: "a cache at the DNS Service's address", dns: "10.96.0.10", documents: []string{webEgress("{to: [{ipBlock: {cidr: 10.96.0.10/32}}]}")}},
@@ -106,6 +113,10 @@ func TestLint(t *testing.T) {
 
 		{name: "everything beside a tight rule", documents: []string{dbIngress(fromWeb, "{}")},
 			want: []string{"allows-all db ingress[1]: it allows every port from anywhere, which lifts NetworkPolicy shop/db ingress[0]"}},
+		{name: "every address in", documents: []string{dbIngress(fromWeb, "{from: [{ipBlock: {cidr: 0.0.0.0/0}}]}")},
+			want: []string{"allows-all db ingress[1]: it allows every port from 0.0.0.0/0, which lifts NetworkPolicy shop/db ingress[0]"}},
+		{name: "every address out", documents: []string{webEgress(dns, toDB, "{to: [{ipBlock: {cidr: 0.0.0.0/0}}]}")}, want: []string{"allows-all web egress[2]"}},
+		{name: "every public address", documents: []string{webEgress(dns, toDB, "{to: [{ipBlock: {cidr: 0.0.0.0/0, except: [10.0.0.0/8]}}]}")}},
 		{name: "everything for the namespace", documents: []string{dbIngress(fromWeb), networkPolicy("shop/deny", "podSelector: {}"), networkPolicy("shop/debug", "podSelector: {}, ingress: [{}]")},
 			want: []string{"allows-all debug ingress[0]: it allows every port from anywhere, which lifts NetworkPolicy shop/db ingress[0], the isolation by NetworkPolicy shop/deny"}},
 		{name: "everything by another label", want: []string{"allows-all debug ingress[0]"}, documents: []string{

@@ -14,8 +14,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// usualServiceRange is kubeadm's default.
-var usualServiceRange = netip.MustParsePrefix("10.96.0.0/12")
+// usualServiceRange is kind's default, and the start of kubeadm's /12.
+var usualServiceRange = netip.MustParsePrefix("10.96.0.0/16")
 
 // usualServices have these addresses in that range. Manifests seldom give any.
 var usualServices = map[netip.Addr]string{
@@ -68,7 +68,7 @@ func (l *linter) serviceBlock(at ruleAt, i int, addrs []netip.Addr, byAddr map[n
 	if svc := byAddr[addrs[k]]; svc != nil {
 		l.report(CheckServiceAddress, at.policy, peerPath(at, i), "%s is the cluster IP of %s%s, but policy sees the backend; %s",
 			addrs[k], servicePrefix, svc, l.ruleFor(svc, at))
-	} else if peer.Block.Net.IsSingleIP() || peer.Block.Net == usualServiceRange {
+	} else if peer.Block.Net.IsSingleIP() || within(usualServiceRange, peer.Block.Net) {
 		l.report(CheckServiceAddress, at.policy, peerPath(at, i), "policy sees no cluster IP, and %s is usually that of %s", addrs[k], usualServices[addrs[k]])
 	}
 }

@@ -48,13 +48,13 @@ func (l *linter) declaredPorts(m *member) []model.NamedPort {
 
 // servicePorts finds rules for a port that none of their destinations listens on,
 // where a Service shows which port was meant.
-func (l *linter) servicePorts() {
+func (l *linter) servicePorts(elsewhere elsewhere) {
 	listeners := l.listeners()
 	for at := range rulesOf(l.policies...) {
 		rule := at.rule()
 		// The port may be meant for an address outside the cluster.
 		leaves := at.dir == model.Egress && (rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return p.Pods == nil }))
-		if rule.AnyPort || leaves || !l.opts.covers(at.policy.Namespace) {
+		if rule.AnyPort || leaves || !l.opts.covers(at.policy.Namespace) || l.mayReachUnknownPods(at, elsewhere) {
 			continue
 		}
 		named := numberedPorts(rule)
@@ -76,6 +76,17 @@ func (l *linter) servicePorts() {
 			l.leavesServiceClosed(at, fronts)
 		}
 	}
+}
+
+// mayReachUnknownPods reports whether a rule's ports may be meant for pods that the files lack.
+func (l *linter) mayReachUnknownPods(at ruleAt, elsewhere elsewhere) bool {
+	unknown := func(s *model.PodSelector) bool {
+		return !elsewhere.running && onlyNamespace(s) == "" || !l.selects(s, false) && elsewhere.mayHave(s)
+	}
+	if at.dir == model.Ingress {
+		return unknown(&at.policy.Subject)
+	}
+	return slices.ContainsFunc(at.rule().Peers, func(p model.Peer) bool { return p.Pods != nil && unknown(p.Pods) })
 }
 
 // covers returns the ports of a destination that a rule matches.
@@ -114,9 +125,10 @@ func (l *linter) leavesServiceClosed(at ruleAt, fronts []front) {
 				admitted = admitted.union(l.covers(other.rule(), f.member))
 			}
 		}
-		if len(f.dialled(admitted)) == 0 {
+		// A Service's later ports, such as one for metrics, are often closed on purpose.
+		if !admitted.has(f.ports[0].target) {
 			l.report(CheckServicePort, at.policy, at.path(), "no pod here declares %s, and no rule admits %s, which %s targets",
-				numberedPorts(at.rule()), f.targets(allPorts), f.service.Name)
+				numberedPorts(at.rule()), f.targets(allPorts).minus(admitted), f.service.Name)
 			return
 		}
 	}

@@ -39,7 +39,7 @@ func (l *linter) shadowedRules() {
 			case !precedes || onlyAudited || !l.podsWithin(&at.policy.Subject, &other.policy.Subject):
 			case !allowsAll(rule) || allowsAll(at.rule()):
 				over = append(over, other)
-			case len(l.covering(at.rule(), []ruleAt{other})) > 0:
+			case l.lifts(other, at.rule()):
 				// The mistake is the rule that allows everything, and this one should stay.
 				lifted[other] = append(lifted[other], at.String())
 			}
