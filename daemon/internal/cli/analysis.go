@@ -51,11 +51,48 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		n.input.app.errOut.notes([]string{"the daemon knows of no Services, so they are left out; --kubeconfig or -f reads them"})
 	}
 	n.proposal.Namespaces = n.opts.Namespaces
+	for i, key := range n.proposal.Delete {
+		n.proposal.Delete[i], err = n.policyMeant(key, before)
+		if err != nil {
+			return nil, nil, err
+		}
+	}
 	after, err = n.proposal.After(before)
 	if err != nil {
 		return nil, nil, err
 	}
-	return before, after, checkNamespaces(n.opts.Namespaces, before, after)
+	err = checkNamespaces(n.opts.Namespaces, before, after)
+	if err != nil && len(n.input.files)+len(proposed) > 0 && checkNamespaces([]string{n.input.namespace}, after) == nil {
+		err = fmt.Errorf("%w: objects that name no namespace are in %q, which --default-namespace changes", err, n.input.namespace)
+	}
+	return before, after, err
+}
+
+// policyMeant looks a bare name up in the chosen namespaces, or else the current one, unless a cluster policy has it.
+func (n *analysis) policyMeant(key model.Key, s *model.State) (model.Key, error) {
+	if key.Namespace != "" || s.Policy(key) != nil || n.input.app.allNamespaces {
+		return key, nil
+	}
+	namespaces := n.opts.Namespaces
+	if len(namespaces) == 0 {
+		current, err := n.input.currentNamespace()
+		if err != nil {
+			return key, err
+		}
+		namespaces = []string{current}
+	}
+	meant := key
+	for _, namespace := range namespaces {
+		candidate := model.Key{Namespace: namespace, Name: key.Name}
+		if s.Policy(candidate) == nil {
+			continue
+		}
+		if meant != key && meant != candidate {
+			return key, fmt.Errorf("--delete %s could mean %s or %s", key.Name, meant, candidate)
+		}
+		meant = candidate
+	}
+	return meant, nil
 }
 
 // checkNamespaces keeps a misspelled name from passing as a clean result.

@@ -70,6 +70,10 @@ func TestAnalysesOfFiles(t *testing.T) {
 		{"", "diff --delete shop/db -o json" + onShop, 1, []string{`"effect": "opens"`, `"not isolated for ingress"`, `"cuts": []`}},
 		{auditedNoEgress, "diff --after-audit testdata/shop.yaml -f -", 1, []string{"count as enforced"}},
 		{"", "diff --delete db" + onShop, 2, []string{`no policy "db"`}},
+		{"", "diff --delete db -n shop" + onShop, 1, []string{"shop/api shop/db opens"}},
+		{"", "diff --delete db --default-namespace shop" + onShop, 1, []string{"shop/api shop/db opens"}},
+		{strings.Replace(noEgress, "shop, name: web", "ops, name: db", 1), "diff --delete db -n shop -n ops -f -" + onShop, 2, []string{"could mean shop/db or ops/db"}},
+		{strings.Replace(noEgress, "namespace: shop, ", "", 1), "lint -f - -n shop", 2, []string{`namespace "shop" not found`, "--default-namespace"}},
 		{"", "diff" + onShop, 2, []string{"name a change"}},
 		{"", "diff - -f -", 2, []string{"not both"}},
 

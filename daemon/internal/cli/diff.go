@@ -25,7 +25,7 @@ func (a *app) diffCommand() *cobra.Command {
 The proposed objects are added to the cluster, or replace those of the same name.
 If there are daemons to ask, it also lists the open connections that would be cut.
 With --after-audit, the end of audit mode is part of the change. A name in
-parentheses stands for a selector that matches nothing yet.`,
+parentheses stands for pods that a selector could match.`,
 		Example: `  latchctl diff new-policy.yaml
   latchctl diff --delete shop/allow-all
   latchctl diff -n shop --after-audit
@@ -36,7 +36,7 @@ parentheses stands for a selector that matches nothing yet.`,
 	a.outputFlag(cmd, formatMarkdown)
 	failOn := failOnFlag(cmd, "what to exit 1 for: any change, or only what opens", "change", string(analyze.Opens))
 	flags := cmd.Flags()
-	deleted := flags.StringSlice("delete", nil, "remove this NAMESPACE/NAME of a NetworkPolicy, or NAME of a ClusterNetworkPolicy")
+	deleted := flags.StringSlice("delete", nil, "remove this NAMESPACE/NAME of a NetworkPolicy, or NAME of a ClusterNetworkPolicy or else of one in the namespace")
 	flags.BoolVar(&n.proposal.Prune, "prune", false, "remove the policies that the proposed files lack; with -n, only in those namespaces")
 	offline := flags.Bool("no-connections", false, "do not ask the daemons for open connections")
 	complete(cmd, "delete", n.input.policyKeys)
