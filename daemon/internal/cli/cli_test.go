@@ -33,7 +33,7 @@ func TestInputWithoutObjectsIsAnError(t *testing.T) {
 		{"Error: chart not found\n", "lint -f -", none + "standard input"},
 		{"{apiVersion: v1, kind: List, items: []}", "lint -f -", none + "standard input"},
 		{"", "lint -f " + t.TempDir(), none},
-		{"# Nothing yet.\n", "matrix -f - -f " + explainFile, ""},
+		{"# Nothing yet.\n", "matrix -f - -f " + explainFile, none + "standard input"},
 		{"{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}", "lint -f -", ""},
 	} {
 		_, errOut, code := runLine(t, tt.stdin, "latchctl "+tt.line)

@@ -94,6 +94,7 @@ func TestSARIFPointsAtTheRule(t *testing.T) {
 			t.Errorf("the log lacks %s:\n%s", want, &compact)
 		}
 	}
+	wantRun(t, mistaken, "lint -o sarif -f -", 1, `"uri": "standard%20input"`, `"startLine": 31`)
 	wantRun(t, mistaken, "lint -o sarif -f - --skip service-port", 0, `"results": []`)
 }
 

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/latch-policy/latch/daemon/internal/cli/analyze"
-	"github.com/latch-policy/latch/daemon/internal/manifest"
 )
 
 const formatSARIF format = "sarif"
@@ -68,7 +67,7 @@ func sarifOf(findings []analyze.Finding, version string) sarifLog {
 			RuleID: f.Check, RuleIndex: analyze.CheckIndex(f.Check), Level: f.Severity,
 			Message: sarifText{sarifEscaper.Replace(f.Where() + ": " + f.Message)},
 		}
-		if f.File != "" && f.File != manifest.StandardInput {
+		if f.File != "" {
 			var at sarifLocation
 			at.Physical.Artifact.URI, at.Physical.Region.StartLine = fileURI(f.File), f.Line
 			result.Locations = append(result.Locations, at)

@@ -133,6 +133,8 @@ func (l *loader) load(path string, named bool) error {
 		l.warn(path + " is empty, which latchd --manifests would refuse")
 	case err != nil:
 		return fileError(path, err)
+	case !m.hasObjects && path == StandardInput:
+		return errors.New("there is no Kubernetes object in standard input")
 	case m.foreign && named:
 		l.warn(path + " holds no Kubernetes object")
 	}
