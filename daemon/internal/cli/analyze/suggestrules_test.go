@@ -123,6 +123,12 @@ func TestSuggestNeverWritesAPodsAddress(t *testing.T) {
 	_, suggestion := suggested(t, s, opts, unnamed("03:00:00", "external", "10.9.0.8"), named("04:00:00", "worker", "10.9.0.9"))
 	wantLines(t, suggestedRules(suggestion), "web <- 10.9.0.8 [10.9.0.8/32]", "web -> edge/gateway")
 	wantLines(t, suggestion.Warnings, "the rules for 10.9.0.8 may be for pods that are gone: pods have addresses in the same subnet, and no node's podCIDR covers it")
+
+	// Another node's pods have another subnet of the cluster's range.
+	for addr, pod := range map[string]string{"10.9.2.8": "10.9.0.9", "[fd00:9:0:2::8]": "[fd00:9::9]"} {
+		_, suggestion = suggested(t, s, opts, unnamed("03:00:00", "external", addr), named("04:00:00", "worker", pod))
+		wantLines(t, suggestion.Warnings, "the rules for "+strings.Trim(addr, "[]")+" may be for pods that are gone: pods have addresses in the same subnet, and no node's podCIDR covers it")
+	}
 }
 
 func TestSuggestWarnsWhereANodeStandsForANodePortsClients(t *testing.T) {
