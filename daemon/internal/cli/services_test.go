@@ -43,6 +43,11 @@ var followed = map[string]struct {
 	"a headless Service":         {"shop/web db.data.svc 5432", 1, []string{"depends on the backend", "allow to backend data/db-0 5432"}},
 	"which translates no port":   {"shop/web db-0.db.data.svc.cluster.local 80", 1, []string{"nothing translates port 80 to the target port, 5432"}},
 	"one pod's name":             {"shop/web db-0.db.data sql", 0, []string{"!db-1"}},
+	"a name in its namespace":    {"data/cache db-1.db 5432", 1, []string{"(service:data/db)", "deny to backend data/db-1", "!db-0"}},
+	"and not in another":         {"shop/web db-1.db 8443", 0, []string{"taken to have a public address"}},
+	"nor for an absent pod":      {"data/cache db-7.db 5432", 0, []string{"Service data/db has no pod db-7"}},
+	"a Service from outside":     {"203.0.113.9 service:shop/local 80", 0, []string{"a load balancer that proxies", "!arriving"}},
+	"that is not exposed":        {"203.0.113.9 service:shop/zonal 80", 1, []string{"no NodePort or external address of Service shop/zonal is known"}},
 	"a NodePort by the backend":  {"203.0.113.9 node:a 30081", 0, []string{"(service:shop/stable)", "!arriving"}},
 	"a NodePort elsewhere":       {"203.0.113.9 192.0.2.2 30081", 1, []string{"arriving from node:b (10.244.2.0)"}},
 	"the sender's own NodePort":  {"shop/web node:a 30081", 0, []string{"egress from shop/web: allow, by NetworkPolicy shop/web egress[1]"}},
@@ -97,6 +102,53 @@ func TestExplainFollowsAConnectionToItsPackets(t *testing.T) {
 			good = good && strings.Contains(out+errOut, text) != absent
 		}
 		if !good {
+			t.Errorf("%s: exit %d, want %d and %q\n%s%s", name, code, tt.code, tt.want, out, errOut)
+		}
+	}
+}
+
+func TestExplainAllowsForWhatManifestsLeaveOut(t *testing.T) {
+	const (
+		workloads = `- {apiVersion: apps/v1, kind: Deployment, metadata: {name: web}, spec: {template: {metadata: {labels: {app: web}}}}}
+- {apiVersion: apps/v1, kind: StatefulSet, metadata: {name: db}, spec: {template: {metadata: {labels: {app: db}}}}}
+- {apiVersion: v1, kind: Service, metadata: {name: front}, spec: {type: LoadBalancer, externalTrafficPolicy: Local, selector: {app: web}, ports: [port: 80]}}
+- {apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: in}, spec: {podSelector: {}, ingress: [from: [podSelector: {}, ipBlock: {cidr: 192.0.2.0/24}]]}}
+`
+		egress     = "- {apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: out}, spec: {podSelector: {}, policyTypes: [Egress], egress: [%s]}}\n"
+		dnsService = "- {apiVersion: v1, kind: Service, metadata: {name: kube-dns, namespace: kube-system}, spec: {selector: {k8s-app: kube-dns}, ports: [{port: 53, protocol: UDP}]}}\n"
+		systemPod  = "- {apiVersion: v1, kind: Pod, metadata: {name: dns, namespace: kube-system, labels: {k8s-app: %s}}}\n"
+		elsewhere  = "- {apiVersion: v1, kind: Service, metadata: {name: kubernetes}, spec: {clusterIP: 10.43.0.1, ports: [port: 443]}}\n"
+		toPods     = "{to: [podSelector: {}]}, "
+		toDNS      = "{to: [{namespaceSelector: {}, podSelector: {matchLabels: {k8s-app: kube-dns}}}], ports: [{port: dns, protocol: UDP}]}"
+		toAPIAddr  = "{to: [ipBlock: {cidr: 10.96.0.1/32}]}"
+		toDNSAddr  = "{to: [ipBlock: {cidr: 10.96.0.10/32}]}"
+	)
+	dns, cache := dnsService+fmt.Sprintf(systemPod, "kube-dns"), fmt.Sprintf(systemPod, "node-local-dns")
+	for name, tt := range map[string]struct {
+		rules, more, ask string
+		code             int
+		want             string
+	}{
+		"the API server's usual address": {toAPIAddr, "", "web 10.96.0.1 443", 2, "kubectl get service,endpointslice -n default"},
+		"the API server's name":          {toAPIAddr, "", "web kubernetes.default.svc 443", 2, "kubectl get service,endpointslice -n default"},
+		"any backend is allowed":         {"{}", "", "web 10.96.0.1 443", 0, "allow"},
+		"no backend is allowed":          {"", "", "web 10.96.0.1 443", 1, "deny"},
+		"the API server is elsewhere":    {toAPIAddr, elsewhere, "web 10.96.0.1 443", 0, "allow"},
+		"the resolver's usual address":   {toDNSAddr, "", "web 10.96.0.10 53/udp", 2, `"kube-system/kube-dns" not found`},
+		"its Service has no address":     {toDNSAddr, dns, "web 10.96.0.10 53/udp", 1, "deny to backend kube-system/dns"},
+		"a cache has that address":       {toDNSAddr, cache, "web 10.96.0.10 53/udp", 0, "allow"},
+		"no rule for lookups":            {toPods, "", "web front.default.svc 80", 1, "policy denies the lookup"},
+		"a resolver without pods":        {toPods, dnsService, "web front.default.svc 80", 1, "policy denies the lookup"},
+		"lookups at the cluster IP":      {toPods + toDNSAddr, "", "web front.default.svc 80", 1, "policy denies the lookup"},
+		"lookups at a cache":             {toPods + toDNSAddr, cache, "web front.default.svc 80", 0, "was not checked"},
+		"lookups at the usual pods":      {toPods + toDNS, "", "web front.default.svc 80", 0, "allow"},
+		"lookups in a network":           {toPods + "{to: [ipBlock: {cidr: 10.0.0.0/8}]}", "", "web front.default.svc 80", 0, "was not checked"},
+		"a load balancer yet to be made": {"", "", "192.0.2.5 service:default/front 80", 0, "a load balancer that proxies"},
+		"a pod's name without a Service": {"{}", "", "web db-0.db 5432", 0, "no headless Service default/db is known"},
+	} {
+		req := requestOf(tt.ask)
+		out, errOut, code := runLine(t, workloads+fmt.Sprintf(egress, tt.rules)+tt.more, fmt.Sprintf("latchctl explain -f - --from %s --to %s --port %s", req.From, req.To, req.Port))
+		if code != tt.code || !strings.Contains(out+errOut, tt.want) {
 			t.Errorf("%s: exit %d, want %d and %q\n%s%s", name, code, tt.code, tt.want, out, errOut)
 		}
 	}

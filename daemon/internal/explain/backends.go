@@ -54,10 +54,11 @@ func isReady(b backend) bool { return b.Ready }
 
 // published returns the backends whose addresses DNS gives for a headless Service, or for one host of any.
 func published(all []backend, host string) []backend {
-	named := func(b backend) bool {
-		return host == "" || host == b.Hostname || host == strings.NewReplacer(".", "-", ":", "-").Replace(b.Addr.String())
-	}
-	return filter(filter(all, isReady), named)
+	return filter(filter(all, isReady), func(b backend) bool { return host == "" || isHost(b.Endpoint, host) })
+}
+
+func isHost(e model.Endpoint, host string) bool {
+	return host == e.Hostname || host == strings.NewReplacer(".", "-", ":", "-").Replace(e.Addr.String())
 }
 
 // balanced returns the backends among which a node's kube-proxy chooses. With

@@ -3,6 +3,7 @@ package explain
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"unicode"
@@ -59,13 +60,13 @@ func (q *Request) findDestination(text string, senders []model.Party) (err error
 	if key, ok := strings.CutPrefix(text, servicePrefix); ok {
 		q.to.service, err = q.findService(key)
 	} else if isHostName(text) {
-		err = q.resolve(text, senders[0].Pod != nil)
+		err = q.resolve(text, senders[0].Pod)
 	} else {
 		q.to.parties, err = q.find(text)
 	}
 	for err == nil && q.to.service != nil && q.to.service.ExternalName != "" {
 		q.notef("Service %s is an alias for %s", q.to.service.Key, q.to.service.ExternalName)
-		err = q.resolve(q.to.service.ExternalName, false)
+		err = q.resolve(q.to.service.ExternalName, nil)
 	}
 	return err
 }
@@ -75,37 +76,73 @@ func (q *Request) findService(text string) (*model.Service, error) {
 	if !ok {
 		return nil, fmt.Errorf("%q is not %sNAMESPACE/NAME", servicePrefix+text, servicePrefix)
 	}
-	svc := q.state.Service(key)
-	switch {
-	case svc != nil:
+	if svc := q.state.Service(key); svc != nil {
 		return svc, nil
-	case q.state.Here != "" && !q.state.AllServices:
-		return nil, fmt.Errorf("service %q %w: %s", text, ErrNotFound, daemonLacksServices)
 	}
-	return nil, fmt.Errorf("service %q %w", text, ErrNotFound)
+	return nil, q.serviceNotFound(key)
+}
+
+// serviceNotFound says how to supply a Service, if it may exist.
+func (q *Request) serviceNotFound(key model.Key) error {
+	err := fmt.Errorf("service %q %w", key.String(), ErrNotFound)
+	switch {
+	case q.state.AllServices:
+		return err
+	case q.state.Here != "":
+		return fmt.Errorf("%w: %s", err, daemonLacksServices)
+	}
+	return fmt.Errorf("%w: add the output of `kubectl get service,endpointslice -n %s -o yaml` with -f, or ask with kubectl latch", err, key.Namespace)
 }
 
 const daemonLacksServices = "this daemon knows no Services, so ask with kubectl latch, --kubeconfig or -f"
 
-// resolve follows one DNS name. Only a pod's search path completes SERVICE.NAMESPACE.
-func (q *Request) resolve(text string, searchPath bool) (err error) {
+// resolve follows one DNS name. Only the search path of a client, which may be nil, completes
+// POD.SERVICE and then [POD.]SERVICE.NAMESPACE.
+func (q *Request) resolve(text string, client *model.Pod) (err error) {
 	name, absolute := strings.CutSuffix(strings.ToLower(text), ".")
+	searched := client != nil && !absolute
 	if slices.Contains(q.to.names, name) {
 		return fmt.Errorf("%s is an alias for itself", name)
 	}
 	q.to.service, q.to.host, q.to.names = nil, "", append(q.to.names, name)
 	inCluster := strings.HasSuffix(name, ".svc") || strings.HasSuffix(name, ".cluster.local")
 	host, key, qualified := splitServiceName(name)
+	// These are the name's parts if it is POD.SERVICE.
+	pod, sibling := "", model.Key{}
+	if first, rest, _ := strings.Cut(name, "."); searched {
+		pod, sibling = first, model.Key{Namespace: client.Namespace, Name: rest}
+	}
+	siblingService := q.state.Service(sibling)
+	headless := siblingService != nil && siblingService.Headless
 	switch {
-	case qualified && inCluster, q.state.Service(key) != nil && (qualified || searchPath && !absolute):
+	case headless && q.hasHost(siblingService, pod):
+		q.to.service, q.to.host = siblingService, pod
+	case qualified && inCluster, q.state.Service(key) != nil && (qualified || searched):
 		q.to.host = host
 		q.to.service, err = q.findService(key.String())
 	case inCluster:
 		err = errors.New("the only cluster names that can be followed are [POD.]SERVICE.NAMESPACE.svc")
-	case searchPath && !absolute && !q.state.AllServices && q.state.Members(key.Namespace).Count() > 0:
+	case headless:
+		q.assumef("%s is taken to be outside the cluster, since Service %s has no pod %s", name, sibling, pod)
+	case !searched || q.state.AllServices:
+	case q.state.Members(key.Namespace).Count() > 0:
 		q.assumef("%s is taken to be outside the cluster, since no Service %s is known", name, key)
+	case host == "" && key.Name != "" && q.state.Pod(model.Key{Namespace: sibling.Namespace, Name: pod}) != nil:
+		q.assumef("%s is taken to be outside the cluster, since no headless Service %s is known", name, sibling)
 	}
 	return err
+}
+
+// hasHost reports whether host names a backend of a Service, ready or not.
+func (q *Request) hasHost(svc *model.Service, host string) bool {
+	for _, slice := range svc.Slices {
+		if slices.ContainsFunc(slice.Endpoints, func(e model.Endpoint) bool { return isHost(e, host) }) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(q.state.Selected(svc), func(pod *model.Pod) bool {
+		return pod.Name == host || slices.ContainsFunc(q.state.AddrsOf(pod), func(addr netip.Addr) bool { return isHost(model.Endpoint{Addr: addr}, host) })
+	})
 }
 
 func splitServiceName(name string) (host string, key model.Key, qualified bool) {
@@ -160,7 +197,9 @@ func ServicesFor(req *adminv1.ExplainRequest, all []*model.Service) []*model.Ser
 		onPort := slices.ContainsFunc(svc.Ports, func(p model.ServicePort) bool {
 			return port.First != 0 && (p.NodePort == port.First || p.Port == port.First && svc.ExternalIPs != nil && !addr.IsValid())
 		})
-		return !named[svc.Key] && !svc.HasAddr(addr) && !isResolver(svc) && !onPort
+		// The name may be POD.SERVICE, from a sender in any namespace.
+		asHost := svc.Headless && svc.Name == namedBy(to).Namespace
+		return !named[svc.Key] && !asHost && !svc.HasAddr(addr) && !isResolver(svc) && !onPort
 	})
 }
 

@@ -98,9 +98,7 @@ func (q *Request) checkLookup() {
 	lookup := q.lookup()
 	switch {
 	case lookup == nil:
-		if enforced, _ := policy.Applying(q.state, q.Senders[0]); slices.ContainsFunc(enforced, restrictsEgress) {
-			q.assumef("the name must be looked up first, which was not checked, since the resolver is not known")
-		}
+		q.checkUsualResolver()
 	case lookup.Verdict == adminv1.VerdictAllow:
 	case len(lookup.DependsOn) > 0:
 		q.notef("some lookups of the name are denied; ask about %s%s on 53/udp", servicePrefix, lookup.Target.Service)
@@ -115,7 +113,7 @@ func restrictsEgress(p *model.Policy) bool {
 
 // lookup explains a query to the cluster's DNS, or returns nil if it is not known where those go.
 func (q *Request) lookup() *adminv1.ExplainResponse {
-	cached := slices.ContainsFunc(q.state.PodsIn(metav1.NamespaceSystem), func(pod *model.Pod) bool { return pod.Labels["k8s-app"] == "node-local-dns" })
+	cached := q.hasDNSCache()
 	for svc := range q.state.Services() {
 		if cached || !isResolver(svc) || svc.Headless {
 			continue

@@ -61,7 +61,7 @@ func (q *Request) findPaths(senders []model.Party) error {
 		var err error
 		switch {
 		case q.to.service != nil:
-			err = q.toService(from)
+			err = q.toService(from, q.to.service)
 		case q.to.parties == nil:
 			err = q.toDomain(from)
 		default:
@@ -112,6 +112,16 @@ func (q *Request) toParty(from, to model.Party, factor, value string) error {
 		q.obstacle = q.noSuchPort(svc).Error()
 		return nil
 	}
+	if key, ok := q.usualService(to); ok {
+		svc := q.state.Service(key)
+		if svc != nil {
+			q.assumef("%s is taken to be the cluster IP of Service %s, as it usually is", to.Addr, key)
+			return q.toService(from, svc)
+		}
+		if q.egressDependsOnPacket(from) {
+			return fmt.Errorf("to: %s is usually a cluster IP, so policy sees a backend in its place, but %w", to.Addr, q.serviceNotFound(key))
+		}
+	}
 	port, err := q.portOn(to)
 	if err != nil {
 		return err
@@ -135,25 +145,37 @@ func (q *Request) noSuchPort(svc *model.Service) error {
 	return fmt.Errorf("%s is not among those of Service %s (%s)", asked, svc.Key, cmp.Or(strings.Join(ports, ", "), "none"))
 }
 
-func (q *Request) toService(from model.Party) error {
-	svc := q.to.service
+func (q *Request) toService(from model.Party, svc *model.Service) error {
 	i := slices.IndexFunc(svc.Ports, func(p model.ServicePort) bool { return q.asksFor(p.Name, p.Protocol, p.Port) })
 	untranslated := svc.Headless || q.to.host != ""
 	switch {
 	case i < 0 && (!untranslated || q.port.Name != ""):
 		return q.noSuchPort(svc)
 	case !untranslated:
-		return q.throughProxy(from, frontend{service: svc, port: svc.Ports[i]})
+		return q.throughProxy(from, frontend{service: svc, port: svc.Ports[i], external: q.entersFromOutside(from, svc, svc.Ports[i])})
 	case i < 0:
-		return q.toHeadless(from, model.ServicePort{})
+		return q.toHeadless(from, svc, model.ServicePort{})
 	}
-	return q.toHeadless(from, svc.Ports[i])
+	return q.toHeadless(from, svc, svc.Ports[i])
+}
+
+// entersFromOutside reports whether a sender reaches a Service at a NodePort, load balancer or external IP.
+func (q *Request) entersFromOutside(from model.Party, svc *model.Service, port model.ServicePort) bool {
+	// An address or a DNS name says which frontend is meant.
+	if !isExternal(from) || q.to.parties != nil || q.to.names != nil {
+		return false
+	}
+	if port.NodePort != 0 || len(svc.ExternalIPs) > 0 || svc.ExternalLocal {
+		return true
+	}
+	q.assumef("no NodePort or external address of Service %s is known, so %s is taken to have a route to it", svc.Key, from.Addr)
+	// Manifests leave both, and the cluster IP, for the cluster to assign.
+	return len(svc.ClusterIPs) == 0
 }
 
 // toHeadless adds a path to each address that DNS gives. Only a client that
 // asks for a port by name, in an SRV record, learns the target port.
-func (q *Request) toHeadless(from model.Party, port model.ServicePort) error {
-	svc := q.to.service
+func (q *Request) toHeadless(from model.Party, svc *model.Service, port model.ServicePort) error {
 	backends := published(q.backendsOf(svc, port), q.to.host)
 	if q.port.Name != "" {
 		backends = filter(backends, func(b backend) bool { return b.port != 0 })
