@@ -2,6 +2,7 @@ package analyze
 
 import (
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -82,12 +83,12 @@ func TestSuggestNeverWritesAPodsAddress(t *testing.T) {
 	started := strings.Replace(replica("edge/gateway", "", "app: gateway", "10.0.0.7"), "status: {", "status: {startTime: '2030-01-02T03:00:00Z', ", 1)
 	s := stateOf(t, node, started, replica("shop/web", "", "app: web", "10.0.0.2"), deployment("edge/worker", "app: worker"), deployment("edge/other", "app: other"))
 	unnamed := func(clock, kind, addr string) *adminv1.Flow {
-		f := seenAt(clock, flow(s, "allow", "ingress", "TCP", addr+":1", "10.0.0.2:80"))
+		f := seenAt(clock, flow(s, "allow", "ingress", "TCP", net.JoinHostPort(addr, "1"), "10.0.0.2:80"))
 		f.Source = &adminv1.Party{Kind: kind, Address: addr, Port: 1}
 		return f
 	}
 	named := func(clock, workload, addr string) *adminv1.Flow {
-		f := seenAt(clock, flow(s, "allow", "egress", "TCP", addr+":2", "203.0.113.7:443"))
+		f := seenAt(clock, flow(s, "allow", "egress", "TCP", net.JoinHostPort(addr, "2"), "203.0.113.7:443"))
 		f.Source = &adminv1.Party{Kind: "pod", Address: addr, Port: 2, Namespace: "edge", Pod: workload + "-a", Workload: "Deployment/" + workload}
 		return f
 	}
@@ -125,9 +126,9 @@ func TestSuggestNeverWritesAPodsAddress(t *testing.T) {
 	wantLines(t, suggestion.Warnings, "the rules for 10.9.0.8 may be for pods that are gone: pods have addresses in the same subnet, and no node's podCIDR covers it")
 
 	// Another node's pods have another subnet of the cluster's range.
-	for addr, pod := range map[string]string{"10.9.2.8": "10.9.0.9", "[fd00:9:0:2::8]": "[fd00:9::9]"} {
+	for addr, pod := range map[string]string{"10.9.2.8": "10.9.0.9", "fd00:9:0:2::8": "fd00:9::9"} {
 		_, suggestion = suggested(t, s, opts, unnamed("03:00:00", "external", addr), named("04:00:00", "worker", pod))
-		wantLines(t, suggestion.Warnings, "the rules for "+strings.Trim(addr, "[]")+" may be for pods that are gone: pods have addresses in the same subnet, and no node's podCIDR covers it")
+		wantLines(t, suggestion.Warnings, "the rules for "+addr+" may be for pods that are gone: pods have addresses in the same subnet, and no node's podCIDR covers it")
 	}
 }
 
