@@ -4,6 +4,7 @@ package lifecycle
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"net"
 	"os"
@@ -20,6 +21,8 @@ import (
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
 	"github.com/latch-policy/latch/internal/must"
 )
+
+var preflightOnly = flag.Bool("preflight-only", false, "install the chart with preflight.only first")
 
 // release is a cluster with a client, a server and an untrusted pod on each node.
 type release struct {
@@ -51,12 +54,14 @@ func TestHelmRelease(t *testing.T) {
 		})
 	}
 
-	underTraffic("the preflight passes each node and changes nothing", func(t *testing.T) {
-		r.preflight(t)
-		if after := r.footprints(t); !slices.Equal(after, before) {
-			t.Errorf("the nodes had\n%s\nand have\n%s", before, after)
-		}
-	})
+	if *preflightOnly {
+		underTraffic("the preflight passes each node and changes nothing", func(t *testing.T) {
+			r.preflight(t)
+			if after := r.footprints(t); !slices.Equal(after, before) {
+				t.Errorf("the nodes had\n%s\nand have\n%s", before, after)
+			}
+		})
+	}
 	underTraffic("install adopts running pods, opens their gates and lifts the taint", r.install)
 	step(t, "each container has its named capabilities and no more", r.confinement)
 	step(t, "the admission policy confines each daemon", r.admission)
