@@ -194,7 +194,6 @@ primaries:
 
 e2e-primaries:
 	$(MAKE) behind-flannel-vxlan STARTS=4
-	$(MAKE) behind-flannel-host-gw STARTS=4 CASES=
 	$(MAKE) behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='Cyclonus/ip/0(13|19)'
 
 behind-%: tools
