@@ -149,6 +149,13 @@ neighbours:
 
 e2e: $(E2E)
 
+# What CI has time for. The alerts come last, when nothing else is being compiled.
+.PHONY: e2e-slice
+e2e-slice: e2e-chart e2e-apiserver e2e-bench e2e-dns e2e-hostport e2e-page e2e-release
+	$(MAKE) behind-flannel-vxlan behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='$(TWO_CASES)' ON_FLANNEL=
+	$(E2E_TEST) -v ./conformance/cluster/lifecycle -run RenderedManifest
+	$(MAKE) e2e-alerts
+
 e2e-alerts: tools
 	$(E2E_TEST) ./conformance/alerts
 
@@ -187,6 +194,8 @@ e2e-page:
 PRIMARIES ?= flannel-vxlan flannel-host-gw aws-ipv4 aws-ipv6
 # Which cases of the outside suites' slice run behind each. Empty means none.
 CASES ?= .
+TWO_CASES := Cyclonus/ip/0(13|19)
+ON_FLANNEL ?= |OnFlannel
 .PHONY: primaries reboots in-lab
 
 primaries:
@@ -194,7 +203,7 @@ primaries:
 
 e2e-primaries:
 	$(MAKE) behind-flannel-vxlan STARTS=4
-	$(MAKE) behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='Cyclonus/ip/0(13|19)'
+	$(MAKE) behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='$(TWO_CASES)'
 
 behind-%: tools
 	LATCH_PRIMARY=$* go run ./conformance/cmd/clusterlab up --without-latch -- $(MAKE) in-lab
@@ -202,7 +211,7 @@ behind-%: tools
 # The first suite installs the chart.
 in-lab:
 	$(E2E_TEST) -v ./conformance/cluster/primary
-	$(E2E_TEST) -v -run 'NewPods$(if $(filter flannel-vxlan,$(LATCH_PRIMARY)),|OnFlannel)' ./conformance/cluster -starts $(STARTS)
+	$(E2E_TEST) -v -run 'NewPods$(if $(filter flannel-vxlan,$(LATCH_PRIMARY)),$(ON_FLANNEL))' ./conformance/cluster -starts $(STARTS)
 	$(if $(CASES),go test -C conformance/upstream -count=1 -timeout 30m -parallel 2 -v -slice -run '$(CASES)')
 
 REBOOTS ?= 20
