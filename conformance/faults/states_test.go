@@ -129,9 +129,10 @@ func TestAVethThatIsAddedLaterDoesNotWaitForThePeriodicCheck(t *testing.T) {
 	// Its address comes later still. Only a check finds that, and another veth starts one.
 	addr := netip.MustParsePrefix("100.64.0.2/24")
 	must.NoError(t, errors.Join(r.AddAddr("second", gateway), pod.AddAddr("eth1", addr), lab.Veth(r, "third", pod, "eth2")))
-	must.Eventually(t, func() error {
-		return lab.Verify(lab.Allow(r.Node, pod, open[1]).Via(0, addr.Addr()), lab.Deny(pod, r.Node, open[1]).Via(0, gateway.Addr()))
+	must.Become(t, "the address is the pod's", func() bool {
+		return slices.ContainsFunc(r.Endpoints(), func(e lab.Endpoint) bool { return slices.Contains(e.Addresses, addr.Addr()) })
 	})
+	lab.Expect(t, lab.Allow(r.Node, pod, open[1]).Via(0, addr.Addr()), lab.Deny(pod, r.Node, open[1]).Via(0, gateway.Addr()))
 }
 
 func TestContainersInsideAPodAreNoWayRound(t *testing.T) {
