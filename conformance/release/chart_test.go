@@ -33,7 +33,8 @@ func TestOnlyAClusterWithLinux510GetsSysResource(t *testing.T) {
 	helm, err := controlplane.Tool("helm")
 	must.NoError(t, err)
 
-	for want, kernels := range [][]string{{"", "6.1.0-18-amd64", "6.5.10.1"}, {"5.10.0-28-amd64", "5.10.209"}} {
+	for old, kernels := range [][]string{{"", "6.1.0-18-amd64", "6.5.10.1"}, {"5.10.0-28-amd64", "5.10.209"}} {
+		want := 2 * old // latchd and the preflight
 		for _, kernel := range kernels {
 			var node unstructured.Unstructured
 			must.NoError(t, node.UnmarshalJSON(fmt.Appendf(nil,
