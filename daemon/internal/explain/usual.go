@@ -15,19 +15,21 @@ import (
 
 const dnsPort = 53
 
+// The cluster IPs of two Services under kubeadm's defaults.
 var (
-	usualDNSAddr = netip.MustParseAddr("10.96.0.10")
-	// usualServices have these cluster IPs under kubeadm's defaults.
-	usualServices = map[netip.Addr]model.Key{
-		netip.MustParseAddr("10.96.0.1"): {Namespace: metav1.NamespaceDefault, Name: "kubernetes"},
-		usualDNSAddr:                     {Namespace: metav1.NamespaceSystem, Name: "kube-dns"},
-	}
+	UsualAPIServerAddr = netip.MustParseAddr("10.96.0.1")
+	UsualDNSAddr       = netip.MustParseAddr("10.96.0.10")
 )
+
+var usualServices = map[netip.Addr]model.Key{
+	UsualAPIServerAddr: {Namespace: metav1.NamespaceDefault, Name: "kubernetes"},
+	UsualDNSAddr:       {Namespace: metav1.NamespaceSystem, Name: "kube-dns"},
+}
 
 // usualService returns the Service that usually has a receiver's address, unless the state shows otherwise.
 func (q *Request) usualService(to model.Party) (model.Key, bool) {
 	key, ok := usualServices[to.Addr]
-	if !ok || q.state.AllServices || !isExternal(to) || to.Addr == usualDNSAddr && q.hasDNSCache() {
+	if !ok || q.state.AllServices || !isExternal(to) || to.Addr == UsualDNSAddr && q.hasDNSCache() {
 		return model.Key{}, false
 	}
 	svc := q.state.Service(key)
@@ -99,7 +101,7 @@ func (q *Request) checkUsualResolver() {
 func allowsDNSByAddress(policies []*model.Policy, cached bool) bool {
 	mayBeResolver := func(p model.Peer) bool {
 		// Only a cache leaves the DNS Service's address untranslated.
-		return p.Nodes != nil || p.Block != nil && (cached || !p.Block.Net.IsSingleIP() || p.Block.Net.Addr() != usualDNSAddr)
+		return p.Nodes != nil || p.Block != nil && (cached || !p.Block.Net.IsSingleIP() || p.Block.Net.Addr() != UsualDNSAddr)
 	}
 	return hasEgressRule(policies, func(rule model.Rule) bool {
 		return rule.Action == model.Accept && policy.PortsMatch(policy.Query{Protocol: model.UDP, Port: dnsPort}, &rule) &&

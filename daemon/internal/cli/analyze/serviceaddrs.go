@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -19,8 +20,8 @@ var usualServiceRange = netip.MustParsePrefix("10.96.0.0/16")
 
 // usualServices have these addresses in that range. Manifests seldom give any.
 var usualServices = map[netip.Addr]string{
-	netip.MustParseAddr("10.96.0.1"):  "the API server's Service; name the addresses and port that `kubectl get endpointslice kubernetes -n default` lists",
-	netip.MustParseAddr("10.96.0.10"): "the DNS Service; select pods with k8s-app=kube-dns in kube-system",
+	explain.UsualAPIServerAddr: "the API server's Service; name the addresses and port that `kubectl get endpointslice kubernetes -n default` lists",
+	explain.UsualDNSAddr:       "the DNS Service; select pods with k8s-app=kube-dns in kube-system",
 }
 
 // serviceAddresses finds peers that name a Service by its cluster IP or DNS
