@@ -15,9 +15,11 @@ import (
 
 // order is how data flows. A package may import only those before it.
 var order = []string{
-	"sandboxed", "cow", "model", "model/modeltest", "kube", "manifest", "policy", "wire", "explain",
+	"sandboxed", "cow", "crd", "model", "model/modeltest", "policy", "wire", "traffic", "hubclient", "kube", "manifest", "explain",
 	"node/health", "node/tables", "node/compile", "node/datapath", "node/rundir", "node/podnet", "node/reconcile",
-	"node/nodeaddr", "node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/server", "node/survey",
+	"node/nodeaddr", "node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/reject", "node/summary",
+	"node/server", "node/ack", "node/survey",
+	"hub/trust", "hub/leader", "hub/feed", "hub/status", "hub/taint", "hub/reports",
 	"cli/analyze", "cli",
 }
 
@@ -34,7 +36,7 @@ var sources = []string{"kube", "manifest"}
 
 func program(name string) string {
 	first, _, _ := strings.Cut(name, "/")
-	if first == "node" || first == "cli" {
+	if first == "node" || first == "hub" || first == "cli" {
 		return first
 	}
 	return ""
@@ -56,7 +58,7 @@ func TestImportsPointOneWay(t *testing.T) {
 		for _, full := range pkg.Imports {
 			_, other, ours := strings.Cut(full, "/daemon/internal/")
 			foreign := program(other) != "" && program(other) != program(name)
-			source := slices.Contains(sources, other) && name != "cli"
+			source := slices.Contains(sources, other) && name != "cli" && program(name) != "hub"
 			if ours && (slices.Index(order, other) > place || foreign || source || slices.Contains(barred[name], other)) {
 				t.Errorf("%s imports %s", name, other)
 			}

@@ -39,9 +39,11 @@ const (
 // Policy is a NetworkPolicy or, without a namespace, a ClusterNetworkPolicy.
 type Policy struct {
 	Key
-	UID      string
-	Tier     Tier
-	Priority int32
+	UID string
+	// Generation counts the changes to its spec. A manifest has none.
+	Generation int64
+	Tier       Tier
+	Priority   int32
 	// Audit reflects the policy's own label. State.Audited has the whole answer.
 	Audit bool
 	// ModeProblem is what ModeProblem says of its labels.

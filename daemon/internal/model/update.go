@@ -73,6 +73,10 @@ type Update struct {
 	Policies   map[Key]*Policy
 	Services   map[Key]*Service
 	Origins    map[ObjectID]*Origin
+	// Versions has the resource version at which each of Policies was stored or deleted.
+	Versions map[ObjectID]string
+	// Watched has, by kind, a resource version up to which this update and the earlier ones hold every change.
+	Watched map[string]string
 }
 
 // NewUpdate returns an empty update that can be added to.
@@ -84,6 +88,8 @@ func NewUpdate() Update {
 		Policies:   map[Key]*Policy{},
 		Services:   map[Key]*Service{},
 		Origins:    map[ObjectID]*Origin{},
+		Versions:   map[ObjectID]string{},
+		Watched:    map[string]string{},
 	}
 }
 
@@ -114,4 +120,6 @@ func (u Update) Merge(later Update) {
 	maps.Copy(u.Policies, later.Policies)
 	maps.Copy(u.Services, later.Services)
 	maps.Copy(u.Origins, later.Origins)
+	maps.Copy(u.Versions, later.Versions)
+	maps.Copy(u.Watched, later.Watched)
 }
