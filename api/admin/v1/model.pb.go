@@ -34,7 +34,7 @@ type Model struct {
 	Sandboxes []*Sandbox `protobuf:"bytes,5,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// Whether the daemon has every policy in audit mode.
 	AuditAll bool `protobuf:"varint,6,opt,name=audit_all,json=auditAll,proto3" json:"audit_all,omitempty"`
-	// Only a daemon that follows manifests has any.
+	// Those that policies name or, from a daemon that follows manifests, all.
 	Services      []*Service `protobuf:"bytes,7,rep,name=services,proto3" json:"services,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -586,7 +586,7 @@ func (x *Claim) GetUnconfirmed() bool {
 	return false
 }
 
-// Service decides no verdict, but says which packets a connection becomes.
+// Service says which packets a connection becomes, and what a service peer matches.
 type Service struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Namespace    string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
@@ -1087,7 +1087,7 @@ func (x *Resolution) GetExpired() []string {
 	return nil
 }
 
-// Policy is a NetworkPolicy or, without a namespace, a ClusterNetworkPolicy.
+// Policy is a policy of any kind. One of the Admin or Baseline tier has no namespace.
 type Policy struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Namespace string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
@@ -1097,10 +1097,12 @@ type Policy struct {
 	Tier     string `protobuf:"bytes,4,opt,name=tier,proto3" json:"tier,omitempty"`
 	Priority int32  `protobuf:"varint,5,opt,name=priority,proto3" json:"priority,omitempty"`
 	// Whether the policy's own label puts it in audit mode.
-	Audit         bool         `protobuf:"varint,6,opt,name=audit,proto3" json:"audit,omitempty"`
-	Subject       *PodSelector `protobuf:"bytes,7,opt,name=subject,proto3" json:"subject,omitempty"`
-	Ingress       *Rules       `protobuf:"bytes,8,opt,name=ingress,proto3" json:"ingress,omitempty"`
-	Egress        *Rules       `protobuf:"bytes,9,opt,name=egress,proto3" json:"egress,omitempty"`
+	Audit   bool         `protobuf:"varint,6,opt,name=audit,proto3" json:"audit,omitempty"`
+	Subject *PodSelector `protobuf:"bytes,7,opt,name=subject,proto3" json:"subject,omitempty"`
+	Ingress *Rules       `protobuf:"bytes,8,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	Egress  *Rules       `protobuf:"bytes,9,opt,name=egress,proto3" json:"egress,omitempty"`
+	// As in PolicyRef. If empty, "NetworkPolicy" or, without a namespace, "ClusterNetworkPolicy".
+	Kind          string `protobuf:"bytes,10,opt,name=kind,proto3" json:"kind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1196,6 +1198,13 @@ func (x *Policy) GetEgress() *Rules {
 		return x.Egress
 	}
 	return nil
+}
+
+func (x *Policy) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
 }
 
 // Rules is what a policy says about one direction.
@@ -1347,6 +1356,7 @@ type Peer struct {
 	//	*Peer_Block
 	//	*Peer_Nodes
 	//	*Peer_Domain
+	//	*Peer_Service
 	Kind          isPeer_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1425,6 +1435,15 @@ func (x *Peer) GetDomain() string {
 	return ""
 }
 
+func (x *Peer) GetService() *ServiceRef {
+	if x != nil {
+		if x, ok := x.Kind.(*Peer_Service); ok {
+			return x.Service
+		}
+	}
+	return nil
+}
+
 type isPeer_Kind interface {
 	isPeer_Kind()
 }
@@ -1446,6 +1465,11 @@ type Peer_Domain struct {
 	Domain string `protobuf:"bytes,4,opt,name=domain,proto3,oneof"`
 }
 
+type Peer_Service struct {
+	// A Service's backends, on their target ports only.
+	Service *ServiceRef `protobuf:"bytes,5,opt,name=service,proto3,oneof"`
+}
+
 func (*Peer_Pods) isPeer_Kind() {}
 
 func (*Peer_Block) isPeer_Kind() {}
@@ -1453,6 +1477,60 @@ func (*Peer_Block) isPeer_Kind() {}
 func (*Peer_Nodes) isPeer_Kind() {}
 
 func (*Peer_Domain) isPeer_Kind() {}
+
+func (*Peer_Service) isPeer_Kind() {}
+
+type ServiceRef struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Namespace     string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ServiceRef) Reset() {
+	*x = ServiceRef{}
+	mi := &file_admin_v1_model_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ServiceRef) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ServiceRef) ProtoMessage() {}
+
+func (x *ServiceRef) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_model_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ServiceRef.ProtoReflect.Descriptor instead.
+func (*ServiceRef) Descriptor() ([]byte, []int) {
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ServiceRef) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *ServiceRef) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
 
 type PodSelector struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1466,7 +1544,7 @@ type PodSelector struct {
 
 func (x *PodSelector) Reset() {
 	*x = PodSelector{}
-	mi := &file_admin_v1_model_proto_msgTypes[17]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1478,7 +1556,7 @@ func (x *PodSelector) String() string {
 func (*PodSelector) ProtoMessage() {}
 
 func (x *PodSelector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[17]
+	mi := &file_admin_v1_model_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1491,7 +1569,7 @@ func (x *PodSelector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodSelector.ProtoReflect.Descriptor instead.
 func (*PodSelector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PodSelector) GetNamespace() string {
@@ -1527,7 +1605,7 @@ type Selector struct {
 
 func (x *Selector) Reset() {
 	*x = Selector{}
-	mi := &file_admin_v1_model_proto_msgTypes[18]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1539,7 +1617,7 @@ func (x *Selector) String() string {
 func (*Selector) ProtoMessage() {}
 
 func (x *Selector) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[18]
+	mi := &file_admin_v1_model_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1552,7 +1630,7 @@ func (x *Selector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Selector.ProtoReflect.Descriptor instead.
 func (*Selector) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Selector) GetRequirements() []*Requirement {
@@ -1581,7 +1659,7 @@ type Requirement struct {
 
 func (x *Requirement) Reset() {
 	*x = Requirement{}
-	mi := &file_admin_v1_model_proto_msgTypes[19]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1593,7 +1671,7 @@ func (x *Requirement) String() string {
 func (*Requirement) ProtoMessage() {}
 
 func (x *Requirement) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[19]
+	mi := &file_admin_v1_model_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1606,7 +1684,7 @@ func (x *Requirement) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Requirement.ProtoReflect.Descriptor instead.
 func (*Requirement) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Requirement) GetKey() string {
@@ -1641,7 +1719,7 @@ type Block struct {
 
 func (x *Block) Reset() {
 	*x = Block{}
-	mi := &file_admin_v1_model_proto_msgTypes[20]
+	mi := &file_admin_v1_model_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1653,7 +1731,7 @@ func (x *Block) String() string {
 func (*Block) ProtoMessage() {}
 
 func (x *Block) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[20]
+	mi := &file_admin_v1_model_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1666,7 +1744,7 @@ func (x *Block) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Block.ProtoReflect.Descriptor instead.
 func (*Block) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Block) GetNetwork() string {
@@ -1697,7 +1775,7 @@ type Port struct {
 
 func (x *Port) Reset() {
 	*x = Port{}
-	mi := &file_admin_v1_model_proto_msgTypes[21]
+	mi := &file_admin_v1_model_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1709,7 +1787,7 @@ func (x *Port) String() string {
 func (*Port) ProtoMessage() {}
 
 func (x *Port) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_model_proto_msgTypes[21]
+	mi := &file_admin_v1_model_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1722,7 +1800,7 @@ func (x *Port) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Port.ProtoReflect.Descriptor instead.
 func (*Port) Descriptor() ([]byte, []int) {
-	return file_admin_v1_model_proto_rawDescGZIP(), []int{21}
+	return file_admin_v1_model_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Port) GetProtocol() uint32 {
@@ -1862,7 +1940,7 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"Resolution\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05fresh\x18\x02 \x03(\tR\x05fresh\x12\x18\n" +
-	"\aexpired\x18\x03 \x03(\tR\aexpired\"\xa9\x02\n" +
+	"\aexpired\x18\x03 \x03(\tR\aexpired\"\xbd\x02\n" +
 	"\x06Policy\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1872,7 +1950,9 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x05audit\x18\x06 \x01(\bR\x05audit\x125\n" +
 	"\asubject\x18\a \x01(\v2\x1b.latch.admin.v1.PodSelectorR\asubject\x12/\n" +
 	"\aingress\x18\b \x01(\v2\x15.latch.admin.v1.RulesR\aingress\x12-\n" +
-	"\x06egress\x18\t \x01(\v2\x15.latch.admin.v1.RulesR\x06egress\"O\n" +
+	"\x06egress\x18\t \x01(\v2\x15.latch.admin.v1.RulesR\x06egress\x12\x12\n" +
+	"\x04kind\x18\n" +
+	" \x01(\tR\x04kind\"O\n" +
 	"\x05Rules\x12\x1a\n" +
 	"\bisolates\x18\x01 \x01(\bR\bisolates\x12*\n" +
 	"\x05rules\x18\x02 \x03(\v2\x14.latch.admin.v1.RuleR\x05rules\"\xc0\x01\n" +
@@ -1882,13 +1962,18 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\bany_peer\x18\x03 \x01(\bR\aanyPeer\x12\x19\n" +
 	"\bany_port\x18\x04 \x01(\bR\aanyPort\x12*\n" +
 	"\x05peers\x18\x05 \x03(\v2\x14.latch.admin.v1.PeerR\x05peers\x12*\n" +
-	"\x05ports\x18\x06 \x03(\v2\x14.latch.admin.v1.PortR\x05ports\"\xbc\x01\n" +
+	"\x05ports\x18\x06 \x03(\v2\x14.latch.admin.v1.PortR\x05ports\"\xf4\x01\n" +
 	"\x04Peer\x121\n" +
 	"\x04pods\x18\x01 \x01(\v2\x1b.latch.admin.v1.PodSelectorH\x00R\x04pods\x12-\n" +
 	"\x05block\x18\x02 \x01(\v2\x15.latch.admin.v1.BlockH\x00R\x05block\x120\n" +
 	"\x05nodes\x18\x03 \x01(\v2\x18.latch.admin.v1.SelectorH\x00R\x05nodes\x12\x18\n" +
-	"\x06domain\x18\x04 \x01(\tH\x00R\x06domainB\x06\n" +
-	"\x04kind\"\x93\x01\n" +
+	"\x06domain\x18\x04 \x01(\tH\x00R\x06domain\x126\n" +
+	"\aservice\x18\x05 \x01(\v2\x1a.latch.admin.v1.ServiceRefH\x00R\aserviceB\x06\n" +
+	"\x04kind\">\n" +
+	"\n" +
+	"ServiceRef\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\x93\x01\n" +
 	"\vPodSelector\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x128\n" +
 	"\n" +
@@ -1923,7 +2008,7 @@ func file_admin_v1_model_proto_rawDescGZIP() []byte {
 	return file_admin_v1_model_proto_rawDescData
 }
 
-var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_admin_v1_model_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_admin_v1_model_proto_goTypes = []any{
 	(*Model)(nil),                 // 0: latch.admin.v1.Model
 	(*Namespace)(nil),             // 1: latch.admin.v1.Namespace
@@ -1942,16 +2027,17 @@ var file_admin_v1_model_proto_goTypes = []any{
 	(*Rules)(nil),                 // 14: latch.admin.v1.Rules
 	(*Rule)(nil),                  // 15: latch.admin.v1.Rule
 	(*Peer)(nil),                  // 16: latch.admin.v1.Peer
-	(*PodSelector)(nil),           // 17: latch.admin.v1.PodSelector
-	(*Selector)(nil),              // 18: latch.admin.v1.Selector
-	(*Requirement)(nil),           // 19: latch.admin.v1.Requirement
-	(*Block)(nil),                 // 20: latch.admin.v1.Block
-	(*Port)(nil),                  // 21: latch.admin.v1.Port
-	nil,                           // 22: latch.admin.v1.Namespace.LabelsEntry
-	nil,                           // 23: latch.admin.v1.Node.LabelsEntry
-	nil,                           // 24: latch.admin.v1.Pod.LabelsEntry
-	nil,                           // 25: latch.admin.v1.Service.SelectorEntry
-	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*ServiceRef)(nil),            // 17: latch.admin.v1.ServiceRef
+	(*PodSelector)(nil),           // 18: latch.admin.v1.PodSelector
+	(*Selector)(nil),              // 19: latch.admin.v1.Selector
+	(*Requirement)(nil),           // 20: latch.admin.v1.Requirement
+	(*Block)(nil),                 // 21: latch.admin.v1.Block
+	(*Port)(nil),                  // 22: latch.admin.v1.Port
+	nil,                           // 23: latch.admin.v1.Namespace.LabelsEntry
+	nil,                           // 24: latch.admin.v1.Node.LabelsEntry
+	nil,                           // 25: latch.admin.v1.Pod.LabelsEntry
+	nil,                           // 26: latch.admin.v1.Service.SelectorEntry
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
 }
 var file_admin_v1_model_proto_depIdxs = []int32{
 	1,  // 0: latch.admin.v1.Model.namespaces:type_name -> latch.admin.v1.Namespace
@@ -1960,38 +2046,39 @@ var file_admin_v1_model_proto_depIdxs = []int32{
 	13, // 3: latch.admin.v1.Model.policies:type_name -> latch.admin.v1.Policy
 	11, // 4: latch.admin.v1.Model.sandboxes:type_name -> latch.admin.v1.Sandbox
 	7,  // 5: latch.admin.v1.Model.services:type_name -> latch.admin.v1.Service
-	22, // 6: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
-	23, // 7: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
-	24, // 8: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
+	23, // 6: latch.admin.v1.Namespace.labels:type_name -> latch.admin.v1.Namespace.LabelsEntry
+	24, // 7: latch.admin.v1.Node.labels:type_name -> latch.admin.v1.Node.LabelsEntry
+	25, // 8: latch.admin.v1.Pod.labels:type_name -> latch.admin.v1.Pod.LabelsEntry
 	5,  // 9: latch.admin.v1.Pod.ports:type_name -> latch.admin.v1.NamedPort
 	6,  // 10: latch.admin.v1.Pod.claims:type_name -> latch.admin.v1.Claim
 	4,  // 11: latch.admin.v1.Pod.host_ports:type_name -> latch.admin.v1.HostPort
-	26, // 12: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
-	25, // 13: latch.admin.v1.Service.selector:type_name -> latch.admin.v1.Service.SelectorEntry
+	27, // 12: latch.admin.v1.Claim.since:type_name -> google.protobuf.Timestamp
+	26, // 13: latch.admin.v1.Service.selector:type_name -> latch.admin.v1.Service.SelectorEntry
 	8,  // 14: latch.admin.v1.Service.ports:type_name -> latch.admin.v1.ServicePort
 	9,  // 15: latch.admin.v1.Service.slices:type_name -> latch.admin.v1.EndpointSlice
 	5,  // 16: latch.admin.v1.EndpointSlice.ports:type_name -> latch.admin.v1.NamedPort
 	10, // 17: latch.admin.v1.EndpointSlice.backends:type_name -> latch.admin.v1.Backend
 	3,  // 18: latch.admin.v1.Sandbox.pod:type_name -> latch.admin.v1.Pod
-	26, // 19: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
+	27, // 19: latch.admin.v1.Sandbox.since:type_name -> google.protobuf.Timestamp
 	12, // 20: latch.admin.v1.Sandbox.resolved:type_name -> latch.admin.v1.Resolution
-	17, // 21: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
+	18, // 21: latch.admin.v1.Policy.subject:type_name -> latch.admin.v1.PodSelector
 	14, // 22: latch.admin.v1.Policy.ingress:type_name -> latch.admin.v1.Rules
 	14, // 23: latch.admin.v1.Policy.egress:type_name -> latch.admin.v1.Rules
 	15, // 24: latch.admin.v1.Rules.rules:type_name -> latch.admin.v1.Rule
 	16, // 25: latch.admin.v1.Rule.peers:type_name -> latch.admin.v1.Peer
-	21, // 26: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
-	17, // 27: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
-	20, // 28: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
-	18, // 29: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
-	18, // 30: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
-	18, // 31: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
-	19, // 32: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	22, // 26: latch.admin.v1.Rule.ports:type_name -> latch.admin.v1.Port
+	18, // 27: latch.admin.v1.Peer.pods:type_name -> latch.admin.v1.PodSelector
+	21, // 28: latch.admin.v1.Peer.block:type_name -> latch.admin.v1.Block
+	19, // 29: latch.admin.v1.Peer.nodes:type_name -> latch.admin.v1.Selector
+	17, // 30: latch.admin.v1.Peer.service:type_name -> latch.admin.v1.ServiceRef
+	19, // 31: latch.admin.v1.PodSelector.namespaces:type_name -> latch.admin.v1.Selector
+	19, // 32: latch.admin.v1.PodSelector.pods:type_name -> latch.admin.v1.Selector
+	20, // 33: latch.admin.v1.Selector.requirements:type_name -> latch.admin.v1.Requirement
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_model_proto_init() }
@@ -2004,6 +2091,7 @@ func file_admin_v1_model_proto_init() {
 		(*Peer_Block)(nil),
 		(*Peer_Nodes)(nil),
 		(*Peer_Domain)(nil),
+		(*Peer_Service)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2011,7 +2099,7 @@ func file_admin_v1_model_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_model_proto_rawDesc), len(file_admin_v1_model_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -24,9 +24,10 @@ const (
 // PolicyRef names a policy.
 type PolicyRef struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "NetworkPolicy" or "ClusterNetworkPolicy".
+	// "NetworkPolicy", "LatchNetworkPolicy", "ClusterNetworkPolicy",
+	// "AdminNetworkPolicy" or "BaselineAdminNetworkPolicy".
 	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	// Empty for a ClusterNetworkPolicy.
+	// Empty for the last three kinds.
 	Namespace string `protobuf:"bytes,2,opt,name=namespace,proto3" json:"namespace,omitempty"`
 	Name      string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	// "Admin", "NetworkPolicy" or "Baseline".
@@ -108,7 +109,7 @@ type RuleRef struct {
 	Policy *PolicyRef             `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
 	// Its position in the policy's ingress or egress list, from 0. It is always present.
 	Index *uint32 `protobuf:"varint,2,opt,name=index,proto3,oneof" json:"index,omitempty"`
-	// Only rules of a ClusterNetworkPolicy can have a name.
+	// Only rules of the Admin and Baseline tiers can have a name.
 	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

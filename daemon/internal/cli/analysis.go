@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -68,31 +69,55 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 	return before, after, err
 }
 
-// policyMeant looks a bare name up in the chosen namespaces, or else the current one, unless a cluster policy has it.
-func (n *analysis) policyMeant(key model.Key, s *model.State) (model.Key, error) {
-	if key.Namespace != "" || s.Policy(key) != nil || n.input.app.allNamespaces {
-		return key, nil
-	}
-	namespaces := n.opts.Namespaces
-	if len(namespaces) == 0 {
-		current, err := n.input.currentNamespace()
-		if err != nil {
-			return key, err
+// policyMeant finds the one policy that an ID without a kind can mean. It looks a bare
+// name up in the chosen namespaces, or else the current one, unless a cluster policy has it.
+func (n *analysis) policyMeant(id model.ObjectID, s *model.State) (model.ObjectID, error) {
+	var found []model.ObjectID
+	lookIn := func(namespace string) {
+		for _, kind := range model.PolicyKinds {
+			candidate := model.ObjectID{Kind: kind, Key: model.Key{Namespace: namespace, Name: id.Name}}
+			if (id.Kind == "" || id.Kind == kind) && s.Policy(candidate) != nil && !slices.Contains(found, candidate) {
+				found = append(found, candidate)
+			}
 		}
-		namespaces = []string{current}
 	}
-	meant := key
-	for _, namespace := range namespaces {
-		candidate := model.Key{Namespace: namespace, Name: key.Name}
-		if s.Policy(candidate) == nil {
-			continue
+	lookIn(id.Namespace)
+	if id.Namespace == "" && found == nil && !n.input.app.allNamespaces {
+		namespaces := n.opts.Namespaces
+		if len(namespaces) == 0 {
+			current, err := n.input.currentNamespace()
+			if err != nil {
+				return id, err
+			}
+			namespaces = []string{current}
 		}
-		if meant != key && meant != candidate {
-			return key, fmt.Errorf("--delete %s could mean %s or %s", key.Name, meant, candidate)
+		for _, namespace := range namespaces {
+			lookIn(namespace)
 		}
-		meant = candidate
 	}
-	return meant, nil
+	switch {
+	case len(found) == 0:
+		return id, nil
+	case len(found) == 1:
+		return found[0], nil
+	case found[0].Key == found[1].Key:
+		return id, fmt.Errorf("--delete %s could mean %s or %s; write KIND:%[1]s", id.Key, found[0], found[1])
+	}
+	return id, fmt.Errorf("--delete %s could mean %s or %s", id.Name, found[0].Key, found[1].Key)
+}
+
+// parsePolicy reads [KIND:][NAMESPACE/]NAME.
+func parsePolicy(text string) (id model.ObjectID) {
+	for _, kind := range model.PolicyKinds {
+		if prefix, rest, found := strings.Cut(text, ":"); found && strings.EqualFold(prefix, kind) {
+			id.Kind, text = kind, rest
+		}
+	}
+	id.Name = text
+	if namespace, name, found := strings.Cut(text, "/"); found {
+		id.Key = model.Key{Namespace: namespace, Name: name}
+	}
+	return id
 }
 
 // checkNamespaces keeps a misspelled name from passing as a clean result.

@@ -6,13 +6,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/cli/analyze"
-	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
@@ -36,7 +34,7 @@ parentheses stands for pods that a selector could match.`,
 	a.outputFlag(cmd, formatMarkdown)
 	failOn := failOnFlag(cmd, "what to exit 1 for: any change, or only what opens", "change", string(analyze.Opens))
 	flags := cmd.Flags()
-	deleted := flags.StringSlice("delete", nil, "remove this NAMESPACE/NAME of a NetworkPolicy, or NAME of a ClusterNetworkPolicy or else of one in the namespace")
+	deleted := flags.StringSlice("delete", nil, "remove this policy: NAMESPACE/NAME, or NAME of a cluster policy or else of one in the namespace, with KIND: before it if two kinds share the name")
 	flags.BoolVar(&n.proposal.Prune, "prune", false, "remove the policies that the proposed files lack; with -n, only in those namespaces")
 	offline := flags.Bool("no-connections", false, "do not ask the daemons for open connections")
 	complete(cmd, "delete", n.input.policyKeys)
@@ -46,11 +44,7 @@ parentheses stands for pods that a selector could match.`,
 			return errors.New("name a change: proposed files, --delete or --after-audit (-f names the cluster as it is)")
 		}
 		for _, name := range *deleted {
-			key := model.Key{Name: name}
-			if namespace, rest, ok := strings.Cut(name, "/"); ok {
-				key = model.Key{Namespace: namespace, Name: rest}
-			}
-			n.proposal.Delete = append(n.proposal.Delete, key)
+			n.proposal.Delete = append(n.proposal.Delete, parsePolicy(name))
 		}
 		return a.diff(cmd.Context(), n, proposed, n.input.live() && !*offline, analyze.Effect(*failOn) == analyze.Opens)
 	}

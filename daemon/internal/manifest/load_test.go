@@ -266,7 +266,7 @@ func TestAMistakeIsRefusedWithItsObjectAndField(t *testing.T) {
 func TestClusterPoliciesAreReadInBothVersions(t *testing.T) {
 	for _, version := range model.ClusterPolicyVersions {
 		u, err := loadText(strings.Replace(clusterPolicyText, "v1beta1", version, 1), LoadOptions{})
-		if p := u.Policies[model.Key{Name: "admin"}]; err != nil || p == nil || p.Priority != 5 {
+		if p := u.Policies[model.ObjectID{Kind: model.KindClusterPolicy, Key: model.Key{Name: "admin"}}]; err != nil || p == nil || p.Priority != 5 {
 			t.Errorf("%s: got %s, %v", version, modeltest.Summary(u), err)
 		}
 	}

@@ -21,7 +21,9 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (
 	f := faults{stored: in.ResourceVersion != "", unknown: slices.Clone(unknown)}
 	spec := field.NewPath("spec")
 	p := &Policy{
+		Kind:        KindClusterPolicy,
 		Key:         Key{Name: in.Name},
+		Generation:  in.Generation,
 		UID:         string(in.UID),
 		Priority:    in.Spec.Priority,
 		Audit:       IsAudit(in.Labels),

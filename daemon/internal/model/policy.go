@@ -36,8 +36,10 @@ const (
 	Pass
 )
 
-// Policy is a NetworkPolicy or, without a namespace, a ClusterNetworkPolicy.
+// Policy is a policy of any kind. One of the Admin or Baseline tier has no namespace.
 type Policy struct {
+	// Kind is one of PolicyKinds.
+	Kind string
 	Key
 	UID string
 	// Generation counts the changes to its spec. A manifest has none.
@@ -52,6 +54,20 @@ type Policy struct {
 	Fault   string
 	Subject PodSelector
 	Sides   [2]Side
+}
+
+// Services returns the Services that the policy names, each once.
+func (p *Policy) Services() []Key {
+	var keys []Key
+	for _, rule := range p.Sides[Egress].Rules {
+		for _, peer := range rule.Peers {
+			if peer.Service != nil {
+				keys = append(keys, *peer.Service)
+			}
+		}
+	}
+	slices.SortFunc(keys, Key.Compare)
+	return slices.Compact(keys)
 }
 
 // Side is what a policy says about one direction.
@@ -106,6 +122,8 @@ type Peer struct {
 	Nodes labels.Selector
 	// Domain is in lower case, without a final dot, and may start with "*.".
 	Domain string
+	// Service stands for a Service's backends, on their target ports only.
+	Service *Key
 }
 
 // PodSelector selects pods, never those on the host's network.

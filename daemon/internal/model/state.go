@@ -25,7 +25,7 @@ type State struct {
 
 	generation *generation
 	members    cow.Map[string, *Members] // by namespace
-	policies   cow.Map[Key, *Policy]
+	policies   cow.Map[ObjectID, *Policy]
 	ordered    cow.Map[string, *policyList] // by namespace; "" holds the cluster's
 	localPods  cow.Map[Key, *Pod]           // bound to Here
 	unbound    cow.Map[Key, *Pod]           // bound to no node, as in a manifest
@@ -74,7 +74,7 @@ type Changes struct {
 	// Addrs have another owner, or the owner's labels or ports have changed.
 	Addrs map[netip.Addr]bool
 	// Policies holds each changed policy as it was before, nil if it is new.
-	Policies map[Key]*Policy
+	Policies map[ObjectID]*Policy
 	// Namespaces have other labels.
 	Namespaces map[string]bool
 	// HostPorts has the nodes on which a pod with hostPorts has changed.
@@ -101,7 +101,7 @@ func (s *State) Clone() *State {
 }
 
 func newChanges() Changes {
-	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[Key]*Policy{}, Namespaces: map[string]bool{}, HostPorts: map[string]bool{}}
+	return Changes{Addrs: map[netip.Addr]bool{}, Policies: map[ObjectID]*Policy{}, Namespaces: map[string]bool{}, HostPorts: map[string]bool{}}
 }
 
 // TakeChanges returns what has changed since it was last called.
@@ -133,7 +133,7 @@ func (s *State) Apply(u Update) {
 	}
 }
 
-func (s *State) setPolicy(key Key, policy *Policy) {
+func (s *State) setPolicy(key ObjectID, policy *Policy) {
 	old := s.policies.Get(key)
 	if _, seen := s.changes.Policies[key]; !seen {
 		s.changes.Policies[key] = old
@@ -158,7 +158,7 @@ func (s *State) setPolicy(key Key, policy *Policy) {
 }
 
 func precedence(a, b *Policy) int {
-	return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Name, b.Name))
+	return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Kind, b.Kind))
 }
 
 func (s *State) setNamespace(name string, ns *Namespace) {
@@ -256,14 +256,14 @@ func (s *State) Namespace(name string) *Namespace {
 // Namespaces yields the described namespaces in no order.
 func (s *State) Namespaces() iter.Seq[*Namespace] { return s.namespaces.Values() }
 
-// Policy returns the policy under key, or nil.
-func (s *State) Policy(key Key) *Policy { return s.policies.Get(key) }
+// Policy returns a policy, or nil.
+func (s *State) Policy(id ObjectID) *Policy { return s.policies.Get(id) }
 
 // Policies yields all policies in no order.
 func (s *State) Policies() iter.Seq[*Policy] { return s.policies.Values() }
 
 // PoliciesFor returns the policies whose subject is pod, in the order of
-// evaluation: by tier, then priority, then name.
+// evaluation: by tier, then priority, name and kind.
 func (s *State) PoliciesFor(pod *Pod) []*Policy {
 	if pod.HostNetwork {
 		return nil

@@ -14,7 +14,7 @@ func forAll(key Key, tier Tier, priority int32) *Policy {
 
 func (s *State) putPolicies(policies ...*Policy) {
 	for _, p := range policies {
-		s.Apply(Update{Policies: map[Key]*Policy{p.Key: p}})
+		s.Apply(Update{Policies: map[ObjectID]*Policy{p.ObjectID(): p}})
 	}
 }
 
@@ -44,14 +44,14 @@ func TestANamespacesAuditLabelCoversNoClusterPolicy(t *testing.T) {
 }
 
 func TestChangesHoldAPolicyAsItWasWhenLastTaken(t *testing.T) {
-	s, key := NewState(), Key{"", "p"}
-	first := forAll(key, TierAdmin, 1)
+	key := Key{"", "p"}
+	s, first := NewState(), forAll(key, TierAdmin, 1)
 	s.putPolicies(first)
-	if old, changed := s.TakeChanges().Policies[key]; !changed || old != nil {
+	if old, changed := s.TakeChanges().Policies[first.ObjectID()]; !changed || old != nil {
 		t.Errorf("a new policy was %v, changed %v", old, changed)
 	}
 	s.putPolicies(forAll(key, TierAdmin, 2), forAll(key, TierAdmin, 3))
-	if old := s.TakeChanges().Policies[key]; old != first {
+	if old := s.TakeChanges().Policies[first.ObjectID()]; old != first {
 		t.Errorf("the policy was %#v, want the first", old)
 	}
 }
@@ -63,7 +63,7 @@ func TestACloneIsIndependent(t *testing.T) {
 	s.putPolicies(forAll(Key{"", "first"}, TierAdmin, 1), forAll(Key{"", "last"}, TierAdmin, 3))
 	clone := s.Clone()
 	s.delete(later)
-	s.Apply(Update{Policies: map[Key]*Policy{{"", "first"}: nil}})
+	s.Apply(Update{Policies: map[ObjectID]*Policy{{Key: Key{"", "first"}}: nil}})
 	clone.putPolicies(forAll(Key{"", "middle"}, TierAdmin, 2))
 	wantOwner(t, clone, addrA, later)
 	wantOwner(t, s, addrA, pod)

@@ -1,26 +1,33 @@
 package model
 
 import (
+	"cmp"
 	"maps"
 	"reflect"
 )
 
 // The kinds that the model holds.
 const (
-	KindPod           = "Pod"
-	KindNamespace     = "Namespace"
-	KindNode          = "Node"
-	KindNetworkPolicy = "NetworkPolicy"
-	KindClusterPolicy = "ClusterNetworkPolicy"
+	KindPod            = "Pod"
+	KindNamespace      = "Namespace"
+	KindNode           = "Node"
+	KindNetworkPolicy  = "NetworkPolicy"
+	KindLatchPolicy    = "LatchNetworkPolicy"
+	KindClusterPolicy  = "ClusterNetworkPolicy"
+	KindAdminPolicy    = "AdminNetworkPolicy"
+	KindBaselinePolicy = "BaselineAdminNetworkPolicy"
 )
 
-// The kinds that only explanations need.
+// PolicyKinds are all the kinds of policy. The first two are namespaced.
+var PolicyKinds = []string{KindNetworkPolicy, KindLatchPolicy, KindClusterPolicy, KindAdminPolicy, KindBaselinePolicy}
+
+// The kinds that explanations need, and the policies that name a Service.
 const (
 	KindService       = "Service"
 	KindEndpointSlice = "EndpointSlice"
 )
 
-// The API groups of the two kinds of policy.
+// The API groups of Kubernetes' own kinds of policy.
 const (
 	NetworkingGroup    = "networking.k8s.io"
 	ClusterPolicyGroup = "policy.networking.k8s.io"
@@ -46,13 +53,13 @@ type ObjectID struct {
 
 func (id ObjectID) String() string { return id.Kind + " " + id.Key.String() }
 
-// ObjectID returns the policy's kind and key.
-func (p *Policy) ObjectID() ObjectID {
-	if p.Namespace == "" {
-		return ObjectID{KindClusterPolicy, p.Key}
-	}
-	return ObjectID{KindNetworkPolicy, p.Key}
+// Compare orders IDs by namespace, name and kind.
+func (id ObjectID) Compare(other ObjectID) int {
+	return cmp.Or(id.Key.Compare(other.Key), cmp.Compare(id.Kind, other.Kind))
 }
+
+// ObjectID returns the policy's kind and key.
+func (p *Policy) ObjectID() ObjectID { return ObjectID{p.Kind, p.Key} }
 
 // Object is an object of any kind. One field is set, or none for a deletion.
 type Object struct {
@@ -60,6 +67,8 @@ type Object struct {
 	Namespace *Namespace
 	Node      *Node
 	Policy    *Policy
+	// Service has its EndpointSlices.
+	Service *Service
 }
 
 // Equal reports whether two objects have the same content.
@@ -70,7 +79,7 @@ type Update struct {
 	Pods       map[Key]*Pod
 	Namespaces map[string]*Namespace
 	Nodes      map[string]*Node
-	Policies   map[Key]*Policy
+	Policies   map[ObjectID]*Policy
 	Services   map[Key]*Service
 	Origins    map[ObjectID]*Origin
 	// Versions has the resource version at which each of Policies was stored or deleted.
@@ -85,7 +94,7 @@ func NewUpdate() Update {
 		Pods:       map[Key]*Pod{},
 		Namespaces: map[string]*Namespace{},
 		Nodes:      map[string]*Node{},
-		Policies:   map[Key]*Policy{},
+		Policies:   map[ObjectID]*Policy{},
 		Services:   map[Key]*Service{},
 		Origins:    map[ObjectID]*Origin{},
 		Versions:   map[ObjectID]string{},
@@ -107,8 +116,10 @@ func (u Update) Put(id ObjectID, o Object) {
 		u.Namespaces[id.Name] = o.Namespace
 	case KindNode:
 		u.Nodes[id.Name] = o.Node
-	case KindNetworkPolicy, KindClusterPolicy:
-		u.Policies[id.Key] = o.Policy
+	case KindService:
+		u.Services[id.Key] = o.Service
+	case KindNetworkPolicy, KindLatchPolicy, KindClusterPolicy, KindAdminPolicy, KindBaselinePolicy:
+		u.Policies[id] = o.Policy
 	}
 }
 

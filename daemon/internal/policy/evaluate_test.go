@@ -21,7 +21,7 @@ var addr = netip.MustParseAddr
 // world returns a small cluster under the given policies.
 func world(policies ...*model.Policy) *model.State {
 	u := model.Update{
-		Pods: map[model.Key]*model.Pod{}, Policies: map[model.Key]*model.Policy{},
+		Pods: map[model.Key]*model.Pod{}, Policies: map[model.ObjectID]*model.Policy{},
 		Namespaces: map[string]*model.Namespace{
 			"shop":  {Name: "shop", Labels: labels.Set{"team": "shop"}},
 			"ops":   {Name: "ops", Labels: labels.Set{"team": "ops"}},
@@ -49,7 +49,7 @@ func world(policies ...*model.Policy) *model.State {
 	agent := add("shop", "agent", "192.0.2.2")
 	agent.HostNetwork, agent.Node = true, "b"
 	for _, p := range policies {
-		u.Policies[p.Key] = p
+		u.Policies[p.ObjectID()] = p
 	}
 	s := model.NewState()
 	s.Apply(u)
@@ -67,14 +67,14 @@ func selector(text string) labels.Selector {
 // np is a NetworkPolicy on all of a namespace that isolates one direction.
 func np(key string, dir model.Direction, rules ...model.Rule) *model.Policy {
 	ns, name, _ := strings.Cut(key, "/")
-	p := &model.Policy{Key: model.Key{Namespace: ns, Name: name}, Tier: model.TierNetworkPolicy, Subject: *local(ns, "").Pods}
+	p := &model.Policy{Kind: model.KindNetworkPolicy, Key: model.Key{Namespace: ns, Name: name}, Tier: model.TierNetworkPolicy, Subject: *local(ns, "").Pods}
 	p.Sides[dir] = model.Side{Isolates: true, Rules: rules}
 	return p
 }
 
 // cnp is a ClusterNetworkPolicy on every pod.
 func cnp(name string, tier model.Tier, priority int32, dir model.Direction, rules ...model.Rule) *model.Policy {
-	p := &model.Policy{Key: model.Key{Name: name}, Tier: tier, Priority: priority, Subject: *pods("", "").Pods}
+	p := &model.Policy{Kind: model.KindClusterPolicy, Key: model.Key{Name: name}, Tier: tier, Priority: priority, Subject: *pods("", "").Pods}
 	p.Sides[dir].Rules = rules
 	return p
 }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -17,7 +18,7 @@ func State(m *adminv1.Model) (*model.State, error) {
 	var d decoder
 	u := model.Update{
 		Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{},
-		Nodes: map[string]*model.Node{}, Policies: map[model.Key]*model.Policy{},
+		Nodes: map[string]*model.Node{}, Policies: map[model.ObjectID]*model.Policy{},
 	}
 	for _, ns := range m.GetNamespaces() {
 		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: ns.Labels}
@@ -32,7 +33,7 @@ func State(m *adminv1.Model) (*model.State, error) {
 		u.Pods[pod.Key] = pod
 	}
 	for _, p := range each(m.GetPolicies(), d.policy) {
-		u.Policies[p.Key] = p
+		u.Policies[p.ObjectID()] = p
 	}
 	s := model.NewState()
 	s.AuditAll = m.GetAuditAll()
@@ -109,8 +110,12 @@ func (d *decoder) policy(p *adminv1.Policy) *model.Policy {
 	side := func(r *adminv1.Rules) model.Side {
 		return model.Side{Isolates: r.GetIsolates(), Rules: each(r.GetRules(), d.rule)}
 	}
+	kind := cmp.Or(p.Kind, model.KindNetworkPolicy)
+	if p.Kind == "" && p.Namespace == "" {
+		kind = model.KindClusterPolicy
+	}
 	return &model.Policy{
-		Key: model.Key{Namespace: p.Namespace, Name: p.Name}, UID: p.Uid,
+		Kind: kind, Key: model.Key{Namespace: p.Namespace, Name: p.Name}, UID: p.Uid,
 		Tier:     oneOf(d, p.Tier, model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline),
 		Priority: p.Priority, Audit: p.Audit, Subject: *d.podSelector(p.Subject),
 		Sides: [2]model.Side{model.Ingress: side(p.Ingress), model.Egress: side(p.Egress)},
@@ -137,6 +142,8 @@ func (d *decoder) peer(p *adminv1.Peer) model.Peer {
 		return model.Peer{Nodes: d.selector(kind.Nodes)}
 	case *adminv1.Peer_Domain:
 		return model.Peer{Domain: kind.Domain}
+	case *adminv1.Peer_Service:
+		return model.Peer{Service: &model.Key{Namespace: kind.Service.GetNamespace(), Name: kind.Service.GetName()}}
 	default:
 		d.note(fmt.Errorf("a peer is of a kind that this release does not know"))
 		return model.Peer{}

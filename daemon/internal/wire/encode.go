@@ -39,7 +39,7 @@ func Model(s *model.State) *adminv1.Model {
 	slices.SortFunc(m.Namespaces, func(a, b *adminv1.Namespace) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortFunc(m.Nodes, func(a, b *adminv1.Node) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortFunc(m.Pods, ByName)
-	slices.SortFunc(m.Policies, ByName)
+	slices.SortFunc(m.Policies, func(a, b *adminv1.Policy) int { return cmp.Or(ByName(a, b), cmp.Compare(a.Kind, b.Kind)) })
 	slices.SortFunc(m.Sandboxes, func(a, b *adminv1.Sandbox) int { return cmp.Or(ByName(a.Pod, b.Pod), cmp.Compare(a.Id, b.Id)) })
 	return m
 }
@@ -85,7 +85,7 @@ func encodePolicy(p *model.Policy) *adminv1.Policy {
 		return &adminv1.Rules{Isolates: p.Sides[dir].Isolates, Rules: each(p.Sides[dir].Rules, encodeRule)}
 	}
 	return &adminv1.Policy{
-		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Tier: p.Tier.String(), Priority: p.Priority, Audit: p.Audit,
+		Kind: p.Kind, Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Tier: p.Tier.String(), Priority: p.Priority, Audit: p.Audit,
 		Subject: encodePodSelector(&p.Subject), Ingress: side(model.Ingress), Egress: side(model.Egress),
 	}
 }
@@ -108,6 +108,8 @@ func encodePeer(p model.Peer) *adminv1.Peer {
 		return &adminv1.Peer{Kind: &adminv1.Peer_Block{Block: block}}
 	case p.Nodes != nil:
 		return &adminv1.Peer{Kind: &adminv1.Peer_Nodes{Nodes: encodeSelector(p.Nodes)}}
+	case p.Service != nil:
+		return &adminv1.Peer{Kind: &adminv1.Peer_Service{Service: &adminv1.ServiceRef{Namespace: p.Service.Namespace, Name: p.Service.Name}}}
 	default:
 		return &adminv1.Peer{Kind: &adminv1.Peer_Domain{Domain: p.Domain}}
 	}

@@ -46,11 +46,7 @@ func Party(p model.Party, port uint16) *adminv1.Party {
 
 // PolicyRef names p.
 func PolicyRef(s *model.State, p *model.Policy) *adminv1.PolicyRef {
-	kind := "NetworkPolicy"
-	if p.Namespace == "" {
-		kind = "ClusterNetworkPolicy"
-	}
-	return &adminv1.PolicyRef{Kind: kind, Namespace: p.Namespace, Name: p.Name, Tier: p.Tier.String(), Audit: s.Audited(p)}
+	return &adminv1.PolicyRef{Kind: p.Kind, Namespace: p.Namespace, Name: p.Name, Tier: p.Tier.String(), Audit: s.Audited(p)}
 }
 
 // PolicyRefs names policies.

@@ -63,7 +63,7 @@ func assumeSelected(was, will *cluster) []model.NamedPort {
 func changedSelectors(was, will *cluster) map[string]bool {
 	changed := map[string]bool{}
 	for _, p := range slices.AppendSeq(slices.Collect(was.Policies()), will.Policies()) {
-		if !reflect.DeepEqual(was.Policy(p.Key), will.Policy(p.Key)) {
+		if !reflect.DeepEqual(was.Policy(p.ObjectID()), will.Policy(p.ObjectID())) {
 			for _, s := range selectorsOf([]*model.Policy{p}) {
 				changed[podsText(s)] = true
 			}

@@ -67,7 +67,8 @@ const SkipAnnotation = "latch-lint-skip"
 type Finding struct {
 	Check    Check    `json:"check"`
 	Severity Severity `json:"severity"`
-	// Namespace is empty for a ClusterNetworkPolicy.
+	Kind     string   `json:"kind"`
+	// Namespace is empty for a policy of the Admin or Baseline tier.
 	Namespace string `json:"namespace"`
 	Policy    string `json:"policy"`
 	// Path is the place in the policy's spec, such as ingress[0].from[1].
@@ -80,7 +81,7 @@ type Finding struct {
 
 // Where names the policy and the place in it.
 func (f Finding) Where() string {
-	return policyName(&model.Policy{Key: model.Key{Namespace: f.Namespace, Name: f.Policy}}) + " " + f.Path
+	return model.ObjectID{Kind: f.Kind, Key: model.Key{Namespace: f.Namespace, Name: f.Policy}}.String() + " " + f.Path
 }
 
 // Report is what Lint found.
@@ -103,7 +104,7 @@ func (l *linter) report(check Check, p *model.Policy, path, format string, args 
 	origin := l.Origin(p.ObjectID())
 	steps := strings.FieldsFunc("spec."+path, func(r rune) bool { return strings.ContainsRune(".[]", r) })
 	l.Findings = append(l.Findings, Finding{
-		Check: check, Severity: Checks[CheckIndex(check)].Severity, Namespace: p.Namespace, Policy: p.Name,
+		Check: check, Severity: Checks[CheckIndex(check)].Severity, Kind: p.Kind, Namespace: p.Namespace, Policy: p.Name,
 		Path: path, File: origin.File, Line: origin.Line(steps...), Message: fmt.Sprintf(format, args...),
 	})
 }

@@ -48,9 +48,9 @@ func (w world) crowd() *model.State {
 	return s
 }
 
-func (w world) narrowPolicies(n int) map[model.Key]*model.Policy {
+func (w world) narrowPolicies(n int) map[model.ObjectID]*model.Policy {
 	all := w.policies(n)
-	for _, key := range slices.SortedFunc(maps.Keys(all), compareKeys) {
+	for _, key := range slices.SortedFunc(maps.Keys(all), model.ObjectID.Compare) {
 		for _, s := range selectorsOf([]*model.Policy{all[key]}) {
 			if w.IntN(2) == 0 {
 				s.Pods = labels.SelectorFromSet(labels.Set{"id": fmt.Sprint(w.IntN(18))})

@@ -141,10 +141,10 @@ func TestThePageIsReadableAtTwoHundredWorkloads(t *testing.T) {
 func TestNamesStayTextInThePage(t *testing.T) {
 	const markup = `</script><img src=x onerror=alert(1)><!--{{script}}`
 	pod := &model.Pod{Key: model.Key{Namespace: "<b>ns</b>", Name: "pod"}, Workload: "Job/<i>a&amp;\x1b[31m\u202e"}
-	p := &model.Policy{Key: model.Key{Name: markup}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
+	p := &model.Policy{Kind: model.KindClusterPolicy, Key: model.Key{Name: markup}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
 	p.Sides[model.Egress].Rules = []model.Rule{{Name: markup, Action: model.Accept, AnyPort: true, Peers: []model.Peer{{Domain: "<u>.example"}}}}
 	s := model.NewState()
-	s.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod.Key: pod}, Policies: map[model.Key]*model.Policy{p.Key: p}})
+	s.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod.Key: pod}, Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
 
 	b := openPage(t, s, 1600, 900)
 	const name = `<b>ns</b>/<i>a&amp;\u001b[31m\u202e`

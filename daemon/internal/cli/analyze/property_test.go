@@ -114,7 +114,7 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 			before.Apply(model.Update{Policies: passThenDeny(newWorld(seed))})
 		}
 		findings := must.Get(Lint(t.Context(), before, DNS{}, Options{})).Findings
-		pruned := map[model.Key]*model.Policy{}
+		pruned := map[model.ObjectID]*model.Policy{}
 		for p := range before.Policies() {
 			kept := *p
 			kept.Sides[model.Ingress].Rules, kept.Sides[model.Egress].Rules = nil, nil
@@ -127,7 +127,7 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 					kept.Sides[at.dir].Rules = append(kept.Sides[at.dir].Rules, *at.rule())
 				}
 			}
-			pruned[p.Key] = &kept
+			pruned[p.ObjectID()] = &kept
 		}
 		for _, afterAudit := range []bool{false, true} {
 			if afterAudit {
@@ -145,19 +145,19 @@ func TestRemovingAllShadowedRulesChangesNoVerdict(t *testing.T) {
 }
 
 // passThenDeny is a common shape that chance seldom makes: the admin passes a part on, and denies the rest.
-func passThenDeny(w world) map[model.Key]*model.Policy {
-	p := &model.Policy{Key: model.Key{Name: "wall"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
+func passThenDeny(w world) map[model.ObjectID]*model.Policy {
+	p := &model.Policy{Kind: model.KindClusterPolicy, Key: model.Key{Name: "wall"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
 	pass := w.rule(p, model.Ingress)
 	pass.Action = model.Pass
 	p.Sides[model.Ingress].Rules = []model.Rule{pass, {Action: model.Deny, AnyPeer: true, AnyPort: true}}
-	return map[model.Key]*model.Policy{p.Key: p}
+	return map[model.ObjectID]*model.Policy{p.ObjectID(): p}
 }
 
-func enforcing(s *model.State) map[model.Key]*model.Policy {
-	all := map[model.Key]*model.Policy{}
+func enforcing(s *model.State) map[model.ObjectID]*model.Policy {
+	all := map[model.ObjectID]*model.Policy{}
 	for p := range s.Policies() {
 		enforced := *p
-		enforced.Audit, all[p.Key] = false, &enforced
+		enforced.Audit, all[p.ObjectID()] = false, &enforced
 	}
 	return all
 }

@@ -15,7 +15,7 @@ type Proposal struct {
 	// Objects are added, or replace those of the same name.
 	Objects model.Update
 	// Delete names policies to remove.
-	Delete []model.Key
+	Delete []model.ObjectID
 	// Prune removes the policies that Objects lacks: those in Namespaces, or all if that is empty.
 	Prune      bool
 	Namespaces []string
@@ -25,18 +25,18 @@ type Proposal struct {
 // its labels and ports to the pods that it has, which keep their addresses.
 func (p Proposal) After(s *model.State) (*model.State, error) {
 	u := p.Objects
-	u.Pods, u.Policies = map[model.Key]*model.Pod{}, map[model.Key]*model.Policy{}
+	u.Pods, u.Policies = map[model.Key]*model.Pod{}, map[model.ObjectID]*model.Policy{}
 	for old := range s.Policies() {
 		if p.Prune && (Options{Namespaces: p.Namespaces}).covers(old.Namespace) {
-			u.Policies[old.Key] = nil
+			u.Policies[old.ObjectID()] = nil
 		}
 	}
 	maps.Copy(u.Policies, p.Objects.Policies)
-	for _, key := range p.Delete {
-		if s.Policy(key) == nil {
-			return nil, fmt.Errorf("there is no policy %q to delete", key)
+	for _, id := range p.Delete {
+		if s.Policy(id) == nil {
+			return nil, fmt.Errorf("there is no policy %q to delete", id.Key)
 		}
-		u.Policies[key] = nil
+		u.Policies[id] = nil
 	}
 	u.Services, u.Origins = map[model.Key]*model.Service{}, map[model.ObjectID]*model.Origin{}
 	for key, svc := range p.Objects.Services {

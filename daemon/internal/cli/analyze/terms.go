@@ -169,12 +169,7 @@ func (at ruleAt) String() string {
 	return text
 }
 
-func policyName(p *model.Policy) string {
-	if p.Namespace == "" {
-		return "ClusterNetworkPolicy " + p.Name
-	}
-	return "NetworkPolicy " + p.String()
-}
+func policyName(p *model.Policy) string { return p.ObjectID().String() }
 
 func rulesOf(policies ...*model.Policy) iter.Seq[ruleAt] {
 	return func(yield func(ruleAt) bool) {
@@ -193,6 +188,6 @@ func rulesOf(policies ...*model.Policy) iter.Seq[ruleAt] {
 // policiesInOrder returns all policies in the order of evaluation.
 func policiesInOrder(s *model.State) []*model.Policy {
 	return slices.SortedFunc(s.Policies(), func(a, b *model.Policy) int {
-		return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), compareKeys(a.Key, b.Key))
+		return cmp.Or(cmp.Compare(a.Tier, b.Tier), cmp.Compare(a.Priority, b.Priority), a.ObjectID().Compare(b.ObjectID()))
 	})
 }

@@ -92,13 +92,13 @@ func (w world) rule(p *model.Policy, dir model.Direction) model.Rule {
 	return rule
 }
 
-func (w world) policies(n int) map[model.Key]*model.Policy {
-	all := map[model.Key]*model.Policy{}
+func (w world) policies(n int) map[model.ObjectID]*model.Policy {
+	all := map[model.ObjectID]*model.Policy{}
 	for range n {
-		p := &model.Policy{Key: model.Key{Namespace: oneOf(w, "", "a", "b"), Name: fmt.Sprint("p", w.IntN(4))}, Tier: model.TierNetworkPolicy, Audit: w.IntN(5) == 0}
+		p := &model.Policy{Kind: model.KindNetworkPolicy, Key: model.Key{Namespace: oneOf(w, "", "a", "b"), Name: fmt.Sprint("p", w.IntN(4))}, Tier: model.TierNetworkPolicy, Audit: w.IntN(5) == 0}
 		p.Subject = model.PodSelector{Namespace: p.Namespace, Namespaces: w.selector(), Pods: w.selector()}
 		if p.Namespace == "" {
-			p.Tier, p.Priority = oneOf(w, model.TierAdmin, model.TierBaseline), w.Int32N(3)
+			p.Kind, p.Tier, p.Priority = model.KindClusterPolicy, oneOf(w, model.TierAdmin, model.TierBaseline), w.Int32N(3)
 		}
 		for _, dir := range directions {
 			p.Sides[dir].Isolates = p.Namespace != "" && w.IntN(3) > 0
@@ -106,7 +106,7 @@ func (w world) policies(n int) map[model.Key]*model.Policy {
 				p.Sides[dir].Rules = append(p.Sides[dir].Rules, w.rule(p, dir))
 			}
 		}
-		all[p.Key] = p
+		all[p.ObjectID()] = p
 	}
 	return all
 }

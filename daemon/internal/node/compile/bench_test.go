@@ -31,7 +31,7 @@ func BenchmarkNewRuleSet(b *testing.B) {
 	start(s, pod("db", 0, nil))
 	canary := *s.Policy(admit(s, "db", "canary", fromHost(0)))
 	canary.Subject.Pods = labels.Set{"track": "canary"}.AsSelector()
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{canary.Key: &canary}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{canary.ObjectID(): &canary}})
 	for b.Loop() {
 		b.StopTimer()
 		s.SetSandbox("db/pod-2000", nil)
@@ -70,7 +70,7 @@ func BenchmarkRewrite50000Addresses(b *testing.B) {
 	c := New(Salt{}, defaultBudget, defaultRoom)
 	c.Update(s)
 	for n := 0; b.Loop(); n++ {
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{broad.Key: []*model.Policy{nil, broad}[n%2]}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{broad.ObjectID(): []*model.Policy{nil, broad}[n%2]}})
 		c.Update(s)
 	}
 }

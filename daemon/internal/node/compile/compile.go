@@ -53,7 +53,7 @@ type update struct {
 
 	rounds        map[string]int  // how often each namespace has had policies replaced
 	evicted       map[string]bool // namespaces whose peers have made way for others' rows
-	droppedAudit  map[string][]model.Key
+	droppedAudit  map[string][]model.ObjectID
 	auditRestored bool
 	retrying      map[string]bool // the namespaces that are being tried again
 
@@ -80,7 +80,7 @@ func New(salt Salt, budget, room int) *Compiler {
 		identities: map[tables.Identity]*identity{},
 		namespaces: map[string]*namespaceGroups{},
 		accounts:   accounts{budget: budget, spent: map[string]cost{}, over: map[string]bool{}},
-		overload:   overload{replaced: map[string]map[model.Key]string{}, overflowing: map[string]bool{}, unchecked: map[string]bool{}},
+		overload:   overload{replaced: map[string]map[model.ObjectID]string{}, overflowing: map[string]bool{}, unchecked: map[string]bool{}},
 		room:       room,
 		hostPorts:  hostPorts{targets: map[tables.Target]*target{}, short: map[string]bool{}},
 	}
@@ -92,7 +92,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	changes := state.TakeChanges()
 	c.update = update{
 		change: tables.New(), unfilled: map[*ruleSet]bool{}, edited: map[tables.RuleSet]bool{}, unsettled: map[*selector]bool{},
-		rounds: map[string]int{}, evicted: map[string]bool{}, droppedAudit: map[string][]model.Key{},
+		rounds: map[string]int{}, evicted: map[string]bool{}, droppedAudit: map[string][]model.ObjectID{},
 		tested: c.tested, scratch: c.scratch,
 	}
 	c.index.covering = nil

@@ -34,14 +34,18 @@ func start(s *model.State, p *model.Pod) model.PodID {
 }
 
 // admit isolates a whole namespace for ingress, but for the rules.
-func admit(s *model.State, namespace, name string, rules ...model.Rule) model.Key {
+func admit(s *model.State, namespace, name string, rules ...model.Rule) model.ObjectID {
 	p := &model.Policy{
-		Key: model.Key{Namespace: namespace, Name: name}, Tier: model.TierNetworkPolicy,
+		Kind: model.KindNetworkPolicy, Key: model.Key{Namespace: namespace, Name: name}, Tier: model.TierNetworkPolicy,
 		Subject: model.PodSelector{Namespace: namespace, Pods: labels.Everything()},
 		Sides:   [2]model.Side{model.Ingress: {Isolates: true, Rules: rules}},
 	}
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: p}})
-	return p.Key
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
+	return p.ObjectID()
+}
+
+func policyID(namespace, name string) model.ObjectID {
+	return model.ObjectID{Kind: model.KindNetworkPolicy, Key: model.Key{Namespace: namespace, Name: name}}
 }
 
 func fromPods(set labels.Set) model.Rule {
@@ -140,7 +144,7 @@ func TestAPolicyThatDoesNotFitClosesOnlyItsOwnPods(t *testing.T) {
 	}
 	huge := admit(s, "greedy", "huge", append([]model.Rule{ports}, rules...)...)
 	change := c.Update(s)
-	if replaced := replaced(c); !slices.Equal(replaced, []model.Key{huge}) {
+	if replaced := replaced(c); !slices.Equal(replaced, []model.ObjectID{huge}) {
 		t.Fatalf("replaced %v", replaced)
 	}
 	all := c.Result().Tables()
@@ -187,7 +191,7 @@ func TestManyMiddlingRuleSetsDoNotCostAnotherTenantItsPolicy(t *testing.T) {
 	}
 	late := admit(s, "late", "middling", ports(40, "http"))
 	c.Update(s)
-	if !slices.Equal(replaced(c), []model.Key{late}) {
+	if !slices.Equal(replaced(c), []model.ObjectID{late}) {
 		t.Errorf("replaced %v", replaced(c))
 	}
 }

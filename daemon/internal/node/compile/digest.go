@@ -27,6 +27,9 @@ func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest)
 	side := p.Sides[direction]
 	h := c.salt.hasher("policy")
 	h.text(p.Namespace, p.Name)
+	if p.Kind != model.KindNetworkPolicy && p.Kind != model.KindClusterPolicy { // pinned rule sets of those two derive from the name alone
+		h.text(p.Kind)
+	}
 	h.number(uint64(p.Tier))
 	h.flag(side.Isolates)
 	for _, r := range side.Rules {

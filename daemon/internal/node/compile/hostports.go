@@ -64,7 +64,7 @@ func (t *target) denies(ns *model.Namespace, pod *model.Pod) bool {
 func (c *Compiler) updateHostPorts(state *model.State, changes model.Changes) {
 	h, wasFull := &c.hostPorts, c.hostPorts.full()
 	stale := changes.HostPorts
-	clusterWide := slices.ContainsFunc(slices.Collect(maps.Keys(changes.Policies)), func(key model.Key) bool { return key.Namespace == cluster })
+	clusterWide := slices.ContainsFunc(slices.Collect(maps.Keys(changes.Policies)), func(id model.ObjectID) bool { return id.Namespace == cluster })
 	if clusterWide || len(changes.Namespaces) > 0 {
 		relabelled := func(pod *model.Pod) bool { return changes.Namespaces[pod.Namespace] }
 		for node, pods := range state.HostPortPods() {

@@ -35,10 +35,10 @@ func TestHostPortsPastTheLimitAreReportedAndReturn(t *testing.T) {
 	deny := fromPods(nil)
 	deny.Action = model.Deny
 	p := &model.Policy{
-		Key: model.Key{Name: "closed"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()},
+		Kind: model.KindClusterPolicy, Key: model.Key{Name: "closed"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()},
 		Sides: [2]model.Side{model.Ingress: {Rules: []model.Rule{deny}}},
 	}
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: p}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
 	expect("at the limit", tables.MaxHostPorts, 1, 0)
 	addPods(s, listening(2, "two", 1))
 	expect("past it", tables.MaxHostPorts, 1, 1)

@@ -154,7 +154,7 @@ func TestAPolicyThatCanNeverFitIsReplacedBeforeItsTablesAreMade(t *testing.T) {
 	start(s, pod("greedy", 0, nil))
 	enormous := admit(s, "greedy", "enormous", enormousRules()...)
 	c.Update(s)
-	if !slices.Equal(replaced(c), []model.Key{enormous}) || c.work > c.capOf("greedy").steps+c.capOf("greedy").steps/8 {
+	if !slices.Equal(replaced(c), []model.ObjectID{enormous}) || c.work > c.capOf("greedy").steps+c.capOf("greedy").steps/8 {
 		t.Errorf("replaced %v after %d steps", replaced(c), c.work)
 	}
 }
@@ -198,9 +198,9 @@ func split(s *model.State, count int) {
 
 // clusterPolicy gives every pod a cluster policy's ingress rules.
 func clusterPolicy(s *model.State, rules ...model.Rule) {
-	policy := &model.Policy{Key: model.Key{Name: "cluster"}, Subject: *fromPods(nil).Peers[0].Pods}
+	policy := &model.Policy{Kind: clusterKey.Kind, Key: clusterKey.Key, Subject: *fromPods(nil).Peers[0].Pods}
 	policy.Sides[model.Ingress].Rules = rules
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{policy.Key: policy}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{policy.ObjectID(): policy}})
 }
 
 // apart starts pods that each have a policy, and so a rule set, of their own.
@@ -210,7 +210,7 @@ func apart(s *model.State, namespace string, count int, rules ...model.Rule) (la
 		last = start(s, pod(namespace, 100+n, set))
 		p := *s.Policy(admit(s, namespace, fmt.Sprint("own-", n), rules...))
 		p.Subject.Pods = set.AsSelector()
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: &p}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): &p}})
 	}
 	return last
 }
@@ -233,9 +233,9 @@ func TestAnAuditedPolicyIsReplacedBeforeAnEnforcedOne(t *testing.T) {
 	wide := model.Rule{Action: model.Accept, AnyPeer: true, Ports: []model.Port{tcp(101, 65534)}}
 	short := *s.Policy(admit(s, "db", "short", wide))
 	short.Audit = true
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{short.Key: &short}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{short.ObjectID(): &short}})
 	c.Update(s)
-	if !slices.Equal(replaced(c), []model.Key{short.Key}) {
+	if !slices.Equal(replaced(c), []model.ObjectID{short.ObjectID()}) {
 		t.Errorf("replaced %v", replaced(c))
 	}
 }
@@ -261,7 +261,7 @@ func TestSelectorsThatNoIndexHelpsAreLimitedBeforeTheyHavePods(t *testing.T) {
 	start(s, pod("db", 0, nil))
 	loose := admit(s, "db", "loose", rules(5000, func(n int) model.Rule { return fromMatching(t, fmt.Sprint("!key-", n)) })...)
 	c.Update(s)
-	if !slices.Equal(replaced(c), []model.Key{loose}) {
+	if !slices.Equal(replaced(c), []model.ObjectID{loose}) {
 		t.Errorf("replaced %v", replaced(c))
 	}
 }
@@ -298,17 +298,17 @@ func TestPodsThatFillOthersRuleSetsOverflow(t *testing.T) {
 // splitOthers has "nosy" tell apart count pods of "churn", which "friend" admits.
 func splitOthers(s *model.State, count int) (nosy, friend model.PodID) {
 	split(s, count)
-	own := model.Key{Namespace: "churn", Name: "split"}
+	own := policyID("churn", "split")
 	admit(s, "nosy", "split", s.Policy(own).Sides[model.Ingress].Rules...)
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{own: nil}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{own: nil}})
 	admit(s, "friend", "from-web", fromPods(labels.Set{"app": "web"}))
 	return start(s, pod("nosy", 1, nil)), start(s, pod("friend", 2, nil))
 }
 
-func audit(s *model.State, key model.Key) {
+func audit(s *model.State, key model.ObjectID) {
 	p := *s.Policy(key)
 	p.Audit = true
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{key: &p}})
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{key: &p}})
 }
 
 func TestSelectorsAreChargedForPodsThatComeLater(t *testing.T) {
@@ -331,7 +331,7 @@ func TestSelectorsAreChargedForPodsThatComeLater(t *testing.T) {
 		addPods(s, pod("web", 10+n, labels.Set{"app": "web"}))
 	}
 	c.Update(s)
-	if !slices.Equal(replaced(c), []model.Key{lurking}) || len(c.Result().Tables().Addresses) != 1003 {
+	if !slices.Equal(replaced(c), []model.ObjectID{lurking}) || len(c.Result().Tables().Addresses) != 1003 {
 		t.Errorf("replaced %v, and bound %d addresses", replaced(c), len(c.Result().Tables().Addresses))
 	}
 }
@@ -343,10 +343,10 @@ func TestARuleSetThatWasCutShortIsCompleted(t *testing.T) {
 		db := start(s, pod("db", 0, nil))
 		both := *s.Policy(admit(s, "db", "both"))
 		both.Sides[model.Egress] = model.Side{Isolates: true, Rules: rules(100, fromHost)}
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{both.Key: &both}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{both.ObjectID(): &both}})
 		large := admit(s, "db", "large", rules(130, fromHost)...)
 		c.Update(s)
-		if nets := c.subjects[db].sets[model.Egress].nets; !slices.Equal(replaced(c), []model.Key{large}) || len(nets) != 102 {
+		if nets := c.subjects[db].sets[model.Egress].nets; !slices.Equal(replaced(c), []model.ObjectID{large}) || len(nets) != 102 {
 			t.Fatalf("replaced %v, and the other direction has %d rows by address", replaced(c), len(nets))
 		}
 	}
@@ -396,7 +396,7 @@ func TestOverflowEndsWhenItsSelectorGoes(t *testing.T) {
 		if overflowPods(c) != 1 {
 			t.Fatalf("%s: %d pods overflow", selector, overflowPods(c))
 		}
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{late: nil}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{late: nil}})
 		c.Update(s)
 		if overflowPods(c) != 0 {
 			t.Errorf("%s: the pod kept the overflow identity", selector)

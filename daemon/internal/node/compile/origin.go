@@ -8,10 +8,10 @@ import (
 // Policy nor Isolating, the allowance when nothing matches.
 type Origin struct {
 	Tier   model.Tier
-	Policy model.Key
+	Policy model.ObjectID
 	// Index counts the policy's rules of that direction, from zero.
 	Index int
 	Name  string
 	// Isolating lists the policies that isolate the pod.
-	Isolating []model.Key
+	Isolating []model.ObjectID
 }

@@ -60,13 +60,13 @@ func (c *Compiler) replaceSplitting(state *model.State, name string) bool {
 	why := "its selectors tell too many pods of namespace " + name + " apart"
 
 	if len(enforced) < len(selected) && c.distinct(groups, enforced, true) < len(groups) {
-		audited := map[model.Key]bool{}
+		audited := map[model.ObjectID]bool{}
 		for s := range selected {
 			if !enforced[s] {
 				maps.Copy(audited, s.policies(func(*rule) bool { return true }))
 			}
 		}
-		return c.dropAuditedParts(state, why, func(_ *ruleSet, p part) bool { return audited[p.Key] })
+		return c.dropAuditedParts(state, why, func(_ *ruleSet, p part) bool { return audited[p.ObjectID()] })
 	}
 
 	counts := map[string]int{}
@@ -79,7 +79,7 @@ func (c *Compiler) replaceSplitting(state *model.State, name string) bool {
 	if counts[other] <= c.fewIdentities() || c.distinct(groups, byNamespace[name], true) == len(groups) {
 		return false
 	}
-	sizes := map[model.Key]int{}
+	sizes := map[model.ObjectID]int{}
 	for s := range byNamespace[other] {
 		for key := range s.policies(func(r *rule) bool { return r.origin.Policy.Namespace == other }) {
 			// A selector tells most apart when it selects half.

@@ -20,7 +20,7 @@ import (
 // Audited policies are dropped before either applies.
 type overload struct {
 	// replaced has, by namespace, the policies that its pods do not have as written, and why.
-	replaced map[string]map[model.Key]string
+	replaced map[string]map[model.ObjectID]string
 	// overflowing has the namespaces with a group that has the overflow identity.
 	overflowing map[string]bool
 	// unchecked has the namespaces that may be past the identity cap.
@@ -136,15 +136,15 @@ func (c *Compiler) rowsByNamespace() (byPolicies, byPods map[string]int) {
 }
 
 // policySizes returns the size of each policy that a namespace's pods have in some rule sets.
-func (c *Compiler) policySizes(namespace string, counts func(*ruleSet) bool) map[model.Key]int {
-	sizes, selectors := map[model.Key]int{}, map[*selector]bool{}
+func (c *Compiler) policySizes(namespace string, counts func(*ruleSet) bool) map[model.ObjectID]int {
+	sizes, selectors := map[model.ObjectID]int{}, map[*selector]bool{}
 	for set, namespaces := range c.replaceableSets() {
 		if !namespaces[namespace] || !counts(set) {
 			continue
 		}
 		for _, p := range set.parts {
 			if p.replaceable() {
-				sizes[p.Key] += p.steps
+				sizes[p.ObjectID()] += p.steps
 			}
 		}
 		for _, s := range set.selectors {
@@ -162,7 +162,7 @@ func (c *Compiler) policySizes(namespace string, counts func(*ruleSet) bool) map
 }
 
 // replaceLargest replaces policies until half their total size is gone.
-func (c *Compiler) replaceLargest(state *model.State, namespace, why string, sizes map[model.Key]int) {
+func (c *Compiler) replaceLargest(state *model.State, namespace, why string, sizes map[model.ObjectID]int) {
 	// Each round takes as long as the cap allows, so there are three at most for the same policies.
 	divisor := []int{2, 16, math.MaxInt}[min(c.rounds[namespace], 2)]
 	c.rounds[namespace]++
@@ -171,8 +171,8 @@ func (c *Compiler) replaceLargest(state *model.State, namespace, why string, siz
 		left += size
 	}
 	enough := left / divisor
-	for _, key := range slices.SortedFunc(maps.Keys(sizes), func(a, b model.Key) int {
-		return cmp.Or(cmp.Compare(sizes[b], sizes[a]), compareKeys(b, a))
+	for _, key := range slices.SortedFunc(maps.Keys(sizes), func(a, b model.ObjectID) int {
+		return cmp.Or(cmp.Compare(sizes[b], sizes[a]), b.Compare(a))
 	}) {
 		c.replace(namespace, key, why)
 		left -= sizes[key]
@@ -183,9 +183,9 @@ func (c *Compiler) replaceLargest(state *model.State, namespace, why string, siz
 	c.reassignIn(state, namespace)
 }
 
-func (c *Compiler) replace(namespace string, key model.Key, why string) {
+func (c *Compiler) replace(namespace string, key model.ObjectID, why string) {
 	if c.replaced[namespace] == nil {
-		c.replaced[namespace] = map[model.Key]string{}
+		c.replaced[namespace] = map[model.ObjectID]string{}
 	}
 	c.replaced[namespace][key] = why
 }
@@ -203,8 +203,8 @@ func (c *Compiler) dropAuditedParts(state *model.State, why string, drops func(*
 				continue
 			}
 			for namespace := range namespaces {
-				c.replace(namespace, p.Key, why)
-				c.droppedAudit[namespace] = append(c.droppedAudit[namespace], p.Key)
+				c.replace(namespace, p.ObjectID(), why)
+				c.droppedAudit[namespace] = append(c.droppedAudit[namespace], p.ObjectID())
 				changed[namespace] = true
 			}
 		}
@@ -322,8 +322,4 @@ func largest(counts map[string]int) (best string) {
 		}
 	}
 	return best
-}
-
-func compareKeys(a, b model.Key) int {
-	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }

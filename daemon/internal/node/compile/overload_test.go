@@ -14,17 +14,17 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-var clusterKey = model.Key{Name: "cluster"}
+var clusterKey = model.ObjectID{Kind: model.KindClusterPolicy, Key: model.Key{Name: "cluster"}}
 
 // replaced returns the policies that some local pod does not have as written.
-func replaced(c *Compiler) []model.Key {
-	keys := map[model.Key]bool{}
+func replaced(c *Compiler) []model.ObjectID {
+	keys := map[model.ObjectID]bool{}
 	for _, s := range c.subjects {
 		for _, key := range s.replaced {
 			keys[key] = true
 		}
 	}
-	return slices.SortedFunc(maps.Keys(keys), compareKeys)
+	return slices.SortedFunc(maps.Keys(keys), model.ObjectID.Compare)
 }
 
 func replacedIn(c *Compiler) []string { return slices.Sorted(maps.Keys(c.replaced)) }
@@ -85,8 +85,8 @@ func deletePods(s *model.State, namespace string, first, end int) {
 	}
 }
 
-func deletePolicy(s *model.State, key model.Key) {
-	s.Apply(model.Update{Policies: map[model.Key]*model.Policy{key: nil}})
+func deletePolicy(s *model.State, key model.ObjectID) {
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{key: nil}})
 }
 
 func compileAnew(s *model.State, like *Compiler) *Compiler {
@@ -99,7 +99,7 @@ func compileAnew(s *model.State, like *Compiler) *Compiler {
 		fresh.SetSandbox(id, sandbox)
 	}
 	for p := range s.Policies() {
-		fresh.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: p}})
+		fresh.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
 	}
 	c.Update(fresh)
 	return c
@@ -116,14 +116,14 @@ func TestNoOverloadOutlivesItsCause(t *testing.T) {
 			start(s, pod("db", 0, nil))
 			admit(s, "db", "first", rules(150, fromHost)...)
 			admit(s, "db", "second", rules(300, fromHost)[150:]...)
-			return func() { deletePolicy(s, model.Key{Namespace: "db", Name: "first"}) }
+			return func() { deletePolicy(s, policyID("db", "first")) }
 		}},
 		"copies of a cluster policy go, and the tenant's rows are its own again": {4000, defaultRoom, false, func(s *model.State) func() {
 			clusterPolicy(s, rules(100, fromHost)...)
 			apart(s, "copier", 50)
 			return func() {
 				for n := 2; n < 50; n++ {
-					deletePolicy(s, model.Key{Namespace: "copier", Name: fmt.Sprint("own-", n)})
+					deletePolicy(s, policyID("copier", fmt.Sprint("own-", n)))
 				}
 			}
 		}},
@@ -146,7 +146,7 @@ func TestNoOverloadOutlivesItsCause(t *testing.T) {
 				start(s, pod(fmt.Sprint("db-", n), n, nil))
 				admit(s, fmt.Sprint("db-", n), "hosts", rules(size, fromHost)...)
 			}
-			return func() { deletePolicy(s, model.Key{Namespace: "db-0", Name: "hosts"}) }
+			return func() { deletePolicy(s, policyID("db-0", "hosts")) }
 		}},
 		"the pods that selectors told apart go": {defaultBudget, defaultRoom, true, func(s *model.State) func() {
 			splitOthers(s, maxIdentities+1)
@@ -337,7 +337,7 @@ func TestPodsThatSplitThemselvesCostOthersNoPolicy(t *testing.T) {
 		start(s, pod("victim", 0, nil))
 		p := *s.Policy(admit(s, "victim", "to-http"))
 		p.Sides[model.Egress] = model.Side{Isolates: true, Rules: []model.Rule{{Action: model.Accept, AnyPeer: true, Ports: []model.Port{{Name: "http"}}}}}
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: &p}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): &p}})
 		for n := range 3000 {
 			peer := pod("churn", 1000+n, nil)
 			peer.Ports = []model.NamedPort{{Name: "http", Protocol: model.TCP, Port: uint16(1 + n)}}

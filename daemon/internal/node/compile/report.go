@@ -37,9 +37,9 @@ func (c *Compiler) report(state *model.State) report {
 			someOf(slices.Sorted(maps.Keys(c.overflowing))), overflowEffect, maxIdentities))
 	}
 
-	warnings := map[model.Key]string{}
-	replacedIn := map[model.Key]map[string]bool{}
-	affected := map[*ruleSet][]model.Key{}
+	warnings := map[model.ObjectID]string{}
+	replacedIn := map[model.ObjectID]map[string]bool{}
+	affected := map[*ruleSet][]model.ObjectID{}
 	for _, set := range c.ruleSets {
 		affected[set] = c.affectedByOverflow(set)
 		for _, key := range affected[set] {
@@ -61,12 +61,12 @@ func (c *Compiler) report(state *model.State) report {
 			reason = "it has the overflow identity: no rule on this node accepts it by selector, and any Deny or Pass rule by selector denies it"
 		}
 		if keys := slices.Concat(affected[s.sets[model.Ingress]], affected[s.sets[model.Egress]]); reason == "" && len(keys) > 0 {
-			reason = fmt.Sprintf("%s: %s", state.Policy(keys[0]).ObjectID(), meetsOverflow)
+			reason = fmt.Sprintf("%s: %s", keys[0], meetsOverflow)
 		}
 		r.degraded[id] = reason
 	}
 
-	for i, key := range slices.SortedFunc(maps.Keys(replacedIn), compareKeys) {
+	for i, key := range slices.SortedFunc(maps.Keys(replacedIn), model.ObjectID.Compare) {
 		p := state.Policy(key)
 		warnings[key] = c.describeReplacement(state, p, slices.Sorted(maps.Keys(replacedIn[key])))
 		if i < maxListed {
@@ -76,14 +76,14 @@ func (c *Compiler) report(state *model.State) report {
 	if len(replacedIn) > maxListed {
 		r.problems = append(r.problems, fmt.Sprintf("%d more policies do not fit, and each has an Event", len(replacedIn)-maxListed))
 	}
-	for _, key := range slices.SortedFunc(maps.Keys(warnings), compareKeys) {
+	for _, key := range slices.SortedFunc(maps.Keys(warnings), model.ObjectID.Compare) {
 		r.warnings = append(r.warnings, state.Policy(key).Warning(warnings[key]))
 	}
 	return r
 }
 
 func (c *Compiler) describeReplacement(state *model.State, p *model.Policy, namespaces []string) string {
-	why, remedy := c.replaced[namespaces[0]][p.Key], "make the policies smaller, or raise --max-rows"
+	why, remedy := c.replaced[namespaces[0]][p.ObjectID()], "make the policies smaller, or raise --max-rows"
 	if why != pastCap && why != pastBudget {
 		remedy = "give it fewer or narrower selectors"
 	} else if p.Namespace == cluster {
@@ -106,7 +106,7 @@ func replacementEffect(state *model.State, p *model.Policy) string {
 }
 
 // affectedByOverflow returns the policies whose enforced rules in a set treat some peer more strictly than written.
-func (c *Compiler) affectedByOverflow(set *ruleSet) []model.Key {
+func (c *Compiler) affectedByOverflow(set *ruleSet) []model.ObjectID {
 	if c.overflowPods+c.overflowNodes == 0 {
 		return nil
 	}
@@ -119,13 +119,13 @@ func (c *Compiler) affectedByOverflow(set *ruleSet) []model.Key {
 			rules = append(rules, s.users[set]...)
 		}
 	}
-	keys := map[model.Key]bool{}
+	keys := map[model.ObjectID]bool{}
 	for _, i := range rules {
 		if r := &set.rules[i]; r.enforced() {
 			keys[r.origin.Policy] = true
 		}
 	}
-	return slices.SortedFunc(maps.Keys(keys), compareKeys)
+	return slices.SortedFunc(maps.Keys(keys), model.ObjectID.Compare)
 }
 
 func (c *Compiler) hasOverflowIdentity(state *model.State, pod *model.Pod) bool {

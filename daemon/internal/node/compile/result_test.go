@@ -53,9 +53,9 @@ func TestDomainsChangeOnlyWithTheEgressRuleSet(t *testing.T) {
 	s, c := model.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	db := start(s, pod("db", 0, nil))
 	allow := func(domain string) *Domains {
-		p := &model.Policy{Key: clusterKey, Subject: *fromPods(nil).Peers[0].Pods}
+		p := &model.Policy{Kind: clusterKey.Kind, Key: clusterKey.Key, Subject: *fromPods(nil).Peers[0].Pods}
 		p.Sides[model.Egress].Rules = []model.Rule{{Action: model.Accept, AnyPort: true, Peers: []model.Peer{{Domain: domain}}}}
-		s.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: p}})
+		s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
 		c.Update(s)
 		return c.Result().Pod(db).Domains
 	}

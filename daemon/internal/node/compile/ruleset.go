@@ -69,7 +69,7 @@ func (c *Compiler) ruleSetFor(state *model.State, pod *model.Pod, policies []*mo
 		if !side.Isolates && len(side.Rules) == 0 {
 			continue
 		}
-		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), replaced[policy.Key] != ""}
+		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), replaced[policy.ObjectID()] != ""}
 		if p.replaced && (p.audited || !side.Isolates && !p.closes()) {
 			continue
 		}
@@ -114,14 +114,14 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 	if set.rules != nil || c.blocked(set) {
 		return !c.blocked(set)
 	}
-	var isolating, enforcing []model.Key
+	var isolating, enforcing []model.ObjectID
 	for _, p := range set.parts {
 		if p.Tier == model.TierBaseline {
 			set.isolate(isolating, enforcing)
 			isolating, enforcing = nil, nil
 		}
 		if p.closes() {
-			set.add(everything, Origin{Tier: p.Tier, Policy: p.Key, Name: "*"}, tables.Deny, false)
+			set.add(everything, Origin{Tier: p.Tier, Policy: p.ObjectID(), Name: "*"}, tables.Deny, false)
 		} else if !p.replaced {
 			first := len(set.rules)
 			set.addPolicy(p.Policy, set.direction, p.audited)
@@ -132,9 +132,9 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 			}
 		}
 		if p.Sides[set.direction].Isolates {
-			isolating = append(isolating, p.Key)
+			isolating = append(isolating, p.ObjectID())
 			if !p.audited {
-				enforcing = append(enforcing, p.Key)
+				enforcing = append(enforcing, p.ObjectID())
 			}
 		}
 	}
@@ -155,12 +155,12 @@ func (s *ruleSet) addPolicy(p *model.Policy, direction model.Direction, audited 
 		case r.Action != model.Deny: // what passes the last tier is allowed
 			action = tables.Accept
 		}
-		s.add(r, Origin{Tier: p.Tier, Policy: p.Key, Index: i, Name: r.Name}, action, audited)
+		s.add(r, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: i, Name: r.Name}, action, audited)
 	}
 }
 
 // isolate ends the NetworkPolicy tier, once for each view that has its own isolating policies.
-func (s *ruleSet) isolate(all, enforced []model.Key) {
+func (s *ruleSet) isolate(all, enforced []model.ObjectID) {
 	if len(all) > len(enforced) {
 		s.add(everything, Origin{Tier: model.TierNetworkPolicy, Isolating: all}, tables.Isolate, true)
 	}

@@ -53,8 +53,8 @@ const (
 )
 
 // policies returns those of the selector's rules that match.
-func (s *selector) policies(match func(*rule) bool) map[model.Key]bool {
-	keys := map[model.Key]bool{}
+func (s *selector) policies(match func(*rule) bool) map[model.ObjectID]bool {
+	keys := map[model.ObjectID]bool{}
 	for set, rules := range s.users {
 		for _, i := range rules {
 			if r := &set.rules[i]; match(r) {

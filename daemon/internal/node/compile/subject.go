@@ -11,7 +11,7 @@ type subject struct {
 	pod  *model.Pod
 	sets [2]*ruleSet
 	// replaced are the policies that select it, but that it does not have as written.
-	replaced []model.Key
+	replaced []model.ObjectID
 }
 
 // assign gives each subject its rule sets, and collects those that none has any more.
@@ -42,8 +42,8 @@ func (c *Compiler) assign(state *model.State, changes model.Changes) {
 		s.use(sets)
 		c.assigned, s.replaced = true, nil
 		for _, p := range policies {
-			if c.replaced[pod.Namespace][p.Key] != "" {
-				s.replaced = append(s.replaced, p.Key)
+			if c.replaced[pod.Namespace][p.ObjectID()] != "" {
+				s.replaced = append(s.replaced, p.ObjectID())
 			}
 		}
 	}
@@ -74,7 +74,7 @@ func (c *Compiler) forgetUnusedReplacements() {
 			inUse[id.Namespace] = true
 		}
 	}
-	maps.DeleteFunc(c.replaced, func(namespace string, _ map[model.Key]string) bool { return !inUse[namespace] })
+	maps.DeleteFunc(c.replaced, func(namespace string, _ map[model.ObjectID]string) bool { return !inUse[namespace] })
 }
 
 // presentPods returns the pods that have a sandbox, each as its newest sandbox knows it.

@@ -226,11 +226,11 @@ func (s subject) sameRule(q Query, set tables.RuleSet, got tables.Decision, want
 	}
 	switch want.Reason {
 	case policy.ByRule:
-		wantOrigin = compile.Origin{Tier: want.Rule.Policy.Tier, Policy: want.Rule.Policy.Key, Index: want.Rule.Index}
+		wantOrigin = compile.Origin{Tier: want.Rule.Policy.Tier, Policy: want.Rule.Policy.ObjectID(), Index: want.Rule.Index}
 	case policy.Isolated, policy.Self:
 		wantOrigin.Tier = model.TierNetworkPolicy
 		for _, p := range want.Isolating {
-			wantOrigin.Isolating = append(wantOrigin.Isolating, p.Key)
+			wantOrigin.Isolating = append(wantOrigin.Isolating, p.ObjectID())
 		}
 	default:
 		wantOrigin.Tier = model.TierBaseline

@@ -41,7 +41,7 @@ func BenchmarkBroadSelector(b *testing.B) {
 	}
 	var compiling time.Duration
 	for n := 0; b.Loop(); n++ {
-		state.Apply(model.Update{Policies: map[model.Key]*model.Policy{broad.Key: []*model.Policy{broad, nil}[n%2]}})
+		state.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{broad.ObjectID(): []*model.Policy{broad, nil}[n%2]}})
 		began := time.Now()
 		change := compiler.Update(state)
 		compiling += time.Since(began)

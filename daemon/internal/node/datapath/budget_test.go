@@ -86,7 +86,7 @@ func TestOverloadNeedsAnEnforcedCause(t *testing.T) {
 			enforced, anew := w.fresh(), compile.New(compile.Salt{}, budget, 100)
 			for p := range w.state.Policies() {
 				if w.state.Audited(p) {
-					enforced.Apply(model.Update{Policies: map[model.Key]*model.Policy{p.Key: nil}})
+					enforced.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): nil}})
 				}
 			}
 			anew.Update(enforced)

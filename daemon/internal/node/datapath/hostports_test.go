@@ -43,7 +43,7 @@ func (w *world) addHostPorts() {
 		return model.HostPort{NodeSocket: socket, ContainerPort: pick(w, portNumbers...)}
 	})
 	pod.HostNetwork, rules.Tier = false, model.TierAdmin
-	u.Pods[pod.Key], u.Policies[rules.Key] = pod, rules
+	u.Pods[pod.Key], u.Policies[rules.ObjectID()] = pod, rules
 	u.Nodes[pod.Node] = &model.Node{Name: pod.Node, Addrs: nodeAddrs[1:]}
 	w.apply(u)
 }

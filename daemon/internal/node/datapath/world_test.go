@@ -63,7 +63,7 @@ func newWorld(t *rapid.T) *world {
 func emptyUpdate() model.Update {
 	return model.Update{
 		Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{},
-		Nodes: map[string]*model.Node{}, Policies: map[model.Key]*model.Policy{},
+		Nodes: map[string]*model.Node{}, Policies: map[model.ObjectID]*model.Policy{},
 	}
 }
 
@@ -94,10 +94,10 @@ func (w *world) change() {
 	switch pick(w, "policy", "pod", "sandbox", "cluster policy", "dns", "policy", "cluster policy", "namespace", "node", "dns") {
 	case "policy":
 		p := w.networkPolicy()
-		u.Policies[p.Key] = orGone(w, p)
+		u.Policies[p.ObjectID()] = orGone(w, p)
 	case "cluster policy":
 		p := w.clusterPolicy()
-		u.Policies[p.Key] = orGone(w, p)
+		u.Policies[p.ObjectID()] = orGone(w, p)
 	case "pod":
 		pod := w.pod()
 		u.Pods[pod.Key] = orGone(w, pod)
@@ -293,7 +293,7 @@ func (w *world) rule(clusterWide bool, peer func() model.Peer) model.Rule {
 
 func (w *world) networkPolicy() *model.Policy {
 	ns := pick(w, namespaces...)
-	p := &model.Policy{Key: model.Key{Namespace: ns, Name: pick(w, "p", "q")}, Tier: model.TierNetworkPolicy, Audit: w.oneIn(6), Subject: *w.pods(ns)}
+	p := &model.Policy{Kind: model.KindNetworkPolicy, Key: model.Key{Namespace: ns, Name: pick(w, "p", "q")}, Tier: model.TierNetworkPolicy, Audit: w.oneIn(6), Subject: *w.pods(ns)}
 	peer := func() model.Peer {
 		if w.oneIn(3) {
 			return model.Peer{Block: w.block()}
@@ -310,7 +310,8 @@ func (w *world) networkPolicy() *model.Policy {
 
 func (w *world) clusterPolicy() *model.Policy {
 	p := &model.Policy{
-		Key: model.Key{Name: pick(w, "p", "q", "r", "s")}, Tier: pick(w, model.TierAdmin, model.TierBaseline),
+		Kind: model.KindClusterPolicy,
+		Key:  model.Key{Name: pick(w, "p", "q", "r", "s")}, Tier: pick(w, model.TierAdmin, model.TierBaseline),
 		Priority: pick[int32](w, 0, 1, 2), Audit: w.oneIn(6), Subject: *w.pods(""),
 	}
 	for direction := range p.Sides {

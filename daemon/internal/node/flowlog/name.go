@@ -102,7 +102,7 @@ func decision(s *model.State, q datapath.Query, made tables.Decision, origin *co
 		d.Reason = adminv1.ReasonOwnNode
 	case origin == nil:
 		d.Reason = adminv1.ReasonUnknown
-	case origin.Policy != model.Key{}:
+	case origin.Policy != model.ObjectID{}:
 		d.Reason = adminv1.ReasonRule
 		d.Rule = &adminv1.RuleRef{Policy: policyRef(s, origin.Policy, origin.Tier), Index: new(uint32(origin.Index)), Name: origin.Name}
 	case len(origin.Isolating) == 0:
@@ -120,9 +120,9 @@ func decision(s *model.State, q datapath.Query, made tables.Decision, origin *co
 }
 
 // policyRef names a policy that may have been deleted since.
-func policyRef(s *model.State, key model.Key, tier model.Tier) *adminv1.PolicyRef {
-	now := s.Policy(key)
-	return wire.PolicyRef(s, &model.Policy{Key: key, Tier: tier, Audit: now != nil && now.Audit})
+func policyRef(s *model.State, id model.ObjectID, tier model.Tier) *adminv1.PolicyRef {
+	now := s.Policy(id)
+	return wire.PolicyRef(s, &model.Policy{Kind: id.Kind, Key: id.Key, Tier: tier, Audit: now != nil && now.Audit})
 }
 
 // Connections names entries of the flow table.

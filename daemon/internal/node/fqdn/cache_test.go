@@ -69,10 +69,10 @@ func rule(domains string, ports ...uint16) model.Rule {
 
 // compile returns what a pod gets from a cluster policy with these egress rules.
 func (f *fixture) compile(rules ...model.Rule) *compile.Domains {
-	policy := &model.Policy{Key: model.Key{Name: "names"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
+	policy := &model.Policy{Kind: model.KindClusterPolicy, Key: model.Key{Name: "names"}, Subject: model.PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}}
 	policy.Sides[model.Egress].Rules = rules
 	state := model.NewState()
-	state.Apply(model.Update{Policies: map[model.Key]*model.Policy{policy.Key: policy}})
+	state.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{policy.ObjectID(): policy}})
 	state.SetSandbox("sandbox", &model.Sandbox{Pod: &model.Pod{Key: web.Key, UID: web.UID}})
 	compiler := compile.New(f.dp.Salt(), f.dp.RowBudget(), f.dp.AddressRoom())
 	compiler.Update(state)

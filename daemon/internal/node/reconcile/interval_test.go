@@ -28,7 +28,7 @@ func updateOf(objects ...model.Object) model.Update {
 		case o.Pod != nil:
 			u.Pods[o.Pod.Key] = o.Pod
 		case o.Policy != nil:
-			u.Policies[o.Policy.Key] = o.Policy
+			u.Policies[o.Policy.ObjectID()] = o.Policy
 		default:
 			u.Namespaces[o.Namespace.Name] = o.Namespace
 		}

@@ -120,11 +120,11 @@ func TestReadersNeitherEndTheIntervalNorWaitForIt(t *testing.T) {
 	defer cancel()
 	_, err := l.Sync(waiting)
 	s, behind := l.Recent(t.Context())
-	if err == nil || !behind || s.Model.Policy(held.Policy.Key) != nil || s.Model.Policy(policyIn("shop").Policy.Key) == nil {
+	if err == nil || !behind || s.Model.Policy(held.Policy.ObjectID()) != nil || s.Model.Policy(policyIn("shop").Policy.ObjectID()) == nil {
 		t.Errorf("during the interval Sync returns %v, behind is %t, and the policies are %v", err, behind, slices.Collect(s.Model.Policies()))
 	}
 	close(over)
-	if must.Get(l.Sync(t.Context())).Model.Policy(held.Policy.Key) == nil {
+	if must.Get(l.Sync(t.Context())).Model.Policy(held.Policy.ObjectID()) == nil {
 		t.Error("Sync returned without the change that was held")
 	}
 }

@@ -31,17 +31,17 @@ func (w *warnings) objectsChanged(update model.Update) {
 		return
 	}
 	w.faulty = slices.DeleteFunc(slices.Clone(w.faulty), func(p *model.Policy) bool {
-		_, changed := update.Policies[p.Key]
+		_, changed := update.Policies[p.ObjectID()]
 		return changed
 	})
-	for key, p := range update.Policies {
+	for id, p := range update.Policies {
 		if p == nil {
-			p = &model.Policy{Key: key}
+			p = &model.Policy{}
 		}
 		if p.Fault != "" {
 			w.faulty = append(w.faulty, p)
 		}
-		w.setMode(p.ObjectID(), p.UID, p.ModeProblem)
+		w.setMode(id, p.UID, p.ModeProblem)
 	}
 	for name, ns := range update.Namespaces {
 		if ns == nil {
