@@ -18,26 +18,77 @@ const maxPriority = 1000
 // understand. The policy is usable even so: where a part is not understood,
 // an Accept rule matches less, and a Deny or Pass rule denies more.
 func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (*Policy, field.ErrorList) {
-	f := faults{stored: in.ResourceVersion != "", unknown: slices.Clone(unknown)}
-	spec := field.NewPath("spec")
-	p := &Policy{
-		Kind:        KindClusterPolicy,
-		Key:         Key{Name: in.Name},
-		Generation:  in.Generation,
-		UID:         string(in.UID),
-		Priority:    in.Spec.Priority,
-		Audit:       IsAudit(in.Labels),
-		ModeProblem: ModeProblem(in.Labels),
-	}
-	if p.Priority < 0 || p.Priority > maxPriority {
-		f.add(field.Invalid(spec.Child("priority"), p.Priority, "must be from 0 to 1000"))
-	}
-	tierKnown := oneOf(&f, in.Spec.Tier, spec.Child("tier"), cnp.AdminTier, cnp.BaselineTier)
+	p, f := newClusterPolicy(KindClusterPolicy, &in.ObjectMeta, unknown)
+	p.Priority = f.priority(in.Spec.Priority)
+	tierKnown := oneOf(f, in.Spec.Tier, field.NewPath("spec", "tier"), cnp.AdminTier, cnp.BaselineTier)
 	if in.Spec.Tier == cnp.BaselineTier {
 		p.Tier = TierBaseline
 	}
+	var rules [2][]writtenRule
+	for _, rule := range in.Spec.Ingress {
+		var peers []writtenPeer
+		for _, peer := range rule.From {
+			peers = append(peers, writtenPeer{Namespaces: peer.Namespaces, Pods: peer.Pods})
+		}
+		rules[Ingress] = append(rules[Ingress], writtenRule{rule.Name, string(rule.Action), peers, clusterPorts(rule.Protocols)})
+	}
+	for _, rule := range in.Spec.Egress {
+		rules[Egress] = append(rules[Egress], writtenRule{rule.Name, string(rule.Action), rule.To, clusterPorts(rule.Protocols)})
+	}
+	f.clusterSpec(p, in.Spec.Subject, rules, tierKnown)
+	return p, f.list
+}
+
+// writtenRule is a rule of any cluster-wide kind and either direction, so that one reader serves them all.
+type writtenRule struct {
+	name, action string
+	peers        []writtenPeer
+	// ports is nil if the rule leaves the list out.
+	ports *writtenPorts
+}
+
+// writtenPeer has every form of peer. The other kinds and directions have subsets of them.
+type writtenPeer = cnp.ClusterNetworkPolicyEgressPeer
+
+// writtenPorts is a rule's list of ports, which the kinds spell differently.
+type writtenPorts struct {
+	field string
+	count int
+	read  func(f *faults, i int, onlyPods bool, path *field.Path) Port
+}
+
+func clusterPorts(list []cnp.ClusterNetworkPolicyProtocol) *writtenPorts {
+	if list == nil {
+		return nil
+	}
+	return &writtenPorts{"protocols", len(list), func(f *faults, i int, onlyPods bool, path *field.Path) Port {
+		return f.clusterPort(list[i], onlyPods, path)
+	}}
+}
+
+func newClusterPolicy(kind string, meta *metav1.ObjectMeta, unknown []string) (*Policy, *faults) {
+	return &Policy{
+		Kind:        kind,
+		Key:         Key{Name: meta.Name},
+		UID:         string(meta.UID),
+		Generation:  meta.Generation,
+		Audit:       IsAudit(meta.Labels),
+		ModeProblem: ModeProblem(meta.Labels),
+	}, &faults{stored: meta.ResourceVersion != "", unknown: slices.Clone(unknown)}
+}
+
+func (f *faults) priority(n int32) int32 {
+	if n < 0 || n > maxPriority {
+		f.add(field.Invalid(field.NewPath("spec", "priority"), n, "must be from 0 to 1000"))
+	}
+	return n
+}
+
+// clusterSpec completes p. placed is false if its place among the policies is in doubt.
+func (f *faults) clusterSpec(p *Policy, subject cnp.ClusterNetworkPolicySubject, rules [2][]writtenRule, placed bool) {
+	spec := field.NewPath("spec")
 	subjectKnown := f.clean(func() {
-		subject, path := in.Spec.Subject, spec.Child("subject")
+		path := spec.Child("subject")
 		if f.allKnown(path) && f.exactlyOne(path, "namespaces and pods", subject.Namespaces != nil, subject.Pods != nil) {
 			p.Subject = *f.clusterPods(subject.Namespaces, subject.Pods, path)
 		}
@@ -45,18 +96,13 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (
 	if !subjectKnown {
 		p.Subject = PodSelector{Namespaces: labels.Everything(), Pods: labels.Everything()}
 	}
-
-	add := func(d Direction, i int, in cnp.ClusterNetworkPolicyEgressRule) {
-		p.Sides[d].Rules = append(p.Sides[d].Rules, f.clusterRule(d, in, spec.Child(d.String()).Index(i)))
-	}
-	for i, rule := range in.Spec.Ingress {
-		add(Ingress, i, asEgress(rule))
-	}
-	for i, rule := range in.Spec.Egress {
-		add(Egress, i, rule)
+	for _, d := range []Direction{Ingress, Egress} {
+		for i, rule := range rules[d] {
+			p.Sides[d].Rules = append(p.Sides[d].Rules, f.clusterRule(p, d, rule, spec.Child(d.String()).Index(i)))
+		}
 	}
 	specKnown := f.allKnown(spec)
-	if !specKnown || !tierKnown || !subjectKnown {
+	if !specKnown || !placed || !subjectKnown {
 		for _, side := range p.Sides {
 			for i := range side.Rules {
 				side.Rules[i].failClosed()
@@ -64,16 +110,6 @@ func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (
 		}
 	}
 	p.Fault = f.summary()
-	return p, f.list
-}
-
-// asEgress lets one reader serve both directions: an ingress rule has a subset of the forms.
-func asEgress(in cnp.ClusterNetworkPolicyIngressRule) cnp.ClusterNetworkPolicyEgressRule {
-	out := cnp.ClusterNetworkPolicyEgressRule{Name: in.Name, Action: in.Action, Protocols: in.Protocols}
-	for _, peer := range in.From {
-		out.To = append(out.To, cnp.ClusterNetworkPolicyEgressPeer{Namespaces: peer.Namespaces, Pods: peer.Pods})
-	}
-	return out
 }
 
 // failClosed keeps the rule from letting anything through.
@@ -85,54 +121,62 @@ func (r *Rule) failClosed() {
 	}
 }
 
-func (f *faults) clusterRule(d Direction, in cnp.ClusterNetworkPolicyEgressRule, path *field.Path) Rule {
-	rule := Rule{Name: in.Name, AnyPort: in.Protocols == nil}
-	switch in.Action {
-	case cnp.ClusterNetworkPolicyRuleActionAccept:
-		rule.Action = Accept
-	case cnp.ClusterNetworkPolicyRuleActionPass:
-		rule.Action = Pass
-	default:
-		oneOf(f, string(in.Action), path.Child("action"), Accept.String(), Deny.String(), Pass.String())
+// action reads one of the words that p's kind has. Any other denies.
+func (f *faults) action(p *Policy, word string, path *field.Path) Action {
+	words := []string{p.ActionName(Accept), Deny.String(), Pass.String()}
+	if p.Kind == KindBaselinePolicy {
+		words = words[:2]
 	}
+	if !oneOf(f, word, path, words...) {
+		return Deny
+	}
+	return []Action{Accept, Deny, Pass}[slices.Index(words, word)]
+}
 
+func (f *faults) clusterRule(p *Policy, d Direction, in writtenRule, path *field.Path) Rule {
+	rule := Rule{Name: in.name, Action: f.action(p, in.action, path.Child("action")), AnyPort: in.ports == nil}
 	peersKnown := f.clean(func() {
 		path := path.Child([...]string{Ingress: "from", Egress: "to"}[d])
-		if len(in.To) == 0 {
+		if len(in.peers) == 0 {
 			f.add(field.Required(path, "must have a peer"))
 		}
-		for i, peer := range in.To {
-			rule.Peers = append(rule.Peers, f.clusterPeers(d, rule.Action, peer, path.Index(i))...)
+		for i, peer := range in.peers {
+			rule.Peers = append(rule.Peers, f.clusterPeers(p, d, rule.Action, peer, path.Index(i))...)
 		}
 	})
 	onlyPods := !slices.ContainsFunc(rule.Peers, func(p Peer) bool { return p.Pods == nil })
-	portsKnown := rule.AnyPort || len(in.Protocols) > 0
-	if !portsKnown {
-		f.add(field.Required(path.Child("protocols"), "must have an entry; leave it out to match all"))
-	}
-	for i, protocol := range in.Protocols {
-		var port Port
-		if f.clean(func() { port = f.clusterPort(protocol, onlyPods, path.Child("protocols").Index(i)) }) {
-			rule.Ports = append(rule.Ports, port)
-		} else {
-			portsKnown = false
+	portsKnown := rule.AnyPort || f.clean(func() {
+		path := path.Child(in.ports.field)
+		if in.ports.count == 0 {
+			f.add(field.Required(path, "must have an entry; leave it out to match all"))
 		}
-	}
+		for i := range in.ports.count {
+			var port Port
+			if f.clean(func() { port = in.ports.read(f, i, onlyPods, path.Index(i)) }) {
+				rule.Ports = append(rule.Ports, port)
+			}
+		}
+	})
 
 	understood := f.allKnown(path) && peersKnown
 	switch {
 	case !understood && rule.Action == Accept:
 		rule.Peers = nil
 	case !understood:
-		rule = Rule{Name: in.Name, Action: Deny, AnyPeer: true, AnyPort: true}
+		rule = Rule{Name: in.name, Action: Deny, AnyPeer: true, AnyPort: true}
 	case !portsKnown && rule.Action != Accept:
 		rule.Action, rule.AnyPort, rule.Ports = Deny, true, nil
 	}
 	return rule
 }
 
-func (f *faults) clusterPeers(d Direction, action Action, in cnp.ClusterNetworkPolicyEgressPeer, path *field.Path) []Peer {
-	forms := [...]string{Ingress: "namespaces and pods", Egress: "namespaces, pods, nodes, networks and domainNames"}[d]
+func (f *faults) clusterPeers(p *Policy, d Direction, action Action, in writtenPeer, path *field.Path) []Peer {
+	forms := "namespaces, pods, nodes, networks and domainNames"
+	if d == Ingress {
+		forms = "namespaces and pods"
+	} else if p.Kind == KindBaselinePolicy {
+		forms = "namespaces, pods, nodes and networks"
+	}
 	if !f.allKnown(path) || !f.exactlyOne(path, forms, in.Namespaces != nil, in.Pods != nil, in.Nodes != nil, len(in.Networks) > 0, len(in.DomainNames) > 0) {
 		return nil
 	}
@@ -142,7 +186,7 @@ func (f *faults) clusterPeers(d Direction, action Action, in cnp.ClusterNetworkP
 	case in.Nodes != nil:
 		return []Peer{{Nodes: f.selector(in.Nodes, path.Child("nodes"))}}
 	case len(in.DomainNames) > 0 && action != Accept:
-		f.add(field.Forbidden(path.Child("domainNames"), "only an Accept rule may name domains"))
+		f.add(field.Forbidden(path.Child("domainNames"), "only an "+p.ActionName(Accept)+" rule may name domains"))
 	}
 	var peers []Peer
 	for i, network := range in.Networks {
@@ -186,12 +230,18 @@ func (f *faults) clusterPort(in cnp.ClusterNetworkPolicyProtocol, onlyPods bool,
 		return f.destinationPort(UDP, in.UDP.DestinationPort, path.Child("udp", "destinationPort"))
 	case in.SCTP != nil:
 		return f.destinationPort(SCTP, in.SCTP.DestinationPort, path.Child("sctp", "destinationPort"))
-	case !onlyPods:
-		f.add(field.Forbidden(path.Child("destinationNamedPort"), "nodes, networks and domains have no named ports"))
-	case !f.stored:
-		f.portName(in.DestinationNamedPort, path.Child("destinationNamedPort"))
 	}
-	return Port{Name: in.DestinationNamedPort}
+	return f.namedClusterPort(in.DestinationNamedPort, onlyPods, path.Child("destinationNamedPort"))
+}
+
+func (f *faults) namedClusterPort(name string, onlyPods bool, path *field.Path) Port {
+	switch {
+	case !onlyPods:
+		f.add(field.Forbidden(path, "nodes, networks and domains have no named ports"))
+	case !f.stored || name == "":
+		f.portName(name, path)
+	}
+	return Port{Name: name}
 }
 
 func (f *faults) destinationPort(protocol Protocol, in *cnp.Port, path *field.Path) Port {
