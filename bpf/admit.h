@@ -48,7 +48,7 @@ static __noinline bool admit(const struct packet_ctx *c, const struct query *q)
 	if (syn) {
 		// An answered flow on the same ports stays until the SYN is accepted.
 		find_opening(c, &old);
-		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && still_allowed(c, old.flow) &&
+		if (old.flow && old.flow->stage == STAGE_HANDSHAKE && still_allowed(&c->key, old.flow) &&
 		    same_query(&old.flow->query, q)) {
 			old.flow->seen = c->now;
 			return true;

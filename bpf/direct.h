@@ -6,14 +6,15 @@
 
 #include "context.h"
 
+#define GOLDEN 0x9e3779b97f4a7c15 // the multiplier of Fibonacci hashing
+
 // The hash needs no secret: all that a collision costs is speed.
 static __always_inline __u32 direct_index(const struct flow_key *key)
 {
-	const __u64 golden = 0x9e3779b97f4a7c15;
 	__u64 ends = (__u64)key->remote.word[3] << 32 | key->local.word[3];
 	__u64 ports = (__u64)key->pod << 32 | (__u32)key->local_port << 16 | key->remote_port;
-	__u64 mixed = ends * golden;
-	return ((mixed >> 32 ^ mixed ^ ports) * golden) >> (64 - DIRECT_BITS);
+	__u64 mixed = ends * GOLDEN;
+	return ((mixed >> 32 ^ mixed ^ ports) * GOLDEN) >> (64 - DIRECT_BITS);
 }
 
 static __always_inline struct direct_entry *direct_entry_for(const struct flow_key *key)

@@ -11,6 +11,22 @@ static __always_inline void count(enum outcome outcome)
 		++*counter;
 }
 
+// A pod has so many events a second of each kind, however busy the node is.
+#define FEW_EVENTS 4
+
+// node_has_events holds back a flood at many pods until the daemon has lowered event_rate.
+static __always_inline bool node_has_events(const struct packet_ctx *c)
+{
+	if (older_than(c, c->state->event_window, c->state->hz)) {
+		c->state->event_window = c->now;
+		c->state->node_events = 0;
+	}
+	if (c->state->node_events >= c->state->node_event_rate)
+		return false;
+	c->state->node_events++;
+	return true;
+}
+
 // report counts an outcome and sends its event. Each pod has one budget for
 // drops and one for the rest, so that a flood hides little but itself.
 static __noinline int report(const struct packet_ctx *c, enum outcome outcome, const struct query *query,
@@ -21,7 +37,7 @@ static __noinline int report(const struct packet_ctx *c, enum outcome outcome, c
 	struct event *event = NULL;
 	if (used) {
 		__u32 *spent = outcome == OUTCOME_ALLOWED ? &used->events[1] : &used->events[0];
-		if (*spent < c->state->event_rate) {
+		if (*spent < c->state->event_rate && (*spent < FEW_EVENTS || node_has_events(c))) {
 			++*spent;
 			event = bpf_ringbuf_reserve(&events, sizeof(*event), 0);
 		}

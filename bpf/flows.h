@@ -8,12 +8,26 @@
 // A FIN or RST from outside counts only this close to the pod's last acknowledgement.
 #define SEQUENCE_WINDOW (1 << 20)
 
-static __always_inline bool still_allowed(const struct packet_ctx *c, const struct flow *flow)
+// changes.go has the same hash.
+static __always_inline __u32 peer_index(const struct addr *peer)
 {
-	return READ_ONCE(flow->epoch) == READ_ONCE(c->state->epoch) && !flow->cut;
+	const __u64 *half = (const void *)peer;
+	return (half[0] * GOLDEN ^ half[1]) * GOLDEN >> (64 - PEER_BITS);
 }
 
-// reevaluate evaluates a flow again if the epoch has changed since it last was. It may cut
+// still_allowed reports whether neither of a flow's ends has changed since policy allowed it.
+static __always_inline bool still_allowed(const struct flow_key *key, const struct flow *flow)
+{
+	const struct marks *changed = array_at(&changes, 0);
+	if (!changed)
+		return false;
+	__u64 epoch = READ_ONCE(flow->epoch);
+	__s64 margins = (epoch - READ_ONCE(changed->pods[key->pod % (1 << POD_BITS)])) |
+			(epoch - READ_ONCE(changed->peers[peer_index(&flow->query.peer)]));
+	return margins >= 0 && !flow->cut;
+}
+
+// reevaluate evaluates a flow again if one of its ends has changed since it last was. It may cut
 // the flow, restore a cut one, or delete one whose peer's address has a new owner.
 // It reports whether the flow is cut.
 //
@@ -23,7 +37,7 @@ static __always_inline bool still_allowed(const struct packet_ctx *c, const stru
 static __noinline bool reevaluate(const struct packet_ctx *c, struct found *found)
 {
 	struct flow *flow = found->flow;
-	if (!flow || still_allowed(c, flow) || permissive(c))
+	if (!flow || still_allowed(&c->key, flow) || permissive(c))
 		return false;
 	struct query q = flow->query;
 	struct result r;

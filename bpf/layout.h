@@ -196,7 +196,7 @@ struct query {
 };
 
 struct flow {
-	__u64 epoch;  // the last that allowed it, or zero. Counts only while it is not cut.
+	__u64 epoch;  // the last in which it was evaluated and allowed, or zero. Counts only while it is not cut.
 	__u64 opened; // in jiffies
 	__u64 seen;
 	__u64 owner;
@@ -262,8 +262,19 @@ struct state {
 	__u8 salt[16];     // keys the daemon's hashes
 	__u32 direct_entries;  // how many entries of the direct table new flows may take
 	__u32 by_address; // nonzero if any endpoint is enforced by address
-	__u32 gap[4];      // keeps the total off the cache lines that every packet reads
-	__s64 flows;
+	__u64 event_window;    // when the second began in which the node made node_events
+	__u32 node_events;
+	__u32 node_event_rate; // past it, a pod gets only its first few
+	__s64 flows;           // off the cache lines that every packet reads
+};
+
+// The epoch of the last change that could affect a flow, by the flow's pod and by its peer's
+// address. Those that share an entry cost each other an evaluation, and nothing else.
+#define POD_BITS 12
+#define PEER_BITS 16
+struct marks {
+	__u64 pods[1 << POD_BITS];
+	__u64 peers[1 << PEER_BITS];
 };
 
 // ---- Reports

@@ -25,6 +25,7 @@
 	} name SEC(".maps")
 
 MAP(state, ARRAY, __u32, struct state, 1, BPF_F_MMAPABLE);
+MAP(changes, ARRAY, __u32, struct marks, 1, BPF_F_MMAPABLE);
 
 // Policy, which only the daemon writes. peers, nets and names lead to a table in ports.
 MAP(endpoints, HASH, __u32, struct endpoint, 8192, BPF_F_NO_PREALLOC);

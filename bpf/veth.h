@@ -127,9 +127,9 @@ static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_c
 	return !released(skb) && admit_packet(c, &q);
 }
 
-static __always_inline bool flow_allows(const struct packet_ctx *c, const struct flow *flow)
+static __always_inline bool flow_allows(const struct packet_ctx *c, const struct flow_key *key, const struct flow *flow)
 {
-	return flow && still_allowed(c, flow) && !expired(c, flow);
+	return flow && still_allowed(key, flow) && !expired(c, flow);
 }
 
 // A SYN is always evaluated, and a DNS answer may have to go to the daemon. Other packets need only
@@ -151,7 +151,7 @@ static __always_inline bool tcp_fast_path(struct __sk_buff *skb, bool ipv4, enum
 	key_for(&key, skb->ifindex, &c.packet, dir);
 	barrier(); // or the addresses would be kept twice
 	struct flow *flow = direct_lookup(&key) ?: lookup(&answered, CURRENT, &key);
-	if (!init_ctx(&c) || !flow_allows(&c, flow) || !is_live(flow))
+	if (!init_ctx(&c) || !flow_allows(&c, &key, flow) || !is_live(flow))
 		return false;
 	if (dir == INGRESS && bound_to_sender(&flow->query) && skb->ingress_ifindex)
 		return false;
@@ -172,7 +172,7 @@ static __always_inline bool flow_fast_path(const struct __sk_buff *skb, const st
 	if (!found.flow && ordinary)
 		found = (struct found){lookup(&answered, CURRENT, &c->key), IN_ANSWERED};
 	struct flow *flow = found.flow;
-	if (!flow_allows(c, flow))
+	if (!flow_allows(c, &c->key, flow))
 		return false;
 	// A masqueraded client can also pose as the answer to what the pod has sent to its node. Over TCP its SYN comes first.
 	bool may_differ = bound_to_sender(&flow->query) || (flow->query.direction == EGRESS && c->packet.protocol != IPPROTO_TCP);

@@ -30,6 +30,7 @@ func (d *Datapath) Apply(change tables.Tables) error {
 	put(&w, bpfMapDenials, change.Denials, encodeDenial, bit[uint8])
 	put(&w, bpfMapHostPorts, change.HostPorts, encodeHostPort, func(t tables.Target) uint64 { return uint64(t) })
 	w.stageAddresses(change)
+	w.markEndpoints(d.changes, change)
 	for ifindex, endpoint := range change.Endpoints {
 		w.stageEndpoint(uint32(ifindex), endpoint)
 	}
@@ -38,6 +39,7 @@ func (d *Datapath) Apply(change tables.Tables) error {
 		return w.err
 	}
 
+	d.changes.markPeers(change, w.epoch+1)
 	atomic.StoreUint64(&d.state.Epoch, w.epoch+1)
 
 	drop(&w, bpfMapLocals, change.Locals, encodeAddr)
@@ -81,6 +83,16 @@ func (w *writer) check(name string, err error) {
 	case err != nil && !errors.Is(err, ebpf.ErrKeyNotExist):
 		w.err = fmt.Errorf("write map %s: %w", name, err)
 	}
+}
+
+// lookup reports whether a map has a key.
+func lookup[K, V any](w *writer, name string, key K, value *V) bool {
+	if w.err != nil {
+		return false
+	}
+	err := w.maps[name].Lookup(&key, value)
+	w.check(name, err)
+	return err == nil
 }
 
 // batch saves a system call for each entry. Where a kernel or a kind of map
@@ -153,29 +165,19 @@ func (w *writer) stageAddresses(change tables.Tables) {
 		stage(former.Addr, former.Binding, former.Binding != tables.Binding{})
 	}
 	if change.Former == nil { // so they are read from the kernel
-		var old bpfAddress
 		for addr := range change.Addresses {
-			if w.err != nil {
-				return
-			}
-			old = bpfAddress{}
-			err := w.maps[bpfMapAddresses].Lookup(new(encodeAddr(addr)), &old)
-			w.check(bpfMapAddresses, err)
-			stage(addr, old.at(w.epoch), err == nil)
+			var old bpfAddress
+			there := lookup(w, bpfMapAddresses, encodeAddr(addr), &old)
+			stage(addr, old.at(w.epoch), there)
 		}
 	}
 	b.flush()
 }
 
 func (w *writer) stageEndpoint(ifindex uint32, now tables.Endpoint) {
-	if w.err != nil {
-		return
-	}
-	m := w.maps[bpfMapEndpoints]
 	var old bpfEndpoint
-	err := m.Lookup(&ifindex, &old)
-	if err != nil && (now == tables.Endpoint{} || !errors.Is(err, ebpf.ErrKeyNotExist)) {
-		w.check(bpfMapEndpoints, err)
+	there := lookup(w, bpfMapEndpoints, ifindex, &old)
+	if w.err != nil || !there && now == (tables.Endpoint{}) {
 		return
 	}
 	staged := encodeEndpoint(now)
@@ -187,6 +189,6 @@ func (w *writer) stageEndpoint(ifindex uint32, now tables.Endpoint) {
 	}
 	staged.Since, staged.Before = w.epoch+1, encodeRuleSets(old.at(w.epoch).RuleSets)
 	if w.err == nil {
-		w.check(bpfMapEndpoints, m.Put(&ifindex, &staged))
+		w.check(bpfMapEndpoints, w.maps[bpfMapEndpoints].Put(&ifindex, &staged))
 	}
 }

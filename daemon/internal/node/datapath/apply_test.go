@@ -103,7 +103,7 @@ func TestAChangeOfManyAddressesIsStagedLikeAnyOther(t *testing.T) {
 	must.NoError(t, d.Apply(tables.New()))
 	must.NoError(t, d.Replace(full(0)))
 	if d.Epoch() != epoch {
-		t.Error("changes of nothing raised the epoch, which has every flow evaluated again")
+		t.Error("changes of nothing raised the epoch")
 	}
 
 	// This fails once the addresses are staged.

@@ -144,6 +144,12 @@ type bpfLocal struct {
 	Pad     uint32
 }
 
+type bpfMarks struct {
+	_     structs.HostLayout
+	Pods  [4096]uint64
+	Peers [65536]uint64
+}
+
 type bpfNameKey struct {
 	_       structs.HostLayout
 	Ruleset uint64
@@ -296,7 +302,9 @@ type bpfState struct {
 	Salt          [16]uint8
 	DirectEntries uint32
 	ByAddress     uint32
-	Gap           [4]uint32
+	EventWindow   uint64
+	NodeEvents    uint32
+	NodeEventRate uint32
 	Flows         int64
 }
 
@@ -323,6 +331,7 @@ const (
 const (
 	bpfMapAddresses               = "addresses"
 	bpfMapAnswered                = "answered"
+	bpfMapChanges                 = "changes"
 	bpfMapCounters                = "counters"
 	bpfMapCursor                  = "cursor"
 	bpfMapDenials                 = "denials"
@@ -416,6 +425,7 @@ type bpfProgramSpecs struct {
 type bpfMapSpecs struct {
 	Addresses *ebpf.MapSpec `ebpf:"addresses"`
 	Answered  *ebpf.MapSpec `ebpf:"answered"`
+	Changes   *ebpf.MapSpec `ebpf:"changes"`
 	Counters  *ebpf.MapSpec `ebpf:"counters"`
 	Cursor    *ebpf.MapSpec `ebpf:"cursor"`
 	Denials   *ebpf.MapSpec `ebpf:"denials"`
@@ -469,6 +479,7 @@ func (o *bpfObjects) Close() error {
 type bpfMaps struct {
 	Addresses *ebpf.Map `ebpf:"addresses"`
 	Answered  *ebpf.Map `ebpf:"answered"`
+	Changes   *ebpf.Map `ebpf:"changes"`
 	Counters  *ebpf.Map `ebpf:"counters"`
 	Cursor    *ebpf.Map `ebpf:"cursor"`
 	Denials   *ebpf.Map `ebpf:"denials"`
@@ -496,6 +507,7 @@ func (m *bpfMaps) Close() error {
 	return _BpfClose(
 		m.Addresses,
 		m.Answered,
+		m.Changes,
 		m.Counters,
 		m.Cursor,
 		m.Denials,

@@ -33,6 +33,7 @@ type Datapath struct {
 	kernel   ebpf.CollectionOptions // where programs find the kernel's types
 	flows    map[string]*ebpf.Map   // the tables that the maps of those names point to
 	state    *bpfState              // the kernel's own memory
+	changes  *bpfMarks              // likewise
 	accounts sync.Mutex             // keeps a sweep from deleting a usage entry that Apply has just made
 
 	// The hooks in use, and the others, which an earlier daemon may have used.
@@ -89,6 +90,9 @@ func (d *Datapath) start() (err error) {
 		return err
 	}
 	if err := d.openState(); err != nil {
+		return err
+	}
+	if err := d.openChanges(); err != nil {
 		return err
 	}
 	if err := d.load(spec, bpfProgLatchFromPod, bpfProgLatchToPod, bpfProgLatchControl); err != nil {

@@ -94,11 +94,14 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 	}
 }
 
+// nodeShare is how many times a pod's limit the whole node may use. Until nextEventRate
+// has brought it down to that, the kernel holds it to twice as many.
+const nodeShare = 3
+
 // nextEventRate returns the pods' next cap, given how many events a second came
-// under the present one. It holds the node to about three times a pod's limit,
-// at the cost of the busiest pods alone.
+// under the present one. Only the busiest pods lose by it.
 func nextEventRate(present, limit uint32, perSecond float64) uint32 {
-	next := float64(present) * min(3*float64(limit)/max(perSecond, 1), 2)
+	next := float64(present) * min(nodeShare*float64(limit)/max(perSecond, 1), 2)
 	return uint32(min(max(next, 1), float64(limit)))
 }
 

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
+	"math"
 	"sync/atomic"
 	"time"
 	"unsafe"
@@ -14,12 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// mapping is the state map's memory. Through it a field can be written
+// mapping is the memory of an array map's one value. Through it a field can be written
 // atomically, which a map update cannot promise.
 type mapping []byte
 
-func mapState(m *ebpf.Map) (mapping, error) {
-	memory, err := unix.Mmap(m.FD(), 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+func mapValue(m *ebpf.Map) (mapping, error) {
+	memory, err := unix.Mmap(m.FD(), 0, int(m.ValueSize()), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
 		return nil, fmt.Errorf("map the shared state: %w", err)
 	}
@@ -32,7 +32,7 @@ func (m mapping) Close() error { return unix.Munmap(m) }
 
 // openState writes the configuration where the programs read it.
 func (d *Datapath) openState() error {
-	memory, err := mapState(d.maps[bpfMapState])
+	memory, err := mapValue(d.maps[bpfMapState])
 	if err != nil {
 		return err
 	}
@@ -63,7 +63,7 @@ func (d *Datapath) openState() error {
 	// A quarter of the table is kept back, which gives 256 pods their reserve.
 	s.PodQuota, s.HighWater, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
 	s.PendingShare = max(c.MaxPendingFlows/128, 1)
-	s.EventRate = c.EventRate
+	s.EventRate, s.NodeEventRate = c.EventRate, uint32(min(2*nodeShare*uint64(c.EventRate), math.MaxUint32))
 	// Entries close before any new program runs, and open only once all are in place.
 	atomic.StoreUint32(&s.DirectEntries, min(s.DirectEntries, c.DirectEntries))
 	atomic.StoreUint32(&s.DnsIfindex, 0)
@@ -103,7 +103,7 @@ func SetDisabled(dir string, disabled bool) error {
 		return fmt.Errorf("open the pins in %s: %w", dir, err)
 	}
 	defer m.Close()
-	memory, err := mapState(m)
+	memory, err := mapValue(m)
 	if err != nil {
 		return err
 	}
