@@ -88,7 +88,11 @@ type StatusResponse struct {
 	// How many of this node's pods are in each state, less those on the host's network.
 	PodStates map[string]uint32 `protobuf:"bytes,14,rep,name=pod_states,json=podStates,proto3" json:"pod_states,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// The pods that are Degraded or Unenforced, by namespace and name.
-	Pods          []*PodStatus `protobuf:"bytes,15,rep,name=pods,proto3" json:"pods,omitempty"`
+	Pods []*PodStatus `protobuf:"bytes,15,rep,name=pods,proto3" json:"pods,omitempty"`
+	// The pods that are Pending, in the same order.
+	PendingPods []*PodStatus `protobuf:"bytes,16,rep,name=pending_pods,json=pendingPods,proto3" json:"pending_pods,omitempty"`
+	// Why the node gave no answer, for people. If this is set, the only other field is node.
+	Unreachable   string `protobuf:"bytes,17,opt,name=unreachable,proto3" json:"unreachable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -228,6 +232,101 @@ func (x *StatusResponse) GetPods() []*PodStatus {
 	return nil
 }
 
+func (x *StatusResponse) GetPendingPods() []*PodStatus {
+	if x != nil {
+		return x.PendingPods
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetUnreachable() string {
+	if x != nil {
+		return x.Unreachable
+	}
+	return ""
+}
+
+type ClusterStatusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterStatusRequest) Reset() {
+	*x = ClusterStatusRequest{}
+	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterStatusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterStatusRequest) ProtoMessage() {}
+
+func (x *ClusterStatusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterStatusRequest.ProtoReflect.Descriptor instead.
+func (*ClusterStatusRequest) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+type ClusterStatusResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One for each node that has a daemon or should have one, by name.
+	Nodes         []*StatusResponse `protobuf:"bytes,1,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterStatusResponse) Reset() {
+	*x = ClusterStatusResponse{}
+	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterStatusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterStatusResponse) ProtoMessage() {}
+
+func (x *ClusterStatusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterStatusResponse.ProtoReflect.Descriptor instead.
+func (*ClusterStatusResponse) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ClusterStatusResponse) GetNodes() []*StatusResponse {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
 // PodStatus is a pod's state and its cause. The fields are as in Endpoint.
 type PodStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -242,7 +341,7 @@ type PodStatus struct {
 
 func (x *PodStatus) Reset() {
 	*x = PodStatus{}
-	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	mi := &file_admin_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -254,7 +353,7 @@ func (x *PodStatus) String() string {
 func (*PodStatus) ProtoMessage() {}
 
 func (x *PodStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[2]
+	mi := &file_admin_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -267,7 +366,7 @@ func (x *PodStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodStatus.ProtoReflect.Descriptor instead.
 func (*PodStatus) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PodStatus) GetNamespace() string {
@@ -322,7 +421,7 @@ type SourceStatus struct {
 
 func (x *SourceStatus) Reset() {
 	*x = SourceStatus{}
-	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	mi := &file_admin_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -334,7 +433,7 @@ func (x *SourceStatus) String() string {
 func (*SourceStatus) ProtoMessage() {}
 
 func (x *SourceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[3]
+	mi := &file_admin_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -347,7 +446,7 @@ func (x *SourceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SourceStatus.ProtoReflect.Descriptor instead.
 func (*SourceStatus) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SourceStatus) GetName() string {
@@ -386,7 +485,7 @@ type ListEndpointsRequest struct {
 
 func (x *ListEndpointsRequest) Reset() {
 	*x = ListEndpointsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[4]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +497,7 @@ func (x *ListEndpointsRequest) String() string {
 func (*ListEndpointsRequest) ProtoMessage() {}
 
 func (x *ListEndpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[4]
+	mi := &file_admin_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -411,7 +510,7 @@ func (x *ListEndpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEndpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListEndpointsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 type ListEndpointsResponse struct {
@@ -426,7 +525,7 @@ type ListEndpointsResponse struct {
 
 func (x *ListEndpointsResponse) Reset() {
 	*x = ListEndpointsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[5]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -438,7 +537,7 @@ func (x *ListEndpointsResponse) String() string {
 func (*ListEndpointsResponse) ProtoMessage() {}
 
 func (x *ListEndpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[5]
+	mi := &file_admin_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -451,7 +550,7 @@ func (x *ListEndpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEndpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListEndpointsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListEndpointsResponse) GetEndpoints() []*Endpoint {
@@ -506,7 +605,7 @@ type Endpoint struct {
 
 func (x *Endpoint) Reset() {
 	*x = Endpoint{}
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -518,7 +617,7 @@ func (x *Endpoint) String() string {
 func (*Endpoint) ProtoMessage() {}
 
 func (x *Endpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[6]
+	mi := &file_admin_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -531,7 +630,7 @@ func (x *Endpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Endpoint.ProtoReflect.Descriptor instead.
 func (*Endpoint) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Endpoint) GetNamespace() string {
@@ -668,7 +767,7 @@ type ExplainRequest struct {
 
 func (x *ExplainRequest) Reset() {
 	*x = ExplainRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -680,7 +779,7 @@ func (x *ExplainRequest) String() string {
 func (*ExplainRequest) ProtoMessage() {}
 
 func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[7]
+	mi := &file_admin_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -693,7 +792,7 @@ func (x *ExplainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainRequest.ProtoReflect.Descriptor instead.
 func (*ExplainRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ExplainRequest) GetFrom() string {
@@ -747,7 +846,7 @@ type ServiceList struct {
 
 func (x *ServiceList) Reset() {
 	*x = ServiceList{}
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -759,7 +858,7 @@ func (x *ServiceList) String() string {
 func (*ServiceList) ProtoMessage() {}
 
 func (x *ServiceList) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[8]
+	mi := &file_admin_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -772,7 +871,7 @@ func (x *ServiceList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceList.ProtoReflect.Descriptor instead.
 func (*ServiceList) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ServiceList) GetItems() []*Service {
@@ -814,7 +913,7 @@ type ExplainResponse struct {
 
 func (x *ExplainResponse) Reset() {
 	*x = ExplainResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -826,7 +925,7 @@ func (x *ExplainResponse) String() string {
 func (*ExplainResponse) ProtoMessage() {}
 
 func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[9]
+	mi := &file_admin_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -839,7 +938,7 @@ func (x *ExplainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainResponse.ProtoReflect.Descriptor instead.
 func (*ExplainResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ExplainResponse) GetVerdict() string {
@@ -941,7 +1040,7 @@ type Target struct {
 
 func (x *Target) Reset() {
 	*x = Target{}
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -953,7 +1052,7 @@ func (x *Target) String() string {
 func (*Target) ProtoMessage() {}
 
 func (x *Target) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[10]
+	mi := &file_admin_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -966,7 +1065,7 @@ func (x *Target) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Target.ProtoReflect.Descriptor instead.
 func (*Target) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Target) GetName() string {
@@ -1016,7 +1115,7 @@ type Path struct {
 
 func (x *Path) Reset() {
 	*x = Path{}
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1028,7 +1127,7 @@ func (x *Path) String() string {
 func (*Path) ProtoMessage() {}
 
 func (x *Path) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[11]
+	mi := &file_admin_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1041,7 +1140,7 @@ func (x *Path) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Path.ProtoReflect.Descriptor instead.
 func (*Path) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Path) GetVerdict() string {
@@ -1109,7 +1208,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1121,7 +1220,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[12]
+	mi := &file_admin_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1134,7 +1233,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Choice) GetFactor() string {
@@ -1168,7 +1267,7 @@ type Side struct {
 
 func (x *Side) Reset() {
 	*x = Side{}
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1180,7 +1279,7 @@ func (x *Side) String() string {
 func (*Side) ProtoMessage() {}
 
 func (x *Side) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[13]
+	mi := &file_admin_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1193,7 +1292,7 @@ func (x *Side) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Side.ProtoReflect.Descriptor instead.
 func (*Side) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Side) GetEnforced() *Decision {
@@ -1238,7 +1337,7 @@ type KernelAnswer struct {
 
 func (x *KernelAnswer) Reset() {
 	*x = KernelAnswer{}
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1250,7 +1349,7 @@ func (x *KernelAnswer) String() string {
 func (*KernelAnswer) ProtoMessage() {}
 
 func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[14]
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1263,7 +1362,7 @@ func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelAnswer.ProtoReflect.Descriptor instead.
 func (*KernelAnswer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *KernelAnswer) GetNode() string {
@@ -1304,7 +1403,7 @@ type StreamFlowsRequest struct {
 
 func (x *StreamFlowsRequest) Reset() {
 	*x = StreamFlowsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1316,7 +1415,7 @@ func (x *StreamFlowsRequest) String() string {
 func (*StreamFlowsRequest) ProtoMessage() {}
 
 func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[15]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1329,7 +1428,7 @@ func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsRequest.ProtoReflect.Descriptor instead.
 func (*StreamFlowsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StreamFlowsRequest) GetFilter() *FlowFilter {
@@ -1381,7 +1480,7 @@ type StreamFlowsResponse struct {
 
 func (x *StreamFlowsResponse) Reset() {
 	*x = StreamFlowsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1393,7 +1492,7 @@ func (x *StreamFlowsResponse) String() string {
 func (*StreamFlowsResponse) ProtoMessage() {}
 
 func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1406,7 +1505,7 @@ func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsResponse.ProtoReflect.Descriptor instead.
 func (*StreamFlowsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StreamFlowsResponse) GetFlows() []*Flow {
@@ -1447,7 +1546,7 @@ type Period struct {
 
 func (x *Period) Reset() {
 	*x = Period{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1459,7 +1558,7 @@ func (x *Period) String() string {
 func (*Period) ProtoMessage() {}
 
 func (x *Period) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1472,7 +1571,7 @@ func (x *Period) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Period.ProtoReflect.Descriptor instead.
 func (*Period) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Period) GetStart() *timestamppb.Timestamp {
@@ -1505,7 +1604,7 @@ type CheckFilterRequest struct {
 
 func (x *CheckFilterRequest) Reset() {
 	*x = CheckFilterRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1517,7 +1616,7 @@ func (x *CheckFilterRequest) String() string {
 func (*CheckFilterRequest) ProtoMessage() {}
 
 func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1530,7 +1629,7 @@ func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterRequest.ProtoReflect.Descriptor instead.
 func (*CheckFilterRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CheckFilterRequest) GetFilter() *FlowFilter {
@@ -1550,7 +1649,7 @@ type CheckFilterResponse struct {
 
 func (x *CheckFilterResponse) Reset() {
 	*x = CheckFilterResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1562,7 +1661,7 @@ func (x *CheckFilterResponse) String() string {
 func (*CheckFilterResponse) ProtoMessage() {}
 
 func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1575,7 +1674,7 @@ func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterResponse.ProtoReflect.Descriptor instead.
 func (*CheckFilterResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CheckFilterResponse) GetWarnings() []string {
@@ -1595,7 +1694,7 @@ type ListConnectionsRequest struct {
 
 func (x *ListConnectionsRequest) Reset() {
 	*x = ListConnectionsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +1706,7 @@ func (x *ListConnectionsRequest) String() string {
 func (*ListConnectionsRequest) ProtoMessage() {}
 
 func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +1719,7 @@ func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
 func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
@@ -1639,7 +1738,7 @@ type ListConnectionsResponse struct {
 
 func (x *ListConnectionsResponse) Reset() {
 	*x = ListConnectionsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1651,7 +1750,7 @@ func (x *ListConnectionsResponse) String() string {
 func (*ListConnectionsResponse) ProtoMessage() {}
 
 func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1664,7 +1763,7 @@ func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
 func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListConnectionsResponse) GetConnections() []*Connection {
@@ -1682,7 +1781,7 @@ type ListMapsRequest struct {
 
 func (x *ListMapsRequest) Reset() {
 	*x = ListMapsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1694,7 +1793,7 @@ func (x *ListMapsRequest) String() string {
 func (*ListMapsRequest) ProtoMessage() {}
 
 func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1707,7 +1806,7 @@ func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
 func (*ListMapsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 type ListMapsResponse struct {
@@ -1720,7 +1819,7 @@ type ListMapsResponse struct {
 
 func (x *ListMapsResponse) Reset() {
 	*x = ListMapsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +1831,7 @@ func (x *ListMapsResponse) String() string {
 func (*ListMapsResponse) ProtoMessage() {}
 
 func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +1844,7 @@ func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
 func (*ListMapsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListMapsResponse) GetNode() string {
@@ -1774,7 +1873,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1786,7 +1885,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1799,7 +1898,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Map) GetName() string {
@@ -1831,7 +1930,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[25]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1843,7 +1942,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[25]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1856,7 +1955,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 type VerifyResponse struct {
@@ -1870,7 +1969,7 @@ type VerifyResponse struct {
 
 func (x *VerifyResponse) Reset() {
 	*x = VerifyResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[26]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1882,7 +1981,7 @@ func (x *VerifyResponse) String() string {
 func (*VerifyResponse) ProtoMessage() {}
 
 func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[26]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1895,7 +1994,7 @@ func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
 func (*VerifyResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *VerifyResponse) GetNode() string {
@@ -1920,7 +2019,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[27]
+	mi := &file_admin_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1932,7 +2031,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[27]
+	mi := &file_admin_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1945,7 +2044,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 type GetModelResponse struct {
@@ -1957,7 +2056,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[28]
+	mi := &file_admin_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1969,7 +2068,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[28]
+	mi := &file_admin_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1982,7 +2081,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -1997,7 +2096,7 @@ var File_admin_v1_admin_proto protoreflect.FileDescriptor
 const file_admin_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x14admin/v1/admin.proto\x12\x0elatch.admin.v1\x1a\x14admin/v1/flows.proto\x1a\x14admin/v1/model.proto\x1a\x16admin/v1/verdict.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
-	"\rStatusRequest\"\xa8\x05\n" +
+	"\rStatusRequest\"\x88\x06\n" +
 	"\x0eStatusResponse\x12\x14\n" +
 	"\x05ready\x18\x01 \x01(\bR\x05ready\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x18\n" +
@@ -2015,13 +2114,18 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\bcounters\x18\r \x03(\v2,.latch.admin.v1.StatusResponse.CountersEntryR\bcounters\x12L\n" +
 	"\n" +
 	"pod_states\x18\x0e \x03(\v2-.latch.admin.v1.StatusResponse.PodStatesEntryR\tpodStates\x12-\n" +
-	"\x04pods\x18\x0f \x03(\v2\x19.latch.admin.v1.PodStatusR\x04pods\x1a;\n" +
+	"\x04pods\x18\x0f \x03(\v2\x19.latch.admin.v1.PodStatusR\x04pods\x12<\n" +
+	"\fpending_pods\x18\x10 \x03(\v2\x19.latch.admin.v1.PodStatusR\vpendingPods\x12 \n" +
+	"\vunreachable\x18\x11 \x01(\tR\vunreachable\x1a;\n" +
 	"\rCountersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a<\n" +
 	"\x0ePodStatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\x85\x01\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\x16\n" +
+	"\x14ClusterStatusRequest\"M\n" +
+	"\x15ClusterStatusResponse\x124\n" +
+	"\x05nodes\x18\x01 \x03(\v2\x1e.latch.admin.v1.StatusResponseR\x05nodes\"\x85\x01\n" +
 	"\tPodStatus\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
@@ -2145,9 +2249,10 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\vdifferences\x18\x02 \x03(\tR\vdifferences\"\x11\n" +
 	"\x0fGetModelRequest\"?\n" +
 	"\x10GetModelResponse\x12+\n" +
-	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\x80\x06\n" +
+	"\x05model\x18\x01 \x01(\v2\x15.latch.admin.v1.ModelR\x05model2\xde\x06\n" +
 	"\fAdminService\x12G\n" +
 	"\x06Status\x12\x1d.latch.admin.v1.StatusRequest\x1a\x1e.latch.admin.v1.StatusResponse\x12\\\n" +
+	"\rClusterStatus\x12$.latch.admin.v1.ClusterStatusRequest\x1a%.latch.admin.v1.ClusterStatusResponse\x12\\\n" +
 	"\rListEndpoints\x12$.latch.admin.v1.ListEndpointsRequest\x1a%.latch.admin.v1.ListEndpointsResponse\x12J\n" +
 	"\aExplain\x12\x1e.latch.admin.v1.ExplainRequest\x1a\x1f.latch.admin.v1.ExplainResponse\x12X\n" +
 	"\vStreamFlows\x12\".latch.admin.v1.StreamFlowsRequest\x1a#.latch.admin.v1.StreamFlowsResponse0\x01\x12d\n" +
@@ -2169,110 +2274,116 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_admin_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
 	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
-	(*PodStatus)(nil),               // 2: latch.admin.v1.PodStatus
-	(*SourceStatus)(nil),            // 3: latch.admin.v1.SourceStatus
-	(*ListEndpointsRequest)(nil),    // 4: latch.admin.v1.ListEndpointsRequest
-	(*ListEndpointsResponse)(nil),   // 5: latch.admin.v1.ListEndpointsResponse
-	(*Endpoint)(nil),                // 6: latch.admin.v1.Endpoint
-	(*ExplainRequest)(nil),          // 7: latch.admin.v1.ExplainRequest
-	(*ServiceList)(nil),             // 8: latch.admin.v1.ServiceList
-	(*ExplainResponse)(nil),         // 9: latch.admin.v1.ExplainResponse
-	(*Target)(nil),                  // 10: latch.admin.v1.Target
-	(*Path)(nil),                    // 11: latch.admin.v1.Path
-	(*Choice)(nil),                  // 12: latch.admin.v1.Choice
-	(*Side)(nil),                    // 13: latch.admin.v1.Side
-	(*KernelAnswer)(nil),            // 14: latch.admin.v1.KernelAnswer
-	(*StreamFlowsRequest)(nil),      // 15: latch.admin.v1.StreamFlowsRequest
-	(*StreamFlowsResponse)(nil),     // 16: latch.admin.v1.StreamFlowsResponse
-	(*Period)(nil),                  // 17: latch.admin.v1.Period
-	(*CheckFilterRequest)(nil),      // 18: latch.admin.v1.CheckFilterRequest
-	(*CheckFilterResponse)(nil),     // 19: latch.admin.v1.CheckFilterResponse
-	(*ListConnectionsRequest)(nil),  // 20: latch.admin.v1.ListConnectionsRequest
-	(*ListConnectionsResponse)(nil), // 21: latch.admin.v1.ListConnectionsResponse
-	(*ListMapsRequest)(nil),         // 22: latch.admin.v1.ListMapsRequest
-	(*ListMapsResponse)(nil),        // 23: latch.admin.v1.ListMapsResponse
-	(*Map)(nil),                     // 24: latch.admin.v1.Map
-	(*VerifyRequest)(nil),           // 25: latch.admin.v1.VerifyRequest
-	(*VerifyResponse)(nil),          // 26: latch.admin.v1.VerifyResponse
-	(*GetModelRequest)(nil),         // 27: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),        // 28: latch.admin.v1.GetModelResponse
-	nil,                             // 29: latch.admin.v1.StatusResponse.CountersEntry
-	nil,                             // 30: latch.admin.v1.StatusResponse.PodStatesEntry
-	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
-	(*PolicyRef)(nil),               // 32: latch.admin.v1.PolicyRef
-	(*Service)(nil),                 // 33: latch.admin.v1.Service
-	(*Party)(nil),                   // 34: latch.admin.v1.Party
-	(*Decision)(nil),                // 35: latch.admin.v1.Decision
-	(*FlowFilter)(nil),              // 36: latch.admin.v1.FlowFilter
-	(*durationpb.Duration)(nil),     // 37: google.protobuf.Duration
-	(*Flow)(nil),                    // 38: latch.admin.v1.Flow
-	(*Connection)(nil),              // 39: latch.admin.v1.Connection
-	(*Model)(nil),                   // 40: latch.admin.v1.Model
+	(*ClusterStatusRequest)(nil),    // 2: latch.admin.v1.ClusterStatusRequest
+	(*ClusterStatusResponse)(nil),   // 3: latch.admin.v1.ClusterStatusResponse
+	(*PodStatus)(nil),               // 4: latch.admin.v1.PodStatus
+	(*SourceStatus)(nil),            // 5: latch.admin.v1.SourceStatus
+	(*ListEndpointsRequest)(nil),    // 6: latch.admin.v1.ListEndpointsRequest
+	(*ListEndpointsResponse)(nil),   // 7: latch.admin.v1.ListEndpointsResponse
+	(*Endpoint)(nil),                // 8: latch.admin.v1.Endpoint
+	(*ExplainRequest)(nil),          // 9: latch.admin.v1.ExplainRequest
+	(*ServiceList)(nil),             // 10: latch.admin.v1.ServiceList
+	(*ExplainResponse)(nil),         // 11: latch.admin.v1.ExplainResponse
+	(*Target)(nil),                  // 12: latch.admin.v1.Target
+	(*Path)(nil),                    // 13: latch.admin.v1.Path
+	(*Choice)(nil),                  // 14: latch.admin.v1.Choice
+	(*Side)(nil),                    // 15: latch.admin.v1.Side
+	(*KernelAnswer)(nil),            // 16: latch.admin.v1.KernelAnswer
+	(*StreamFlowsRequest)(nil),      // 17: latch.admin.v1.StreamFlowsRequest
+	(*StreamFlowsResponse)(nil),     // 18: latch.admin.v1.StreamFlowsResponse
+	(*Period)(nil),                  // 19: latch.admin.v1.Period
+	(*CheckFilterRequest)(nil),      // 20: latch.admin.v1.CheckFilterRequest
+	(*CheckFilterResponse)(nil),     // 21: latch.admin.v1.CheckFilterResponse
+	(*ListConnectionsRequest)(nil),  // 22: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 23: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 24: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 25: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 26: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 27: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 28: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 29: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 30: latch.admin.v1.GetModelResponse
+	nil,                             // 31: latch.admin.v1.StatusResponse.CountersEntry
+	nil,                             // 32: latch.admin.v1.StatusResponse.PodStatesEntry
+	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 34: latch.admin.v1.PolicyRef
+	(*Service)(nil),                 // 35: latch.admin.v1.Service
+	(*Party)(nil),                   // 36: latch.admin.v1.Party
+	(*Decision)(nil),                // 37: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 38: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 39: google.protobuf.Duration
+	(*Flow)(nil),                    // 40: latch.admin.v1.Flow
+	(*Connection)(nil),              // 41: latch.admin.v1.Connection
+	(*Model)(nil),                   // 42: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
-	3,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	29, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	30, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
-	2,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
-	31, // 4: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
-	6,  // 5: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
-	6,  // 6: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
-	32, // 7: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
-	8,  // 8: latch.admin.v1.ExplainRequest.services:type_name -> latch.admin.v1.ServiceList
-	33, // 9: latch.admin.v1.ServiceList.items:type_name -> latch.admin.v1.Service
-	34, // 10: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	34, // 11: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
-	13, // 12: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
-	13, // 13: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
-	10, // 14: latch.admin.v1.ExplainResponse.target:type_name -> latch.admin.v1.Target
-	11, // 15: latch.admin.v1.ExplainResponse.paths:type_name -> latch.admin.v1.Path
-	12, // 16: latch.admin.v1.Path.choices:type_name -> latch.admin.v1.Choice
-	34, // 17: latch.admin.v1.Path.from:type_name -> latch.admin.v1.Party
-	34, // 18: latch.admin.v1.Path.to:type_name -> latch.admin.v1.Party
-	13, // 19: latch.admin.v1.Path.egress:type_name -> latch.admin.v1.Side
-	13, // 20: latch.admin.v1.Path.ingress:type_name -> latch.admin.v1.Side
-	35, // 21: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	35, // 22: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
-	14, // 23: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	34, // 24: latch.admin.v1.Side.peer:type_name -> latch.admin.v1.Party
-	36, // 25: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	37, // 26: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
-	38, // 27: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
-	17, // 28: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
-	31, // 29: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
-	31, // 30: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
-	36, // 31: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	36, // 32: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	39, // 33: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
-	24, // 34: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
-	40, // 35: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 36: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	4,  // 37: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	7,  // 38: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	15, // 39: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
-	20, // 40: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
-	18, // 41: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
-	22, // 42: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
-	25, // 43: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
-	27, // 44: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 45: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	5,  // 46: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	9,  // 47: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	16, // 48: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
-	21, // 49: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
-	19, // 50: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
-	23, // 51: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
-	26, // 52: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
-	28, // 53: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	45, // [45:54] is the sub-list for method output_type
-	36, // [36:45] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	5,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
+	31, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	32, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
+	4,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
+	4,  // 4: latch.admin.v1.StatusResponse.pending_pods:type_name -> latch.admin.v1.PodStatus
+	1,  // 5: latch.admin.v1.ClusterStatusResponse.nodes:type_name -> latch.admin.v1.StatusResponse
+	33, // 6: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	8,  // 7: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
+	8,  // 8: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
+	34, // 9: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	10, // 10: latch.admin.v1.ExplainRequest.services:type_name -> latch.admin.v1.ServiceList
+	35, // 11: latch.admin.v1.ServiceList.items:type_name -> latch.admin.v1.Service
+	36, // 12: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	36, // 13: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	15, // 14: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
+	15, // 15: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
+	12, // 16: latch.admin.v1.ExplainResponse.target:type_name -> latch.admin.v1.Target
+	13, // 17: latch.admin.v1.ExplainResponse.paths:type_name -> latch.admin.v1.Path
+	14, // 18: latch.admin.v1.Path.choices:type_name -> latch.admin.v1.Choice
+	36, // 19: latch.admin.v1.Path.from:type_name -> latch.admin.v1.Party
+	36, // 20: latch.admin.v1.Path.to:type_name -> latch.admin.v1.Party
+	15, // 21: latch.admin.v1.Path.egress:type_name -> latch.admin.v1.Side
+	15, // 22: latch.admin.v1.Path.ingress:type_name -> latch.admin.v1.Side
+	37, // 23: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	37, // 24: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	16, // 25: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
+	36, // 26: latch.admin.v1.Side.peer:type_name -> latch.admin.v1.Party
+	38, // 27: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	39, // 28: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	40, // 29: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	19, // 30: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
+	33, // 31: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
+	33, // 32: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
+	38, // 33: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	38, // 34: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	41, // 35: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	26, // 36: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	42, // 37: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 38: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	2,  // 39: latch.admin.v1.AdminService.ClusterStatus:input_type -> latch.admin.v1.ClusterStatusRequest
+	6,  // 40: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	9,  // 41: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	17, // 42: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	22, // 43: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	20, // 44: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
+	24, // 45: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	27, // 46: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	29, // 47: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 48: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	3,  // 49: latch.admin.v1.AdminService.ClusterStatus:output_type -> latch.admin.v1.ClusterStatusResponse
+	7,  // 50: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	11, // 51: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	18, // 52: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	23, // 53: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	21, // 54: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
+	25, // 55: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	28, // 56: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	30, // 57: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	48, // [48:58] is the sub-list for method output_type
+	38, // [38:48] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -2283,14 +2394,14 @@ func file_admin_v1_admin_proto_init() {
 	file_admin_v1_flows_proto_init()
 	file_admin_v1_model_proto_init()
 	file_admin_v1_verdict_proto_init()
-	file_admin_v1_admin_proto_msgTypes[15].OneofWrappers = []any{}
+	file_admin_v1_admin_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   31,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
