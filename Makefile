@@ -3,7 +3,7 @@ export CGO_ENABLED := 0
 RELEASE := $(shell sed -n 's/^appVersion: //p' install/chart/Chart.yaml)
 # The commit, and no tag: two clones may have different ones.
 VERSION ?= $(RELEASE)$(addprefix +,$(shell git describe --always --dirty --abbrev=12 --exclude='*' 2>/dev/null))
-PROGRAMS := ./plugins/latch ./daemon/cmd/latchd ./daemon/cmd/latchctl ./install/cmd/latch-install
+PROGRAMS := ./plugins/latch ./daemon/cmd/latchd ./daemon/cmd/latchctl ./daemon/cmd/latch-hub ./install/cmd/latch-install
 LDFLAGS := -s -w -X main.version=$(VERSION)
 # gRPC's tracing page uses templates, which make the linker keep every method: 5 MiB of latchd.
 TAGS := -tags grpcnotrace

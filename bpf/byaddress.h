@@ -51,6 +51,8 @@ static __noinline enum flow_match match_flow_by_address(const struct packet_ctx 
 	struct found found;
 	find_for_packet(c, &found);
 	if (reevaluate(c, &found)) {
+		if (c->dir == INGRESS && !c->incoming && c->packet.flags & RST)
+			return NO_FLOW; // it may be the daemon's refusal
 		count(OUTCOME_DENIED);
 		return FLOW_CUT;
 	}

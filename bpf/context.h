@@ -17,7 +17,7 @@ struct packet_ctx {
 	struct flow_key key;
 	__u8 dir; // the packet's direction, which need not be its flow's
 	struct packet packet;
-	__u32 incoming; // by address only: the interface by which the packet entered the node
+	__u32 incoming; // the interface by which the packet entered the node
 };
 
 static __always_inline bool init_ctx(struct packet_ctx *c)

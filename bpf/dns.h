@@ -11,6 +11,7 @@
 #define DNS_PORT 53
 #define DNS_RELEASED_MARK 0x1a7c0000 // on answers that the daemon sends on
 #define DNS_ANSWERS_PER_SECOND 4096  // for one pod, so that it cannot hold up the others
+#define DNS_COPIES_PER_SECOND 128    // of those that do not wait for the daemon
 #define DNS_CATCH_UP_SECONDS 30      // how long after its lease the daemon still gets copies
 #define DNS_FRAGMENT 2               // in a fragment's key, in place of a direction
 
@@ -47,11 +48,12 @@ static __noinline enum answer answers_pod(const struct packet_ctx *c)
 // The daemon's device goes when it dies, and then the copy fails.
 static __noinline bool copied_to_daemon(struct __sk_buff *skb, const struct packet_ctx *c)
 {
+	__u32 limit = c->egress_rules & NAMES_DOMAINS ? DNS_ANSWERS_PER_SECOND : DNS_COPIES_PER_SECOND;
 	__u32 tap = c->state->dns_ifindex;
 	if (!tap || older_than(c, c->state->dns_lease, DNS_CATCH_UP_SECONDS * c->state->hz))
 		return false;
 	struct usage *used = pod_usage(c);
-	return used && used->dns_answers++ < DNS_ANSWERS_PER_SECOND && !bpf_clone_redirect(skb, tap, 0);
+	return used && used->dns_answers++ < limit && !bpf_clone_redirect(skb, tap, 0);
 }
 
 // A later fragment goes to the daemon if its first did.
@@ -87,10 +89,8 @@ static __always_inline int deliver_to_pod(struct __sk_buff *skb, const struct pa
 	// sender, which then gives up the other fragments or counts a segment as unsent.
 	if (c->egress_rules & NAMES_DOMAINS && held_for_daemon(skb, c))
 		return bpf_redirect(0, 0);
-	// This copy holds nothing up. It tells the daemon that queries are avoiding the verdict.
-	bool only_restricted = (c->egress_rules & (NAMES_DOMAINS | RESTRICTS)) == RESTRICTS;
-	if (only_restricted && c->packet.sport == DNS_PORT && !c->packet.fragment && !skb->ingress_ifindex && !released(skb) &&
-	    answers_pod(c) == ANSWER_FROM_NODE)
+	// This copy holds nothing up. It names the pod's flows, and shows if queries are avoiding the verdict.
+	if (!(c->egress_rules & NAMES_DOMAINS) && c->packet.sport == DNS_PORT && !c->packet.fragment && !released(skb) && answers_pod(c))
 		copied_to_daemon(skb, c);
 	return TC_ACT_UNSPEC;
 }

@@ -32,7 +32,8 @@ static __always_inline bool node_has_events(const struct packet_ctx *c)
 static __noinline int report(const struct packet_ctx *c, enum outcome outcome, const struct query *query,
 			     const struct result *result)
 {
-	count(outcome);
+	if (outcome != OUTCOME_STILL_CUT)
+		count(outcome);
 	struct usage *used = pod_usage(c);
 	struct event *event = NULL;
 	if (used) {
@@ -43,7 +44,8 @@ static __noinline int report(const struct packet_ctx *c, enum outcome outcome, c
 		}
 	}
 	if (!event) {
-		count(OUTCOME_EVENTS_LOST);
+		if (outcome != OUTCOME_STILL_CUT)
+			count(OUTCOME_EVENTS_LOST);
 		return 0;
 	}
 	event->time = bpf_ktime_get_ns();
@@ -51,8 +53,17 @@ static __noinline int report(const struct packet_ctx *c, enum outcome outcome, c
 	event->query = *query;
 	event->key = c->key;
 	event->outcome = outcome;
-	// The daemon polls: waking it would cost the packet more than all the rest.
-	bpf_ringbuf_submit(event, BPF_RB_NO_WAKEUP);
+	event->seq = c->packet.seq;
+	event->ack = c->packet.ack;
+	event->incoming = c->incoming;
+	event->flags = c->packet.flags;
+	event->dir = c->dir;
+	// Of ICMP, only an echo request is answered.
+	bool denied = outcome == OUTCOME_DENIED || outcome == OUTCOME_CUT || outcome == OUTCOME_STILL_CUT;
+	event->reject = denied && c->flags & ENDPOINT_REJECTS && c->packet.kind == KIND_PLAIN &&
+			(c->packet.opens || has_handshake(c->packet.protocol));
+	// Otherwise the daemon polls: waking it would cost the packet more than all the rest.
+	bpf_ringbuf_submit(event, event->reject ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
 	return 0;
 }
 

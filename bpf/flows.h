@@ -63,6 +63,8 @@ static __noinline bool reevaluate(const struct packet_ctx *c, struct found *foun
 	if (!allowed && !flow->cut) {
 		report(c, OUTCOME_CUT, &q, &r);
 		flow->seen = c->now;
+	} else if (!allowed && c->flags & ENDPOINT_REJECTS && !(c->packet.flags & RST)) {
+		report(c, OUTCOME_STILL_CUT, &q, &r);
 	}
 	flow->cut = !allowed;
 	if (allowed)

@@ -68,6 +68,7 @@ enum endpoint_flag {
 	ENDPOINT_ROUTES = 2,   // may send from any address
 	ENDPOINT_LEARNING = 4, // being adopted: tracked, but not yet denied
 	ENDPOINT_BY_ADDRESS = 8, // has no hooks, and need not be an interface (byaddress.h)
+	ENDPOINT_REJECTS = 16,   // the daemon answers what policy denies
 };
 
 // One host-side veth, or a pod that has none.
@@ -291,6 +292,7 @@ enum outcome {
 	OUTCOME_OVER_QUOTA,
 	OUTCOME_EVENTS_LOST,
 	OUTCOMES,
+	OUTCOME_STILL_CUT, // a further packet of a cut flow, which the daemon only answers
 };
 
 // The output of a policy lookup.
@@ -308,4 +310,12 @@ struct event {
 	struct query query;
 	struct flow_key key;
 	__u32 outcome;
+	// What a refusal needs of the packet. The events of an older program end before this.
+	__u32 seq;
+	__u32 ack;
+	__u32 incoming;
+	__u8 flags;
+	__u8 dir;
+	__u8 reject;
+	__u8 pad;
 };

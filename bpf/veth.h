@@ -36,6 +36,8 @@ static __noinline enum flow_match match_flow(struct packet_ctx *c, const struct 
 	if (cut) {
 		if (may_move)
 			return NO_FLOW;
+		if (q && q->relation == RELATION_NODE && c->packet.flags & RST)
+			return FLOW_ALLOWED; // the daemon's refusal
 		count(OUTCOME_DENIED);
 		return FLOW_CUT;
 	}
@@ -253,7 +255,7 @@ static __always_inline int on_veth(struct __sk_buff *skb, enum direction dir)
 	if (type == bpf_htons(ETH_P_IP) ? tcp_fast_path(skb, true, dir) : type == bpf_htons(ETH_P_IPV6) && tcp_fast_path(skb, false, dir))
 		return TC_ACT_UNSPEC;
 
-	struct packet_ctx c = {.dir = dir, .ifindex = skb->ifindex};
+	struct packet_ctx c = {.dir = dir, .ifindex = skb->ifindex, .incoming = skb->ingress_ifindex};
 	if (dir == EGRESS)
 		skb->tc_index = 0; // whatever the pod put there
 	if (!init_ctx(&c))

@@ -15,11 +15,11 @@ import (
 
 // order is how data flows. A package may import only those before it.
 var order = []string{
-	"sandboxed", "cow", "crd", "model", "model/modeltest", "policy", "wire", "traffic", "hubclient", "kube", "manifest", "explain",
+	"sandboxed", "cow", "probe", "crd", "model", "model/modeltest", "policy", "wire", "traffic", "hubclient", "kube", "manifest", "explain",
 	"node/health", "node/tables", "node/compile", "node/datapath", "node/rundir", "node/podnet", "node/reconcile",
 	"node/nodeaddr", "node/endpoint", "node/podstate", "node/fqdn", "node/flowlog", "node/reject", "node/summary",
 	"node/server", "node/ack", "node/survey",
-	"hub/trust", "hub/leader", "hub/feed", "hub/status", "hub/taint", "hub/reports",
+	"hub/trust", "hub/leader", "hub/feed", "hub/fleet", "hub/status", "hub/taint", "hub/reports",
 	"cli/analyze", "cli",
 }
 

@@ -20,8 +20,8 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/latch-policy/latch/api"
-	"github.com/latch-policy/latch/install/internal/kube"
 	"github.com/latch-policy/latch/internal/must"
+	"github.com/latch-policy/latch/internal/taints"
 )
 
 func run(t *testing.T, program string, args ...string) string {
@@ -187,7 +187,7 @@ func TestRemovalJobAvoidsDeadNodes(t *testing.T) {
 	documents := render(t, "chart", "remove.yaml", "tolerations: [{operator: Exists}, {key: gpu}, {key: node.kubernetes.io/unreachable}]")
 	var job batchv1.Job
 	must.NoError(t, yaml.UnmarshalStrict([]byte(documents[len(documents)-1]), &job))
-	for key, want := range map[string]bool{"gpu": true, kube.TaintKey: true, kube.AutoscalerTaintKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
+	for key, want := range map[string]bool{"gpu": true, taints.Key: true, taints.AutoscalerKey: true, taints.KarpenterKey: true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
 		got := slices.ContainsFunc(job.Spec.Template.Spec.Tolerations, func(t corev1.Toleration) bool { return t.Key == "" || t.Key == key })
 		if got != want {
 			t.Errorf("tolerates %s: %v, want %v", key, got, want)
@@ -218,7 +218,7 @@ func TestBadValuesAreRefusedByName(t *testing.T) {
 
 func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
 	policy := render(t, "chart", "admission.yaml", "")[0]
-	for _, name := range []string{api.PodCondition, kube.TaintKey, kube.AutoscalerTaintKey} {
+	for _, name := range append([]string{api.PodCondition}, taints.Keys...) {
 		if !strings.Contains(policy, "'"+name+"'") {
 			t.Errorf("the policy does not name %s", name)
 		}

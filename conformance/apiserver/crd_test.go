@@ -38,6 +38,10 @@ func installCRD(t *testing.T, version string, edit func(map[string]any)) (uninst
 	if edit != nil {
 		edit(versions[0].(map[string]any))
 	}
+	return putCRD(t, crd)
+}
+
+func putCRD(t *testing.T, crd *unstructured.Unstructured) (uninstall func()) {
 	put(t, crd)
 
 	uninstall = func() {

@@ -5,9 +5,7 @@ package apiserver
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
-	"strings"
 	"testing"
 
 	"k8s.io/client-go/dynamic"
@@ -28,27 +26,11 @@ var (
 	nodeCount  int
 )
 
-const daemonUser = "latchd"
-
-const daemonBinding = `
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: latchd}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
-subjects: [{kind: User, name: latchd}]`
-
-// chartRole returns the ClusterRole that Latch is installed with.
-func chartRole(t lab.T) string {
-	manifest, err := os.ReadFile("../../install/manifests/latch.yaml")
-	must.NoError(t, err)
-	for document := range strings.SplitSeq(string(manifest), "\n---\n") {
-		if strings.Contains(document, "\nkind: ClusterRole\n") {
-			return document
-		}
-	}
-	t.Fatalf("the chart has no ClusterRole")
-	return ""
-}
+// The programs show a client certificate that has their service account's name.
+const (
+	daemonUser = "system:serviceaccount:kube-system:latch"
+	hubUser    = "system:serviceaccount:kube-system:latch-hub"
+)
 
 func TestMain(m *testing.M) {
 	lab.Run(func(t lab.T) {
@@ -73,8 +55,7 @@ func TestMain(m *testing.M) {
 		must.NoError(t, err)
 		admin, err = dynamic.NewForConfig(cfg)
 		must.NoError(t, err)
-		apply(t, "", chartRole(t))
-		apply(t, "", daemonBinding)
+		must.NoError(t, plane.InstallChartObjects())
 		if m.Run() != 0 {
 			t.Errorf("some tests failed")
 		}

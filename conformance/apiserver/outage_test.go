@@ -3,10 +3,8 @@
 package apiserver
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/http"
 	"strings"
 	"syscall"
@@ -99,11 +97,7 @@ func TestAHungAPIServerIsNoticed(t *testing.T) {
 // compact has etcd forget its history, so that no watch can go on from where it was.
 func compact(t *testing.T, revision string) {
 	t.Helper()
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(_ context.Context, network, address string) (conn net.Conn, err error) {
-		err = planeHost.Do(func() error { conn, err = net.Dial(network, address); return err })
-		return conn, err
-	}}}
-	response, err := client.Post(controlplane.EtcdURL+"/v3/kv/compaction", "application/json", strings.NewReader(`{"revision": "`+revision+`"}`))
+	response, err := planeClient.Post(controlplane.EtcdURL+"/v3/kv/compaction", "application/json", strings.NewReader(`{"revision": "`+revision+`"}`))
 	must.NoError(t, err)
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {

@@ -54,13 +54,19 @@ type exchange struct {
 	status                                int
 }
 
-func interpose(t *testing.T, node *lab.Node) *proxy {
+func interpose(t *testing.T, node *lab.Node) (p *proxy) {
 	t.Helper()
-	cfg, err := plane.Config(daemonUser)
+	p, node.Kubeconfig = newProxy(t, node.Host, daemonUser)
+	return p
+}
+
+func newProxy(t *testing.T, on *lab.Host, user string) (_ *proxy, kubeconfig string) {
+	t.Helper()
+	cfg, err := plane.Config(user)
 	must.NoError(t, err)
 	target, err := url.Parse(plane.URL)
 	must.NoError(t, err)
-	p := &proxy{watches: map[string]*sync.RWMutex{pods: {}, namespaces: {}, networkPolicies: {}, clusterPolicies: {}}}
+	p := &proxy{watches: map[string]*sync.RWMutex{pods: {}, namespaces: {}, networkPolicies: {}, clusterPolicies: {}, "latchnetworkpolicies": {}, "services": {}}}
 	forward := httputil.NewSingleHostReverseProxy(target)
 	forward.Transport, err = rest.TransportFor(cfg)
 	must.NoError(t, err)
@@ -86,7 +92,7 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 		}
 		forward.ServeHTTP(w, r)
 	})}}
-	must.NoError(t, node.Do(func() (err error) {
+	must.NoError(t, on.Do(func() (err error) {
 		server.Listener, err = net.Listen("tcp", "127.0.0.1:0")
 		return err
 	}))
@@ -94,10 +100,10 @@ func interpose(t *testing.T, node *lab.Node) *proxy {
 	server.Start()
 	t.Cleanup(func() { _ = server.Config.Close() })
 
-	node.Kubeconfig = filepath.Join(node.Dir, "proxy.kubeconfig")
-	must.NoError(t, os.WriteFile(node.Kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
+	kubeconfig = filepath.Join(t.TempDir(), "proxy.kubeconfig")
+	must.NoError(t, os.WriteFile(kubeconfig, []byte(`{apiVersion: v1, kind: Config, current-context: c,
   contexts: [{name: c, context: {cluster: c}}], clusters: [{name: c, cluster: {server: "`+server.URL+`"}}]}`), 0o600))
-	return p
+	return p, kubeconfig
 }
 
 // cut breaks every connection, and each new one until restore is called.

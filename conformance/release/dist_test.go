@@ -21,7 +21,7 @@ import (
 
 var arches = flag.String("arches", runtime.GOARCH, "the architectures to build, this machine's among them")
 
-var programs = []string{"latch", "latchd", "latchctl", "latch-install"}
+var programs = []string{"latch", "latchd", "latchctl", "latch-hub", "latch-install"}
 
 const policy = `
 apiVersion: networking.k8s.io/v1

@@ -21,7 +21,7 @@ var promise = flag.Bool("promise", false, "add the new names to "+namesFile)
 
 // keepsNames checks for every command, flag, chart value and metric that a release has had.
 func keepsNames(t *testing.T, bin string) {
-	names := slices.Concat(commandNames(t, bin, "latchd"), commandNames(t, bin, "latchctl"), commandNames(t, bin, "latch-install"))
+	names := slices.Concat(commandNames(t, bin, "latchd"), commandNames(t, bin, "latchctl"), commandNames(t, bin, "latch-hub"), commandNames(t, bin, "latch-install"))
 	var values schema
 	must.NoError(t, yaml.Unmarshal([]byte(read(t, checkout+"/install/chart/values.schema.json")), &values))
 	names = append(names, values.names("value ")...)

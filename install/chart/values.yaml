@@ -42,6 +42,8 @@ latchd:
   logLevel: info
   # Record what policy would deny, and deny nothing.
   audit: false
+  # drop or reject what policy denies, in a namespace without the label latch-deny.
+  denyAction: ""
   # Namespaces whose pods may send from addresses that are not theirs.
   routingNamespaces: []
   # Multus networks, as NAMESPACE/NAME, that isolated pods may have. Nothing is enforced there.
@@ -62,6 +64,23 @@ latchd:
   sweepInterval: ""
   # Durations by state: handshake, established, halfClosed, closed, reset, datagram, stream, other.
   timeouts: {}
+  extraArgs: []
+
+# Watches the cluster once for all daemons, and writes PolicyStatuses and TrafficReports.
+hub:
+  enabled: true
+  # Two serve 1,000 nodes. Add one for each further 1,000. Each needs a node of its own.
+  replicas: 2
+  # Host ports: one that every node must reach, and one for /metrics and the probes.
+  port: 9848
+  metricsPort: 9849
+  # Allow 1 core for each 1,000 daemons of a replica, and 4 KiB of memory for each pod in the cluster.
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  # These add to the daemons' nodeSelector and tolerations, and replace their affinity.
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
   extraArgs: []
 
 # Flow records as JSON lines, for a log collector.
@@ -105,15 +124,21 @@ security:
   extraCapabilities: []
 
 startupTaint:
-  # Remove startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready and latch/not-ready
-  # from each node. With this and latchd.reportAddresses off, Latch has no right to patch nodes.
+  # Keep pods off a node while Latch is not ready there. Without the hub, Latch only removes a
+  # taint that you set. With this and latchd.reportAddresses off, it has no right to patch nodes.
   enabled: true
+  # Put the taint back on a node where Latch's pod has not been ready for this long,
+  after: 2m
+  # but on no more than this share of the nodes. 0 taints only new nodes.
+  maxPercent: 10
 
 admissionPolicy:
   # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
   enabled: true
   # Also refuse pods that ask Multus for an unlisted default network, and changes to a pod's networks.
   podNetworks: true
+  # Also taint a node as it registers, if the cluster serves MutatingAdmissionPolicy.
+  newNodes: true
 
 clusterNetworkPolicy:
   # Install the CRD, which needs Kubernetes 1.31. It stays after an uninstall, and so do your policies.
@@ -134,6 +159,8 @@ resources:
     limits: {memory: 256Mi}
 
 priorityClassName: system-node-critical
+# A rollout moves on once a node's new pod has been ready for this long, so a crash soon after a start stops it.
+minReadySeconds: 10
 updateStrategy:
   type: RollingUpdate
   rollingUpdate:

@@ -16,6 +16,84 @@ metadata:
 ---
 # Source: latch/templates/remove.yaml
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-remove
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, patch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [latch-taint]
+    verbs: [get, delete]
+  # To set an owner, which some clusters allow only with the right to delete.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings]
+    resourceNames: [latch-taint]
+    verbs: [patch, delete]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [latch-hub]
+    verbs: [get, patch, delete]
+---
+# Source: latch/templates/remove.yaml
+# As hooks, these two replace the ones that Helm has kept, and are then deleted.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+---
+# Source: latch/templates/remove.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-remove
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "2"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-remove}
+subjects:
+  - {kind: ServiceAccount, name: latch-remove, namespace: "kube-system"}
+---
+# Source: latch/templates/remove.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-policies
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "2"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-policies}
+---
+# Source: latch/templates/remove.yaml
+apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: latch-remove
@@ -180,16 +258,39 @@ spec:
       imagePullSecrets: []
       nodeSelector:
         kubernetes.io/os: linux
-      # Only taints that are named, so that this never lands on a dead node.
       tolerations:
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: node.kubernetes.io/unschedulable, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
         - {key: CriticalAddonsOnly, operator: Exists}
         - {key: latch/not-ready, operator: Exists}
         - {key: startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready, operator: Exists}
+        - {key: readiness.k8s.io/latch-not-ready, operator: Exists}
       serviceAccountName: latch-remove
       restartPolicy: Never
       containers:
+        - name: untaint
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latch-hub, untaint]
+          args: ["--namespace=kube-system"]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 5m
+              memory: 24Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL]}
+            runAsNonRoot: true
+            runAsUser: 65534
+          terminationMessagePolicy: FallbackToLogsOnError
         - name: wait
           image: "localhost/latch:0.1.0"
           imagePullPolicy: IfNotPresent

@@ -1,4 +1,35 @@
 ---
+# Source: latch/templates/hub.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: latch-hub
+
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+---
 # Source: latch/templates/rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -9,6 +40,514 @@ metadata:
     app.kubernetes.io/instance: "latch"
     app.kubernetes.io/part-of: latch
     app.kubernetes.io/version: "0.1.0"
+---
+# Source: latch/templates/latchnetworkpolicy.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: latchnetworkpolicies.latch-policy.github.io
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    # Deleting a CRD deletes its objects.
+    helm.sh/resource-policy: keep
+spec:
+  group: latch-policy.github.io
+  scope: Namespaced
+  names: {kind: LatchNetworkPolicy, listKind: LatchNetworkPolicyList, plural: latchnetworkpolicies, singular: latchnetworkpolicy, shortNames: [lnp]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Enforced, type: string, jsonPath: '.status.conditions[?(@.type=="Enforced")].status'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: A NetworkPolicy whose peers may also be domain names, Services and nodes.
+          type: object
+          properties:
+            spec:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+              properties:
+                podSelector:
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    matchLabels:
+                      type: object
+                      additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                    matchExpressions:
+                      type: array
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        required: [key, operator]
+                        properties:
+                          key: {type: string}
+                          operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                          values: {type: array, items: {type: string}}
+                policyTypes: {type: array, maxItems: 2, items: {type: string, enum: [Ingress, Egress]}}
+                ingress:
+                  type: array
+                  maxItems: 1000
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      ports:
+                        description: Empty means all. Beside a service, these narrow its target ports.
+                        type: array
+                        maxItems: 1000
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                            - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                              message: endPort needs a port that is a number, and no greater
+                          properties:
+                            protocol: {type: string, enum: [TCP, UDP, SCTP], default: TCP}
+                            port: {x-kubernetes-int-or-string: true, minimum: 1, maximum: 65535, maxLength: 15, pattern: '^([a-z0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$'}
+                            endPort: {type: integer, minimum: 1, maximum: 65535}
+                      from:
+                        description: Empty means all.
+                        type: array
+                        maxItems: 500
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                            - rule: >-
+                                (has(self.podSelector) || has(self.namespaceSelector) ? 1 : 0) + (has(self.ipBlock) ? 1 : 0) + (has(self.nodeSelector) ? 1 : 0) == 1
+                              message: a peer must have exactly one of nodeSelector, ipBlock, or podSelector and namespaceSelector
+                          properties:
+                            podSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            namespaceSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            nodeSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            ipBlock:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              required: [cidr]
+                              properties:
+                                cidr: {type: string, format: cidr}
+                                except: {type: array, items: {type: string, format: cidr}}
+                egress:
+                  type: array
+                  maxItems: 1000
+                  items:
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      ports:
+                        description: Empty means all. Beside a service, these narrow its target ports.
+                        type: array
+                        maxItems: 1000
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                            - rule: "!has(self.endPort) || has(self.port) && type(self.port) == int && self.port <= self.endPort"
+                              message: endPort needs a port that is a number, and no greater
+                          properties:
+                            protocol: {type: string, enum: [TCP, UDP, SCTP], default: TCP}
+                            port: {x-kubernetes-int-or-string: true, minimum: 1, maximum: 65535, maxLength: 15, pattern: '^([a-z0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*$'}
+                            endPort: {type: integer, minimum: 1, maximum: 65535}
+                      to:
+                        description: Empty means all.
+                        type: array
+                        maxItems: 500
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                            - rule: >-
+                                (has(self.podSelector) || has(self.namespaceSelector) ? 1 : 0) + (has(self.ipBlock) ? 1 : 0) + (has(self.nodeSelector) ? 1 : 0) + (has(self.domainNames) ? 1 : 0) + (has(self.service) ? 1 : 0) == 1
+                              message: a peer must have exactly one of domainNames, service, nodeSelector, ipBlock, or podSelector and namespaceSelector
+                          properties:
+                            podSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            namespaceSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            nodeSelector:
+                              type: object
+                              x-kubernetes-map-type: atomic
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  additionalProperties: {type: string, maxLength: 63, pattern: '^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$'}
+                                matchExpressions:
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    required: [key, operator]
+                                    properties:
+                                      key: {type: string}
+                                      operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist]}
+                                      values: {type: array, items: {type: string}}
+                            ipBlock:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              required: [cidr]
+                              properties:
+                                cidr: {type: string, format: cidr}
+                                except: {type: array, items: {type: string, format: cidr}}
+                            domainNames:
+                              description: The addresses that the pod has resolved these names to. A leading "*." stands for one or more labels.
+                              type: array
+                              minItems: 1
+                              maxItems: 100
+                              items: {type: string, maxLength: 254, pattern: '^(\*\.)?([a-zA-Z0-9_]([-a-zA-Z0-9_]*[a-zA-Z0-9])?\.)+[a-zA-Z0-9]([-a-zA-Z0-9_]*[a-zA-Z0-9])?\.?$'}
+                            service:
+                              description: A Service's backends, on their target ports.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              required: [name]
+                              properties:
+                                namespace: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$', description: By default the policy's.}
+                                name: {type: string, maxLength: 63, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'}
+            status:
+              type: object
+              properties:
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string}
+                      status: {type: string}
+                      observedGeneration: {type: integer}
+                      lastTransitionTime: {type: string, format: date-time}
+                      reason: {type: string}
+                      message: {type: string}
+---
+# Source: latch/templates/policystatus.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: policystatuses.latch-policy.github.io
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  group: latch-policy.github.io
+  scope: Namespaced
+  names: {kind: PolicyStatus, listKind: PolicyStatusList, plural: policystatuses, singular: policystatus}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Policies, type: integer, jsonPath: .status.total}
+        - {name: Enforced, type: integer, jsonPath: .status.enforced}
+      schema:
+        openAPIV3Schema:
+          description: Which of a namespace's policies are in force on every node. Latch's hub writes it, and `kubectl latch wait` watches it.
+          type: object
+          properties:
+            status:
+              type: object
+              properties:
+                namespaceVersion: {type: string, description: The Namespace's resource version.}
+                total: {type: integer}
+                enforced: {type: integer}
+                omitted: {type: integer, description: Policies for which the list has no room. They changed longest ago.}
+                policies:
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      kind: {type: string}
+                      name: {type: string}
+                      uid: {type: string}
+                      generation: {type: integer}
+                      resourceVersion: {type: string}
+                      deleted: {type: string, format: date-time, description: Set if the state is that of the policy's deletion.}
+                      audit: {type: boolean}
+                      state: {type: string, description: "Enforced, Pending or Degraded."}
+                      nodeCount: {type: integer, description: The nodes that keep it from being Enforced.}
+                      nodes:
+                        description: The first ten of those.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            reason: {type: string}
+                            message: {type: string}
+
+---
+# Source: latch/templates/trafficreport.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trafficreports.latch-policy.github.io
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  group: latch-policy.github.io
+  scope: Namespaced
+  names: {kind: TrafficReport, listKind: TrafficReportList, plural: trafficreports, singular: trafficreport}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Since, type: date, jsonPath: .coverage.since}
+        - {name: Written, type: date, jsonPath: .coverage.until}
+        - {name: Last loss, type: date, jsonPath: .coverage.loss.last}
+      schema:
+        openAPIV3Schema:
+          description: The distinct connections of a namespace's pods. Latch's hub writes it, and `kubectl latch traffic` prints it.
+          type: object
+          properties:
+            coverage:
+              description: The period that the report covers, and what it lacks.
+              type: object
+              properties:
+                namespaceUID: {type: string}
+                since: {type: string, format: date-time}
+                until: {type: string, format: date-time, description: The time of the last write.}
+                silentNodes: {type: integer, description: Nodes that run pods of the namespace and were not connected at the last write.}
+                loss:
+                  type: object
+                  properties:
+                    records: {type: integer, description: Flow records that were sampled away or could not be attributed.}
+                    evicted: {type: integer, description: Entries that were dropped to keep within a size limit.}
+                    last: {type: string, format: date-time}
+            compressed:
+              description: Further connections as gzipped JSON, if the report would otherwise pass its size limit.
+              type: string
+              format: byte
+            connections:
+              description: One entry for all connections that have the same ends, port and verdict. Denials come first.
+              type: array
+              items:
+                type: object
+                properties:
+                  from:
+                    description: A workload, a node or an outside address. A star is a name that is hidden, unknown or one of several.
+                    type: object
+                    properties:
+                      namespace: {type: string}
+                      workload: {type: string}
+                      node: {type: string}
+                      address: {type: string}
+                  to:
+                    description: A workload, a node or an outside address. A star is a name that is hidden, unknown or one of several.
+                    type: object
+                    properties:
+                      namespace: {type: string}
+                      workload: {type: string}
+                      node: {type: string}
+                      address: {type: string}
+                  service: {type: string, description: The Service that was last dialled.}
+                  domain: {type: string, description: The name that the source resolved.}
+                  protocol: {type: string}
+                  port: {type: integer}
+                  endPort: {type: integer, description: Set for a scan of some ports from port to endPort.}
+                  verdict: {type: string, enum: [allow, audit, deny, cut]}
+                  egress:
+                    description: The latest decision for this side, with the rule that matched or the policies that isolate the pod.
+                    type: object
+                    properties:
+                      verdict: {type: string, enum: [allow, audit, deny, cut]}
+                      policy: {type: string}
+                      rule: {type: integer}
+                      isolatedBy: {type: array, items: {type: string}}
+                  ingress:
+                    description: The latest decision for this side, with the rule that matched or the policies that isolate the pod.
+                    type: object
+                    properties:
+                      verdict: {type: string, enum: [allow, audit, deny, cut]}
+                      policy: {type: string}
+                      rule: {type: integer}
+                      isolatedBy: {type: array, items: {type: string}}
+                  firstSeen: {type: string, format: date-time}
+                  lastSeen: {type: string, format: date-time}
+                  count: {type: integer, description: An approximate number of connections.}
+
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-hub
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods, namespaces, nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [latch-policy.github.io]
+    resources: [policystatuses, trafficreports]
+    verbs: [get, list, watch, create, update, delete]
+  # The condition Enforced.
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies/status]
+    verbs: [patch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies/status, adminnetworkpolicies/status, baselineadminnetworkpolicies/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+# Source: latch/templates/hub-rbac.yaml
+# The edit and admin roles include view, and gain nothing more.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-reports-view
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [policystatuses, trafficreports]
+    verbs: [get, list, watch]
+
+---
+# Source: latch/templates/latchnetworkpolicy.yaml
+# The admin role includes edit, and that includes view.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies-edit
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies]
+    verbs: [create, update, patch, delete, deletecollection]
+---
+# Source: latch/templates/latchnetworkpolicy.yaml
+# The admin role includes edit, and that includes view.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies-view
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies]
+    verbs: [get, list, watch]
+
 ---
 # Source: latch/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -21,10 +560,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [""]
-    resources: [pods, namespaces]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [nodes]
+    resources: [pods, namespaces, nodes]
     verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -32,10 +568,9 @@ rules:
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies]
     verbs: [list, watch]
-  # To report that these are not enforced.
-  - apiGroups: [policy.networking.k8s.io]
-    resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
-    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   # To report a pod's state, and policies or labels that are not enforced as written.
   - apiGroups: [""]
     resources: [events]
@@ -44,6 +579,82 @@ rules:
   - apiGroups: [""]
     resources: [pods/status, nodes]
     verbs: [patch]
+---
+# Source: latch/templates/rbac.yaml
+# Helm keeps this role and its binding at a rollback, when the daemons that are not yet
+# replaced can start no pod without reading these policies. An uninstall's hook removes both.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  # For the Services that policies name, and to find the hub.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+# Source: latch/templates/taint.yaml
+# Helm keeps this role, its binding and the hub's account. A hub that stops for good
+# removes its taints, which no hook can do at a rollback, and then deletes the three.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-taint
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, patch]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [latch-taint]
+    verbs: [get, delete]
+  # To set an owner, which some clusters allow only with the right to delete.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings]
+    resourceNames: [latch-taint]
+    verbs: [patch, delete]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [latch-hub]
+    verbs: [get, patch, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    resourceNames: [latch-hub]
+    verbs: [get]
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-hub
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-hub}
+subjects:
+  - {kind: ServiceAccount, name: latch-hub, namespace: "kube-system"}
 ---
 # Source: latch/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -57,7 +668,138 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
 subjects:
   - {kind: ServiceAccount, name: latch, namespace: "kube-system"}
+---
+# Source: latch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-policies
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-policies}
+subjects:
+  - {kind: ServiceAccount, name: latch, namespace: "kube-system"}
+  - {kind: ServiceAccount, name: latch-hub, namespace: "kube-system"}
 
+---
+# Source: latch/templates/taint.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-taint
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-taint}
+subjects:
+  - {kind: ServiceAccount, name: latch-hub, namespace: "kube-system"}
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # Its certificates, its election, and the owner of both.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [latch-hub]
+    verbs: [get, create, patch, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [latch-hub]
+    verbs: [get, create, update]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    resourceNames: [latch-hub]
+    verbs: [get]
+  # Which nodes should have a daemon, and before Kubernetes 1.30 the node of a token's pod.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [latch]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+---
+# Source: latch/templates/hub-rbac.yaml
+# The daemons' rights to verify the hub, and to take turns without it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: latch
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [latch-hub]
+    verbs: [get]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [latch]
+    verbs: [get]
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: latch-hub}
+subjects:
+  - {kind: ServiceAccount, name: latch-hub, namespace: "kube-system"}
+---
+# Source: latch/templates/hub-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: latch
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: latch}
+subjects:
+  - {kind: ServiceAccount, name: latch, namespace: "kube-system"}
+---
+# Source: latch/templates/hub.yaml
+# Daemons read its endpoints, and so need neither kube-proxy nor DNS.
+apiVersion: v1
+kind: Service
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: latch-hub
+  ports:
+    - {name: grpc, port: 9848, targetPort: grpc}
 ---
 # Source: latch/templates/daemonset.yaml
 apiVersion: apps/v1
@@ -74,6 +816,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: latch
+  minReadySeconds: 10
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -166,6 +909,8 @@ spec:
           imagePullPolicy: IfNotPresent
           command: [latchd]
           args:
+            - "--hub=latch-hub.kube-system.svc:9848"
+            - "--hub-token-file=/var/secrets/latch-hub/token"
             - "--node-name=$(NODE_NAME)"
             - "--bpf-dir=/sys/fs/bpf/latch"
             - "--log-level=info"
@@ -210,6 +955,7 @@ spec:
             - {name: bpffs, mountPath: "/sys/fs/bpf", mountPropagation: HostToContainer}
             - {name: tun, mountPath: /dev/net}
             - {name: netns-0, mountPath: "/var/run/netns", mountPropagation: HostToContainer}
+            - {name: hub-token, mountPath: /var/secrets/latch-hub, readOnly: true}
         - name: installer
           image: "localhost/latch:0.1.0"
           imagePullPolicy: IfNotPresent
@@ -279,7 +1025,107 @@ spec:
           hostPath: {path: "/var/run/netns", type: DirectoryOrCreate}
         - name: run
           hostPath: {path: "/run/latch", type: DirectoryOrCreate}
+        # The API server does not accept this token, so the hub cannot act as a daemon.
+        - name: hub-token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: latch-hub, path: token}
 
+---
+# Source: latch/templates/hub.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: latch-hub
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: latch-hub
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: latch-hub
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/instance: latch
+        app.kubernetes.io/name: latch-hub
+        app.kubernetes.io/part-of: latch
+        app.kubernetes.io/version: 0.1.0
+    spec:
+      hostNetwork: true
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      imagePullSecrets: []
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: latch-hub
+      tolerations:
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+        - {key: latch/not-ready, operator: Exists}
+        - {key: startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready, operator: Exists}
+        - {key: readiness.k8s.io/latch-not-ready, operator: Exists}
+        # It starts before the pod network does.
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/network-unavailable, operator: Exists, effect: NoSchedule}
+        - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists, effect: NoSchedule}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 120}
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 120}
+      serviceAccountName: latch-hub
+      containers:
+        - name: hub
+          image: "localhost/latch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command: [latch-hub]
+          args:
+            - "--namespace=kube-system"
+            - "--listen=:9848"
+            - "--advertise-host=$(POD_IP)"
+            - "--metrics-address=127.0.0.1:9849"
+            - "--taint-after=2m"
+            - "--taint-max-percent=10"
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+          ports:
+            - {name: grpc, containerPort: 9848}
+            - {name: metrics, containerPort: 9849}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /healthz}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: metrics, path: /readyz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL]}
+            runAsNonRoot: true
+            runAsUser: 65534
+          terminationMessagePolicy: FallbackToLogsOnError
 ---
 # Source: latch/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -357,14 +1203,14 @@ spec:
       expression: >-
         variables.annotations[1].all(k, k != 'latch/addresses' || size(variables.annotations[1][k]) <= 2560) ||
         variables.annotations[0] == variables.annotations[1]
-    - message: Latch may only remove the taints latch/not-ready and startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready
+    - message: Latch may only remove the taints latch/not-ready, startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready, readiness.k8s.io/latch-not-ready
       reason: Forbidden
       expression: >-
         variables.isPod ||
-        variables.after.spec.?taints.orValue([]) == variables.before.spec.?taints.orValue([]) ||
         variables.after.spec.?taints.orValue([]) ==
         variables.before.spec.?taints.orValue([]).filter(t,
-          !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready']))
+          !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready', 'readiness.k8s.io/latch-not-ready']) ||
+          t in variables.after.spec.?taints.orValue([]))
 ---
 # Source: latch/templates/networks.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -407,6 +1253,38 @@ spec:
         ['k8s.v1.cni.cncf.io/networks', 'v1.multus-cni.io/default-network'].all(k,
           object.metadata.?annotations[?k].orValue('') == oldObject.metadata.?annotations[?k].orValue(''))
 ---
+# Source: latch/templates/taint.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: latch-taint
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: from-the-hub
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:latch-hub'
+  variables:
+    - name: both
+      expression: "[dyn(oldObject), dyn(object)]"
+    - name: others
+      expression: >-
+        variables.both.map(o, o.spec.?taints.orValue([]).filter(t,
+          !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready', 'readiness.k8s.io/latch-not-ready'] && t.effect == 'NoSchedule' && t.?value.orValue('') in ['new-node', 'daemon-away'])))
+  validations:
+    - message: The hub may change nothing of a node but its own taint
+      reason: Forbidden
+      expression: >-
+        variables.others[0] == variables.others[1] &&
+        variables.both.all(a, a.metadata.all(k, k == 'managedFields' || variables.both.all(b, k in b.metadata && b.metadata[k] == a.metadata[k]))) &&
+        variables.both.all(a, a.spec.all(k, k == 'taints' || variables.both.all(b, k in b.spec && b.spec[k] == a.spec[k])))
+---
 # Source: latch/templates/admission.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -432,4 +1310,18 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: latch-pod-networks
+  validationActions: [Deny]
+
+---
+# Source: latch/templates/taint.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: latch-taint
+  labels:
+    app.kubernetes.io/instance: "latch"
+    app.kubernetes.io/part-of: latch
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: latch-taint
   validationActions: [Deny]

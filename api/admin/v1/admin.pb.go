@@ -414,7 +414,9 @@ type SourceStatus struct {
 	// When the model stopped following the source. Absent while it follows.
 	StaleSince *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=stale_since,json=staleSince,proto3" json:"stale_since,omitempty"`
 	// The reasons for that, and objects that are not enforced as written.
-	Problems      []string `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
+	Problems []string `protobuf:"bytes,4,rep,name=problems,proto3" json:"problems,omitempty"`
+	// The HOST:PORT of the hub's replica that feeds the daemon. Empty if none does.
+	Hub           string `protobuf:"bytes,5,opt,name=hub,proto3" json:"hub,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -475,6 +477,13 @@ func (x *SourceStatus) GetProblems() []string {
 		return x.Problems
 	}
 	return nil
+}
+
+func (x *SourceStatus) GetHub() string {
+	if x != nil {
+		return x.Hub
+	}
+	return ""
 }
 
 type ListEndpointsRequest struct {
@@ -2131,13 +2140,14 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\tR\x05state\x12\x16\n" +
 	"\x06reason\x18\x04 \x01(\tR\x06reason\x12\x18\n" +
-	"\amessage\x18\x05 \x01(\tR\amessage\"\x93\x01\n" +
+	"\amessage\x18\x05 \x01(\tR\amessage\"\xa5\x01\n" +
 	"\fSourceStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06synced\x18\x02 \x01(\bR\x06synced\x12;\n" +
 	"\vstale_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"staleSince\x12\x1a\n" +
-	"\bproblems\x18\x04 \x03(\tR\bproblems\"\x16\n" +
+	"\bproblems\x18\x04 \x03(\tR\bproblems\x12\x10\n" +
+	"\x03hub\x18\x05 \x01(\tR\x03hub\"\x16\n" +
 	"\x14ListEndpointsRequest\"\x83\x01\n" +
 	"\x15ListEndpointsResponse\x126\n" +
 	"\tendpoints\x18\x01 \x03(\v2\x18.latch.admin.v1.EndpointR\tendpoints\x122\n" +

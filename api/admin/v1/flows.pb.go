@@ -53,7 +53,9 @@ type Flow struct {
 	// The policies that isolate the pod, if the reason is "isolated" or "self".
 	Isolating []*PolicyRef `protobuf:"bytes,11,rep,name=isolating,proto3" json:"isolating,omitempty"`
 	// The decision if audit mode ended. Absent if the verdict would be the same.
-	Audit         *Decision `protobuf:"bytes,12,opt,name=audit,proto3" json:"audit,omitempty"`
+	Audit *Decision `protobuf:"bytes,12,opt,name=audit,proto3" json:"audit,omitempty"`
+	// For egress, the name that the source resolved to the address that it dialled, if the daemon saw the answer.
+	Domain        string `protobuf:"bytes,13,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -170,6 +172,13 @@ func (x *Flow) GetAudit() *Decision {
 		return x.Audit
 	}
 	return nil
+}
+
+func (x *Flow) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
 }
 
 // FlowFilter selects flows. Every field that is set must match.
@@ -436,7 +445,7 @@ var File_admin_v1_flows_proto protoreflect.FileDescriptor
 
 const file_admin_v1_flows_proto_rawDesc = "" +
 	"\n" +
-	"\x14admin/v1/flows.proto\x12\x0elatch.admin.v1\x1a\x16admin/v1/verdict.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xce\x03\n" +
+	"\x14admin/v1/flows.proto\x12\x0elatch.admin.v1\x1a\x16admin/v1/verdict.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x03\n" +
 	"\x04Flow\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x18\n" +
@@ -450,7 +459,8 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\x04rule\x18\n" +
 	" \x01(\v2\x17.latch.admin.v1.RuleRefR\x04rule\x127\n" +
 	"\tisolating\x18\v \x03(\v2\x19.latch.admin.v1.PolicyRefR\tisolating\x12.\n" +
-	"\x05audit\x18\f \x01(\v2\x18.latch.admin.v1.DecisionR\x05audit\"\xd0\x01\n" +
+	"\x05audit\x18\f \x01(\v2\x18.latch.admin.v1.DecisionR\x05audit\x12\x16\n" +
+	"\x06domain\x18\r \x01(\tR\x06domain\"\xd0\x01\n" +
 	"\n" +
 	"FlowFilter\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +

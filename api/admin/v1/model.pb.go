@@ -274,12 +274,14 @@ type Pod struct {
 	Labels    map[string]string      `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Node      string                 `protobuf:"bytes,5,opt,name=node,proto3" json:"node,omitempty"`
 	// What runs the pod, such as "Deployment/web".
-	Workload      string       `protobuf:"bytes,6,opt,name=workload,proto3" json:"workload,omitempty"`
-	HostNetwork   bool         `protobuf:"varint,7,opt,name=host_network,json=hostNetwork,proto3" json:"host_network,omitempty"`
-	Terminating   bool         `protobuf:"varint,8,opt,name=terminating,proto3" json:"terminating,omitempty"`
-	Ports         []*NamedPort `protobuf:"bytes,9,rep,name=ports,proto3" json:"ports,omitempty"`
-	Claims        []*Claim     `protobuf:"bytes,10,rep,name=claims,proto3" json:"claims,omitempty"`
-	HostPorts     []*HostPort  `protobuf:"bytes,11,rep,name=host_ports,json=hostPorts,proto3" json:"host_ports,omitempty"`
+	Workload    string       `protobuf:"bytes,6,opt,name=workload,proto3" json:"workload,omitempty"`
+	HostNetwork bool         `protobuf:"varint,7,opt,name=host_network,json=hostNetwork,proto3" json:"host_network,omitempty"`
+	Terminating bool         `protobuf:"varint,8,opt,name=terminating,proto3" json:"terminating,omitempty"`
+	Ports       []*NamedPort `protobuf:"bytes,9,rep,name=ports,proto3" json:"ports,omitempty"`
+	Claims      []*Claim     `protobuf:"bytes,10,rep,name=claims,proto3" json:"claims,omitempty"`
+	HostPorts   []*HostPort  `protobuf:"bytes,11,rep,name=host_ports,json=hostPorts,proto3" json:"host_ports,omitempty"`
+	// Whether it has succeeded or failed.
+	Finished      bool `protobuf:"varint,12,opt,name=finished,proto3" json:"finished,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -389,6 +391,13 @@ func (x *Pod) GetHostPorts() []*HostPort {
 		return x.HostPorts
 	}
 	return nil
+}
+
+func (x *Pod) GetFinished() bool {
+	if x != nil {
+		return x.Finished
+	}
+	return false
 }
 
 // HostPort is a container port that the pod's node forwards to.
@@ -1862,7 +1871,7 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x0flocal_addresses\x18\a \x03(\tR\x0elocalAddresses\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcb\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x03\n" +
 	"\x03Pod\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -1876,7 +1885,8 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\x06claims\x18\n" +
 	" \x03(\v2\x15.latch.admin.v1.ClaimR\x06claims\x127\n" +
 	"\n" +
-	"host_ports\x18\v \x03(\v2\x18.latch.admin.v1.HostPortR\thostPorts\x1a9\n" +
+	"host_ports\x18\v \x03(\v2\x18.latch.admin.v1.HostPortR\thostPorts\x12\x1a\n" +
+	"\bfinished\x18\f \x01(\bR\bfinished\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"{\n" +

@@ -59,12 +59,12 @@ func (l *Lab) Install(args ...string) error {
 func (l *Lab) InstallChart(tag string, args ...string) error {
 	_, err := l.Helm(slices.Concat([]string{
 		"upgrade", "--install", Release, "install/chart", "--namespace", ReleaseNamespace,
-		"--set", "image.repository=" + ImageRepository, "--set-string", "image.tag=" + tag,
+		"--set", "image.repository=" + ImageRepository, "--set-string", "image.tag=" + tag, "--set", "minReadySeconds=0",
 	}, l.preset(), args)...)
 	if err != nil {
 		return err
 	}
-	_, err = l.Kubectl("rollout", "status", "daemonset/latch", "--namespace", ReleaseNamespace, "--timeout", Patience.String())
+	_, err = l.Kubectl("rollout", "status", "daemonset,deployment", "--selector", "app.kubernetes.io/part-of=latch", "--namespace", ReleaseNamespace, "--timeout", Patience.String())
 	if err != nil {
 		logs, _ := l.Kubectl("logs", "daemonset/latch", "--namespace", ReleaseNamespace, "--all-pods", "--all-containers", "--tail=20")
 		return fmt.Errorf("%w%s", err, logs)

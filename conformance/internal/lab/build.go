@@ -19,6 +19,7 @@ import (
 const (
 	Latch    = "github.com/latch-policy/latch/plugins/latch"
 	Latchd   = "github.com/latch-policy/latch/daemon/cmd/latchd"
+	LatchHub = "github.com/latch-policy/latch/daemon/cmd/latch-hub"
 	Latchctl = "github.com/latch-policy/latch/daemon/cmd/latchctl"
 )
 

@@ -110,9 +110,9 @@ type Status struct {
 	Node                string
 	TCHook, VerdictHook string
 	Source              struct {
-		Name, StaleSince string
-		Synced           bool
-		Problems         []string
+		Name, Hub, StaleSince string
+		Synced                bool
+		Problems              []string
 	}
 	Endpoints, Adopted, Repairs Count
 	Problems                    []string

@@ -35,7 +35,7 @@ func (o *adminOptions) addFlags(f *pflag.FlagSet) {
 // recordFlows returns the recorder of flows, and starts the flow log if there is one.
 func (o *adminOptions) recordFlows(parts server.Admin, metrics *server.Metrics) (_ *flowlog.Recorder, stopLog func(), _ error) {
 	history := flowlog.NewHistory(o.flowHistory)
-	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.NodeName, Loop: parts.Loop}, history, metrics.CountFlow)
+	recorder, err := flowlog.NewRecorder(parts.Datapath, flowlog.Namer{Node: parts.NodeName, Loop: parts.Loop, NameOf: parts.Names.NameOf}, history, metrics.CountFlow)
 	if err != nil || o.flowLog.Path == "" {
 		return recorder, func() {}, err
 	}

@@ -11,6 +11,8 @@ import (
 	"unicode"
 
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // check refuses, before anything is touched, the values that would pass
@@ -40,6 +42,9 @@ func (o *options) check() error {
 	if _, _, err := net.SplitHostPort(o.admin.metricsAddress); err != nil && o.admin.metricsAddress != "" {
 		return fmt.Errorf("--metrics-address: %q is not HOST:PORT or :PORT", o.admin.metricsAddress)
 	}
+	if err := o.hub.Check(); err != nil {
+		return fmt.Errorf("--hub: %w", err)
+	}
 	switch {
 	case o.loop.Node == "":
 		return errors.New("--node-name is required")
@@ -49,6 +54,8 @@ func (o *options) check() error {
 		return errors.New("the check and sweep intervals must be above zero")
 	case bits.OnesCount32(o.datapath.Mark) != 1:
 		return fmt.Errorf("--packet-mark: %#x is not a single bit, such as 0x40", o.datapath.Mark)
+	case o.loop.DenyAction != model.DenyDrop && o.loop.DenyAction != model.DenyReject:
+		return fmt.Errorf("--deny-action: %q is neither drop nor reject", o.loop.DenyAction)
 	case o.names.MinTTL < 0:
 		return errors.New("--dns-min-ttl must not be negative")
 	case o.admin.flowHistory < 1:

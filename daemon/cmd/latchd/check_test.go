@@ -23,7 +23,8 @@ func TestABadValueIsRefusedWithItsFlag(t *testing.T) {
 		"--networks-outside-policy=storage", "--networks-outside-policy=infra/", "--networks-outside-policy=infra/storage@net1",
 		"--netns-dirs=run/netns", "--metrics-address=9090", "--dns-min-ttl=-1m", "--dns-min-ttl=60", "--flow-history=0",
 		"--flow-log-max-bytes=-1", "--flow-log-max-bytes=100Mi", "--max-flows=256k", "--max-flows=-1", "--log-level=loud",
-		"--packet-mark=0", "--packet-mark=0x41", "--packet-mark=0x40/0x40", "--packet-mark=0x100000000",
+		"--hub=latch-hub", "--hub=:9848", "--hub=https://latch-hub:9848", "--hub=latch-hub:grpc", "--hub=latch-hub.svc:9848",
+		"--deny-action=refuse", "--packet-mark=0", "--packet-mark=0x41", "--packet-mark=0x40/0x40", "--packet-mark=0x100000000",
 		"--trusted-resolvers=10.96.0.10:53", "--trusted-resolvers=::ffff:10.96.0.0/112", "--trusted-resolver=10.96.0.10",
 	} {
 		flag, _, _ := strings.Cut(arg, "=")

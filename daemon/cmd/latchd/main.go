@@ -13,6 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/latch-policy/latch/api"
+	hubv1 "github.com/latch-policy/latch/api/hub/v1"
+	"github.com/latch-policy/latch/daemon/internal/hubclient"
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
@@ -30,6 +33,7 @@ type options struct {
 	datapath              datapath.Config
 	names                 fqdn.Config
 	kubeconfig, manifests string
+	hub                   hubclient.Config
 	reportAddresses       bool
 	logLevel              slog.Level
 	admin                 adminOptions
@@ -48,7 +52,7 @@ func main() {
 func command() *cobra.Command {
 	o := &options{datapath: datapath.DefaultConfig()}
 	root := &cobra.Command{
-		Use:   "latchd --node-name NAME [--kubeconfig FILE | --manifests DIR]",
+		Use:   "latchd --node-name NAME [--kubeconfig FILE | --manifests DIR] [--hub HOST:PORT]",
 		Short: "Enforce network policy on this node",
 		Long: "latchd keeps this node's network policy in the kernel. Without --kubeconfig or --manifests\n" +
 			"it uses the cluster that it runs in. Stopping it leaves everything enforced.",
@@ -68,7 +72,11 @@ func command() *cobra.Command {
 	f.StringVar(&o.loop.Node, "node-name", "", "this node's name in the cluster (required)")
 	f.StringVar(&o.kubeconfig, "kubeconfig", "", "watch the cluster that this file names")
 	f.StringVar(&o.manifests, "manifests", "", "watch this directory of manifests instead of a cluster")
+	f.StringVar(&o.hub.Address, "hub", "", "use latch-hub at this HOST:PORT; a HOST of the form NAME.NAMESPACE.svc stands for that Service's endpoints")
+	f.StringVar(&o.hub.Namespace, "hub-namespace", hubv1.DefaultNamespace, "the hub's namespace, unless --hub names a Service")
+	f.StringVar(&o.hub.TokenFile, "hub-token-file", "", "the service account token to show the hub (default: ask the API server for one, bound to this node)")
 	f.BoolVar(&o.loop.Audit, "audit", false, "enforce no policy, and record what each would do")
+	f.StringVar(&o.loop.DenyAction, "deny-action", model.DenyDrop, "drop or reject what policy denies, in a namespace without the label "+model.DenyLabel)
 	f.StringSliceVar(&o.loop.RoutingNamespaces, "routing-namespaces", nil, "namespaces whose pods may send from any address")
 	f.StringSliceVar(&o.outsidePolicy, "networks-outside-policy", nil, "Multus networks, as NAMESPACE/NAME, that isolated pods may have; nothing is enforced there")
 	f.StringSliceVar(&o.netnsDirs, "netns-dirs", []string{"/run/netns", "/var/run/netns"}, "where the runtime mounts network namespaces")
@@ -98,6 +106,7 @@ func command() *cobra.Command {
 	}
 	o.admin.addFlags(f)
 	root.MarkFlagsMutuallyExclusive("kubeconfig", "manifests")
+	root.MarkFlagsMutuallyExclusive("hub", "manifests")
 
 	root.AddCommand(
 		preflightCommand(o, f),

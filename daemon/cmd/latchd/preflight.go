@@ -33,7 +33,7 @@ func preflightCommand(o *options, daemonFlags *pflag.FlagSet) *cobra.Command {
 					return err
 				}
 				config.Endpoint = endpoint.Config{NetnsDirs: o.netnsDirs, OutsidePolicy: o.outsidePolicy}
-				config.Source, err = openSource(o, log, func(next http.RoundTripper) http.RoundTripper { return readOnly{next} })
+				config.Source, err = openSource(o, nil, log, func(next http.RoundTripper) http.RoundTripper { return readOnly{next} })
 				if err != nil {
 					return err
 				}

@@ -15,8 +15,10 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/latch-policy/latch/api"
+	"github.com/latch-policy/latch/daemon/internal/hubclient"
 	"github.com/latch-policy/latch/daemon/internal/kube"
 	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/node/ack"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
 	"github.com/latch-policy/latch/daemon/internal/node/endpoint"
 	"github.com/latch-policy/latch/daemon/internal/node/fqdn"
@@ -24,6 +26,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/nodeaddr"
 	"github.com/latch-policy/latch/daemon/internal/node/podstate"
 	"github.com/latch-policy/latch/daemon/internal/node/reconcile"
+	"github.com/latch-policy/latch/daemon/internal/node/reject"
 	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 	"github.com/latch-policy/latch/daemon/internal/node/server"
 )
@@ -32,7 +35,11 @@ import (
 func run(ctx context.Context, o *options) error {
 	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: o.logLevel}))
 	klog.SetSlogLogger(log)
-	source, err := openSource(o, log, nil)
+	hub, err := openHub(o, log)
+	if err != nil {
+		return err
+	}
+	source, err := openSource(o, hub, log, nil)
 	if err != nil {
 		return err
 	}
@@ -57,11 +64,11 @@ func run(ctx context.Context, o *options) error {
 	}
 	tc, verdict := dp.Hooks()
 	log.Info("starting", "version", version, "node", o.loop.Node, "source", source.Status().Name, "tc", tc, "verdict", verdict)
-	return serve(ctx, o, source, dir, dp, log)
+	return serve(ctx, o, source, hub, dir, dp, log)
 }
 
-// serve wires the daemon's parts together.
-func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir, dp *datapath.Datapath, log *slog.Logger) error {
+// serve wires the daemon's parts together. hub is nil without --hub.
+func serve(ctx context.Context, o *options, source model.Source, hub *hubclient.Client, dir *rundir.Dir, dp *datapath.Datapath, log *slog.Logger) error {
 	interval := o.loop.CheckInterval
 	h := health.New(log)
 	names, err := fqdn.NewCache(rundir.Names(dir.Path), dp)
@@ -87,6 +94,10 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	publisher := podstate.NewPublisher(states, loop, log)
 
 	parts := server.Admin{NodeName: o.loop.Node, Version: version, Node: node, States: states, Names: names}
+	reporter := ack.Reporter{Hub: hub, Node: parts}
+	if hub != nil {
+		parts.Survey = reporter.Survey
+	}
 	metrics := server.NewMetrics(parts)
 	cni := server.NewCNISocket(api.CNISocket(dir.Path), metrics)
 	admin := server.NewAdminSocket(api.AdminSocket(dir.Path))
@@ -114,6 +125,9 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	start(endpoint.NewChecker(node).Run)
 	start(node.Store.Run)
 	start(snooper.Run)
+	if hub != nil {
+		start(reporter.Run)
+	}
 	repeat(health.Publishing, interval, func() error { return publisher.PublishAll(ctx) })
 	repeat(health.ManifestList, interval, func() error { return saveUsedManifests(source, dir.Path) })
 	start(func(ctx context.Context) { addrs.Follow(ctx, h, interval) })
@@ -129,7 +143,9 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 	})
 	group.Go(func() error { return cni.Serve(ctx) })
 	group.Go(func() error { return admin.Serve(ctx) })
-	group.Go(func() error { return recorder.Run(ctx) })
+	rejecter := reject.New(loop, h)
+	defer rejecter.Close()
+	group.Go(func() error { return recorder.Run(ctx, rejecter.Answer) })
 	if o.admin.metricsAddress != "" {
 		group.Go(func() error { return metrics.Serve(ctx, o.admin.metricsAddress) })
 	}
@@ -139,22 +155,41 @@ func serve(ctx context.Context, o *options, source model.Source, dir *rundir.Dir
 }
 
 // openSource sends requests to an API server through wrap, unless that is nil.
-func openSource(o *options, log *slog.Logger, wrap transport.WrapperFunc) (model.Source, error) {
+func openSource(o *options, hub *hubclient.Client, log *slog.Logger, wrap transport.WrapperFunc) (model.Source, error) {
 	if o.manifests != "" {
 		return openManifests(o, log)
 	}
+	config, err := clusterConfig(o)
+	if err != nil {
+		return nil, err
+	}
+	config.Wrap(wrap)
+	return kube.New(config, o.loop.Node, hub, log)
+}
+
+// openHub returns nil without --hub.
+func openHub(o *options, log *slog.Logger) (*hubclient.Client, error) {
+	if o.hub.Address == "" {
+		return nil, nil
+	}
+	config, err := clusterConfig(o)
+	if err != nil {
+		return nil, err
+	}
+	return hubclient.New(o.hub, config, o.loop.Node, log)
+}
+
+func clusterConfig(o *options) (*rest.Config, error) {
 	if o.kubeconfig != "" {
 		config, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
 		if err != nil {
 			return nil, fmt.Errorf("--kubeconfig: %w", err)
 		}
-		config.Wrap(wrap)
-		return kube.New(config, o.loop.Node, log)
+		return config, nil
 	}
 	config, err := rest.InClusterConfig()
 	if err != nil {
 		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
 	}
-	config.Wrap(wrap)
-	return kube.New(config, o.loop.Node, log)
+	return config, nil
 }

@@ -92,6 +92,7 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 
 	root.AddCommand(
 		a.statusCommand(),
+		a.waitCommand(),
 		a.endpointsCommand(),
 		a.explainCommand(),
 		a.testCommand(),

@@ -23,7 +23,9 @@ type daemon struct {
 	adminv1.AdminServiceClient
 	// node is empty for this machine's daemon.
 	node string
-	conn *grpc.ClientConn
+	// podReady is the kubelet's view of it.
+	podReady bool
+	conn     *grpc.ClientConn
 
 	mu          sync.Mutex
 	unreachable error

@@ -105,6 +105,9 @@ func (a *app) clusterDaemons(ctx context.Context) ([]*daemon, error) {
 		if err != nil {
 			return nil, err
 		}
+		d.podReady = slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+			return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
+		})
 		daemons = append(daemons, d)
 	}
 	return daemons, nil

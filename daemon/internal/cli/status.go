@@ -20,26 +20,33 @@ func (a *app) statusCommand() *cobra.Command {
 Exits 0 while new pods can be served.
 
 It first waits for the changes that have reached the node, so that afterwards
-they are in the kernel or listed as problems.`,
+they are in the kernel or listed as problems.
+
+Without --node, kubectl latch shows the whole cluster as one table.`,
 		Example: `  latchctl status
   latchctl status -o json | jq .counters`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx := cmd.Context()
-			all, err := askAll(ctx, a, func(d *daemon) (*adminv1.StatusResponse, error) { return d.Status(ctx, &adminv1.StatusRequest{}) })
-			ready := true
-			for i, s := range all {
-				ready = ready && s.Ready
-				if a.format == formatJSON {
-					a.out.message(s)
-					continue
-				}
-				if i > 0 {
-					a.out.linef("")
-				}
-				a.out.table(statusRows(s))
+			var all []*adminv1.StatusResponse
+			var err error
+			ctx, wholeCluster := cmd.Context(), a.plugin && a.kube.node == ""
+			if wholeCluster {
+				all, err = a.clusterStatus(ctx)
+			} else {
+				all, err = askAll(ctx, a, func(d *daemon) (*adminv1.StatusResponse, error) { return d.Status(ctx, &adminv1.StatusRequest{}) })
 			}
-			return outcome(ready, err)
+			switch {
+			case err != nil:
+			case a.format == formatJSON:
+				for _, s := range all {
+					a.out.message(s)
+				}
+			case wholeCluster:
+				a.out.table(clusterRows(all))
+			default:
+				a.out.table(statusRows(all[0]))
+			}
+			return outcome(!slices.ContainsFunc(all, func(s *adminv1.StatusResponse) bool { return !s.Ready }), err)
 		},
 	}
 }
@@ -73,7 +80,7 @@ func statusRows(s *adminv1.StatusResponse) [][]string {
 		{"Ready:", pick(s.Ready, "yes", "no")},
 		{"Mode:", mode},
 		{"Version:", s.Version},
-		{"Source:", fmt.Sprintf("%s, %s", s.Source.GetName(), freshness)},
+		{"Source:", fmt.Sprintf("%s, %s", s.Source.GetName()+pick(s.Source.GetHub() != "", " through the hub at "+s.Source.GetHub(), ""), freshness)},
 		{"Hooks:", fmt.Sprintf("%s on veths, %s after NAT, %d repaired", s.TcHook, s.VerdictHook, s.Repairs)},
 		{"Endpoints:", fmt.Sprintf("%d, %d adopted since the daemon started", s.Endpoints, s.Adopted)},
 		{"Pods:", pick(len(states) > 0, strings.Join(states, ", "), "-")},

@@ -3,7 +3,10 @@ package crd
 
 import (
 	"context"
+	"errors"
 
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/fields"
@@ -73,6 +76,13 @@ func (c Client[T]) Write(ctx context.Context, object *T) (*T, error) {
 	return decode[T](resource.Update(ctx, in, metav1.UpdateOptions{}))
 }
 
+// NamespaceIsGoing reports whether a write failed because the namespace is being deleted, or has been.
+func NamespaceIsGoing(err error) bool {
+	status, ok := errors.AsType[*apierrors.StatusError](err)
+	gone := ok && apierrors.IsNotFound(err) && status.ErrStatus.Details != nil && status.ErrStatus.Details.Kind == "namespaces"
+	return gone || apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause)
+}
+
 // Delete removes one object.
 func (c Client[T]) Delete(ctx context.Context, namespace, name string) error {
 	return c.resource.Namespace(namespace).Delete(ctx, name, metav1.DeleteOptions{})
@@ -85,23 +95,13 @@ func (c Client[T]) Until(ctx context.Context, namespace, name string, done func(
 	if _, err := resource.List(ctx, metav1.ListOptions{FieldSelector: byName}); err != nil {
 		return err
 	}
-	source := &cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, opts metav1.ListOptions) (runtime.Object, error) {
-			opts.FieldSelector, opts.ResourceVersion = byName, ""
-			return resource.List(ctx, opts)
-		},
-		WatchFuncWithContext: func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
-			opts.FieldSelector = byName
-			return resource.Watch(ctx, opts)
-		},
-	}
 	ifAbsent := func(store cache.Store) (bool, error) {
 		if len(store.ListKeys()) > 0 {
 			return false, nil
 		}
 		return done(nil)
 	}
-	_, err := watchtools.UntilWithSync(ctx, source, &unstructured.Unstructured{}, ifAbsent, func(event watch.Event) (bool, error) {
+	_, err := watchtools.UntilWithSync(ctx, listWatch(resource, byName), &unstructured.Unstructured{}, ifAbsent, func(event watch.Event) (bool, error) {
 		if event.Type == watch.Deleted {
 			return done(nil)
 		}
@@ -112,4 +112,18 @@ func (c Client[T]) Until(ctx context.Context, namespace, name string, done func(
 		return done(object)
 	})
 	return err
+}
+
+// listWatch lists by consistent reads, so that nothing older than the call is seen.
+func listWatch(resource dynamic.ResourceInterface, fieldSelector string) *cache.ListWatch {
+	return &cache.ListWatch{
+		ListWithContextFunc: func(ctx context.Context, opts metav1.ListOptions) (runtime.Object, error) {
+			opts.FieldSelector, opts.ResourceVersion = fieldSelector, ""
+			return resource.List(ctx, opts)
+		},
+		WatchFuncWithContext: func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
+			opts.FieldSelector = fieldSelector
+			return resource.Watch(ctx, opts)
+		},
+	}
 }

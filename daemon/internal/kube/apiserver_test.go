@@ -40,12 +40,18 @@ type scriptedServer struct {
 	gate sync.RWMutex
 }
 
+const clusterPolicies = "clusternetworkpolicies"
+
 var resourceTypes = map[string]struct{ apiVersion, kind string }{
-	"pods":            {"v1", model.KindPod},
-	"nodes":           {"v1", model.KindNode},
-	"namespaces":      {"v1", model.KindNamespace},
-	"networkpolicies": {model.NetworkingGroup + "/v1", model.KindNetworkPolicy},
-	clusterPolicies:   {model.ClusterPolicyGroup + "/v1beta1", model.KindClusterPolicy},
+	"pods":                 {"v1", model.KindPod},
+	"nodes":                {"v1", model.KindNode},
+	"namespaces":           {"v1", model.KindNamespace},
+	"networkpolicies":      {model.NetworkingGroup + "/v1", model.KindNetworkPolicy},
+	clusterPolicies:        {model.ClusterPolicyGroup + "/v1beta1", model.KindClusterPolicy},
+	"adminnetworkpolicies": {model.ClusterPolicyGroup + "/v1alpha1", model.KindAdminPolicy},
+	"latchnetworkpolicies": {model.APIVersions[model.KindLatchPolicy][0], model.KindLatchPolicy},
+	"services":             {"v1", model.KindService},
+	"endpointslices":       {"discovery.k8s.io/v1", model.KindEndpointSlice},
 }
 
 func newScriptedServer(t *testing.T, streams bool) *scriptedServer {
@@ -65,7 +71,7 @@ func newScriptedServer(t *testing.T, streams bool) *scriptedServer {
 }
 
 func (s *scriptedServer) follow(t *testing.T) *modeltest.Recorder {
-	kube, err := New(&rest.Config{Host: s.URL}, "node1", slog.New(slog.DiscardHandler))
+	kube, err := New(&rest.Config{Host: s.URL}, "node1", nil, slog.New(slog.DiscardHandler))
 	must.NoError(t, err)
 	return modeltest.Record(t, kube)
 }
@@ -114,7 +120,6 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	objects, served := s.objects[resource]
 	_, hasCRD := s.objects[clusterPolicies]
-	_, hasLegacy := s.objects[legacyResources[0]]
 	failure := s.failures[resource]
 	if resource == "events" {
 		s.events++
@@ -133,8 +138,6 @@ func (s *scriptedServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case failure != 0:
 		w.WriteHeader(failure)
-	case resource == model.ClusterPolicyGroup && hasLegacy:
-		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1alpha1"}]}`)
 	case resource == model.ClusterPolicyGroup && hasCRD:
 		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1beta1"}]}`)
 	case !served:

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
@@ -21,6 +22,8 @@ import (
 type entry struct {
 	key     model.Key
 	version string
+	// document is a policy as the feed carries it. Only the hub keeps it.
+	document []byte
 	model.Object
 }
 
@@ -51,24 +54,38 @@ func newConverter() *converter {
 }
 
 // convert is safe for concurrent use on namespaces and policies, which share nothing.
-func (c *converter) convert(object any) *entry {
+func (c *converter) convert(kind string, object any) *entry {
 	e := newEntry(object.(metav1.Object))
+	// Policy.Fault sums up a policy's errors, and the API server has validated the rest.
 	switch in := object.(type) {
 	case *corev1.Pod:
 		e.Pod = model.FromPod(in)
-		c.sharePod(e.Pod)
-		e.key = e.Pod.Key
 	case *corev1.Namespace:
 		e.Namespace = model.FromNamespace(in)
 	case *corev1.Node:
 		e.Node = model.FromNode(in)
-		e.Node.Labels = c.shareLabels(e.Node.Labels, nil)
+	case *corev1.Service:
+		e.Service, _ = model.FromService(in)
+	case *discoveryv1.EndpointSlice:
+		slice, _ := model.FromEndpointSlice(in)
+		e.Service = &model.Service{Key: slice.Service, Slices: []*model.EndpointSlice{slice}}
 	case *networkingv1.NetworkPolicy:
-		e.Policy, _ = model.FromNetworkPolicy(in) // Policy.Fault sums up the errors
-	case *clusterPolicy:
-		e.Policy, _ = model.FromClusterNetworkPolicy(&in.ClusterNetworkPolicy, in.unknown...)
+		e.Policy, _ = model.FromNetworkPolicy(in)
+	case *document:
+		e.Policy = in.policy(kind)
 	default:
 		panic(fmt.Sprintf("no resource holds a %T", object))
+	}
+	return c.shareAll(e)
+}
+
+func (c *converter) shareAll(e *entry) *entry {
+	switch {
+	case e.Pod != nil:
+		c.sharePod(e.Pod)
+		e.key = e.Pod.Key
+	case e.Node != nil:
+		e.Node.Labels = c.shareLabels(e.Node.Labels, nil)
 	}
 	return e
 }

@@ -22,6 +22,9 @@ const (
 
 // Record implements model.Source. It drops the Event if the queue is full.
 func (k *Source) Record(e model.Event) {
+	if k.isHub() {
+		return // the daemons say the same
+	}
 	select {
 	case k.events <- e:
 	default:

@@ -69,6 +69,7 @@ func (k *Source) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) 
 	if err := k.readFor(ctx, local); err != nil {
 		return nil, err
 	}
+	k.readServices(ctx, pod.Namespace)
 	if err := k.Flush(ctx); err != nil {
 		return nil, err
 	}
@@ -93,14 +94,20 @@ func (k *Source) localPodFor(pod *model.Pod) *localPod {
 	if local := k.localPods[pod.Key]; local != nil && local.UID == pod.UID && local.MirrorUID == pod.MirrorUID {
 		return local
 	}
-	return &localPod{Pod: pod, seen: k.readsStarted, unread: []scope{
-		{model.KindNamespace, pod.Namespace}, {model.KindNetworkPolicy, pod.Namespace}, {model.KindClusterPolicy, ""},
-	}}
+	local := &localPod{Pod: pod, seen: k.readsStarted, unread: []scope{{model.KindNamespace, pod.Namespace}}}
+	for _, kind := range model.PolicyKinds {
+		sc := scope{kind: kind}
+		if model.Namespaced(kind) {
+			sc.namespace = pod.Namespace
+		}
+		local.unread = append(local.unread, sc)
+	}
+	return local
 }
 
 // trackPod notes a pod from the watch, or with nil, its deletion. The caller holds k.mu.
 func (k *Source) trackPod(key model.Key, pod *model.Pod) {
-	if pod == nil || pod.Node != k.node {
+	if pod == nil || pod.Node != k.node || k.isHub() {
 		delete(k.localPods, key)
 		return
 	}
@@ -131,10 +138,7 @@ func (k *Source) prefetch(ctx context.Context) {
 			if err := k.readFor(ctx, pod); err != nil {
 				k.log.Debug("cannot read the policies of pending pods", "namespace", namespace, "error", err)
 			}
-			select {
-			case <-time.After(min(max(4*time.Since(began), minPrefetchPause), maxPrefetchPause)):
-			case <-ctx.Done():
-			}
+			sleep(ctx, min(max(4*time.Since(began), minPrefetchPause), maxPrefetchPause))
 		}
 		k.prefetchQueue.Done(namespace)
 	}

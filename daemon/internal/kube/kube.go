@@ -10,47 +10,52 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
+	"golang.org/x/time/rate"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/latch-policy/latch/daemon/internal/hubclient"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/printable"
 )
 
-// Source is a model.Source that follows a Kubernetes API server.
+// Source is a model.Source that follows a Kubernetes API server, directly or through the hub.
 type Source struct {
 	host, node string
 	client     *client
-	log        *slog.Logger
-	stores     map[string]*store // by kind
-	// queued wakes Run, and crdSeen the follower of cluster policies.
-	queued, crdSeen chan struct{}
-	events          chan model.Event
+	// hub is nil for a daemon that watches everything itself, and on the hub.
+	hub    *hubclient.Client
+	log    *slog.Logger
+	stores map[string]*store // by kind
+	// ownPods has this node's pods if there is a hub, and then the store of pods has only the others.
+	ownPods *store
+	// queued wakes Run.
+	queued chan struct{}
+	events chan model.Event
 	// firstApplied is closed once apply has had the whole cluster.
 	firstApplied <-chan struct{}
 	// prefetchQueue has the namespaces of pending pods that need reads.
 	prefetchQueue *workqueue.Typed[string]
+	restoreChecks *rate.Limiter
 
 	mu sync.Mutex
 	// next collects changes while current is applied.
-	next, current   *batch
-	synced          bool
-	heartbeatOutage outage
-	legacyProblems  []string
-	localPods       map[model.Key]*localPod
-	reads           map[scope]*read
-	readsStarted    uint64
+	next, current               *batch
+	synced                      bool
+	heartbeatOutage, feedOutage outage
+	// feedAddress is the replica's while there is a feed, and feedError says why the last attempt at one ended.
+	feedAddress, feedError string
+	fellBack               bool
+	services               services
+	localPods              map[model.Key]*localPod
+	reads                  map[scope]*read
+	readsStarted           uint64
 }
 
-type batch struct {
-	update  model.Update
-	applied chan struct{}
-}
-
-func newBatch() *batch { return &batch{update: model.NewUpdate(), applied: make(chan struct{})} }
-
-// New returns a Source for the API server that cfg names, to serve the named node. It makes no request.
-func New(cfg *rest.Config, node string, log *slog.Logger) (*Source, error) {
+// New returns a Source for the API server that cfg names, to serve the named node or,
+// without a name, the hub. A daemon's hub may be nil. New makes no request.
+func New(cfg *rest.Config, node string, hub *hubclient.Client, log *slog.Logger) (*Source, error) {
 	c, err := newClient(cfg)
 	if err != nil {
 		return nil, err
@@ -59,25 +64,33 @@ func New(cfg *rest.Config, node string, log *slog.Logger) (*Source, error) {
 		host:          cfg.Host,
 		node:          node,
 		client:        c,
+		hub:           hub,
 		log:           log,
 		stores:        map[string]*store{},
 		queued:        make(chan struct{}, 1),
-		crdSeen:       make(chan struct{}, 1),
 		events:        make(chan model.Event, maxQueuedEvents),
 		next:          newBatch(),
 		prefetchQueue: workqueue.NewTyped[string](),
+		restoreChecks: rate.NewLimiter(rate.Every(backoffReset), 1),
 		localPods:     map[model.Key]*localPod{},
 		reads:         map[scope]*read{},
 	}
-	for kind := range model.APIVersions {
+	for _, kind := range model.WatchedKinds {
 		k.stores[kind] = newStore(k, kind)
 	}
-	for _, r := range c.builtIn() {
-		k.stores[r.kind].resource = &r
+	for kind, r := range c.builtIn() {
+		k.stores[kind].resource = &r
+	}
+	k.ownPods = newStore(k, model.KindPod)
+	k.services = services{
+		named: map[model.Key]int{}, wanted: make(chan struct{}, 1),
+		all: newStore(k, model.KindService), slices: newStore(k, model.KindEndpointSlice),
 	}
 	k.firstApplied = k.next.applied
 	return k, nil
 }
+
+func (k *Source) isHub() bool { return k.node == "" }
 
 // Run implements model.Source.
 func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
@@ -85,79 +98,31 @@ func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	defer k.prefetchQueue.ShutDown()
-	for _, r := range k.client.builtIn() {
-		tasks.Go(func() { k.follow(ctx, r.kind, func(ctx context.Context) { k.listAndWatch(ctx, r) }) })
+	if k.hub != nil {
+		own := k.client.builtIn()[model.KindPod]
+		own.fieldSelector = fields.OneTermEqualSelector("spec.nodeName", k.node).String()
+		tasks.Go(func() { k.follow(ctx, k.ownPods, func(ctx context.Context) { k.listAndWatch(ctx, k.ownPods, own) }) })
+		tasks.Go(func() { k.followHub(ctx) })
+	} else {
+		for kind := range k.stores {
+			tasks.Go(func() { k.followKind(ctx, kind) })
+		}
 	}
-	tasks.Go(func() { k.follow(ctx, model.KindClusterPolicy, k.listAndWatchClusterPolicies) })
 	for range prefetchWorkers {
 		tasks.Go(func() { k.prefetch(ctx) })
 	}
 	tasks.Go(func() { k.heartbeat(ctx) })
 	tasks.Go(func() { k.sendEvents(ctx) })
-	for {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-k.queued:
-		}
-		if b := k.take(); b != nil {
-			// Callers of Flush hold the batch, and must not keep a large update alive.
-			update := b.update
-			b.update = model.Update{}
-			apply(update)
-			k.mu.Lock()
-			k.synced, k.current = true, nil
-			k.mu.Unlock()
-			close(b.applied)
-		}
-	}
-}
-
-// take returns what to apply next, or nil.
-func (k *Source) take() *batch {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !k.listed() || k.synced && k.next.update.Empty() {
-		return nil
-	}
-	k.current, k.next = k.next, newBatch()
-	return k.current
-}
-
-func (k *Source) listed() bool {
-	for _, s := range k.stores {
-		if !s.listed {
-			return false
-		}
-	}
-	return true
-}
-
-// Flush implements model.Source. Until every kind is listed, there is nothing to apply.
-func (k *Source) Flush(ctx context.Context) error {
-	k.mu.Lock()
-	last := k.current
-	if k.listed() && !k.next.update.Empty() {
-		last = k.next
-	}
-	k.mu.Unlock()
-	if last == nil {
-		return nil
-	}
-	select {
-	case <-last.applied:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	k.deliver(ctx, apply)
+	return nil
 }
 
 // Status implements model.Source.
 func (k *Source) Status() model.SourceStatus {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	status := model.SourceStatus{Name: k.host, Synced: k.synced}
-	outages := []outage{k.heartbeatOutage}
+	status := model.SourceStatus{Name: k.host, Hub: k.feedAddress, Synced: k.synced}
+	outages := []outage{k.heartbeatOutage, k.feedOutage, k.ownPods.outage, k.services.all.outage, k.services.slices.outage}
 	var faults []string
 	for kind, s := range k.stores {
 		outages = append(outages, s.outage)
@@ -173,9 +138,12 @@ func (k *Source) Status() model.SourceStatus {
 			status.Problems = append(status.Problems, o.cause)
 		}
 	}
+	if k.fellBack {
+		status.Problems = append(status.Problems, "watching the whole cluster at the API server, for lack of a hub: "+k.feedError)
+	}
 	slices.Sort(status.Problems)
 	slices.Sort(faults)
-	status.Problems = slices.Concat(status.Problems, k.legacyProblems, faults)
+	status.Problems = slices.Concat(slices.Compact(status.Problems), faults)
 	return status
 }
 
@@ -183,7 +151,7 @@ func (k *Source) Status() model.SourceStatus {
 func (k *Source) beginOutage(o *outage, since time.Time, cause error) {
 	if o.since.IsZero() {
 		o.since = since
-		k.log.Warn("not following the API server; the last known policy stays in force", "error", cause)
+		k.log.Warn("not following the cluster; the last known policy stays in force", "error", cause)
 	}
 	o.cause = printable.Text(cause.Error())
 }
@@ -191,7 +159,7 @@ func (k *Source) beginOutage(o *outage, since time.Time, cause error) {
 // endOutage ends an outage, if there is one. The caller holds k.mu.
 func (k *Source) endOutage(o *outage) {
 	if !o.since.IsZero() {
-		k.log.Info("following the API server again", "after", time.Since(o.since).Round(time.Millisecond), "was", o.cause)
+		k.log.Info("following the cluster again", "after", time.Since(o.since).Round(time.Millisecond), "was", o.cause)
 	}
 	*o = outage{}
 }

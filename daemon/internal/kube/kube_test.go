@@ -166,21 +166,36 @@ func TestKubeReportsAPolicyThatItDoesNotUnderstand(t *testing.T) {
 	must.Become(t, "the source is healthy", r.Healthy)
 }
 
-func TestKubeReportsAdminNetworkPolicies(t *testing.T) {
+func TestKubeFollowsAdminNetworkPolicies(t *testing.T) {
 	server := newScriptedServer(t, true)
-	server.set("adminnetworkpolicies", `"metadata": {"name": "old"}`)
-	server.fail("baselineadminnetworkpolicies", http.StatusForbidden)
+	server.set("adminnetworkpolicies", `"metadata": {"name": "old"}, "spec": {"subject": {"namespaces": {}}, "later": true}`)
 	r := server.follow(t)
-	r.Next("[]")
-	must.Become(t, "both are reported", func() bool {
-		return r.HasProblem("has adminnetworkpolicies, such as old") && r.HasProblem("may have baselineadminnetworkpolicies")
-	})
-
-	server.set("adminnetworkpolicies")
-	server.fail("baselineadminnetworkpolicies", 0)
-	if problems := r.Source.(*Source).client.findLegacyPolicies(t.Context()); problems != nil {
-		t.Errorf("with a CRD and no objects: %q", problems)
+	r.Next("[policy old]")
+	if want := "AdminNetworkPolicy old: not understood, so it fails closed: spec.later"; !r.HasProblem(want) {
+		t.Errorf("status = %+v, want %s", r.Status(), want)
 	}
+}
+
+func TestOnlyServicesThatAPolicyNamesReachTheModel(t *testing.T) {
+	server := newScriptedServer(t, true)
+	naming := func(service string) string {
+		return named("p", "1") + `, "spec": {"egress": [{"to": [{"service": {"name": "` + service + `"}}]}]}`
+	}
+	slice := func(service string) string {
+		return `"metadata": {"namespace": "shop", "name": "s", "labels": {"kubernetes.io/service-name": "` + service + `"}}`
+	}
+	server.set("latchnetworkpolicies", naming("db"))
+	server.set("services", named("db", "2"), named("cache", "3"))
+	server.set("endpointslices")
+	r := server.follow(t)
+	r.Next("[policy shop/p, service shop/db]")
+	server.send("endpointslices", "ADDED", slice("cache"))
+	server.send("endpointslices", "MODIFIED", slice("db"))
+	r.Next("[service shop/db]")
+	server.send("latchnetworkpolicies", "MODIFIED", naming("cache"))
+	r.Next("[policy shop/p, -service shop/db, service shop/cache]")
+	server.send("services", "DELETED", named("cache", "3"))
+	r.Next("[-service shop/cache]")
 }
 
 func TestKubeStopsWhileItWaitsToListAgain(t *testing.T) {
@@ -189,7 +204,7 @@ func TestKubeStopsWhileItWaitsToListAgain(t *testing.T) {
 	t.Cleanup(func() { backoff = usual })
 	server := newScriptedServer(t, true)
 	server.fail("pods", http.StatusTooManyRequests)
-	kube, err := New(&rest.Config{Host: server.URL}, "node1", slog.New(slog.DiscardHandler))
+	kube, err := New(&rest.Config{Host: server.URL}, "node1", nil, slog.New(slog.DiscardHandler))
 	must.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	var stopped atomic.Bool
@@ -235,7 +250,7 @@ func replica(i int) *corev1.Pod {
 func TestReplicasShareOneSetOfLabels(t *testing.T) {
 	c := newConverter()
 	labelsOf := func(i int) uintptr {
-		got := c.convert(replica(i)).Pod
+		got := c.convert(model.KindPod, replica(i)).Pod
 		if want := model.FromPod(replica(i)); !reflect.DeepEqual(got, want) {
 			t.Errorf("got %#v, want %#v", got, want)
 		}
@@ -256,7 +271,7 @@ func BenchmarkKubeHolds50000Pods(b *testing.B) {
 	}
 	for b.Loop() {
 		before := heap()
-		kube, err := New(&rest.Config{Host: "unused.invalid"}, "node1", slog.New(slog.DiscardHandler))
+		kube, err := New(&rest.Config{Host: "unused.invalid"}, "node1", nil, slog.New(slog.DiscardHandler))
 		must.NoError(b, err)
 		for i := range pods {
 			wire, err := replica(i).Marshal()

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,8 +16,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// scope is what one direct read covers: a Namespace, a namespace's
-// NetworkPolicies, or all ClusterNetworkPolicies.
+// scope is what one direct read covers: a Namespace, a namespace's policies
+// of one kind, or all policies of a cluster-wide kind.
 type scope struct{ kind, namespace string }
 
 func scopeOf(kind string, key model.Key) scope {
@@ -26,13 +28,14 @@ func scopeOf(kind string, key model.Key) scope {
 }
 
 func (sc scope) String() string {
-	switch sc.kind {
-	case model.KindNamespace:
+	switch plural := strings.TrimSuffix(sc.kind, "y") + "ies"; {
+	case sc.kind == model.KindNamespace:
 		return "Namespace " + sc.namespace
-	case model.KindNetworkPolicy:
-		return "the NetworkPolicies of " + sc.namespace
+	case sc.namespace != "":
+		return "the " + plural + " of " + sc.namespace
+	default:
+		return "the " + plural
 	}
-	return "the ClusterNetworkPolicies"
 }
 
 func (sc scope) contains(key model.Key) bool { return scopeOf(sc.kind, key) == sc }
@@ -52,17 +55,20 @@ func (s *store) read(ctx context.Context, sc scope) error {
 	s.kube.mu.Unlock()
 	if r == nil {
 		var err error
-		r, err = s.kube.client.findClusterPolicies(ctx)
+		r, err = s.kube.client.find(ctx, s.kind, sc.namespace)
 		if err != nil {
 			return err
 		}
 		if r == nil {
 			return s.noteAbsentCRD()
 		}
+		s.kube.mu.Lock()
+		s.resource = r
+		s.kube.mu.Unlock()
 	}
 	for _, metadataOnly := range []bool{true, false} {
 		l, err := s.list(ctx, r.narrow(sc, metadataOnly))
-		if apierrors.IsNotFound(err) && s.kind == model.KindClusterPolicy {
+		if apierrors.IsNotFound(err) && slices.Contains(customKinds, s.kind) {
 			return s.noteAbsentCRD()
 		}
 		if err != nil {
@@ -107,6 +113,7 @@ func (s *store) merge(sc scope, l listing) bool {
 		return true
 	}
 	for key, e := range l.entries {
+		s.see(e.version)
 		if e.Object != (model.Object{}) {
 			continue
 		}
@@ -117,14 +124,11 @@ func (s *store) merge(sc scope, l listing) bool {
 	}
 	s.replace(l.entries, sc.contains)
 	s.readAt[sc] = l.version
-	if s.kind == model.KindClusterPolicy {
-		// The watch may not have found the CRD yet.
-		signal(s.kube.crdSeen)
-	}
+	signal(s.crdSeen) // the watch may not have found the CRD yet
 	return true
 }
 
-var errCRDRemoved = errors.New("the ClusterNetworkPolicy CRD was removed or has changed its version")
+var errCRDRemoved = errors.New("their CRD was removed or has changed its version")
 
 // noteAbsentCRD fails unless the store agrees. "Not found" has no resource version
 // to order it among the watch's events, so only a new list can settle the matter.
@@ -144,7 +148,14 @@ func (s *store) noteAbsentCRD() error {
 func (k *Source) relistAll(cause error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for _, s := range k.stores {
-		s.relist(cause)
+	if k.hub != nil {
+		k.ownPods.relist(cause)
 	}
+	for kind, s := range k.stores {
+		if kind != model.KindService {
+			s.relist(cause)
+		}
+	}
+	k.services.all.stopWatch()
+	k.services.slices.stopWatch()
 }

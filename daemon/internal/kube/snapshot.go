@@ -20,17 +20,19 @@ func Snapshot(ctx context.Context, cfg *rest.Config) (model.Update, error) {
 		return model.Update{}, err
 	}
 	resources := c.builtIn()
-	r, err := c.findClusterPolicies(ctx)
-	if err != nil {
-		return model.Update{}, err
-	}
-	if r != nil {
-		resources = append(resources, *r)
+	for _, kind := range customKinds {
+		r, err := c.find(ctx, kind, "")
+		if err != nil {
+			return model.Update{}, err
+		}
+		if r != nil {
+			resources[kind] = *r
+		}
 	}
 	update, converter := model.NewUpdate(), newConverter()
 	for _, r := range resources {
 		_, err := r.list(ctx, func(object runtime.Object) {
-			e := converter.convert(object)
+			e := converter.convert(r.kind, object)
 			id := model.ObjectID{Kind: r.kind, Key: e.key}
 			update.Put(id, e.Object)
 			keepOrigin(update, id, object.(metav1.Object))

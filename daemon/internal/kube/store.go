@@ -3,6 +3,7 @@ package kube
 import (
 	"context"
 	"maps"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -12,7 +13,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// store holds one kind, as a reflector and direct reads deliver it, and queues what changes the model.
+// store holds one kind, as a reflector or the hub's feed, and direct reads, deliver it, and queues what changes the model.
 type store struct {
 	kube      *Source
 	kind      string
@@ -29,8 +30,13 @@ type store struct {
 	stopWatch context.CancelFunc
 	// watched is the resource version up to which the watch has delivered everything.
 	watched string
+	// seen is the version of the latest change that is known from any source.
+	seen uint64
 	// readAt has the resource version of each scope that a direct read has taken past the watch.
-	readAt map[scope]string
+	// overruled has those of them that came before the list which is under way.
+	readAt, overruled map[scope]string
+	// crdSeen wakes the follower of a kind whose CRD was absent.
+	crdSeen chan struct{}
 	// versions has each object's resource version. It is nil for kinds that are not read directly.
 	versions map[model.Key]string
 }
@@ -39,8 +45,9 @@ func newStore(k *Source, kind string) *store {
 	s := &store{
 		kube: k, kind: kind, converter: newConverter(),
 		objects: map[model.Key]model.Object{}, faults: map[model.Key]string{}, readAt: map[scope]string{},
+		stopWatch: func() {}, crdSeen: make(chan struct{}, 1),
 	}
-	if kind != model.KindPod && kind != model.KindNode {
+	if kind == model.KindNamespace || slices.Contains(model.PolicyKinds, kind) {
 		s.versions = map[model.Key]string{}
 	}
 	return s
@@ -63,16 +70,31 @@ func (s *store) Transformer() cache.TransformFunc {
 	return func(object any) (any, error) { return s.convert(object), nil }
 }
 
-// convert gives an unchanged object its present model, so that a second list
-// neither doubles the memory nor has much to compare under the lock.
 func (s *store) convert(object any) *entry {
 	if e, ok := object.(*entry); ok {
 		return e
 	}
-	e := s.converter.convert(object)
-	s.kube.mu.Lock()
+	e := s.converter.convert(s.kind, object)
+	if s.kube.isHub() {
+		e.document = documentOf(object)
+	}
+	return s.keep(e)
+}
+
+// keep returns what the store is to keep of a new entry. It gives an unchanged object its present
+// model, so that a second list neither doubles the memory nor has much to compare under the lock.
+func (s *store) keep(e *entry) *entry {
+	k := s.kube
+	switch {
+	case e.Pod == nil:
+	case k.isHub() || e.Pod.Node != k.node:
+		e.Pod.ForgetLocalState()
+	case k.hub != nil && s != k.ownPods:
+		e.Object = model.Object{}
+	}
+	k.mu.Lock()
 	old := s.objects[e.key]
-	s.kube.mu.Unlock()
+	k.mu.Unlock()
 	if old.Equal(e.Object) {
 		e.Object = old
 	}
@@ -85,9 +107,8 @@ func (s *store) Update(object any) error {
 	e := s.convert(object)
 	s.kube.mu.Lock()
 	defer s.kube.mu.Unlock()
-	if !atLeast(s.readAt[scopeOf(s.kind, e.key)], e.version) {
-		s.set(e)
-	}
+	s.takeChange(e, e.version)
+	s.see(e.version)
 	s.advance(e.version)
 	return nil
 }
@@ -110,18 +131,24 @@ func (s *store) Bookmark(version string) error {
 
 // Replace takes a list, except for the scopes that were read at a later version.
 func (s *store) Replace(objects []any, version string) error {
-	entries := make(map[model.Key]*entry, len(objects))
-	for _, object := range objects {
-		e := s.convert(object)
-		entries[e.key] = e
+	entries := make([]*entry, len(objects))
+	for i, object := range objects {
+		entries[i] = s.convert(object)
 	}
-	s.kube.mu.Lock()
-	defer s.kube.mu.Unlock()
-	s.advance(version)
-	s.replace(entries, func(key model.Key) bool { return s.readAt[scopeOf(s.kind, key)] == "" })
+	k := s.kube
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	maps.DeleteFunc(s.readAt, func(sc scope, read string) bool { return s.overruled[sc] == read })
+	s.seen = min(s.seen, model.VersionNumber(version))
+	s.takeList(entries, version)
 	s.listed = true
-	s.kube.endOutage(&s.outage)
-	signal(s.kube.queued)
+	if s == k.services.all || s == k.services.slices {
+		k.pickAllServices()
+	} else if k.isHub() {
+		k.next.update.Listed[s.kind] = true
+	}
+	k.endOutage(&s.outage)
+	signal(k.queued)
 	return nil
 }
 
@@ -132,12 +159,41 @@ func (s *store) Resync() error { return nil }
 func (s *store) beginList() {
 	s.kube.mu.Lock()
 	defer s.kube.mu.Unlock()
-	clear(s.readAt)
+	s.overruled = maps.Clone(s.readAt)
 }
 
 // The methods below are called with kube.mu held.
 
+// takeChange takes an object as it is at a version.
+func (s *store) takeChange(e *entry, version string) {
+	if !atLeast(s.readAt[scopeOf(s.kind, e.key)], version) {
+		s.set(e)
+	}
+}
+
+func (s *store) takeList(list []*entry, version string) {
+	entries := make(map[model.Key]*entry, len(list))
+	for _, e := range list {
+		entries[e.key] = e
+		s.see(e.version)
+	}
+	s.advance(version)
+	s.replace(entries, func(key model.Key) bool { return s.readAt[scopeOf(s.kind, key)] == "" })
+}
+
+// see notes the version of a change, which no replica that feeds the daemon may lack for long.
+func (s *store) see(version string) {
+	if fed := s.kube.stores[s.kind]; fed != nil && s.kind != model.KindService {
+		fed.seen = max(fed.seen, model.VersionNumber(version))
+	}
+}
+
 func (s *store) advance(version string) {
+	k := s.kube
+	if version != s.watched && s == k.stores[s.kind] && (s.versions != nil || k.isHub()) {
+		k.next.update.Watched[s.kind] = model.VersionNumber(version)
+		signal(k.queued)
+	}
 	s.watched = version
 	maps.DeleteFunc(s.readAt, func(_ scope, read string) bool { return atLeast(version, read) })
 }
@@ -145,7 +201,8 @@ func (s *store) advance(version string) {
 // relist abandons a watch that can no longer be trusted.
 func (s *store) relist(cause error) {
 	s.kube.beginOutage(&s.outage, time.Now(), cause)
-	s.watched = ""
+	s.watched, s.seen = "", 0
+	clear(s.readAt)
 	s.stopWatch()
 }
 
@@ -166,6 +223,7 @@ func (s *store) replace(entries map[model.Key]*entry, within func(model.Key) boo
 func (s *store) set(e *entry) {
 	id := model.ObjectID{Kind: s.kind, Key: e.key}
 	old := s.objects[e.key]
+	restamped := s.kube.isHub() && s.versions[e.key] != "" && s.versions[e.key] != e.version
 	if e.Object == (model.Object{}) {
 		delete(s.objects, e.key)
 		delete(s.versions, e.key)
@@ -176,7 +234,7 @@ func (s *store) set(e *entry) {
 			s.versions[e.key] = e.version
 		}
 	}
-	if old == e.Object {
+	if old == e.Object && !restamped {
 		return
 	}
 	if e.Policy == nil || e.Policy.Fault == "" {
@@ -186,11 +244,7 @@ func (s *store) set(e *entry) {
 		s.kube.log.Warn("policy is not enforced as written", "policy", id.String(), "error", e.Policy.Fault)
 		s.kube.Record(e.Policy.Warning(e.Policy.Fault))
 	}
-	if s.kind == model.KindPod {
-		s.kube.trackPod(e.key, e.Pod)
-	}
-	s.kube.next.update.Put(id, e.Object)
-	signal(s.kube.queued)
+	s.kube.queue(s, e, old)
 }
 
 // signal wakes whoever waits on c, now or next. c must have a buffer.

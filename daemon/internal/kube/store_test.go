@@ -20,7 +20,7 @@ import (
 // Events, lists and direct reads arrive late and in any order. Each namespace
 // must be exactly as it was at the highest version that has arrived for it.
 func TestAStoreKeepsTheNewestOfWatchesListsAndReads(t *testing.T) {
-	kube := must.Get(New(&rest.Config{Host: "unused.invalid"}, "node1", slog.New(slog.DiscardHandler)))
+	kube := must.Get(New(&rest.Config{Host: "unused.invalid"}, "node1", nil, slog.New(slog.DiscardHandler)))
 	policy := func(key model.Key, version int) *networkingv1.NetworkPolicy {
 		text := strconv.Itoa(version)
 		return &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: key.Namespace, Name: key.Name, UID: types.UID(text), ResourceVersion: text}}

@@ -18,13 +18,14 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 const (
 	// Heartbeats slow down as the cluster grows, so that all its daemons
 	// together send at most a hundred a second.
-	minHeartbeatInterval = 2 * time.Second
+	minHeartbeatInterval = time.Second
 	heartbeatPerNode     = 10 * time.Millisecond
 	heartbeatTimeout     = 5 * time.Second
 	backoffReset         = time.Minute
@@ -32,28 +33,41 @@ const (
 
 var backoff = wait.Backoff{Duration: 250 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 8 * time.Second, Steps: math.MaxInt32}
 
+// followKind keeps a kind's store filled from the API server, until ctx ends.
+func (k *Source) followKind(ctx context.Context, kind string) {
+	s := k.stores[kind]
+	switch r, builtIn := k.client.builtIn()[kind]; {
+	case kind == model.KindService:
+		k.followServices(ctx)
+	case builtIn:
+		k.follow(ctx, s, func(ctx context.Context) { k.listAndWatch(ctx, s, r) })
+	default:
+		k.follow(ctx, s, func(ctx context.Context) { k.listAndWatchCustom(ctx, s) })
+	}
+}
+
 // follow calls listAndWatch until ctx ends, with longer pauses while it keeps returning.
-func (k *Source) follow(ctx context.Context, kind string, listAndWatch func(context.Context)) {
+func (k *Source) follow(ctx context.Context, s *store, listAndWatch func(context.Context)) {
 	_ = backoff.DelayWithReset(clock.RealClock{}, backoffReset).Until(ctx, true, true, func(ctx context.Context) (bool, error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		k.mu.Lock()
-		k.stores[kind].stopWatch = cancel
+		s.stopWatch = cancel
 		k.mu.Unlock()
 		listAndWatch(ctx)
 		return false, nil
 	})
 }
 
-// listAndWatchClusterPolicies is listAndWatch for a kind whose CRD can come and go.
-func (k *Source) listAndWatchClusterPolicies(ctx context.Context) {
-	s := k.stores[model.KindClusterPolicy]
-	for {
+// listAndWatchCustom is listAndWatch for a kind whose CRD can come and go.
+func (k *Source) listAndWatchCustom(ctx context.Context, s *store) {
+	for first := true; ; first = false {
 		s.beginList()
-		r, err := k.client.findClusterPolicies(ctx)
-		if err == nil && r == nil {
-			// A load balancer may answer "not found" to everything.
-			err = k.client.networkPolicies().probe(ctx)
+		// A load balancer may answer "not found" to everything. This list also dates the CRD's absence.
+		before, err := k.client.builtIn()[model.KindNetworkPolicy].probe(ctx)
+		var r *resource
+		if err == nil {
+			r, err = k.client.find(ctx, s.kind, "")
 		}
 		if err != nil {
 			k.reportOutage(ctx, s, err)
@@ -63,12 +77,14 @@ func (k *Source) listAndWatchClusterPolicies(ctx context.Context) {
 		s.resource = r
 		k.mu.Unlock()
 		if r != nil {
-			k.listAndWatch(ctx, *r)
+			k.listAndWatch(ctx, s, *r)
 			return
 		}
-		_ = s.Replace(nil, "")
+		if first {
+			_ = s.Replace(nil, before.GetResourceVersion())
+		}
 		select {
-		case <-k.crdSeen:
+		case <-s.crdSeen:
 		case <-ctx.Done():
 			return
 		}
@@ -77,10 +93,9 @@ func (k *Source) listAndWatchClusterPolicies(ctx context.Context) {
 
 // listAndWatch returns when a watch can no longer be resumed. Its reflector is
 // new, and so starts from a consistent list, not from a version that it last saw.
-func (k *Source) listAndWatch(ctx context.Context, r resource) {
-	s := k.stores[r.kind]
+func (k *Source) listAndWatch(ctx context.Context, s *store, r resource) {
 	s.beginList()
-	err := k.newReflector(ctx, r).ListAndWatchWithContext(ctx)
+	err := k.newReflector(ctx, s, r).ListAndWatchWithContext(ctx)
 	k.reportOutage(ctx, s, fmt.Errorf("watch %s: %w", r.plural, cmp.Or(err, errors.New("broke off or expired"))))
 }
 
@@ -92,8 +107,7 @@ func (k *Source) reportOutage(ctx context.Context, s *store, cause error) {
 	}
 }
 
-func (k *Source) newReflector(ctx context.Context, r resource) *cache.Reflector {
-	s := k.stores[r.kind]
+func (k *Source) newReflector(ctx context.Context, s *store, r resource) *cache.Reflector {
 	source := &cache.ListWatch{
 		// The reflector lists only where the server cannot stream. Left to
 		// itself it would hold every whole object at once.
@@ -105,7 +119,7 @@ func (k *Source) newReflector(ctx context.Context, r resource) *cache.Reflector 
 			return list, err
 		},
 		WatchFuncWithContext: func(ctx context.Context, opts metav1.ListOptions) (watch.Interface, error) {
-			return k.watch(ctx, r, opts)
+			return k.watch(ctx, s, r, opts)
 		},
 	}
 	return cache.NewReflectorWithOptions(source, nil, s, cache.ReflectorOptions{
@@ -129,8 +143,7 @@ func (c cancelableClock) After(d time.Duration) <-chan time.Time {
 }
 
 // watch reports failures that the reflector would retry silently.
-func (k *Source) watch(ctx context.Context, r resource, opts metav1.ListOptions) (watch.Interface, error) {
-	s := k.stores[r.kind]
+func (k *Source) watch(ctx context.Context, s *store, r resource, opts metav1.ListOptions) (watch.Interface, error) {
 	opts.Watch = true
 	w, err := r.get(opts).MaxRetries(0).Watch(ctx)
 	_, streams := w.(*watch.StreamWatcher)
@@ -150,24 +163,16 @@ func (k *Source) watch(ctx context.Context, r resource, opts metav1.ListOptions)
 }
 
 // heartbeat tells a silent API server from a quiet cluster, which look alike
-// to a watch. Its request also finds the CRD when that arrives.
+// to a watch. Its requests also find a CRD when that arrives.
 func (k *Source) heartbeat(ctx context.Context) {
-	for heard, sinceLegacy := time.Now(), 0; ; {
-		maybe, legacy, err := k.client.discover(ctx)
+	groups := []string{model.ClusterPolicyGroup, v1alpha1.Group}
+	for heard, turn := time.Now(), 0; ; turn++ {
+		maybe, err := k.client.discover(ctx, groups[turn%len(groups)])
 		if ctx.Err() != nil {
 			return
 		}
-		if maybe {
-			signal(k.crdSeen)
-		}
-		if legacy {
-			sinceLegacy++
-			if sinceLegacy%heartbeatsPerLegacyCheck == 1 {
-				k.noteLegacyPolicies(k.client.findLegacyPolicies(ctx))
-			}
-		} else if err == nil {
-			sinceLegacy = 0
-			k.noteLegacyPolicies(nil)
+		for _, kind := range maybe {
+			signal(k.stores[kind].crdSeen)
 		}
 		k.mu.Lock()
 		if err == nil {
@@ -176,11 +181,12 @@ func (k *Source) heartbeat(ctx context.Context) {
 		} else {
 			k.beginOutage(&k.heartbeatOutage, heard, fmt.Errorf("reach the API server: %w", err))
 		}
-		interval := max(minHeartbeatInterval, heartbeatPerNode*time.Duration(len(k.stores[model.KindNode].objects)))
+		interval := minHeartbeatInterval
+		if !k.isHub() {
+			interval = max(interval, heartbeatPerNode*time.Duration(len(k.stores[model.KindNode].objects)))
+		}
 		k.mu.Unlock()
-		select {
-		case <-time.After(wait.Jitter(interval, 0.2)):
-		case <-ctx.Done():
+		if !sleep(ctx, wait.Jitter(interval, 0.2)) {
 			return
 		}
 	}

@@ -9,8 +9,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	metavalidation "k8s.io/apimachinery/pkg/apis/meta/v1/validation"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+	anp "sigs.k8s.io/network-policy-api/apis/v1alpha1"
 	cnp "sigs.k8s.io/network-policy-api/apis/v1beta1"
 
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -32,10 +34,25 @@ func convert(doc document, id model.ObjectID, origin *model.Origin) (model.Objec
 		})
 	case model.KindNetworkPolicy:
 		return convertWith(doc, id, decodePolicy[networkingv1.NetworkPolicySpec], fromNetworkPolicy)
+	case model.KindLatchPolicy:
+		return convertWith(doc, id, decodePolicy[v1alpha1.LatchNetworkPolicySpec], func(in *policy[v1alpha1.LatchNetworkPolicySpec]) (model.Object, field.ErrorList) {
+			out, errs := model.FromLatchNetworkPolicy(&v1alpha1.LatchNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
+			return model.Object{Policy: out}, errs
+		})
+	case model.KindAdminPolicy:
+		return convertWith(doc, id, decodePolicy[anp.AdminNetworkPolicySpec], func(in *policy[anp.AdminNetworkPolicySpec]) (model.Object, field.ErrorList) {
+			out, errs := model.FromAdminNetworkPolicy(&anp.AdminNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
+			return model.Object{Policy: out}, append(errs, missingFields(doc, id.Kind)...)
+		})
+	case model.KindBaselinePolicy:
+		return convertWith(doc, id, decodePolicy[anp.BaselineAdminNetworkPolicySpec], func(in *policy[anp.BaselineAdminNetworkPolicySpec]) (model.Object, field.ErrorList) {
+			out, errs := model.FromBaselineAdminNetworkPolicy(&anp.BaselineAdminNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
+			return model.Object{Policy: out}, append(errs, missingFields(doc, id.Kind)...)
+		})
 	}
 	return convertWith(doc, id, decodePolicy[cnp.ClusterNetworkPolicySpec], func(in *policy[cnp.ClusterNetworkPolicySpec]) (model.Object, field.ErrorList) {
 		out, errs := model.FromClusterNetworkPolicy(&cnp.ClusterNetworkPolicy{ObjectMeta: in.ObjectMeta, Spec: in.Spec})
-		return model.Object{Policy: out}, append(errs, missingFields(doc)...)
+		return model.Object{Policy: out}, append(errs, missingFields(doc, id.Kind)...)
 	})
 }
 
@@ -55,7 +72,7 @@ func convertWith[T metav1.Object, Out any](
 	return out, nil
 }
 
-// policy is either kind of policy. Its status is the cluster's, and differs between versions.
+// policy is a policy of any kind. Its status is the cluster's, and differs between versions.
 type policy[Spec any] struct {
 	metav1.TypeMeta
 	metav1.ObjectMeta `json:"metadata"`
@@ -70,9 +87,9 @@ func fromNetworkPolicy(in *policy[networkingv1.NetworkPolicySpec]) (model.Object
 
 // missingFields finds the fields that the CRD requires and whose absence the Go type
 // hides. A missing priority would outrank all others, and a missing selector select all.
-func missingFields(doc document) (errs field.ErrorList) {
+func missingFields(doc document, kind string) (errs field.ErrorList) {
 	type peer struct {
-		Pods *struct{ PodSelector *ignored }
+		Pods *struct{ NamespaceSelector, PodSelector *ignored }
 	}
 	var in struct {
 		Spec struct {
@@ -86,12 +103,15 @@ func missingFields(doc document) (errs field.ErrorList) {
 	if err := json.Unmarshal(doc.json, &in); err != nil {
 		return field.ErrorList{field.InternalError(path, err)}
 	}
-	if in.Spec.Priority == nil {
+	if in.Spec.Priority == nil && kind != model.KindBaselinePolicy {
 		errs = append(errs, field.Required(path.Child("priority"), ""))
 	}
 	check := func(p peer, path *field.Path) {
 		if p.Pods != nil && p.Pods.PodSelector == nil {
 			errs = append(errs, field.Required(path.Child("pods", "podSelector"), "{} selects all"))
+		}
+		if p.Pods != nil && p.Pods.NamespaceSelector == nil && kind != model.KindClusterPolicy {
+			errs = append(errs, field.Required(path.Child("pods", "namespaceSelector"), "{} selects all"))
 		}
 	}
 	check(in.Spec.Subject, path.Child("subject"))

@@ -59,7 +59,7 @@ func NewDir(dir string, log *slog.Logger) *Dir {
 		flushes: make(chan chan<- struct{}),
 		files:   map[string]*file{},
 		dirty:   true,
-		status:  model.SourceStatus{Name: dir},
+		status:  model.SourceStatus{Name: dir, AllServices: true},
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	strictjson "sigs.k8s.io/json"
 
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -77,7 +78,7 @@ func (h header) hasPolicySpec() bool {
 }
 
 func resemblesPolicy(kind string) bool {
-	return model.Resembles(kind, model.KindNetworkPolicy) || model.Resembles(kind, model.KindClusterPolicy)
+	return slices.ContainsFunc(model.PolicyKinds, func(name string) bool { return model.Resembles(kind, name) })
 }
 
 // checkUntyped is for a document that lacks its kind or apiVersion. It tells an
@@ -107,7 +108,7 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 		return true, nil
 	}
 	group := h.group()
-	builtIn := !strings.Contains(group, ".") || group == model.NetworkingGroup || group == model.ClusterPolicyGroup
+	builtIn := !strings.Contains(group, ".") || group == model.NetworkingGroup || group == model.ClusterPolicyGroup || group == v1alpha1.Group
 	known := slices.AppendSeq([]string{"List"}, maps.Keys(model.APIVersions))
 	if workloads {
 		known = slices.AppendSeq(known, maps.Keys(workloadVersions))
@@ -120,7 +121,7 @@ func (h header) wanted(kind string, workloads bool) (bool, error) {
 	case versions != nil && (builtIn || resemblesPolicy(kind)):
 		return false, fmt.Errorf("apiVersion: a %s needs %s, not %q", kind, strings.Join(versions, " or "), h.APIVersion)
 	case group == model.ClusterPolicyGroup:
-		return false, fmt.Errorf("kind: of %s, Latch enforces only %s, not %q", group, model.KindClusterPolicy, kind)
+		return false, fmt.Errorf("kind: of %s, Latch enforces only %s, not %q", group, strings.Join(model.PolicyKinds[2:], ", "), kind)
 	case h.APIVersion == "v1" && kind == "Status":
 		return false, errors.New("this is an API server's error, as after a failed export")
 	case resemblesPolicy(kind), builtIn && (misspelt || h.hasPolicySpec()):

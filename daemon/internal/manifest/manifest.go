@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -202,7 +203,8 @@ func (p *parser) identify(h header) model.ObjectID {
 	if id.Name == "" && (h.Kind == model.KindPod || model.APIVersions[h.Kind] == nil) {
 		id.Name = strings.TrimRight(h.Metadata.GenerateName, "-.")
 	}
-	if h.Kind != model.KindNamespace && h.Kind != model.KindNode && h.Kind != model.KindClusterPolicy {
+	clusterPolicy := slices.Contains(model.PolicyKinds, h.Kind) && !model.Namespaced(h.Kind)
+	if h.Kind != model.KindNamespace && h.Kind != model.KindNode && !clusterPolicy {
 		id.Namespace = cmp.Or(h.Metadata.Namespace, p.opts.Namespace, metav1.NamespaceDefault)
 	}
 	return id

@@ -69,6 +69,11 @@ type Pod struct {
 	Networks []Network
 }
 
+// ForgetLocalState clears what only the pod's own node reads, so that a change to it costs other nodes nothing.
+func (p *Pod) ForgetLocalState() {
+	p.MirrorUID, p.Pending, p.Running, p.Published, p.Networks = "", false, false, 0, nil
+}
+
 // NamedPort is a container port that has a name.
 type NamedPort struct {
 	Name     string

@@ -9,8 +9,8 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// Service decides no verdict, since policy applies to the backend that kube-proxy
-// has chosen. It says which packets a connection becomes. A daemon watches none.
+// Service says which packets a connection becomes, since policy applies to the
+// backend that kube-proxy has chosen. A daemon in a cluster has only those that policies name.
 type Service struct {
 	Key
 	// Selector is empty if only the EndpointSlices name the backends.

@@ -32,6 +32,10 @@ type Source interface {
 type SourceStatus struct {
 	// Name is the API server's address or the directory's path.
 	Name string
+	// Hub is the address of the replica that feeds the daemon, if one does.
+	Hub string
+	// AllServices is set if a source that has any Service is taken to have all, as manifests are.
+	AllServices bool
 	// Synced is set once the whole cluster has been applied.
 	Synced bool
 	// StaleSince is when the model stopped following the source, or zero.

@@ -73,7 +73,7 @@ func (s *State) policiesIn(namespace string) []*Policy {
 type Changes struct {
 	// Addrs have another owner, or the owner's labels or ports have changed.
 	Addrs map[netip.Addr]bool
-	// Policies holds each changed policy as it was before, nil if it is new.
+	// Policies holds each changed policy as it was before, nil if it is new. A change to a Service that it names counts.
 	Policies map[ObjectID]*Policy
 	// Namespaces have other labels.
 	Namespaces map[string]bool
@@ -113,6 +113,7 @@ func (s *State) TakeChanges() Changes {
 
 // Apply makes the changes in u.
 func (s *State) Apply(u Update) {
+	s.noteBackends(u)
 	for name, ns := range u.Namespaces {
 		s.setNamespace(name, ns)
 	}

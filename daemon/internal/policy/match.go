@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -38,10 +40,10 @@ func PeersMatch(s *model.State, q Query, dir model.Direction, rule *model.Rule) 
 	if slices.ContainsFunc(rule.AlsoDenies(), func(net netip.Prefix) bool { return net.Contains(peer.Addr) }) {
 		return true
 	}
-	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return peerMatches(s, q, dir, rule.Action, p) })
+	return rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return peerMatches(s, q, dir, rule, p) })
 }
 
-func peerMatches(s *model.State, q Query, dir model.Direction, action model.Action, p model.Peer) bool {
+func peerMatches(s *model.State, q Query, dir model.Direction, rule *model.Rule, p model.Peer) bool {
 	subject, peer := q.Ends(dir)
 	switch {
 	case p.Pods != nil:
@@ -52,12 +54,38 @@ func peerMatches(s *model.State, q Query, dir model.Direction, action model.Acti
 	case p.Block != nil:
 		return p.Block.Net.Contains(peer.Addr) && !exceptionFor(p.Block, peer.Addr).IsValid()
 	case p.Nodes != nil:
-		return peer.IsNode(p.Nodes, action == model.Deny)
+		return peer.IsNode(p.Nodes, rule.Action == model.Deny)
+	case p.Service != nil && dir == model.Egress:
+		return s.ServiceProblem(rule, *p.Service) == "" && reachesBackend(s, q, s.Service(*p.Service))
 	case p.Domain != "" && dir == model.Egress:
 		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(strings.ToLower(strings.TrimSuffix(name, "."))) })
 	default:
 		return false
 	}
+}
+
+// reachesBackend reports whether q is to a backend of svc, on one of its target ports if it has any.
+func reachesBackend(s *model.State, q Query, svc *model.Service) bool {
+	onPort := func(target func(model.ServicePort) (uint16, bool)) bool {
+		return len(svc.Ports) == 0 || slices.ContainsFunc(svc.Ports, func(p model.ServicePort) bool {
+			port, ok := target(p)
+			return ok && p.Protocol == q.Protocol && port == q.Port
+		})
+	}
+	if len(svc.Selector) == 0 {
+		return slices.ContainsFunc(svc.Slices, func(slice *model.EndpointSlice) bool {
+			return slices.ContainsFunc(slice.Endpoints, func(e model.Endpoint) bool { return e.Addr == q.To.Addr }) &&
+				onPort(func(p model.ServicePort) (uint16, bool) { return p.In(slice) })
+		})
+	}
+	serves := func(pod *model.Pod) bool {
+		return pod.Namespace == svc.Namespace && labels.SelectorFromValidatedSet(svc.Selector).Matches(pod.Labels) &&
+			onPort(func(p model.ServicePort) (uint16, bool) { return p.On(pod) })
+	}
+	onHost := func(pod *model.Pod) bool {
+		return pod.HostNetwork && slices.ContainsFunc(pod.Claims, func(c model.Claim) bool { return c.Addr == q.To.Addr }) && serves(pod)
+	}
+	return q.To.Pod != nil && serves(q.To.Pod) || s.PodsWhere(svc.Namespace, onHost) != nil
 }
 
 // exceptionFor returns the exception of b that holds addr, or the zero prefix.

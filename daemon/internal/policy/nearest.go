@@ -91,9 +91,25 @@ func peerMisses(s *model.State, q Query, dir model.Direction, rule *model.Rule) 
 	_, party := q.Ends(dir)
 	var all [][]Miss
 	for _, peer := range rule.Peers {
-		all = append(all, missesOfPeer(s, party, peer))
+		if peer.Service != nil {
+			all = append(all, serviceMisses(s, q, rule, *peer.Service))
+		} else {
+			all = append(all, missesOfPeer(s, party, peer))
+		}
 	}
 	return slices.MinFunc(all, byDistance)
+}
+
+func serviceMisses(s *model.State, q Query, rule *model.Rule, key model.Key) []Miss {
+	if problem := s.ServiceProblem(rule, key); problem != "" {
+		return []Miss{{MissPeer, problem}}
+	}
+	for _, backends := range s.ServiceRules(key) {
+		if missed := portMisses(q, &backends); missed != nil && PeersMatch(s, q, model.Egress, &backends) {
+			return []Miss{{MissPort, fmt.Sprintf("of the target ports of Service %s, %s", key, missed[0].Detail)}}
+		}
+	}
+	return []Miss{{MissAddress, fmt.Sprintf("the peer is no backend of Service %s", key)}}
 }
 
 func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {

@@ -24,10 +24,7 @@ func State(m *adminv1.Model) (*model.State, error) {
 		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: ns.Labels}
 	}
 	for _, node := range m.GetNodes() {
-		u.Nodes[node.Name] = &model.Node{
-			Name: node.Name, Labels: node.Labels, Addrs: each(node.Addresses, d.addr), PodCIDRs: each(node.PodCidrs, d.prefix),
-			Tunnels: each(node.TunnelAddresses, d.addr), Reported: each(node.ReportedAddresses, d.addr), Local: each(node.LocalAddresses, d.addr),
-		}
+		u.Nodes[node.Name] = d.node(node)
 	}
 	for _, pod := range each(m.GetPods(), d.pod) {
 		u.Pods[pod.Key] = pod
@@ -87,10 +84,17 @@ func oneOf[T fmt.Stringer](d *decoder, word string, values ...T) T {
 	return values[max(i, 0)]
 }
 
+func (d *decoder) node(m *adminv1.Node) *model.Node {
+	return &model.Node{
+		Name: m.Name, Labels: m.Labels, Addrs: each(m.Addresses, d.addr), PodCIDRs: each(m.PodCidrs, d.prefix),
+		Tunnels: each(m.TunnelAddresses, d.addr), Reported: each(m.ReportedAddresses, d.addr), Local: each(m.LocalAddresses, d.addr),
+	}
+}
+
 func (d *decoder) pod(p *adminv1.Pod) *model.Pod {
 	return &model.Pod{
 		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
-		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(),
+		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(), Finished: p.GetFinished(),
 		Ports: each(p.GetPorts(), decodeNamedPort), HostPorts: each(p.GetHostPorts(), d.hostPort),
 		Claims: each(p.GetClaims(), func(c *adminv1.Claim) model.Claim {
 			return model.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}

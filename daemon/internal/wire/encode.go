@@ -19,10 +19,7 @@ func Model(s *model.State) *adminv1.Model {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
 	}
 	for node := range s.Nodes() {
-		m.Nodes = append(m.Nodes, &adminv1.Node{
-			Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String),
-			TunnelAddresses: Addrs(node.Tunnels), ReportedAddresses: Addrs(node.Reported), LocalAddresses: Addrs(node.Local),
-		})
+		m.Nodes = append(m.Nodes, encodeNode(node))
 	}
 	for pod := range s.Pods() {
 		m.Pods = append(m.Pods, encodePod(pod))
@@ -54,10 +51,17 @@ func ByName[M named](a, b M) int {
 	return cmp.Or(cmp.Compare(a.GetNamespace(), b.GetNamespace()), cmp.Compare(a.GetName(), b.GetName()))
 }
 
+func encodeNode(node *model.Node) *adminv1.Node {
+	return &adminv1.Node{
+		Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String),
+		TunnelAddresses: Addrs(node.Tunnels), ReportedAddresses: Addrs(node.Reported), LocalAddresses: Addrs(node.Local),
+	}
+}
+
 func encodePod(p *model.Pod) *adminv1.Pod {
 	return &adminv1.Pod{
 		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
-		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating,
+		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating, Finished: p.Finished,
 		Ports: each(p.Ports, encodeNamedPort), HostPorts: each(p.HostPorts, encodeHostPort),
 		Claims: each(p.Claims, func(c model.Claim) *adminv1.Claim {
 			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}

@@ -153,7 +153,7 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
   "routing-namespaces" (join "," $d.routingNamespaces)
   "networks-outside-policy" (join "," $d.networksOutsidePolicy)
   "trusted-resolvers" (join "," .Values.dns.trustedResolvers) }}
-{{- range $key, $value := pick $d "logLevel" "audit" "tcHook" "verdictHook" "checkInterval" "sweepInterval" }}
+{{- range $key, $value := pick $d "logLevel" "audit" "denyAction" "tcHook" "verdictHook" "checkInterval" "sweepInterval" }}
 {{- $_ := set $flags (kebabcase $key) $value }}
 {{- end }}
 {{- range $key, $value := pick $d "maxFlows" "maxFlowsPerPod" "maxPendingFlows" "maxAddresses" "maxRows" "eventRate" }}

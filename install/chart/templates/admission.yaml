@@ -63,14 +63,14 @@ spec:
       expression: >-
         variables.annotations[1].all(k, k != 'latch/addresses' || size(variables.annotations[1][k]) <= 2560) ||
         variables.annotations[0] == variables.annotations[1]
-    - message: Latch may only remove the taints latch/not-ready and startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready
+    - message: Latch may only remove the taints {{ include "latch.taintKeys" . | fromYamlArray | join ", " }}
       reason: Forbidden
       expression: >-
         variables.isPod ||
-        variables.after.spec.?taints.orValue([]) == variables.before.spec.?taints.orValue([]) ||
         variables.after.spec.?taints.orValue([]) ==
         variables.before.spec.?taints.orValue([]).filter(t,
-          !(t.key in ['latch/not-ready', 'startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready']))
+          !(t.key in {{ include "latch.taintKeyList" . }}) ||
+          t in variables.after.spec.?taints.orValue([]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

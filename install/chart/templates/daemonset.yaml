@@ -2,6 +2,7 @@
 {{- if lookup "apps/v1" "DaemonSet" .Release.Namespace "latch-remove" }}
 {{- fail (printf "an uninstall is unfinished and would undo this install; first run: kubectl -n %s delete daemonset latch-remove" .Release.Namespace) }}
 {{- end }}
+{{- $hub := include "latch.hub" . | fromYaml }}
 {{- $security := .Values.security }}
 {{- $flowLogDir := include "latch.flowLogDir" . }}
 {{- $mounts := and $security.hostPID (not $security.privileged) -}}
@@ -17,6 +18,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: latch
+  minReadySeconds: {{ hasKey .Values "minReadySeconds" | ternary .Values.minReadySeconds 10 }}
   updateStrategy:
     type: {{ .Values.updateStrategy.type }}
     {{- if eq .Values.updateStrategy.type "RollingUpdate" }}
@@ -31,7 +33,7 @@ spec:
         {{- merge (dict "kubectl.kubernetes.io/default-container" "latchd") .Values.podAnnotations $own | toYaml | nindent 8 }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      tolerations: {{- include "latch.tolerations" .Values.tolerations | nindent 8 }}
       {{- with include "latch.nodeAffinity" . }}
       affinity: {{- nindent 8 . }}
       {{- end }}
@@ -57,6 +59,10 @@ spec:
           {{- include "latch.image" . | nindent 10 }}
           command: [latchd]
           args:
+            {{- if $hub.enabled }}
+            - "--hub=latch-hub.{{ .Release.Namespace }}.svc:{{ $hub.port }}"
+            - "--hub-token-file=/var/secrets/latch-hub/token"
+            {{- end }}
             {{- include "latch.latchdArgs" . | nindent 12 }}
           env:
             {{- include "latch.env" . | nindent 12 }}
@@ -87,6 +93,9 @@ spec:
             - {name: run, mountPath: {{ quote .Values.paths.run }}}
             - {name: bpffs, mountPath: {{ quote .Values.paths.bpffs }}, mountPropagation: {{ $security.privileged | ternary "Bidirectional" "HostToContainer" }}}
             {{- include "latch.latchdMounts" . | nindent 12 }}
+            {{- if $hub.enabled }}
+            - {name: hub-token, mountPath: /var/secrets/latch-hub, readOnly: true}
+            {{- end }}
             {{- with $flowLogDir }}
             - {name: flow-log, mountPath: {{ quote . }}}
             {{- end }}
@@ -125,6 +134,13 @@ spec:
         {{- include "latch.latchdVolumes" . | nindent 8 }}
         - name: run
           hostPath: {path: {{ quote .Values.paths.run }}, type: DirectoryOrCreate}
+        {{- if $hub.enabled }}
+        # The API server does not accept this token, so the hub cannot act as a daemon.
+        - name: hub-token
+          projected:
+            sources:
+              - serviceAccountToken: {audience: latch-hub, path: token}
+        {{- end }}
         {{- with $flowLogDir }}
         - name: flow-log
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}

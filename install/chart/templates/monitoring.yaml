@@ -12,8 +12,8 @@ metadata:
   labels: {{- toYaml $labels | nindent 4 }}
 spec:
   selector:
-    matchLabels:
-      app.kubernetes.io/name: latch
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [latch, latch-hub]}
   podMetricsEndpoints:
     - port: metrics
       relabelings:

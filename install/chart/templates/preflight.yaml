@@ -22,7 +22,7 @@ spec:
       {{- end }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      tolerations: {{- include "latch.tolerations" .Values.tolerations | nindent 8 }}
       {{- with include "latch.nodeAffinity" . }}
       affinity: {{- nindent 8 . }}
       {{- end }}

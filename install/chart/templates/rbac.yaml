@@ -13,22 +13,10 @@ metadata:
   labels:
     {{- include "latch.labels" . | nindent 4 }}
 rules:
+  {{- include "latch.readRules" . | nindent 2 }}
   - apiGroups: [""]
-    resources: [pods, namespaces]
-    verbs: [get, list, watch]
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
-  - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [list, watch]
-  - apiGroups: [policy.networking.k8s.io]
-    resources: [clusternetworkpolicies]
-    verbs: [list, watch]
-  # To report that these are not enforced.
-  - apiGroups: [policy.networking.k8s.io]
-    resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
-    verbs: [list]
+    resources: [pods]
+    verbs: [get]
   # To report a pod's state, and policies or labels that are not enforced as written.
   - apiGroups: [""]
     resources: [events]
@@ -48,3 +36,47 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch}
 subjects:
   - {kind: ServiceAccount, name: latch, namespace: {{ quote .Release.Namespace }}}
+---
+# Helm keeps this role and its binding at a rollback, when the daemons that are not yet
+# replaced can start no pod without reading these policies. An uninstall's hook removes both.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies
+  labels:
+    {{- include "latch.labels" . | nindent 4 }}
+  {{- if not .Values.preflight.only }}
+  annotations:
+    helm.sh/resource-policy: keep
+  {{- end }}
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  # For the Services that policies name, and to find the hub.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: latch-policies
+  labels:
+    {{- include "latch.labels" . | nindent 4 }}
+  {{- if not .Values.preflight.only }}
+  annotations:
+    helm.sh/resource-policy: keep
+  {{- end }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-policies}
+subjects:
+  - {kind: ServiceAccount, name: latch, namespace: {{ quote .Release.Namespace }}}
+  {{- if include "latch.hubEnabled" . }}
+  - {kind: ServiceAccount, name: latch-hub, namespace: {{ quote .Release.Namespace }}}
+  {{- end }}

@@ -3,8 +3,10 @@ A stopping daemon cannot tell an uninstall from a restart, and a killed one does
 nothing at all. So it never cleans up: these hooks do, after the release is gone.
 */}}
 {{- define "latch.hook" -}}
-name: latch-remove
+name: {{ .name | default "latch-remove" }}
+{{- if not .clusterWide }}
 namespace: {{ quote .root.Release.Namespace }}
+{{- end }}
 labels:
   {{- include "latch.labels" .root | nindent 2 }}
 annotations:
@@ -31,7 +33,7 @@ spec:
       {{- end }}
     spec:
       {{- include "latch.pod" . | nindent 6 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      tolerations: {{- include "latch.tolerations" .Values.tolerations | nindent 8 }}
       affinity:
         {{- with include "latch.nodeAffinity" . }}
         {{- nindent 8 . }}
@@ -101,6 +103,35 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: latch-remove}
 subjects:
   - {kind: ServiceAccount, name: latch-remove, namespace: {{ quote .Release.Namespace }}}
+{{- if .Values.startupTaint.enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "latch.hook" (dict "root" . "weight" 1 "clusterWide" true) | nindent 2 }}
+rules:
+  {{- include "latch.untaintRules" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "latch.hook" (dict "root" . "weight" 2 "clusterWide" true) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-remove}
+subjects:
+  - {kind: ServiceAccount, name: latch-remove, namespace: {{ quote .Release.Namespace }}}
+{{- end }}
+---
+# As hooks, these two replace the ones that Helm has kept, and are then deleted.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "latch.hook" (dict "root" . "name" "latch-policies" "weight" 1 "clusterWide" true) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "latch.hook" (dict "root" . "name" "latch-policies" "weight" 2 "clusterWide" true) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: latch-policies}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -114,19 +145,23 @@ spec:
       {{- with include "latch.nodeAffinity" . }}
       affinity: {{- nindent 8 . }}
       {{- end }}
-      # Only taints that are named, so that this never lands on a dead node.
       tolerations:
-        {{- range list "node-role.kubernetes.io/control-plane" "node.kubernetes.io/unschedulable" "CriticalAddonsOnly" "latch/not-ready" "startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready" }}
-        - {key: {{ . }}, operator: Exists}
-        {{- end }}
-        {{- range .Values.tolerations }}
-        {{- if and .key (not (has .key (list "node.kubernetes.io/unreachable" "node.kubernetes.io/not-ready"))) }}
-        - {{ toJson . }}
-        {{- end }}
-        {{- end }}
+        - {key: node.kubernetes.io/unschedulable, operator: Exists}
+        {{- include "latch.liveTolerations" . | trim | nindent 8 }}
       serviceAccountName: latch-remove
       restartPolicy: Never
       containers:
+        {{- if .Values.startupTaint.enabled }}
+        - name: untaint
+          {{- include "latch.image" . | nindent 10 }}
+          command: [latch-hub, untaint]
+          args: [{{ print "--namespace=" .Release.Namespace | quote }}]
+          env:
+            {{- include "latch.env" . | nindent 12 }}
+          resources: {{- toYaml .Values.resources.installer | nindent 12 }}
+          securityContext: {{- include "latch.unprivileged" . | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+        {{- end }}
         - name: wait
           {{- include "latch.image" . | nindent 10 }}
           command: [latch-install, finish-removal]

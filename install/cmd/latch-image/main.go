@@ -30,7 +30,7 @@ func command() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:          "latch-image --name REPOSITORY:TAG (--output FILE | --push) ARCH=DIR...",
-		Short:        "Pack the latch, latchd, latchctl, latch-install and licenses/ of each DIR into one image",
+		Short:        "Pack the latch, latchd, latchctl, latch-hub, latch-install and licenses/ of each DIR into one image",
 		Args:         cobra.MinimumNArgs(1),
 		SilenceUsage: true,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -37,7 +37,7 @@ func programs(t *testing.T, machine elf.Machine, segment elf.ProgType) string {
 	must.NoError(t, binary.Write(&program, binary.LittleEndian, header))
 	must.NoError(t, binary.Write(&program, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
 	dir := t.TempDir()
-	for _, file := range []string{"latch", "latchd", "latchctl", "latch-install", "unrelated"} {
+	for _, file := range []string{"latch", "latchd", "latchctl", "latch-hub", "latch-install", "unrelated"} {
 		must.NoError(t, os.WriteFile(filepath.Join(dir, file), program.Bytes(), 0o600))
 	}
 	return dir
@@ -90,7 +90,7 @@ func TestPushedImageHoldsTheProgramsOfEachArchitecture(t *testing.T) {
 			}
 			files = append(files, h.Name)
 		}
-		if want := []string{"usr/bin/latch", "usr/bin/latch-install", "usr/bin/latchctl", "usr/bin/latchd"}; !slices.Equal(files, want) {
+		if want := []string{"usr/bin/latch", "usr/bin/latch-hub", "usr/bin/latch-install", "usr/bin/latchctl", "usr/bin/latchd"}; !slices.Equal(files, want) {
 			t.Errorf("%s: files = %v, want %v", arch, files, want)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -16,6 +17,7 @@ import (
 	cniv1 "github.com/latch-policy/latch/api/cni/v1"
 	"github.com/latch-policy/latch/install/internal/chain"
 	"github.com/latch-policy/latch/install/internal/kube"
+	"github.com/latch-policy/latch/internal/taints"
 )
 
 func onceCommand() *cobra.Command {
@@ -66,7 +68,7 @@ func keepCommand() *cobra.Command {
 		}))
 	installFlags(cmd, &node)
 	cmd.Flags().StringVar(&nodeName, "node-name", "",
-		"remove the taints "+kube.TaintKey+" and "+kube.AutoscalerTaintKey+" from this node once Latch enforces policy there")
+		"remove the taints "+strings.Join(taints.Keys, ", ")+" from this node once Latch enforces policy there")
 	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "how to reach the API server, if not from a pod")
 	return cmd
 }
@@ -81,13 +83,34 @@ func startRemovingTaint(ctx context.Context, node chain.Node, name, kubeconfig s
 	if err != nil {
 		return err
 	}
-	go client.RemoveTaint(ctx, name, func(ctx context.Context) error {
-		if err := node.Check(); err != nil {
-			return err
-		}
-		return daemonReady(ctx, node.RunDir)
-	})
+	daemon := func(ctx context.Context) error { return daemonReady(ctx, node.RunDir) }
+	go client.RemoveTaint(ctx, name, readiness(daemon, node.Check, primaryPatience))
 	return nil
+}
+
+// primaryPatience is how long a node may lack a primary before the taint is taken for the cause.
+const primaryPatience = 2 * time.Minute
+
+// readiness returns the check on which the taint waits. A primary that does not tolerate
+// the taint would wait for Latch, and Latch for it. Without a primary no pod can start,
+// and Keep chains as soon as there is one, so Latch gives way.
+func readiness(daemon func(context.Context) error, chained func() error, patience time.Duration) func(context.Context) error {
+	var waitingSince time.Time
+	return func(ctx context.Context) error {
+		err := daemon(ctx)
+		if err == nil {
+			err = chained()
+		}
+		switch {
+		case !errors.Is(err, chain.ErrNoNetwork):
+			waitingSince = time.Time{}
+		case waitingSince.IsZero():
+			waitingSince = time.Now()
+		case time.Since(waitingSince) >= patience:
+			return kube.ErrOnlyAutomatic
+		}
+		return err
+	}
 }
 
 // awaitDaemon reports whether latchd became ready before ctx ended.

@@ -29,7 +29,7 @@ const (
 )
 
 var (
-	programs = []string{"latch", "latch-install", "latchctl", "latchd"}
+	programs = []string{"latch", "latch-hub", "latch-install", "latchctl", "latchd"}
 	machines = map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}
 )
 

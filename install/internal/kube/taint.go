@@ -2,7 +2,7 @@ package kube
 
 import (
 	"context"
-	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -14,16 +14,14 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/latch-policy/latch/internal/taints"
 )
 
-// The keys of the taints that keep pods off a node until Latch enforces policy there.
-const (
-	TaintKey = "latch/not-ready"
-	// AutoscalerTaintKey has the prefix by which Cluster Autoscaler knows that a taint is temporary.
-	AutoscalerTaintKey = "startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready"
-)
+// ErrOnlyAutomatic is what ready returns to have only the taint removed that Latch set itself.
+var ErrOnlyAutomatic = errors.New("the node has no primary CNI plugin")
 
-// RemoveTaint removes those taints from a node whenever it has one and ready
+// RemoveTaint removes Latch's taints from a node whenever it has one and ready
 // succeeds, until ctx ends. Provisioners may add the taint again at any time.
 func (c Client) RemoveTaint(ctx context.Context, name string, ready func(context.Context) error) {
 	var reported string
@@ -52,28 +50,22 @@ func (c Client) watchTaint(ctx context.Context, name string, ready func(context.
 		if !ok {
 			return fmt.Errorf("watch node %s: %w", name, apierrors.FromObject(event.Object))
 		}
-		if !slices.ContainsFunc(node.Spec.Taints, isOurs) {
+		if !slices.ContainsFunc(node.Spec.Taints, taints.Any) {
 			continue
 		}
-		if err := ready(ctx); err != nil {
+		remove := taints.Any
+		switch err := ready(ctx); {
+		case errors.Is(err, ErrOnlyAutomatic) && slices.ContainsFunc(node.Spec.Taints, taints.Automatic):
+			slog.Warn("removing the start-up taint early, in case the primary CNI plugin does not tolerate it")
+			remove = taints.Automatic
+		case err != nil:
 			return err
 		}
-		if err := c.untaint(ctx, node); err != nil {
+		patch := c.rest.Patch(types.MergePatchType).Resource("nodes").Name(name).Body(taints.Patch(node, remove))
+		if err := patch.Do(ctx).Error(); err != nil {
 			return fmt.Errorf("patch node %s: %w", name, err)
 		}
 		slog.Info("removed the start-up taint", "node", name)
 	}
 	return nil
-}
-
-func isOurs(t corev1.Taint) bool { return t.Key == TaintKey || t.Key == AutoscalerTaintKey }
-
-func (c Client) untaint(ctx context.Context, node *corev1.Node) error {
-	taints, err := json.Marshal(slices.DeleteFunc(node.Spec.Taints, isOurs))
-	if err != nil {
-		return err
-	}
-	// The patch replaces the list, so the version protects taints added meanwhile.
-	patch := fmt.Appendf(nil, `{"metadata":{"resourceVersion":%q},"spec":{"taints":%s}}`, node.ResourceVersion, taints)
-	return c.rest.Patch(types.MergePatchType).Resource("nodes").Name(node.Name).Body(patch).Do(ctx).Error()
 }

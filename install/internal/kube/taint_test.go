@@ -16,12 +16,24 @@ import (
 
 const taintedNode = `{"type":"ADDED","object":{"apiVersion":"v1","kind":"Node","metadata":{"name":"a","resourceVersion":"7"},
 "spec":{"taints":[{"key":"latch/not-ready","effect":"NoSchedule"},{"key":"other","effect":"NoSchedule"},
-{"key":"startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready","effect":"NoSchedule"}]}}}`
+{"key":"startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready","effect":"NoSchedule"},
+{"key":"readiness.k8s.io/latch-not-ready","value":"new-node","effect":"NoSchedule"}]}}}`
 
 // staleCache is what a server on an old etcd tells a watch that wants fresh data.
 const staleCache = `{"type":"ERROR","object":{"apiVersion":"v1","kind":"Status","status":"Failure","reason":"Timeout","code":504}}`
 
 func TestTaintIsRemovedOnceReadyThoughTheNodeIsQuiet(t *testing.T) {
+	expectTaintsLeft(t, nil, `{"key":"other","effect":"NoSchedule"}`)
+}
+
+func TestUsersTaintsStayWhileThereIsNoPrimary(t *testing.T) {
+	expectTaintsLeft(t, ErrOnlyAutomatic, `{"key":"latch/not-ready","effect":"NoSchedule"},{"key":"other","effect":"NoSchedule"},`+
+		`{"key":"startup-taint.cluster-autoscaler.kubernetes.io/latch-not-ready","effect":"NoSchedule"}`)
+}
+
+// expectTaintsLeft fails the first check of readiness, and answers the second as given.
+func expectTaintsLeft(t *testing.T, readiness error, left string) {
+	t.Parallel()
 	patches := make(chan string, 1)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -56,11 +68,11 @@ func TestTaintIsRemovedOnceReadyThoughTheNodeIsQuiet(t *testing.T) {
 			if asked.Add(1) == 1 {
 				return errors.New("not ready")
 			}
-			return nil
+			return readiness
 		})
 	})
 
-	const want = `/api/v1/nodes/a {"metadata":{"resourceVersion":"7"},"spec":{"taints":[{"key":"other","effect":"NoSchedule"}]}}`
+	want := `/api/v1/nodes/a {"metadata":{"resourceVersion":"7"},"spec":{"taints":[` + left + `]}}`
 	select {
 	case got := <-patches:
 		if got != want || asked.Load() != 2 {

@@ -30,7 +30,12 @@ func Record(t testing.TB, source model.Source) *Recorder {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error)
 	go func() {
+		applied := false
 		done <- source.Run(ctx, func(u model.Update) {
+			if applied && u.Empty() {
+				return
+			}
+			applied = true
 			r.mu.Lock()
 			r.updates = append(r.updates, "["+Summary(u)+"]")
 			r.mu.Unlock()
@@ -90,10 +95,11 @@ func Summary(u model.Update) string {
 func names[K comparable, V any](kind string, objects map[K]*V) []string {
 	var all []string
 	for key, object := range objects {
-		if object == nil {
-			all = append(all, fmt.Sprint("-", kind, " ", key))
+		words := strings.Fields(fmt.Sprint(key)) // a policy's starts with its kind
+		if name := kind + " " + words[len(words)-1]; object == nil {
+			all = append(all, "-"+name)
 		} else {
-			all = append(all, fmt.Sprint(kind, " ", key))
+			all = append(all, name)
 		}
 	}
 	slices.Sort(all)

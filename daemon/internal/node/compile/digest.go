@@ -8,23 +8,54 @@ import (
 
 // digest is what one side of a policy brings to a rule set.
 type digest struct {
-	sum     uint64
-	queries [][]query // by rule
-	steps   int       // to lay its rules out
+	sum   uint64
+	rules []flatRule
+	steps int // to lay its rules out
 
 	denies, passes, namesDomains, namesPorts bool
 }
 
+// flatRule is a rule of a policy, or what one of its service peers stands for.
+type flatRule struct {
+	*model.Rule
+	index int // in the policy
+	// within, unless it is nil, narrows the rule's ports.
+	within  []model.Port
+	queries []query
+}
+
+// flatRules gives each service peer rules of its own, since it has its own ports.
+func flatRules(state *model.State, side *model.Side) (flat []flatRule) {
+	for i := range side.Rules {
+		r := &side.Rules[i]
+		flat = append(flat, flatRule{Rule: r, index: i})
+		for _, peer := range r.Peers {
+			if peer.Service == nil || state.ServiceProblem(r, *peer.Service) != "" || !r.AnyPort && len(r.Ports) == 0 {
+				continue
+			}
+			for _, backends := range state.ServiceRules(*peer.Service) {
+				within := r.Ports
+				if backends.AnyPort {
+					backends.AnyPort, backends.Ports, within = false, r.Ports, nil
+				}
+				flat = append(flat, flatRule{Rule: &backends, index: i, within: within})
+			}
+		}
+	}
+	return flat
+}
+
 // digestOf does its work once for each version of a policy, and only for one that has a pod here.
-func (c *Compiler) digestOf(p *model.Policy, direction model.Direction) *digest {
+func (c *Compiler) digestOf(state *model.State, p *model.Policy, direction model.Direction) *digest {
 	if c.digests[p] == nil {
-		c.digests[p] = &[2]digest{c.digest(p, model.Ingress), c.digest(p, model.Egress)}
+		c.digests[p] = &[2]digest{c.digest(state, p, model.Ingress), c.digest(state, p, model.Egress)}
 	}
 	return &c.digests[p][direction]
 }
 
-func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest) {
-	side := p.Sides[direction]
+func (c *Compiler) digest(state *model.State, p *model.Policy, direction model.Direction) (d digest) {
+	side := &p.Sides[direction]
+	d.rules = flatRules(state, side)
 	h := c.salt.hasher("policy")
 	h.text(p.Namespace, p.Name)
 	if p.Kind != model.KindNetworkPolicy && p.Kind != model.KindClusterPolicy { // pinned rule sets of those two derive from the name alone
@@ -32,11 +63,15 @@ func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest)
 	}
 	h.number(uint64(p.Tier))
 	h.flag(side.Isolates)
-	for _, r := range side.Rules {
+	for i, r := range d.rules {
+		if p.Kind == model.KindLatchPolicy {
+			h.number(uint64(r.index), uint64(len(r.within)))
+		}
+		ports := slices.Concat(r.Ports, r.within)
 		h.text(r.Name)
 		h.flag(r.AnyPeer, r.AnyPort)
 		h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))
-		d.steps += stepsPerRule*(1+len(r.Peers)) + len(r.Ports)
+		d.steps += stepsPerRule*(1+len(r.Peers)) + len(ports)
 		for _, peer := range r.Peers {
 			h.peer(peer)
 			d.namesDomains = d.namesDomains || peer.Domain != ""
@@ -44,22 +79,22 @@ func (c *Compiler) digest(p *model.Policy, direction model.Direction) (d digest)
 				d.steps += stepsPerRule * len(peer.Block.Except)
 			}
 		}
-		for _, port := range r.Ports {
+		for _, port := range ports {
 			h.text(port.Name)
 			h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
 		}
 		d.denies = d.denies || r.Action == model.Deny
 		d.passes = d.passes || r.Action == model.Pass
-		d.namesPorts = d.namesPorts || namesPorts(r.Ports)
-		d.queries = append(d.queries, c.queries(&r, direction))
+		d.namesPorts = d.namesPorts || namesPorts(ports)
+		d.rules[i].queries = c.queries(r.Rule, ports, direction)
 	}
 	d.sum = h.sum()
 	return d
 }
 
-func (c *Compiler) queries(r *model.Rule, direction model.Direction) (queries []query) {
+func (c *Compiler) queries(r *model.Rule, ports []model.Port, direction model.Direction) (queries []query) {
 	var names []string
-	for _, port := range r.Ports {
+	for _, port := range ports {
 		// Ingress resolves names on the subject, not on the peer.
 		if port.Name != "" && direction == model.Egress {
 			names = append(names, port.Name)

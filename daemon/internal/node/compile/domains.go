@@ -1,6 +1,7 @@
 package compile
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -13,6 +14,8 @@ type Domains struct {
 	RuleSet tables.RuleSet
 	// Peers are the domain names that the rules have.
 	Peers []model.Peer
+	// Tenant is the namespace whose own policies have some of the rules, if one does.
+	Tenant string
 
 	salt  Salt
 	rules []rule
@@ -28,7 +31,7 @@ func (c *Compiler) domainsOf(set *ruleSet) *Domains {
 			}
 		}
 		if len(d.Peers) > before {
-			d.rules = append(d.rules, r)
+			d.rules, d.Tenant = append(d.rules, r), cmp.Or(d.Tenant, r.origin.Policy.Namespace)
 		}
 	}
 	return d

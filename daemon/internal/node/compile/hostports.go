@@ -45,7 +45,7 @@ func (c *Compiler) targetOf(state *model.State, to model.Forward, protocol model
 				continue
 			}
 			rules = append(rules, r)
-			h.number(c.digestOf(p, model.Ingress).sum, uint64(i))
+			h.number(c.digestOf(state, p, model.Ingress).sum, uint64(i))
 			if r.Action == model.Deny {
 				t = target{id: tables.Target(h.sum()), rules: rules}
 			}

@@ -62,7 +62,7 @@ func (c *Compiler) tableID(set *ruleSet, rules []int, destination []model.NamedP
 
 func countPorts(set *ruleSet, rules []int, destination []model.NamedPort) (n int) {
 	for _, i := range rules {
-		n += len(set.rules[i].Ports) * (1 + len(destination)/8)
+		n += len(set.rules[i].Ports) * max(1, len(set.rules[i].within)) * (1 + len(destination)/8)
 	}
 	return n
 }
@@ -124,15 +124,16 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []mode
 		if r.AnyPort {
 			base = base.Merge(r.row)
 		}
-		add := func(protocol model.Protocol, first, last uint16) {
-			spans = append(spans, span{uint32(protocol)<<16 + uint32(first), uint32(protocol)<<16 + uint32(last) + 1, r.row})
+		if r.within == nil {
+			spans = appendSpans(spans, r.Ports, destination, r.row)
+			continue
 		}
-		for _, port := range r.Ports {
-			if port.Name == "" {
-				add(port.Protocol, port.First, port.Last)
-			}
-			for _, d := range resolve(port, destination) {
-				add(d.Protocol, d.Port, d.Port)
+		limits := appendSpans(nil, r.within, destination, r.row)
+		for _, s := range appendSpans(nil, r.Ports, destination, r.row) {
+			for _, limit := range limits {
+				if both := (span{max(s.start, limit.start), min(s.end, limit.end), r.row}); both.start < both.end {
+					spans = append(spans, both)
+				}
 			}
 		}
 	}
@@ -152,6 +153,21 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []mode
 		}
 	}
 	return rows
+}
+
+func appendSpans(spans []span, ports []model.Port, destination []model.NamedPort, row tables.Row) []span {
+	add := func(protocol model.Protocol, first, last uint16) {
+		spans = append(spans, span{uint32(protocol)<<16 + uint32(first), uint32(protocol)<<16 + uint32(last) + 1, row})
+	}
+	for _, port := range ports {
+		if port.Name == "" {
+			add(port.Protocol, port.First, port.Last)
+		}
+		for _, d := range resolve(port, destination) {
+			add(d.Protocol, d.Port, d.Port)
+		}
+	}
+	return spans
 }
 
 // flatten resolves overlaps: it returns disjoint spans, each with the merged rows over it.

@@ -48,6 +48,7 @@ func (p part) closes() bool { return p.replaced && (p.denies || p.passes) }
 
 type rule struct {
 	*model.Rule
+	within       []model.Port // as in flatRule
 	origin       Origin
 	row          tables.Row // what it says where it matches
 	usesSelector bool
@@ -69,7 +70,7 @@ func (c *Compiler) ruleSetFor(state *model.State, pod *model.Pod, policies []*mo
 		if !side.Isolates && len(side.Rules) == 0 {
 			continue
 		}
-		p := part{policy, c.digestOf(policy, direction), state.Audited(policy), replaced[policy.ObjectID()] != ""}
+		p := part{policy, c.digestOf(state, policy, direction), state.Audited(policy), replaced[policy.ObjectID()] != ""}
 		if p.replaced && (p.audited || !side.Isolates && !p.closes()) {
 			continue
 		}
@@ -123,11 +124,10 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 		if p.closes() {
 			set.add(everything, Origin{Tier: p.Tier, Policy: p.ObjectID(), Name: "*"}, tables.Deny, false)
 		} else if !p.replaced {
-			first := len(set.rules)
-			set.addPolicy(p.Policy, set.direction, p.audited)
-			for i, queries := range p.queries {
-				for _, q := range queries {
-					c.useSelector(set, first+i, q)
+			for _, r := range p.rules {
+				set.addRule(p, r)
+				for _, q := range r.queries {
+					c.useSelector(set, len(set.rules)-1, q)
 				}
 			}
 		}
@@ -145,18 +145,16 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 	return !c.blocked(set)
 }
 
-func (s *ruleSet) addPolicy(p *model.Policy, direction model.Direction, audited bool) {
-	for i := range p.Sides[direction].Rules {
-		r := &p.Sides[direction].Rules[i]
-		action := tables.Deny
-		switch {
-		case r.Action == model.Pass && p.Tier == model.TierAdmin:
-			action = tables.Pass
-		case r.Action != model.Deny: // what passes the last tier is allowed
-			action = tables.Accept
-		}
-		s.add(r, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: i, Name: r.Name}, action, audited)
+func (s *ruleSet) addRule(p part, r flatRule) {
+	action := tables.Deny
+	switch {
+	case r.Action == model.Pass && p.Tier == model.TierAdmin:
+		action = tables.Pass
+	case r.Action != model.Deny: // what passes the last tier is allowed
+		action = tables.Accept
 	}
+	s.add(r.Rule, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: r.index, Name: r.Name}, action, p.audited)
+	s.rules[len(s.rules)-1].within = r.within
 }
 
 // isolate ends the NetworkPolicy tier, once for each view that has its own isolating policies.

@@ -34,7 +34,8 @@ func TestEvaluatorTablesAndKernelAgree(t *testing.T) {
 			subject.check(probes)
 		}
 	})
-	a.wantKinds(t, "Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "passed", "audit differs", "by name")
+	a.wantKinds(t, "Admin allow", "Admin deny", "NetworkPolicy allow", "Baseline allow", "Baseline deny", "isolated", "self", "open", "passed", "audit differs", "by name",
+		"by Service", "by a tenant's name", "by a tenant's node", model.KindAdminPolicy, model.KindBaselinePolicy)
 }
 
 // agreement is a datapath with a veth for each sandbox.
@@ -62,7 +63,7 @@ func (a *agreement) eachStep(t *testing.T, check func(step)) {
 		for n := range sandboxCount {
 			w.sandbox(n, false)
 		}
-		for range 20 {
+		for range 30 {
 			w.change()
 		}
 		compiler, written := a.newCompiler(), tables.New()
@@ -247,6 +248,12 @@ func (s subject) tally(d, audited policy.Decision, direction model.Direction) {
 		if r := d.Rule.In(direction); len(r.Peers) > 0 && !slices.ContainsFunc(r.Peers, func(p model.Peer) bool { return p.Domain == "" }) {
 			s.seen["by name"]++
 		}
+		s.seen[d.Rule.Policy.Kind]++
+		if r := d.Rule.In(direction); d.Rule.Policy.Kind == model.KindLatchPolicy && len(r.Peers) == 1 {
+			s.seen["by Service"] += int(bit[uint8](r.Peers[0].Service != nil))
+			s.seen["by a tenant's name"] += int(bit[uint8](r.Peers[0].Domain != ""))
+			s.seen["by a tenant's node"] += int(bit[uint8](r.Peers[0].Nodes != nil))
+		}
 	}
 	s.seen[kind]++
 	s.seen["passed"] += len(d.Passed)
@@ -291,5 +298,5 @@ func lookUp(t tables.Tables, ifindex int, q Query) Result {
 		}
 		return d.Admin
 	}
-	return Result{set, settle(best.Enforced), settle(best.Audited)}
+	return Result{set, settle(best.Enforced), settle(best.Audited), t.Addresses[q.Peer].Owner != 0}
 }

@@ -81,15 +81,23 @@ const (
 	bpfEndpointFlagENDPOINT_ROUTES     bpfEndpointFlag = 2
 	bpfEndpointFlagENDPOINT_LEARNING   bpfEndpointFlag = 4
 	bpfEndpointFlagENDPOINT_BY_ADDRESS bpfEndpointFlag = 8
+	bpfEndpointFlagENDPOINT_REJECTS    bpfEndpointFlag = 16
 )
 
 type bpfEvent struct {
-	_       structs.HostLayout
-	Time    uint64
-	Result  bpfResult
-	Query   bpfQuery
-	Key     bpfFlowKey
-	Outcome uint32
+	_        structs.HostLayout
+	Time     uint64
+	Result   bpfResult
+	Query    bpfQuery
+	Key      bpfFlowKey
+	Outcome  uint32
+	Seq      uint32
+	Ack      uint32
+	Incoming uint32
+	Flags    uint8
+	Dir      uint8
+	Reject   uint8
+	Pad      uint8
 }
 
 type bpfFlow struct {
@@ -195,6 +203,7 @@ const (
 	bpfOutcomeOUTCOME_OVER_QUOTA      bpfOutcome = 7
 	bpfOutcomeOUTCOME_EVENTS_LOST     bpfOutcome = 8
 	bpfOutcomeOUTCOMES                bpfOutcome = 9
+	bpfOutcomeOUTCOME_STILL_CUT       bpfOutcome = 10
 )
 
 type bpfPeerKey struct {

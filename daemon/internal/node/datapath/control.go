@@ -39,6 +39,8 @@ type Query struct {
 type Result struct {
 	RuleSet           tables.RuleSet
 	Enforced, Audited tables.Decision
+	// KnowsPeer is set if the peer's address is a pod's or a node's.
+	KnowsPeer bool
 }
 
 // Allows reports whether a decision lets the query's packet pass.
@@ -61,7 +63,7 @@ func (q *bpfQuery) decode() Query {
 }
 
 func (r *bpfResult) decode() Result {
-	return Result{RuleSet: tables.RuleSet(r.Ruleset), Enforced: tables.Decision(r.Enforced), Audited: tables.Decision(r.Audited)}
+	return Result{RuleSet: tables.RuleSet(r.Ruleset), Enforced: tables.Decision(r.Enforced), Audited: tables.Decision(r.Audited), KnowsPeer: r.PeerOwner != 0}
 }
 
 // Evaluate runs a query about an endpoint through the code that evaluates its packets.

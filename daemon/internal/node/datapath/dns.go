@@ -20,16 +20,20 @@ const (
 	dnsLease   = 2 * time.Second
 	dnsRenewal = dnsLease / 8
 
+	// maxReads is how many frames are queued between two that are served.
+	maxReads = 64
+
 	tapPrefix = "latch-dns"
 )
 
-// DNSTap receives the frames from port 53 to pods under a domain-name rule.
-// They wait for it only while it serves.
+// DNSTap receives the frames from port 53 to pods. Those to a pod under a
+// domain-name rule wait for it while it serves, and the others are copies.
 type DNSTap struct {
 	d       *Datapath
 	device  *os.File
 	socket  int
 	renewed time.Time
+	queue   fairQueue
 	buffer  [1 << 17]byte
 }
 
@@ -68,65 +72,86 @@ func (t *DNSTap) lease(duration time.Duration) error {
 	return err
 }
 
-// Serve calls f with each frame until ctx ends, and then sends the frame on
-// through the veth that f returns, unless that is zero.
-func (t *DNSTap) Serve(ctx context.Context, f func(frame []byte) (ifindex int)) error {
+// DNSHandler takes the tap's frames. Each method returns the veth to send the frame on through, or zero.
+type DNSHandler interface {
+	// Classify must be quick. Its veth is used only if the tenant has too many frames waiting.
+	Classify(frame []byte) (tenant string, ifindex int)
+	Learn(frame []byte) (ifindex int)
+}
+
+// Serve hands on frames until ctx ends, each tenant's in order.
+func (t *DNSTap) Serve(ctx context.Context, h DNSHandler) error {
 	if err := t.lease(dnsLease); err != nil {
 		return err
 	}
 	for ctx.Err() == nil {
-		if _, err := t.relay(dnsRenewal, f); err != nil {
+		if _, err := t.relay(dnsRenewal, h); err != nil {
 			return err
 		}
 	}
 	// Answers that are already waiting still go out.
 	atomic.StoreUint32(&t.d.state.DnsIfindex, 0)
 	for {
-		if frames, err := t.relay(50*time.Millisecond, f); frames == 0 || err != nil {
+		if frames, err := t.relay(50*time.Millisecond, h); frames == 0 || err != nil {
 			return err
 		}
 	}
 }
 
-func (t *DNSTap) relay(duration time.Duration, f func([]byte) int) (frames int, _ error) {
+func (t *DNSTap) relay(duration time.Duration, h DNSHandler) (frames int, _ error) {
 	if err := t.device.SetReadDeadline(time.Now().Add(duration)); err != nil {
 		return 0, err
 	}
 	for ; ; frames++ {
-		n, err := t.read()
+		err := t.fill(h)
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			return frames, nil
 		}
 		if err != nil {
 			return frames, fmt.Errorf("read the tap device: %w", err)
 		}
-		frame := t.buffer[:n]
-		if ifindex := f(frame); ifindex != 0 {
-			// The protocol is the frame's own, in the same byte order. Failure means that the pod has gone.
-			_ = unix.Sendto(t.socket, frame, 0, &unix.SockaddrLinklayer{Ifindex: ifindex, Protocol: binary.NativeEndian.Uint16(frame[12:])})
-		}
+		t.queue.serve(func(frame []byte) time.Duration {
+			began := time.Now()
+			t.send(frame, h.Learn(frame))
+			return time.Since(began)
+		})
 	}
 }
 
-// read waits for a frame. It renews the lease only on finding none queued, so
-// that a daemon that is outrun stops holding answers up.
-func (t *DNSTap) read() (n int, err error) {
+func (t *DNSTap) send(frame []byte, ifindex int) {
+	if ifindex != 0 {
+		// The protocol is the frame's own, in the same byte order. Failure means that the pod has gone.
+		_ = unix.Sendto(t.socket, frame, 0, &unix.SockaddrLinklayer{Ifindex: ifindex, Protocol: binary.NativeEndian.Uint16(frame[12:])})
+	}
+}
+
+// fill moves frames from the device to the queue, and waits until that has one. It renews the
+// lease only on finding the device empty, so that a daemon that is outrun stops holding answers up.
+func (t *DNSTap) fill(h DNSHandler) (err error) {
 	device, err := t.device.SyscallConn()
 	if err != nil {
-		return 0, err
+		return err
 	}
 	waitErr := device.Read(func(fd uintptr) (done bool) {
-		n, err = unix.Read(int(fd), t.buffer[:])
-		if !errors.Is(err, unix.EAGAIN) {
-			return true
+		for reads := 0; reads < maxReads || t.queue.empty(); reads++ {
+			var n int
+			n, err = unix.Read(int(fd), t.buffer[:])
+			if err != nil {
+				break
+			}
+			if tenant, ifindex := h.Classify(t.buffer[:n]); !t.queue.push(tenant, t.buffer[:n]) {
+				t.send(t.buffer[:n], ifindex)
+			}
 		}
-		err = nil
-		if time.Since(t.renewed) > dnsRenewal {
-			t.renewed, err = time.Now(), t.lease(dnsLease)
+		if errors.Is(err, unix.EAGAIN) {
+			err = nil
+			if time.Since(t.renewed) > dnsRenewal {
+				t.renewed, err = time.Now(), t.lease(dnsLease)
+			}
 		}
-		return err != nil
+		return err != nil || !t.queue.empty()
 	})
-	return n, errors.Join(waitErr, err)
+	return errors.Join(waitErr, err)
 }
 
 // Close removes the device.

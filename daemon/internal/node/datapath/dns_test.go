@@ -61,7 +61,7 @@ func TestADaemonThatIsOutrunLetsItsLeaseGo(t *testing.T) {
 	defer cancel()
 	var granted uint64
 	var began time.Time
-	must.NoError(t, tap.Serve(ctx, func([]byte) int {
+	must.NoError(t, tap.Serve(ctx, slowClassifier(func() {
 		lease := atomic.LoadUint64(&d.state.DnsLease)
 		switch {
 		case granted == 0:
@@ -79,9 +79,14 @@ func TestADaemonThatIsOutrunLetsItsLeaseGo(t *testing.T) {
 			time.Sleep(time.Millisecond)
 			queue()
 		}
-		return 0
-	}))
+	})))
 	if atomic.LoadUint64(&d.state.DnsLease) == granted {
 		t.Error("the lease was not renewed once the queue was empty")
 	}
 }
+
+// slowClassifier is a DNSHandler that calls a function for each frame that it reads.
+type slowClassifier func()
+
+func (f slowClassifier) Classify([]byte) (string, int) { f(); return "", 0 }
+func (slowClassifier) Learn([]byte) int                { return 0 }

@@ -171,6 +171,7 @@ func (e *bpfEndpoint) at(epoch uint64) tables.Endpoint {
 		Owner:     tables.Owner(e.Owner),
 		Pod:       int(e.Pod),
 		Bridge:    e.BridgeMac,
+		Rejects:   e.Flags&uint32(bpfEndpointFlagENDPOINT_REJECTS) != 0,
 		Routes:    e.Flags&uint32(bpfEndpointFlagENDPOINT_ROUTES) != 0,
 		Learning:  e.Flags&uint32(bpfEndpointFlagENDPOINT_LEARNING) != 0,
 		ByAddress: e.Flags&uint32(bpfEndpointFlagENDPOINT_BY_ADDRESS) != 0,
@@ -189,6 +190,7 @@ func encodeEndpoint(e tables.Endpoint) bpfEndpoint {
 		BridgeMac: e.Bridge,
 		Flags: uint32(bpfEndpointFlagENDPOINT_BRIDGED)*bit[uint32](e.Bridge != [6]byte{}) |
 			uint32(bpfEndpointFlagENDPOINT_ROUTES)*bit[uint32](e.Routes) |
+			uint32(bpfEndpointFlagENDPOINT_REJECTS)*bit[uint32](e.Rejects) |
 			uint32(bpfEndpointFlagENDPOINT_LEARNING)*bit[uint32](e.Learning) |
 			uint32(bpfEndpointFlagENDPOINT_BY_ADDRESS)*bit[uint32](e.ByAddress),
 	}

@@ -29,6 +29,8 @@ const (
 	OverQuota      = Outcome(bpfOutcomeOUTCOME_OVER_QUOTA)
 	EventsLost     = Outcome(bpfOutcomeOUTCOME_EVENTS_LOST)
 	Outcomes       = Outcome(bpfOutcomeOUTCOMES)
+	// StillCut has no counter. It is a further packet of a cut flow, and comes only to be rejected.
+	StillCut = Outcome(bpfOutcomeOUTCOME_STILL_CUT)
 )
 
 func (o Outcome) String() string {
@@ -59,9 +61,22 @@ type Event struct {
 	Tuple   Tuple
 	Query   Query
 	Result  Result
+	Packet  Packet
 }
 
-// pollInterval is the longest that an event waits. The programs wake nobody.
+// Packet is the one that made an event.
+type Packet struct {
+	// Reject is set if it was denied for a pod that asks for refusals, and is neither an error nor a later fragment.
+	Reject  bool
+	FromPod bool
+	// Incoming is the interface by which a packet to a pod entered the node.
+	Incoming int
+	// These are TCP's.
+	Seq, Ack uint32
+	Flags    uint8
+}
+
+// pollInterval is the longest that an event waits. The programs wake the daemon only for a packet to reject.
 const pollInterval = 50 * time.Millisecond
 
 // Events calls f with each event until ctx ends, starting with those that came
@@ -72,12 +87,9 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 		return fmt.Errorf("read events: %w", err)
 	}
 	defer reader.Close()
-	// In the past, so that a read never waits.
-	reader.SetDeadline(time.Now())
-	tick := time.NewTicker(pollInterval)
-	defer tick.Stop()
 	var count uint64
-	for since := time.Now(); ; {
+	for since := time.Now(); ctx.Err() == nil; {
+		reader.SetDeadline(time.Now().Add(pollInterval))
 		if err := drainEvents(ctx, reader, func(e Event) { count++; f(e) }); err != nil {
 			return fmt.Errorf("read events: %w", err)
 		}
@@ -86,12 +98,8 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 			atomic.StoreUint32(&d.state.EventRate, rate)
 			count, since = 0, time.Now()
 		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-tick.C:
-		}
 	}
+	return nil
 }
 
 // nodeShare is how many times a pod's limit the whole node may use. Until nextEventRate
@@ -120,7 +128,8 @@ func drainEvents(ctx context.Context, reader *ringbuf.Reader, f func(Event)) err
 		}
 		var e bpfEvent
 		copy(unsafe.Slice((*byte)(unsafe.Pointer(&e)), unsafe.Sizeof(e)), record.RawSample)
-		f(Event{boot.Add(time.Duration(e.Time)), Outcome(e.Outcome), e.Key.decode(), e.Query.decode(), e.Result.decode()})
+		packet := Packet{Reject: e.Reject != 0, FromPod: e.Dir != 0, Incoming: int(e.Incoming), Seq: e.Seq, Ack: e.Ack, Flags: e.Flags}
+		f(Event{boot.Add(time.Duration(e.Time)), Outcome(e.Outcome), e.Key.decode(), e.Query.decode(), e.Result.decode(), packet})
 	}
 	return nil
 }

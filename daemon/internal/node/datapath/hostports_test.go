@@ -34,7 +34,7 @@ func TestAdminRulesBehindHostPortsAreAppliedAtTheSender(t *testing.T) {
 }
 
 func (w *world) addHostPorts() {
-	u, pod, rules := emptyUpdate(), w.pod(), w.clusterPolicy()
+	u, pod, rules := model.NewUpdate(), w.pod(), w.clusterPolicy()
 	pod.HostPorts = several(w, 1, 3, func() model.HostPort {
 		socket := model.NodeSocket{Protocol: pick(w, model.TCP, model.TCP, model.UDP), Port: pick(w, hostPortNumbers...)}
 		if w.oneIn(4) {

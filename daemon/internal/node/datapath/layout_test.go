@@ -12,8 +12,8 @@ import (
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// The file describes a released pin format. Maps may come and go, and padding may get a
-// meaning in which zero is what it was. Any other change needs a new format, and a migration from this one.
+// The file describes a released pin format. Maps may come and go, and padding or an event's
+// end may get a meaning in which zero is what it was. Any other change needs a new format, and a migration from this one.
 func TestPinnedLayoutsAreThoseOfTheirFormat(t *testing.T) {
 	spec, err := loadBpf()
 	must.NoError(t, err)
@@ -50,7 +50,7 @@ func TestPinnedNumbersKeepTheirMeanings(t *testing.T) {
 		{fmt.Sprint(bpfViaVIA_NOTHING, bpfViaVIA_MASQUERADE, bpfViaVIA_NETWORK), "0 1 2"},
 		{fmt.Sprint(bpfGenerationCURRENT, bpfGenerationFORMER), "0 1"},
 		{fmt.Sprint(bpfSentSENT_ACK, bpfSentSENT_FIN), "1 2"},
-		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING, bpfEndpointFlagENDPOINT_BY_ADDRESS), "1 2 4 8"},
+		{fmt.Sprint(bpfEndpointFlagENDPOINT_BRIDGED, bpfEndpointFlagENDPOINT_ROUTES, bpfEndpointFlagENDPOINT_LEARNING, bpfEndpointFlagENDPOINT_BY_ADDRESS, bpfEndpointFlagENDPOINT_REJECTS), "1 2 4 8 16"},
 		{fmt.Sprint(bpfOutcomeOUTCOME_ALLOWED, bpfOutcomeOUTCOME_DENIED, bpfOutcomeOUTCOME_CUT, bpfOutcomeOUTCOME_MALFORMED, bpfOutcomeOUTCOME_SPOOFED,
 			bpfOutcomeOUTCOME_ORPHAN_FRAGMENT, bpfOutcomeOUTCOME_NO_ENDPOINT, bpfOutcomeOUTCOME_OVER_QUOTA, bpfOutcomeOUTCOME_EVENTS_LOST), "0 1 2 3 4 5 6 7 8"},
 	} {

@@ -55,15 +55,8 @@ const sandboxCount = 3
 
 func newWorld(t *rapid.T) *world {
 	return &world{
-		t: t, state: model.NewState(), objects: emptyUpdate(),
+		t: t, state: model.NewState(), objects: model.NewUpdate(),
 		sandboxes: map[string]*model.Sandbox{}, resolved: map[model.Resolution]*model.Names{},
-	}
-}
-
-func emptyUpdate() model.Update {
-	return model.Update{
-		Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{},
-		Nodes: map[string]*model.Node{}, Policies: map[model.ObjectID]*model.Policy{},
 	}
 }
 
@@ -90,14 +83,23 @@ func orGone[T any](w *world, v *T) *T {
 
 // change makes one random change.
 func (w *world) change() {
-	u := emptyUpdate()
-	switch pick(w, "policy", "pod", "sandbox", "cluster policy", "dns", "policy", "cluster policy", "namespace", "node", "dns") {
+	u := model.NewUpdate()
+	switch pick(w, "policy", "pod", "sandbox", "cluster policy", "dns", "policy", "cluster policy", "namespace", "node", "dns", "latch policy", "latch policy", "service", "service", "older kind") {
 	case "policy":
 		p := w.networkPolicy()
 		u.Policies[p.ObjectID()] = orGone(w, p)
 	case "cluster policy":
 		p := w.clusterPolicy()
 		u.Policies[p.ObjectID()] = orGone(w, p)
+	case "latch policy":
+		p := w.latchPolicy()
+		u.Policies[p.ObjectID()] = orGone(w, p)
+	case "older kind":
+		p := w.adminPolicy()
+		u.Policies[p.ObjectID()] = orGone(w, p)
+	case "service":
+		svc := w.service()
+		u.Services[svc.Key] = orGone(w, svc)
 	case "pod":
 		pod := w.pod()
 		u.Pods[pod.Key] = orGone(w, pod)
@@ -133,10 +135,7 @@ func (w *world) change() {
 
 func (w *world) apply(u model.Update) {
 	w.state.Apply(u)
-	maps.Copy(w.objects.Pods, u.Pods)
-	maps.Copy(w.objects.Namespaces, u.Namespaces)
-	maps.Copy(w.objects.Nodes, u.Nodes)
-	maps.Copy(w.objects.Policies, u.Policies)
+	w.objects.Merge(u)
 	// A sandbox follows its pod, and keeps the last version when that goes.
 	for id, s := range w.sandboxes {
 		if s != nil && s.Pod.Same(u.Pods[s.Pod.Key]) {
@@ -219,7 +218,7 @@ func (w *world) pod() *model.Pod {
 		UID: pick(w, "first", "second"), Node: "there", Labels: w.labels(), Terminating: w.oneIn(6),
 		Claims: several(w, 0, 2, func() model.Claim { return model.Claim{Addr: pick(w, podAddrs...), Since: w.now()} }),
 	}
-	if w.oneIn(10) {
+	if w.oneIn(6) {
 		pod.UID, pod.HostNetwork = "host", true
 	}
 	for _, name := range portNames {

@@ -26,6 +26,8 @@ var unevaluated = map[datapath.Outcome]string{
 type Namer struct {
 	Node string
 	Loop *reconcile.Loop
+	// NameOf returns the domain name that a pod has resolved to an address. Only Flows uses it.
+	NameOf func(model.PodID, netip.Addr) string
 	// pods is by the index that keys their flows. The former are kept because
 	// a pod's last events can come after it has gone.
 	pods, former map[int]*model.Pod
@@ -62,6 +64,9 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 		Direction: direction(e.Query), Protocol: model.Protocol(e.Query.Protocol).String(),
 	}
 	f.Source, f.Destination, f.Service = n.ends(s, e.Tuple, e.Query)
+	if pod := cmp.Or(n.pods[e.Tuple.Pod], n.former[e.Tuple.Pod]); pod != nil && e.Query.Egress {
+		f.Domain = n.NameOf(pod.ID(), e.Tuple.Remote.Addr())
+	}
 	f.Reason = unevaluated[e.Outcome]
 	if f.Reason != "" {
 		return f

@@ -43,7 +43,8 @@ func NewRecorder(dp *datapath.Datapath, namer Namer, h *History, observe func(*a
 }
 
 // Run records until ctx ends. When it falls behind, the kernel drops events and counts them.
-func (r *Recorder) Run(ctx context.Context) error {
+// answer sees each event first, and at once.
+func (r *Recorder) Run(ctx context.Context, answer func(datapath.Event)) error {
 	starting, cancel := context.WithTimeout(ctx, startTime)
 	_, _ = r.namer.Loop.Await(starting, (*reconcile.Snapshot).InForce)
 	cancel()
@@ -51,7 +52,12 @@ func (r *Recorder) Run(ctx context.Context) error {
 	var group errgroup.Group
 	group.Go(func() error {
 		defer close(events)
-		return r.datapath.Events(ctx, func(e datapath.Event) { events <- e })
+		return r.datapath.Events(ctx, func(e datapath.Event) {
+			answer(e)
+			if e.Outcome != datapath.StillCut {
+				events <- e
+			}
+		})
 	})
 	tick := time.NewTicker(time.Second)
 	defer tick.Stop()

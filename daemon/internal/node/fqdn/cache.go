@@ -11,6 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/utils/lru"
+
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/compile"
 	"github.com/latch-policy/latch/daemon/internal/node/datapath"
@@ -21,6 +23,8 @@ import (
 type Cache struct {
 	// nearLimit asks for a trim.
 	nearLimit chan struct{}
+	recent    recent
+	held      held
 
 	mu      sync.Mutex
 	entries *entries
@@ -36,6 +40,7 @@ type Cache struct {
 func NewCache(path string, dp *datapath.Datapath) (*Cache, error) {
 	c := &Cache{
 		nearLimit: make(chan struct{}, 1), entries: newEntries(), aliases: aliases{}, journal: journal{path: path}, rows: newRows(dp),
+		recent:  recent{pods: map[model.PodID]*lru.Cache{}},
 		present: map[model.PodID]*compile.Domains{}, next: map[model.PodID]*compile.Domains{},
 	}
 	if err := c.journal.load(c.entries, c.aliases); err != nil {
@@ -88,6 +93,7 @@ func (c *Cache) setRules(pod model.PodID, change func()) {
 	before := c.rulesOf(pod)
 	change()
 	after := c.rulesOf(pod)
+	c.held.set(pod, len(after) > 0)
 	for set, rules := range after {
 		if before[set] == nil {
 			for addr := range c.entries.addrs(pod) {
@@ -154,4 +160,25 @@ func (c *Cache) Tables() tables.Tables {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.rows.tables()
+}
+
+// heldAfterRules covers the answers that were already waiting when a pod's last domain-name rule went.
+const heldAfterRules = 5 * time.Second
+
+// held has the pods whose answers wait for the daemon, each with when its rules went, or zero.
+type held struct{ pods sync.Map }
+
+func (h *held) set(pod model.PodID, hasRules bool) {
+	if hasRules {
+		h.pods.Store(pod, time.Time{})
+		return
+	}
+	now := time.Now()
+	h.pods.Store(pod, now)
+	time.AfterFunc(heldAfterRules, func() { h.pods.CompareAndDelete(pod, now) })
+}
+
+func (h *held) has(pod model.PodID) bool {
+	_, found := h.pods.Load(pod)
+	return found
 }

@@ -17,7 +17,10 @@ import (
 // program that has just found it to start again, so it must still be there.
 const unusedFor = time.Second
 
-var errNoRows = errors.New("the learned addresses need more rows of ports than the node has for them, so further ones are denied")
+// maxTenantRows keeps one namespace's policies from taking the rows of others.
+const maxTenantRows = tables.MaxLearnedRows / 16
+
+var errNoRows = errors.New("the learned addresses need more rows of ports than the node or their namespace has for them, so further ones are denied")
 
 // rows keeps the kernel's table of names, and the port tables that it leads to.
 type rows struct {
@@ -25,6 +28,7 @@ type rows struct {
 	names      map[tables.NameKey]tables.NameTables
 	portTables map[tables.PortTable]*portTable
 	portRows   int
+	tenantRows map[string]int
 	// tooLarge has the tables that did not fit since room was last freed, and denied the names that lack one of them.
 	tooLarge  map[tables.PortTable]bool
 	denied    map[tables.NameKey]request
@@ -42,6 +46,7 @@ type request struct {
 
 type portTable struct {
 	rows     map[tables.PortKey]tables.Row
+	tenant   string
 	users    int
 	lastUsed time.Time
 }
@@ -50,7 +55,7 @@ func newRows(dp *datapath.Datapath) *rows {
 	return &rows{
 		datapath: dp, unwritten: tables.New(),
 		names: map[tables.NameKey]tables.NameTables{}, portTables: map[tables.PortTable]*portTable{},
-		tooLarge: map[tables.PortTable]bool{}, denied: map[tables.NameKey]request{},
+		tooLarge: map[tables.PortTable]bool{}, denied: map[tables.NameKey]request{}, tenantRows: map[string]int{},
 	}
 }
 
@@ -92,17 +97,25 @@ func (r *rows) acquire(rules *compile.Domains, names []string) (_ tables.PortTab
 		return 0, false
 	}
 	if id != 0 && r.portTables[id] == nil {
-		table := &portTable{rows: makeRows()}
-		if r.portRows+len(table.rows) > tables.MaxLearnedRows {
+		table := &portTable{rows: makeRows(), tenant: rules.Tenant}
+		if r.portRows+len(table.rows) > tables.MaxLearnedRows || table.tenant != "" && r.tenantRows[table.tenant]+len(table.rows) > maxTenantRows {
 			r.tooLarge[id] = true
 			return 0, false
 		}
 		r.portTables[id] = table
-		r.portRows += len(table.rows)
+		r.count(table, 1)
 		maps.Copy(r.unwritten.Ports, table.rows)
 	}
 	r.use(id, 1)
 	return id, true
+}
+
+func (r *rows) count(table *portTable, n int) {
+	r.portRows += n * len(table.rows)
+	r.tenantRows[table.tenant] += n * len(table.rows)
+	if r.tenantRows[table.tenant] == 0 {
+		delete(r.tenantRows, table.tenant)
+	}
 }
 
 func (r *rows) use(id tables.PortTable, users int) {
@@ -118,7 +131,7 @@ func (r *rows) collect() error {
 	for id, table := range r.portTables {
 		if table.users == 0 && time.Since(table.lastUsed) > unusedFor {
 			delete(r.portTables, id)
-			r.portRows -= len(table.rows)
+			r.count(table, -1)
 			for key := range table.rows {
 				r.unwritten.Ports[key] = tables.Row{}
 			}

@@ -25,7 +25,7 @@ type Config struct {
 	MinTTL time.Duration
 }
 
-// Snooper reads the DNS answers to pods under domain-name rules, and fills a Cache from them.
+// Snooper reads the DNS answers to pods, and fills a Cache from them.
 type Snooper struct {
 	Config
 	Cache    *Cache
@@ -35,7 +35,7 @@ type Snooper struct {
 	Log      *slog.Logger
 
 	interceptions interceptions
-	// Only receive uses these.
+	// Only Learn uses these.
 	fragments, streams buffers
 }
 
@@ -77,7 +77,7 @@ func (s *Snooper) serve(ctx context.Context) error {
 	case <-ctx.Done():
 		return nil
 	default:
-		return tap.Serve(ctx, s.receive)
+		return tap.Serve(ctx, s)
 	}
 }
 
@@ -88,22 +88,39 @@ func pause(ctx context.Context, d time.Duration) {
 	}
 }
 
-// receive learns from a frame, and returns the veth that it was on its way to.
-func (s *Snooper) receive(frame []byte) (ifindex int) {
+// destination returns a frame's sandbox, and its veth if the frame is waiting there.
+func (s *Snooper) destination(snapshot *reconcile.Snapshot, frame []byte) (p packet, _ *reconcile.Sandbox, ifindex int) {
 	p, ok := parseFrame(frame)
-	if !ok {
-		return 0
-	}
-	snapshot := s.Loop.Snapshot()
 	sandbox := snapshot.Sandboxes.At(p.to)
+	if !ok || sandbox == nil {
+		return p, nil, 0
+	}
+	if veth, _ := sandbox.InterfaceWith(p.to); s.Cache.held.has(sandbox.Pod.ID()) {
+		ifindex = veth.Index
+	}
+	return p, sandbox, ifindex
+}
+
+// Classify implements datapath.DNSHandler. Namespaces take turns, so that no tenant's rules or answers slow another's.
+func (s *Snooper) Classify(frame []byte) (namespace string, ifindex int) {
+	_, sandbox, ifindex := s.destination(s.Loop.Snapshot(), frame)
+	if sandbox == nil {
+		return "", 0
+	}
+	return sandbox.Pod.Namespace, ifindex
+}
+
+// Learn implements datapath.DNSHandler.
+func (s *Snooper) Learn(frame []byte) (ifindex int) {
+	snapshot := s.Loop.Snapshot()
+	p, sandbox, ifindex := s.destination(snapshot, frame)
 	if sandbox == nil {
 		return 0
 	}
-	veth, _ := sandbox.InterfaceWith(p.to)
 	// Parts go on at once. The pod can use none until it has the last.
 	segment, ok := parseSegment(s.fragments.defragment(p))
 	if !ok {
-		return veth.Index
+		return ifindex
 	}
 	// The flow knows the backend behind a Service.
 	q, _ := s.Datapath.Query(datapath.Tuple{Pod: sandbox.Interfaces[0].Index, Local: segment.to, Remote: segment.from, Protocol: segment.protocol})
@@ -112,24 +129,26 @@ func (s *Snooper) receive(frame []byte) (ifindex int) {
 		return 0 // a copy so old that its flow has gone
 	}
 	intercepted := fromNode && s.interceptions.note(snapshot.Model, q.Peer)
-	if fromNode && snapshot.Compiled.Pod(sandbox.Pod.ID()).Domains == nil {
-		return 0 // the pod has it already
-	}
 	trusted := intercepted && len(s.Trusted) == 0 || s.trusts(snapshot.Model, segment.from.Addr(), q.Peer)
 	if !trusted {
-		return veth.Index
+		return ifindex
 	}
 	messages := [][]byte{segment.payload}
 	if segment.protocol == unix.IPPROTO_TCP {
 		messages = s.streams.messages(segment)
 	}
 	for _, message := range messages {
+		answer := readAnswer(message)
+		s.Cache.recent.note(snapshot.Sandboxes, sandbox.Pod.ID(), answer)
+		if ifindex == 0 {
+			continue
+		}
 		// Expiry clears the problem once it has made up for the failure.
-		if err := s.Cache.learn(sandbox.Pod.ID(), readAnswer(message), s.MinTTL); err != nil {
+		if err := s.Cache.learn(sandbox.Pod.ID(), answer, s.MinTTL); err != nil {
 			s.Health.Report(health.LearnedNames, err)
 		}
 	}
-	return veth.Index
+	return ifindex
 }
 
 func isClusterDNS(pod *model.Pod) bool {

@@ -34,6 +34,8 @@ const (
 	Records      Job = "records"
 	Limits       Job = "limits"
 	Labels       Job = "labels"
+	Services     Job = "services"
+	Rejecting    Job = "reject"
 	Publishing   Job = "publish"
 	NodeAddrs    Job = "node addresses"
 	Reporting    Job = "report addresses"

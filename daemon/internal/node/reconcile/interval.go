@@ -40,7 +40,8 @@ func (i *interval) admit(editor *Editor, update model.Update) model.Update {
 		return update
 	}
 	state, now := editor.state, model.NewUpdate()
-	now.Nodes, now.Services = update.Nodes, update.Services
+	now.Nodes = update.Nodes
+	maps.Copy(i.held.Services, update.Services)
 	maps.Copy(i.held.Policies, update.Policies)
 	for name, ns := range update.Namespaces {
 		if state.HasNamespace(name) {
@@ -88,6 +89,8 @@ func (i *interval) release(namespace string) model.Update {
 	due := model.NewUpdate()
 	maps.Copy(due.Namespaces, i.held.Namespaces)
 	clear(i.held.Namespaces)
+	maps.Copy(due.Services, i.held.Services)
+	clear(i.held.Services)
 	for key, policy := range i.held.Policies {
 		if key.Namespace == namespace || key.Namespace == "" {
 			due.Policies[key] = policy

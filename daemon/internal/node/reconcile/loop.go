@@ -5,6 +5,7 @@ package reconcile
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -21,6 +22,8 @@ type Config struct {
 	// RoutingNamespaces have pods that may send from any address.
 	RoutingNamespaces []string
 	Audit             bool
+	// DenyAction is for the namespaces that have no label for it.
+	DenyAction string
 	// CheckInterval is how often a failed commit is tried again.
 	CheckInterval time.Duration
 }
@@ -36,9 +39,11 @@ type Loop struct {
 	snapshot         atomic.Pointer[Snapshot]
 	began            atomic.Pointer[time.Time] // of the step under way, if any
 	sandboxesChanged chan struct{}
+	versionsChanged  chan struct{}
 
 	// Only Run uses these.
 	stage    Stage
+	versions Versions // of the updates taken so far, some of which the interval may hold
 	editor   Editor
 	interval interval
 	writer   writer
@@ -54,10 +59,11 @@ func New(config Config, dp *datapath.Datapath, names Names, record func(model.Ev
 		config: config, health: h, log: log,
 		queue:            queue{wake: make(chan struct{}, 1)},
 		sandboxesChanged: make(chan struct{}, 1),
+		versionsChanged:  make(chan struct{}, 1),
 		editor:           Editor{state: state},
-		warnings:         warnings{health: h, record: record, modes: map[model.ObjectID]model.Event{}},
+		warnings:         warnings{health: h, record: record, modes: map[model.ObjectID]model.Event{}, naming: map[model.ObjectID]*model.Policy{}},
 		writer: writer{
-			datapath: dp, names: names, routing: config.RoutingNamespaces,
+			datapath: dp, names: names, routing: config.RoutingNamespaces, denyAction: config.DenyAction,
 			compiler: compile.New(dp.Salt(), dp.RowBudget(), dp.AddressRoom()),
 		},
 	}
@@ -89,6 +95,7 @@ func (l *Loop) Run(ctx context.Context) {
 			}
 			l.queue.push(event{})
 		case <-check.C:
+			l.warnings.checkServices(l.editor.state)
 			if !l.needsRewrite() {
 				continue
 			}
@@ -145,7 +152,7 @@ func (l *Loop) step() {
 func (l *Loop) handle(e event) {
 	if e.update != nil {
 		l.apply(l.interval.admit(&l.editor, *e.update))
-		l.stage = max(l.stage, Loaded)
+		l.stage, l.versions = max(l.stage, Loaded), l.versions.advanced(*e.update)
 	}
 	if e.adding != "" {
 		l.apply(l.interval.release(e.adding))
@@ -173,8 +180,12 @@ func (l *Loop) publish(number uint64, err error) {
 	if l.interval.held.Empty() {
 		next.Complete = number
 	}
+	next.Versions = l.inKernel(last, next)
 	l.snapshot.Store(next)
 	close(last.superseded)
+	if len(l.versionsChanged) == 0 && !maps.Equal(last.Versions, next.Versions) {
+		l.versionsChanged <- struct{}{}
+	}
 	if len(l.sandboxesChanged) == 0 && !slices.Equal(last.Sandboxes, next.Sandboxes) {
 		l.sandboxesChanged <- struct{}{}
 	}

@@ -102,6 +102,9 @@ func (e *Editor) without(id string) Sandboxes {
 func (e *Editor) apply(update model.Update) {
 	e.state.Apply(update)
 	for _, s := range e.sandboxes {
+		if _, relabelled := update.Namespaces[s.Pod.Namespace]; relabelled {
+			e.changed = true
+		}
 		if pod := update.Pods[s.Pod.Key]; pod.Same(s.Pod) {
 			e.Put(s)
 		}

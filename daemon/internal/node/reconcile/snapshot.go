@@ -29,6 +29,8 @@ type Snapshot struct {
 	Err error
 	// Epoch is the kernel's after the last commit.
 	Epoch uint64
+	// Versions are those that the kernel holds. They stay behind while a change waits, or has failed to commit.
+	Versions Versions
 
 	Model     *model.State
 	Sandboxes Sandboxes

@@ -23,6 +23,10 @@ type warnings struct {
 	faulty []*model.Policy // replaced at each change, since snapshots share it
 	modes  map[model.ObjectID]model.Event
 	limits []model.Event
+	// naming has the policies that name a Service.
+	naming map[model.ObjectID]*model.Policy
+	// services has what was wrong with those at the last check, and whether that has been reported.
+	services map[model.Event]bool
 }
 
 // objectsChanged follows the policies and namespaces of an update.
@@ -41,13 +45,17 @@ func (w *warnings) objectsChanged(update model.Update) {
 		if p.Fault != "" {
 			w.faulty = append(w.faulty, p)
 		}
+		delete(w.naming, id)
+		if p.Services() != nil {
+			w.naming[id] = p
+		}
 		w.setMode(id, p.UID, p.ModeProblem)
 	}
 	for name, ns := range update.Namespaces {
 		if ns == nil {
 			ns = &model.Namespace{}
 		}
-		w.setMode(model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: name}}, ns.UID, model.ModeProblem(ns.Labels))
+		w.setMode(model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: name}}, ns.UID, ns.LabelProblem())
 	}
 	var lines []string
 	for event := range maps.Values(w.modes) {
@@ -65,6 +73,35 @@ func (w *warnings) setMode(id model.ObjectID, uid, problem string) {
 		w.modes[id] = event
 		w.record(event)
 	}
+}
+
+// checkServices reports the service peers that allow nothing. It waits for a
+// second check, since a policy is often applied just before its Service.
+func (w *warnings) checkServices(state *model.State) {
+	found := map[model.Event]bool{}
+	var lines []string
+	for id, p := range w.naming {
+		for i, rule := range p.Sides[model.Egress].Rules {
+			for _, peer := range rule.Peers {
+				if peer.Service == nil || state.ServiceProblem(&rule, *peer.Service) == "" {
+					continue
+				}
+				message := fmt.Sprintf("a peer of egress rule %d allows nothing: %s", i, state.ServiceProblem(&rule, *peer.Service))
+				event := model.Event{Object: id, UID: p.UID, Reason: "UnusableService", Message: message}
+				reported, known := w.services[event]
+				found[event] = known
+				if known {
+					lines = append(lines, id.String()+": "+message)
+				}
+				if known && !reported {
+					w.record(event)
+				}
+			}
+		}
+	}
+	w.services = found
+	slices.Sort(lines)
+	w.health.Report(health.Services, summarize(lines))
 }
 
 // compiled follows what is past a limit.

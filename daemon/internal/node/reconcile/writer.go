@@ -22,10 +22,11 @@ type Names interface {
 
 // writer compiles the model, and commits the result to the kernel.
 type writer struct {
-	datapath *datapath.Datapath
-	compiler *compile.Compiler
-	names    Names
-	routing  []string // namespaces
+	datapath   *datapath.Datapath
+	compiler   *compile.Compiler
+	names      Names
+	routing    []string // namespaces
+	denyAction string
 
 	interfaces tables.Tables // the Endpoints and Locals last compiled
 	inSync     bool          // the kernel has exactly what was last compiled
@@ -37,7 +38,7 @@ func (w *writer) commit(state *model.State, sandboxes Sandboxes, sandboxesChange
 	compiled, before := w.compiler.Result(), w.interfaces
 	reassigned := sandboxesChanged || w.compiler.Reassigned() || !w.inSync
 	if reassigned {
-		w.interfaces = w.interfaceTables(compiled, sandboxes)
+		w.interfaces = w.interfaceTables(state, compiled, sandboxes)
 		change.Endpoints = tables.DiffMap(before.Endpoints, w.interfaces.Endpoints)
 		change.Locals = tables.DiffMap(before.Locals, w.interfaces.Locals)
 		w.names.Prepare(domainsOf(compiled, sandboxes))
@@ -87,7 +88,7 @@ func domainsOf(compiled *compile.Result, sandboxes Sandboxes) map[model.PodID]*c
 }
 
 // interfaceTables returns the tables that depend on interfaces.
-func (w *writer) interfaceTables(compiled *compile.Result, sandboxes Sandboxes) tables.Tables {
+func (w *writer) interfaceTables(state *model.State, compiled *compile.Result, sandboxes Sandboxes) tables.Tables {
 	t := tables.Tables{Endpoints: map[int]tables.Endpoint{}, Locals: map[netip.Addr]tables.Local{}}
 	salt := compile.Salt(w.datapath.Salt())
 	// Of two sandboxes with one address, the older is on its way out.
@@ -101,6 +102,7 @@ func (w *writer) interfaceTables(compiled *compile.Result, sandboxes Sandboxes) 
 				Pod:       s.Interfaces[0].Index,
 				Bridge:    i.Bridge,
 				Routes:    slices.Contains(w.routing, s.Pod.Namespace),
+				Rejects:   state.Namespace(s.Pod.Namespace).DenyAction(w.denyAction) == model.DenyReject,
 				Learning:  s.Phase == Learning,
 				ByAddress: i.ByAddress(),
 			}

@@ -24,6 +24,8 @@ type Admin struct {
 	*endpoint.Node
 	States podstate.Reader
 	Names  *fqdn.Cache
+	// Survey gets every node's status from the hub. It is nil without one.
+	Survey func(context.Context) ([]*adminv1.StatusResponse, error)
 }
 
 type adminService struct {

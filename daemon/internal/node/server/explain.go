@@ -79,7 +79,7 @@ func (s *adminService) explain(snapshot *reconcile.Snapshot, req *adminv1.Explai
 // parse adds to state what only this request needs: its Services, and the names that its senders have resolved.
 func (s *adminService) parse(state *model.State, req *adminv1.ExplainRequest) (*explain.Request, error) {
 	for range state.Services() {
-		state.AllServices = true // Manifests that have any Service are taken to have all.
+		state.AllServices = s.Source.Status().AllServices
 		break
 	}
 	if req.Services != nil {

@@ -109,6 +109,9 @@ func (m scraped) collectStatus(out sink) error {
 	out.gauge("latch_ready", "1 while new pods can be served.", one(s.Ready), nil)
 	out.gauge("latch_disabled", "1 while enforcement is turned off.", one(s.Disabled), nil)
 	out.gauge("latch_source_stale_seconds", "How long the model has not followed its source, or 0.", stale.Seconds(), nil)
+	if m.admin.Survey != nil {
+		out.gauge("latch_source_from_hub", "1 while the hub feeds the daemon. Absent without --hub.", one(s.Source.Hub != ""), nil)
+	}
 	out.gauge("latch_problems", "How many problems latchctl status lists.", float64(len(s.Problems)+len(s.Source.Problems)), nil)
 	out.counter("latch_hook_repairs_total", "Lost hooks and pins that were put back.", uint64(s.Repairs), nil)
 	for state, n := range s.PodStates {

@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
@@ -17,17 +19,30 @@ import (
 )
 
 func (s *adminService) Status(ctx context.Context, _ *adminv1.StatusRequest) (*adminv1.StatusResponse, error) {
+	return s.CurrentStatus(ctx)
+}
+
+// CurrentStatus waits for the changes that have reached the node, and returns the daemon's status.
+func (a Admin) CurrentStatus(ctx context.Context) (*adminv1.StatusResponse, error) {
 	// Read first: a daemon that becomes ready meanwhile may have adopted pods that the snapshot lacks.
-	started := s.Health.HasStarted()
-	snapshot, err := s.current(ctx)
+	started := a.Health.HasStarted()
+	snapshot, err := a.current(ctx)
 	if err != nil {
 		return nil, err
 	}
-	resp, err := s.status(snapshot)
+	resp, err := a.status(snapshot)
 	if err == nil && !started {
 		resp.Ready = false
 	}
 	return resp, err
+}
+
+func (s *adminService) ClusterStatus(ctx context.Context, _ *adminv1.ClusterStatusRequest) (*adminv1.ClusterStatusResponse, error) {
+	if s.Survey == nil {
+		return nil, status.Error(codes.FailedPrecondition, "latchd runs without a hub, so it knows only its own node")
+	}
+	nodes, err := s.Survey(ctx)
+	return &adminv1.ClusterStatusResponse{Nodes: nodes}, err
 }
 
 func (a Admin) status(s *reconcile.Snapshot) (*adminv1.StatusResponse, error) {
@@ -39,7 +54,7 @@ func (a Admin) status(s *reconcile.Snapshot) (*adminv1.StatusResponse, error) {
 	source := a.Source.Status()
 	resp := &adminv1.StatusResponse{
 		Ready: a.Health.Ready() == nil, Node: a.NodeName, Version: a.Version,
-		Source: &adminv1.SourceStatus{Name: printable.Text(source.Name), Synced: source.Synced, Problems: source.Problems},
+		Source: &adminv1.SourceStatus{Name: printable.Text(source.Name), Hub: source.Hub, Synced: source.Synced, Problems: source.Problems},
 		TcHook: string(tc), VerdictHook: string(verdict), Disabled: a.Datapath.Disabled(), Audit: s.Model.AuditAll,
 		Adopted: uint32(a.Health.Adoptions.Load()), Repairs: uint32(a.Health.Repairs.Load()),
 		Problems: a.Health.Problems(), Counters: map[string]uint64{}, PodStates: map[string]uint32{},
@@ -60,10 +75,13 @@ func (a Admin) status(s *reconcile.Snapshot) (*adminv1.StatusResponse, error) {
 	}
 	for _, pod := range a.States.Pods(s) {
 		resp.PodStates[pod.Status.State.String()]++
-		if pod.Status.State == model.Degraded || pod.Status.State == model.Unenforced {
-			resp.Pods = append(resp.Pods, &adminv1.PodStatus{
-				Namespace: pod.Namespace, Name: pod.Name, State: pod.Status.State.String(), Reason: pod.Status.Reason, Message: pod.Status.Message,
-			})
+		named := &adminv1.PodStatus{
+			Namespace: pod.Namespace, Name: pod.Name, State: pod.Status.State.String(), Reason: pod.Status.Reason, Message: pod.Status.Message,
+		}
+		if pod.Status.State == model.Pending {
+			resp.PendingPods = append(resp.PendingPods, named)
+		} else if pod.Status.State != model.Enforced {
+			resp.Pods = append(resp.Pods, named)
 		}
 	}
 	return resp, nil

@@ -161,6 +161,8 @@ type Endpoint struct {
 	Bridge [6]byte
 	// Routes lets the pod send from any address.
 	Routes bool
+	// Rejects has the daemon woken for each packet that policy denies.
+	Rejects bool
 	// Learning tracks flows but denies none, while a running pod is adopted.
 	Learning bool
 	// ByAddress has the verdict program enforce both directions, wherever the

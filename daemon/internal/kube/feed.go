@@ -1,0 +1,234 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"time"
+
+	"google.golang.org/grpc/status"
+	"k8s.io/apimachinery/pkg/util/json"
+
+	hubv1 "github.com/latch-policy/latch/api/hub/v1"
+	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/wire"
+)
+
+// feed is one stream from one replica of the hub.
+type feed struct {
+	source  *Source
+	address string
+	stream  hubv1.FeedService_FollowClient
+	// silence ends the stream when it fires.
+	silence *time.Timer
+	ctx     context.Context
+	close   func()
+	first   *hubv1.FollowResponse
+	heard   time.Time
+	// reached has the replica's version of each kind that it serves.
+	reached map[string]uint64
+	// awaited has, by kind, a change that the daemon knew of at some time.
+	awaited map[string]change
+	// parts collects a kind that comes whole.
+	parts []*entry
+}
+
+type change struct {
+	version uint64
+	known   time.Time
+}
+
+var errSilent = fmt.Errorf("it has sent nothing for %s", hubv1.MaxSilence)
+
+// openFeed returns once a replica has agreed to serve this daemon. The feed is never nil.
+func (k *Source) openFeed(ctx context.Context, avoid string) (*feed, error) {
+	f := &feed{source: k, heard: time.Now(), awaited: map[string]change{}}
+	conn, err := k.hub.Replica(ctx, avoid)
+	if err != nil {
+		return f, err
+	}
+	streamCtx, cancel := context.WithCancelCause(ctx)
+	f.address, f.ctx, f.silence = conn.Address, streamCtx, time.AfterFunc(hubv1.MaxSilence, func() { cancel(errSilent) })
+	f.close = func() { f.silence.Stop(); cancel(nil); conn.Close() }
+	f.stream, err = hubv1.NewFeedServiceClient(conn).Follow(streamCtx, k.position())
+	if err == nil {
+		f.first, err = f.stream.Recv()
+	}
+	if err != nil {
+		err = f.failure(err)
+		f.close()
+		k.checkForRestore(ctx)
+		return f, err
+	}
+	f.silence.Stop()
+	f.reached = f.first.Versions
+	maps.DeleteFunc(f.reached, func(kind string, _ uint64) bool { return k.stores[kind] == nil })
+	return f, nil
+}
+
+func (k *Source) position() *hubv1.FollowRequest {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	request := &hubv1.FollowRequest{Versions: map[string]uint64{}, Seen: map[string]uint64{}}
+	for kind, s := range k.stores {
+		if kind != model.KindService {
+			request.Versions[kind], request.Seen[kind] = model.VersionNumber(s.watched), s.seen
+		}
+	}
+	return request
+}
+
+// checkForRestore tells a replica that is behind from a cluster that has gone back, after which every replica would be.
+func (k *Source) checkForRestore(ctx context.Context) {
+	if !k.restoreChecks.Allow() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	known := k.position().Seen[model.KindPod]
+	if list, err := k.client.builtIn()[model.KindNamespace].probe(ctx); err == nil && model.VersionNumber(list.GetResourceVersion()) < known {
+		k.relistAll(errors.New("resource versions went back, as after an etcd restore"))
+	}
+}
+
+func (f *feed) failure(err error) error {
+	if errors.Is(context.Cause(f.ctx), errSilent) {
+		err = errSilent
+	}
+	return fmt.Errorf("the hub at %s: %s", f.address, status.Convert(err).Message())
+}
+
+// unserved returns the kinds that an older hub does not know.
+func (f *feed) unserved() []string {
+	return slices.DeleteFunc(slices.Collect(maps.Keys(f.source.stores)), func(kind string) bool {
+		_, served := f.reached[kind]
+		return served
+	})
+}
+
+// read fills the stores until the stream fails or, with io.EOF, the replica ends it. Nothing else may be filling them.
+func (f *feed) read() error {
+	defer f.close()
+	k := f.source
+	k.mu.Lock()
+	k.feedAddress, k.fellBack = f.address, false
+	k.stores[model.KindService].watched = ""
+	for kind := range f.reached {
+		k.stores[kind].outage, k.stores[kind].stopWatch = outage{}, f.close
+	}
+	k.mu.Unlock()
+	for message := f.first; ; {
+		f.heard = time.Now()
+		err := f.take(message)
+		if err == nil {
+			f.silence.Reset(hubv1.MaxSilence)
+			message, err = f.stream.Recv()
+			f.silence.Stop()
+		}
+		if errors.Is(err, io.EOF) {
+			return err
+		}
+		if err != nil {
+			return f.failure(err)
+		}
+	}
+}
+
+func (f *feed) take(message *hubv1.FollowResponse) error {
+	batch, err := message.Expand()
+	if err != nil {
+		return err
+	}
+	k := f.source
+	sections := slices.DeleteFunc(batch.Sections, func(s *hubv1.Section) bool { return k.stores[s.Kind] == nil })
+	entries := make([][]*entry, len(sections))
+	for i, section := range sections {
+		for _, object := range section.Objects {
+			e, err := k.stores[section.Kind].decode(object)
+			if err != nil {
+				return fmt.Errorf("read a %s: %w", section.Kind, err)
+			}
+			entries[i] = append(entries[i], e)
+		}
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for i, section := range sections {
+		f.reached[section.Kind] = max(f.reached[section.Kind], section.Version)
+		if err := f.apply(k.stores[section.Kind], section, entries[i]); err != nil {
+			return err
+		}
+	}
+	return f.check(message)
+}
+
+func (s *store) decode(object *hubv1.Object) (*entry, error) {
+	if text := object.GetPolicy(); text != nil {
+		var d document
+		if err := json.Unmarshal(text, &d); err != nil {
+			return nil, err
+		}
+		return s.convert(&d), nil
+	}
+	key, decoded, err := wire.FromFeed(s.kind, object)
+	if err != nil {
+		return nil, err
+	}
+	return s.keep(s.converter.shareAll(&entry{key: key, version: object.ResourceVersion, Object: decoded})), nil
+}
+
+// apply is called with the source's lock held, as is check.
+func (f *feed) apply(s *store, section *hubv1.Section, entries []*entry) error {
+	have, version := model.VersionNumber(s.watched), strconv.FormatUint(section.Version, 10)
+	switch {
+	case have >= section.Version:
+	case section.More:
+		f.parts = append(f.parts, entries...)
+	case section.Whole:
+		s.takeList(append(f.parts, entries...), version)
+		f.parts = nil
+	case have < section.After || section.Gap && have != section.After:
+		return fmt.Errorf("it lacks the changes to the kind %s after version %d", s.kind, have)
+	default:
+		for _, e := range entries {
+			s.takeChange(e, version)
+		}
+		if len(entries) > 0 && !section.Gap && s.kind != model.KindService {
+			s.seen = max(s.seen, section.Version)
+		}
+		s.advance(version)
+	}
+	return nil
+}
+
+// check returns why the daemon should leave the replica.
+func (f *feed) check(message *hubv1.FollowResponse) error {
+	k, now, stale := f.source, time.Now(), message.Stale.AsDuration()
+	if stale > hubv1.MaxLag {
+		f.heard = now.Add(-stale)
+		return fmt.Errorf("it has not followed the API server for %s", stale.Round(time.Second))
+	}
+	if !message.Current {
+		return nil
+	}
+	for kind, reached := range f.reached {
+		s := k.stores[kind]
+		switch awaited := f.awaited[kind]; {
+		case reached >= awaited.version:
+			f.awaited[kind] = change{s.seen, now}
+		case now.Sub(awaited.known) > hubv1.MaxLag:
+			f.heard = awaited.known
+			return fmt.Errorf("it has missed a change to the kind %s for over %s", kind, hubv1.MaxLag)
+		}
+		if !s.listed {
+			s.listed = true
+			signal(k.queued)
+		}
+	}
+	k.endOutage(&k.feedOutage)
+	return nil
+}
