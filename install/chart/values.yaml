@@ -83,6 +83,16 @@ hub:
   affinity: {}
   extraArgs: []
 
+# What the teams who own the pods are told of their traffic.
+traffic:
+  # An Event on a pod whose policy denies a connection.
+  events: true
+  # How long a TrafficReport keeps a connection, and its size limit.
+  retention: 720h
+  maxBytes: 16000
+  # What both tell of a peer in another namespace: workload, namespace or nothing.
+  peers: workload
+
 # Flow records as JSON lines, for a log collector.
 flowLog:
   # Empty turns it off, and "-" writes to latchd's container log. Otherwise it is a file on

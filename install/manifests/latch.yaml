@@ -103,7 +103,7 @@ spec:
                       ports:
                         description: Empty means all. Beside a service, these narrow its target ports.
                         type: array
-                        maxItems: 1000
+                        maxItems: 500
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -197,7 +197,7 @@ spec:
                       ports:
                         description: Empty means all. Beside a service, these narrow its target ports.
                         type: array
-                        maxItems: 1000
+                        maxItems: 500
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -344,6 +344,7 @@ spec:
                 namespaceVersion: {type: string, description: The Namespace's resource version.}
                 total: {type: integer}
                 enforced: {type: integer}
+                clusterPolicies: {type: array, items: {type: string}, description: The tiers and directions in which cluster-wide policies can select pods here.}
                 omitted: {type: integer, description: Policies for which the list has no room. They changed longest ago.}
                 policies:
                   type: array
@@ -400,7 +401,6 @@ spec:
               description: The period that the report covers, and what it lacks.
               type: object
               properties:
-                namespaceUID: {type: string}
                 since: {type: string, format: date-time}
                 until: {type: string, format: date-time, description: The time of the last write.}
                 silentNodes: {type: integer, description: Nodes that run pods of the namespace and were not connected at the last write.}
@@ -860,6 +860,7 @@ spec:
             - "--metrics-address=127.0.0.1:9847"
             - "--netns-dirs=/var/run/netns"
             - "--no-mount=true"
+            - "--report-peers=workload"
             - "--run-dir=/run/latch"
           env:
             - name: NODE_NAME
@@ -917,6 +918,7 @@ spec:
             - "--metrics-address=127.0.0.1:9847"
             - "--netns-dirs=/var/run/netns"
             - "--no-mount=true"
+            - "--report-peers=workload"
             - "--run-dir=/run/latch"
           env:
             - name: NODE_NAME
@@ -1096,6 +1098,9 @@ spec:
             - "--metrics-address=127.0.0.1:9849"
             - "--taint-after=2m"
             - "--taint-max-percent=10"
+            - "--report-max-bytes=16000"
+            - "--report-peers=workload"
+            - "--report-retention=720h"
           env:
             - name: NODE_NAME
               valueFrom:

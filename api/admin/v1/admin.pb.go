@@ -893,7 +893,7 @@ func (x *ServiceList) GetItems() []*Service {
 type ExplainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "allow" if there is no obstacle and every path is allowed, else "deny".
-	// Policies in audit mode do not count.
+	// Policies in audit mode do not count. From latchctl it can be "unknown", if nothing is known to deny and a side is unknown.
 	Verdict string `protobuf:"bytes,1,opt,name=verdict,proto3" json:"verdict,omitempty"`
 	// The verdict that they would bring. Empty if it is the same.
 	AuditVerdict string `protobuf:"bytes,2,opt,name=audit_verdict,json=auditVerdict,proto3" json:"audit_verdict,omitempty"`
@@ -1269,7 +1269,11 @@ type Side struct {
 	// is also absent if the packets may differ from the query, as to a Service that is not known.
 	Kernel *KernelAnswer `protobuf:"bytes,3,opt,name=kernel,proto3" json:"kernel,omitempty"`
 	// The other end as this side sees it, if translation or a tunnel makes that differ from the path's.
-	Peer          *Party `protobuf:"bytes,4,opt,name=peer,proto3" json:"peer,omitempty"`
+	Peer *Party `protobuf:"bytes,4,opt,name=peer,proto3" json:"peer,omitempty"`
+	// Why the enforced verdict is "unknown", for people. Only latchctl sets it, for a user who may not read all that decides.
+	Unknown string `protobuf:"bytes,5,opt,name=unknown,proto3" json:"unknown,omitempty"`
+	// Set if the side denies, or would after audit.
+	Fix           *Fix `protobuf:"bytes,6,opt,name=fix,proto3" json:"fix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1332,6 +1336,84 @@ func (x *Side) GetPeer() *Party {
 	return nil
 }
 
+func (x *Side) GetUnknown() string {
+	if x != nil {
+		return x.Unknown
+	}
+	return ""
+}
+
+func (x *Side) GetFix() *Fix {
+	if x != nil {
+		return x.Fix
+	}
+	return nil
+}
+
+// Fix is the smallest change that would let a connection pass one side.
+type Fix struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The namespace that the policy belongs in.
+	Namespace string `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// A whole policy in YAML, to apply beside the others. Empty if none would help.
+	Policy string `protobuf:"bytes,2,opt,name=policy,proto3" json:"policy,omitempty"`
+	// Why none would, or what else this one does. For people.
+	Note          string `protobuf:"bytes,3,opt,name=note,proto3" json:"note,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Fix) Reset() {
+	*x = Fix{}
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Fix) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Fix) ProtoMessage() {}
+
+func (x *Fix) ProtoReflect() protoreflect.Message {
+	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Fix.ProtoReflect.Descriptor instead.
+func (*Fix) Descriptor() ([]byte, []int) {
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Fix) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *Fix) GetPolicy() string {
+	if x != nil {
+		return x.Policy
+	}
+	return ""
+}
+
+func (x *Fix) GetNote() string {
+	if x != nil {
+		return x.Note
+	}
+	return ""
+}
+
 // KernelAnswer is what the loaded program said to the same query.
 type KernelAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1346,7 +1428,7 @@ type KernelAnswer struct {
 
 func (x *KernelAnswer) Reset() {
 	*x = KernelAnswer{}
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1358,7 +1440,7 @@ func (x *KernelAnswer) String() string {
 func (*KernelAnswer) ProtoMessage() {}
 
 func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[16]
+	mi := &file_admin_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1371,7 +1453,7 @@ func (x *KernelAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KernelAnswer.ProtoReflect.Descriptor instead.
 func (*KernelAnswer) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *KernelAnswer) GetNode() string {
@@ -1412,7 +1494,7 @@ type StreamFlowsRequest struct {
 
 func (x *StreamFlowsRequest) Reset() {
 	*x = StreamFlowsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1506,7 @@ func (x *StreamFlowsRequest) String() string {
 func (*StreamFlowsRequest) ProtoMessage() {}
 
 func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[17]
+	mi := &file_admin_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1519,7 @@ func (x *StreamFlowsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsRequest.ProtoReflect.Descriptor instead.
 func (*StreamFlowsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StreamFlowsRequest) GetFilter() *FlowFilter {
@@ -1489,7 +1571,7 @@ type StreamFlowsResponse struct {
 
 func (x *StreamFlowsResponse) Reset() {
 	*x = StreamFlowsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1501,7 +1583,7 @@ func (x *StreamFlowsResponse) String() string {
 func (*StreamFlowsResponse) ProtoMessage() {}
 
 func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[18]
+	mi := &file_admin_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1514,7 +1596,7 @@ func (x *StreamFlowsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamFlowsResponse.ProtoReflect.Descriptor instead.
 func (*StreamFlowsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StreamFlowsResponse) GetFlows() []*Flow {
@@ -1555,7 +1637,7 @@ type Period struct {
 
 func (x *Period) Reset() {
 	*x = Period{}
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1649,7 @@ func (x *Period) String() string {
 func (*Period) ProtoMessage() {}
 
 func (x *Period) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[19]
+	mi := &file_admin_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1662,7 @@ func (x *Period) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Period.ProtoReflect.Descriptor instead.
 func (*Period) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Period) GetStart() *timestamppb.Timestamp {
@@ -1613,7 +1695,7 @@ type CheckFilterRequest struct {
 
 func (x *CheckFilterRequest) Reset() {
 	*x = CheckFilterRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1625,7 +1707,7 @@ func (x *CheckFilterRequest) String() string {
 func (*CheckFilterRequest) ProtoMessage() {}
 
 func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[20]
+	mi := &file_admin_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1638,7 +1720,7 @@ func (x *CheckFilterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterRequest.ProtoReflect.Descriptor instead.
 func (*CheckFilterRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CheckFilterRequest) GetFilter() *FlowFilter {
@@ -1658,7 +1740,7 @@ type CheckFilterResponse struct {
 
 func (x *CheckFilterResponse) Reset() {
 	*x = CheckFilterResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1670,7 +1752,7 @@ func (x *CheckFilterResponse) String() string {
 func (*CheckFilterResponse) ProtoMessage() {}
 
 func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[21]
+	mi := &file_admin_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1683,7 +1765,7 @@ func (x *CheckFilterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckFilterResponse.ProtoReflect.Descriptor instead.
 func (*CheckFilterResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CheckFilterResponse) GetWarnings() []string {
@@ -1703,7 +1785,7 @@ type ListConnectionsRequest struct {
 
 func (x *ListConnectionsRequest) Reset() {
 	*x = ListConnectionsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1715,7 +1797,7 @@ func (x *ListConnectionsRequest) String() string {
 func (*ListConnectionsRequest) ProtoMessage() {}
 
 func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[22]
+	mi := &file_admin_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1728,7 +1810,7 @@ func (x *ListConnectionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsRequest.ProtoReflect.Descriptor instead.
 func (*ListConnectionsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListConnectionsRequest) GetFilter() *FlowFilter {
@@ -1747,7 +1829,7 @@ type ListConnectionsResponse struct {
 
 func (x *ListConnectionsResponse) Reset() {
 	*x = ListConnectionsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1759,7 +1841,7 @@ func (x *ListConnectionsResponse) String() string {
 func (*ListConnectionsResponse) ProtoMessage() {}
 
 func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[23]
+	mi := &file_admin_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1772,7 +1854,7 @@ func (x *ListConnectionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListConnectionsResponse.ProtoReflect.Descriptor instead.
 func (*ListConnectionsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListConnectionsResponse) GetConnections() []*Connection {
@@ -1790,7 +1872,7 @@ type ListMapsRequest struct {
 
 func (x *ListMapsRequest) Reset() {
 	*x = ListMapsRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +1884,7 @@ func (x *ListMapsRequest) String() string {
 func (*ListMapsRequest) ProtoMessage() {}
 
 func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[24]
+	mi := &file_admin_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +1897,7 @@ func (x *ListMapsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsRequest.ProtoReflect.Descriptor instead.
 func (*ListMapsRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 type ListMapsResponse struct {
@@ -1828,7 +1910,7 @@ type ListMapsResponse struct {
 
 func (x *ListMapsResponse) Reset() {
 	*x = ListMapsResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[25]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1840,7 +1922,7 @@ func (x *ListMapsResponse) String() string {
 func (*ListMapsResponse) ProtoMessage() {}
 
 func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[25]
+	mi := &file_admin_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1853,7 +1935,7 @@ func (x *ListMapsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListMapsResponse.ProtoReflect.Descriptor instead.
 func (*ListMapsResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListMapsResponse) GetNode() string {
@@ -1882,7 +1964,7 @@ type Map struct {
 
 func (x *Map) Reset() {
 	*x = Map{}
-	mi := &file_admin_v1_admin_proto_msgTypes[26]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1894,7 +1976,7 @@ func (x *Map) String() string {
 func (*Map) ProtoMessage() {}
 
 func (x *Map) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[26]
+	mi := &file_admin_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1907,7 +1989,7 @@ func (x *Map) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Map.ProtoReflect.Descriptor instead.
 func (*Map) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Map) GetName() string {
@@ -1939,7 +2021,7 @@ type VerifyRequest struct {
 
 func (x *VerifyRequest) Reset() {
 	*x = VerifyRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[27]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1951,7 +2033,7 @@ func (x *VerifyRequest) String() string {
 func (*VerifyRequest) ProtoMessage() {}
 
 func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[27]
+	mi := &file_admin_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1964,7 +2046,7 @@ func (x *VerifyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyRequest.ProtoReflect.Descriptor instead.
 func (*VerifyRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 type VerifyResponse struct {
@@ -1978,7 +2060,7 @@ type VerifyResponse struct {
 
 func (x *VerifyResponse) Reset() {
 	*x = VerifyResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[28]
+	mi := &file_admin_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1990,7 +2072,7 @@ func (x *VerifyResponse) String() string {
 func (*VerifyResponse) ProtoMessage() {}
 
 func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[28]
+	mi := &file_admin_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2003,7 +2085,7 @@ func (x *VerifyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VerifyResponse.ProtoReflect.Descriptor instead.
 func (*VerifyResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *VerifyResponse) GetNode() string {
@@ -2028,7 +2110,7 @@ type GetModelRequest struct {
 
 func (x *GetModelRequest) Reset() {
 	*x = GetModelRequest{}
-	mi := &file_admin_v1_admin_proto_msgTypes[29]
+	mi := &file_admin_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2040,7 +2122,7 @@ func (x *GetModelRequest) String() string {
 func (*GetModelRequest) ProtoMessage() {}
 
 func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[29]
+	mi := &file_admin_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2053,7 +2135,7 @@ func (x *GetModelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelRequest.ProtoReflect.Descriptor instead.
 func (*GetModelRequest) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 type GetModelResponse struct {
@@ -2065,7 +2147,7 @@ type GetModelResponse struct {
 
 func (x *GetModelResponse) Reset() {
 	*x = GetModelResponse{}
-	mi := &file_admin_v1_admin_proto_msgTypes[30]
+	mi := &file_admin_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2077,7 +2159,7 @@ func (x *GetModelResponse) String() string {
 func (*GetModelResponse) ProtoMessage() {}
 
 func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_admin_v1_admin_proto_msgTypes[30]
+	mi := &file_admin_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2090,7 +2172,7 @@ func (x *GetModelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetModelResponse.ProtoReflect.Descriptor instead.
 func (*GetModelResponse) Descriptor() ([]byte, []int) {
-	return file_admin_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_admin_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GetModelResponse) GetModel() *Model {
@@ -2211,12 +2293,18 @@ const file_admin_v1_admin_proto_rawDesc = "" +
 	"\aingress\x18\a \x01(\v2\x14.latch.admin.v1.SideR\aingress\"6\n" +
 	"\x06Choice\x12\x16\n" +
 	"\x06factor\x18\x01 \x01(\tR\x06factor\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value\"\xcd\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"\x8e\x02\n" +
 	"\x04Side\x124\n" +
 	"\benforced\x18\x01 \x01(\v2\x18.latch.admin.v1.DecisionR\benforced\x12.\n" +
 	"\x05audit\x18\x02 \x01(\v2\x18.latch.admin.v1.DecisionR\x05audit\x124\n" +
 	"\x06kernel\x18\x03 \x01(\v2\x1c.latch.admin.v1.KernelAnswerR\x06kernel\x12)\n" +
-	"\x04peer\x18\x04 \x01(\v2\x15.latch.admin.v1.PartyR\x04peer\"T\n" +
+	"\x04peer\x18\x04 \x01(\v2\x15.latch.admin.v1.PartyR\x04peer\x12\x18\n" +
+	"\aunknown\x18\x05 \x01(\tR\aunknown\x12%\n" +
+	"\x03fix\x18\x06 \x01(\v2\x13.latch.admin.v1.FixR\x03fix\"O\n" +
+	"\x03Fix\x12\x1c\n" +
+	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x16\n" +
+	"\x06policy\x18\x02 \x01(\tR\x06policy\x12\x12\n" +
+	"\x04note\x18\x03 \x01(\tR\x04note\"T\n" +
 	"\fKernelAnswer\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\averdict\x18\x02 \x01(\tR\averdict\x12\x16\n" +
@@ -2284,7 +2372,7 @@ func file_admin_v1_admin_proto_rawDescGZIP() []byte {
 	return file_admin_v1_admin_proto_rawDescData
 }
 
-var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_admin_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_admin_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),           // 0: latch.admin.v1.StatusRequest
 	(*StatusResponse)(nil),          // 1: latch.admin.v1.StatusResponse
@@ -2302,98 +2390,100 @@ var file_admin_v1_admin_proto_goTypes = []any{
 	(*Path)(nil),                    // 13: latch.admin.v1.Path
 	(*Choice)(nil),                  // 14: latch.admin.v1.Choice
 	(*Side)(nil),                    // 15: latch.admin.v1.Side
-	(*KernelAnswer)(nil),            // 16: latch.admin.v1.KernelAnswer
-	(*StreamFlowsRequest)(nil),      // 17: latch.admin.v1.StreamFlowsRequest
-	(*StreamFlowsResponse)(nil),     // 18: latch.admin.v1.StreamFlowsResponse
-	(*Period)(nil),                  // 19: latch.admin.v1.Period
-	(*CheckFilterRequest)(nil),      // 20: latch.admin.v1.CheckFilterRequest
-	(*CheckFilterResponse)(nil),     // 21: latch.admin.v1.CheckFilterResponse
-	(*ListConnectionsRequest)(nil),  // 22: latch.admin.v1.ListConnectionsRequest
-	(*ListConnectionsResponse)(nil), // 23: latch.admin.v1.ListConnectionsResponse
-	(*ListMapsRequest)(nil),         // 24: latch.admin.v1.ListMapsRequest
-	(*ListMapsResponse)(nil),        // 25: latch.admin.v1.ListMapsResponse
-	(*Map)(nil),                     // 26: latch.admin.v1.Map
-	(*VerifyRequest)(nil),           // 27: latch.admin.v1.VerifyRequest
-	(*VerifyResponse)(nil),          // 28: latch.admin.v1.VerifyResponse
-	(*GetModelRequest)(nil),         // 29: latch.admin.v1.GetModelRequest
-	(*GetModelResponse)(nil),        // 30: latch.admin.v1.GetModelResponse
-	nil,                             // 31: latch.admin.v1.StatusResponse.CountersEntry
-	nil,                             // 32: latch.admin.v1.StatusResponse.PodStatesEntry
-	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
-	(*PolicyRef)(nil),               // 34: latch.admin.v1.PolicyRef
-	(*Service)(nil),                 // 35: latch.admin.v1.Service
-	(*Party)(nil),                   // 36: latch.admin.v1.Party
-	(*Decision)(nil),                // 37: latch.admin.v1.Decision
-	(*FlowFilter)(nil),              // 38: latch.admin.v1.FlowFilter
-	(*durationpb.Duration)(nil),     // 39: google.protobuf.Duration
-	(*Flow)(nil),                    // 40: latch.admin.v1.Flow
-	(*Connection)(nil),              // 41: latch.admin.v1.Connection
-	(*Model)(nil),                   // 42: latch.admin.v1.Model
+	(*Fix)(nil),                     // 16: latch.admin.v1.Fix
+	(*KernelAnswer)(nil),            // 17: latch.admin.v1.KernelAnswer
+	(*StreamFlowsRequest)(nil),      // 18: latch.admin.v1.StreamFlowsRequest
+	(*StreamFlowsResponse)(nil),     // 19: latch.admin.v1.StreamFlowsResponse
+	(*Period)(nil),                  // 20: latch.admin.v1.Period
+	(*CheckFilterRequest)(nil),      // 21: latch.admin.v1.CheckFilterRequest
+	(*CheckFilterResponse)(nil),     // 22: latch.admin.v1.CheckFilterResponse
+	(*ListConnectionsRequest)(nil),  // 23: latch.admin.v1.ListConnectionsRequest
+	(*ListConnectionsResponse)(nil), // 24: latch.admin.v1.ListConnectionsResponse
+	(*ListMapsRequest)(nil),         // 25: latch.admin.v1.ListMapsRequest
+	(*ListMapsResponse)(nil),        // 26: latch.admin.v1.ListMapsResponse
+	(*Map)(nil),                     // 27: latch.admin.v1.Map
+	(*VerifyRequest)(nil),           // 28: latch.admin.v1.VerifyRequest
+	(*VerifyResponse)(nil),          // 29: latch.admin.v1.VerifyResponse
+	(*GetModelRequest)(nil),         // 30: latch.admin.v1.GetModelRequest
+	(*GetModelResponse)(nil),        // 31: latch.admin.v1.GetModelResponse
+	nil,                             // 32: latch.admin.v1.StatusResponse.CountersEntry
+	nil,                             // 33: latch.admin.v1.StatusResponse.PodStatesEntry
+	(*timestamppb.Timestamp)(nil),   // 34: google.protobuf.Timestamp
+	(*PolicyRef)(nil),               // 35: latch.admin.v1.PolicyRef
+	(*Service)(nil),                 // 36: latch.admin.v1.Service
+	(*Party)(nil),                   // 37: latch.admin.v1.Party
+	(*Decision)(nil),                // 38: latch.admin.v1.Decision
+	(*FlowFilter)(nil),              // 39: latch.admin.v1.FlowFilter
+	(*durationpb.Duration)(nil),     // 40: google.protobuf.Duration
+	(*Flow)(nil),                    // 41: latch.admin.v1.Flow
+	(*Connection)(nil),              // 42: latch.admin.v1.Connection
+	(*Model)(nil),                   // 43: latch.admin.v1.Model
 }
 var file_admin_v1_admin_proto_depIdxs = []int32{
 	5,  // 0: latch.admin.v1.StatusResponse.source:type_name -> latch.admin.v1.SourceStatus
-	31, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
-	32, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
+	32, // 1: latch.admin.v1.StatusResponse.counters:type_name -> latch.admin.v1.StatusResponse.CountersEntry
+	33, // 2: latch.admin.v1.StatusResponse.pod_states:type_name -> latch.admin.v1.StatusResponse.PodStatesEntry
 	4,  // 3: latch.admin.v1.StatusResponse.pods:type_name -> latch.admin.v1.PodStatus
 	4,  // 4: latch.admin.v1.StatusResponse.pending_pods:type_name -> latch.admin.v1.PodStatus
 	1,  // 5: latch.admin.v1.ClusterStatusResponse.nodes:type_name -> latch.admin.v1.StatusResponse
-	33, // 6: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
+	34, // 6: latch.admin.v1.SourceStatus.stale_since:type_name -> google.protobuf.Timestamp
 	8,  // 7: latch.admin.v1.ListEndpointsResponse.endpoints:type_name -> latch.admin.v1.Endpoint
 	8,  // 8: latch.admin.v1.ListEndpointsResponse.pending:type_name -> latch.admin.v1.Endpoint
-	34, // 9: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
+	35, // 9: latch.admin.v1.Endpoint.policies:type_name -> latch.admin.v1.PolicyRef
 	10, // 10: latch.admin.v1.ExplainRequest.services:type_name -> latch.admin.v1.ServiceList
-	35, // 11: latch.admin.v1.ServiceList.items:type_name -> latch.admin.v1.Service
-	36, // 12: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
-	36, // 13: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
+	36, // 11: latch.admin.v1.ServiceList.items:type_name -> latch.admin.v1.Service
+	37, // 12: latch.admin.v1.ExplainResponse.from:type_name -> latch.admin.v1.Party
+	37, // 13: latch.admin.v1.ExplainResponse.to:type_name -> latch.admin.v1.Party
 	15, // 14: latch.admin.v1.ExplainResponse.egress:type_name -> latch.admin.v1.Side
 	15, // 15: latch.admin.v1.ExplainResponse.ingress:type_name -> latch.admin.v1.Side
 	12, // 16: latch.admin.v1.ExplainResponse.target:type_name -> latch.admin.v1.Target
 	13, // 17: latch.admin.v1.ExplainResponse.paths:type_name -> latch.admin.v1.Path
 	14, // 18: latch.admin.v1.Path.choices:type_name -> latch.admin.v1.Choice
-	36, // 19: latch.admin.v1.Path.from:type_name -> latch.admin.v1.Party
-	36, // 20: latch.admin.v1.Path.to:type_name -> latch.admin.v1.Party
+	37, // 19: latch.admin.v1.Path.from:type_name -> latch.admin.v1.Party
+	37, // 20: latch.admin.v1.Path.to:type_name -> latch.admin.v1.Party
 	15, // 21: latch.admin.v1.Path.egress:type_name -> latch.admin.v1.Side
 	15, // 22: latch.admin.v1.Path.ingress:type_name -> latch.admin.v1.Side
-	37, // 23: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
-	37, // 24: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
-	16, // 25: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
-	36, // 26: latch.admin.v1.Side.peer:type_name -> latch.admin.v1.Party
-	38, // 27: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	39, // 28: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
-	40, // 29: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
-	19, // 30: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
-	33, // 31: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
-	33, // 32: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
-	38, // 33: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	38, // 34: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
-	41, // 35: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
-	26, // 36: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
-	42, // 37: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
-	0,  // 38: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
-	2,  // 39: latch.admin.v1.AdminService.ClusterStatus:input_type -> latch.admin.v1.ClusterStatusRequest
-	6,  // 40: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
-	9,  // 41: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
-	17, // 42: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
-	22, // 43: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
-	20, // 44: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
-	24, // 45: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
-	27, // 46: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
-	29, // 47: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
-	1,  // 48: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
-	3,  // 49: latch.admin.v1.AdminService.ClusterStatus:output_type -> latch.admin.v1.ClusterStatusResponse
-	7,  // 50: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
-	11, // 51: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
-	18, // 52: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
-	23, // 53: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
-	21, // 54: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
-	25, // 55: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
-	28, // 56: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
-	30, // 57: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
-	48, // [48:58] is the sub-list for method output_type
-	38, // [38:48] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	38, // 23: latch.admin.v1.Side.enforced:type_name -> latch.admin.v1.Decision
+	38, // 24: latch.admin.v1.Side.audit:type_name -> latch.admin.v1.Decision
+	17, // 25: latch.admin.v1.Side.kernel:type_name -> latch.admin.v1.KernelAnswer
+	37, // 26: latch.admin.v1.Side.peer:type_name -> latch.admin.v1.Party
+	16, // 27: latch.admin.v1.Side.fix:type_name -> latch.admin.v1.Fix
+	39, // 28: latch.admin.v1.StreamFlowsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	40, // 29: latch.admin.v1.StreamFlowsRequest.since:type_name -> google.protobuf.Duration
+	41, // 30: latch.admin.v1.StreamFlowsResponse.flows:type_name -> latch.admin.v1.Flow
+	20, // 31: latch.admin.v1.StreamFlowsResponse.period:type_name -> latch.admin.v1.Period
+	34, // 32: latch.admin.v1.Period.start:type_name -> google.protobuf.Timestamp
+	34, // 33: latch.admin.v1.Period.end:type_name -> google.protobuf.Timestamp
+	39, // 34: latch.admin.v1.CheckFilterRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	39, // 35: latch.admin.v1.ListConnectionsRequest.filter:type_name -> latch.admin.v1.FlowFilter
+	42, // 36: latch.admin.v1.ListConnectionsResponse.connections:type_name -> latch.admin.v1.Connection
+	27, // 37: latch.admin.v1.ListMapsResponse.maps:type_name -> latch.admin.v1.Map
+	43, // 38: latch.admin.v1.GetModelResponse.model:type_name -> latch.admin.v1.Model
+	0,  // 39: latch.admin.v1.AdminService.Status:input_type -> latch.admin.v1.StatusRequest
+	2,  // 40: latch.admin.v1.AdminService.ClusterStatus:input_type -> latch.admin.v1.ClusterStatusRequest
+	6,  // 41: latch.admin.v1.AdminService.ListEndpoints:input_type -> latch.admin.v1.ListEndpointsRequest
+	9,  // 42: latch.admin.v1.AdminService.Explain:input_type -> latch.admin.v1.ExplainRequest
+	18, // 43: latch.admin.v1.AdminService.StreamFlows:input_type -> latch.admin.v1.StreamFlowsRequest
+	23, // 44: latch.admin.v1.AdminService.ListConnections:input_type -> latch.admin.v1.ListConnectionsRequest
+	21, // 45: latch.admin.v1.AdminService.CheckFilter:input_type -> latch.admin.v1.CheckFilterRequest
+	25, // 46: latch.admin.v1.AdminService.ListMaps:input_type -> latch.admin.v1.ListMapsRequest
+	28, // 47: latch.admin.v1.AdminService.Verify:input_type -> latch.admin.v1.VerifyRequest
+	30, // 48: latch.admin.v1.AdminService.GetModel:input_type -> latch.admin.v1.GetModelRequest
+	1,  // 49: latch.admin.v1.AdminService.Status:output_type -> latch.admin.v1.StatusResponse
+	3,  // 50: latch.admin.v1.AdminService.ClusterStatus:output_type -> latch.admin.v1.ClusterStatusResponse
+	7,  // 51: latch.admin.v1.AdminService.ListEndpoints:output_type -> latch.admin.v1.ListEndpointsResponse
+	11, // 52: latch.admin.v1.AdminService.Explain:output_type -> latch.admin.v1.ExplainResponse
+	19, // 53: latch.admin.v1.AdminService.StreamFlows:output_type -> latch.admin.v1.StreamFlowsResponse
+	24, // 54: latch.admin.v1.AdminService.ListConnections:output_type -> latch.admin.v1.ListConnectionsResponse
+	22, // 55: latch.admin.v1.AdminService.CheckFilter:output_type -> latch.admin.v1.CheckFilterResponse
+	26, // 56: latch.admin.v1.AdminService.ListMaps:output_type -> latch.admin.v1.ListMapsResponse
+	29, // 57: latch.admin.v1.AdminService.Verify:output_type -> latch.admin.v1.VerifyResponse
+	31, // 58: latch.admin.v1.AdminService.GetModel:output_type -> latch.admin.v1.GetModelResponse
+	49, // [49:59] is the sub-list for method output_type
+	39, // [39:49] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_admin_v1_admin_proto_init() }
@@ -2404,14 +2494,14 @@ func file_admin_v1_admin_proto_init() {
 	file_admin_v1_flows_proto_init()
 	file_admin_v1_model_proto_init()
 	file_admin_v1_verdict_proto_init()
-	file_admin_v1_admin_proto_msgTypes[17].OneofWrappers = []any{}
+	file_admin_v1_admin_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_admin_v1_admin_proto_rawDesc), len(file_admin_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   33,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

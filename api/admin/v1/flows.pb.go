@@ -315,7 +315,9 @@ type Connection struct {
 	ExpiresIn *durationpb.Duration `protobuf:"bytes,12,opt,name=expires_in,json=expiresIn,proto3" json:"expires_in,omitempty"`
 	// Whether the pod's own node opened it, which policy always allows. One that
 	// the node only forwarded and masqueraded has the same source, but not this.
-	OwnNode       bool `protobuf:"varint,13,opt,name=own_node,json=ownNode,proto3" json:"own_node,omitempty"`
+	OwnNode bool `protobuf:"varint,13,opt,name=own_node,json=ownNode,proto3" json:"own_node,omitempty"`
+	// As in a Flow.
+	Domain        string `protobuf:"bytes,14,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -441,6 +443,13 @@ func (x *Connection) GetOwnNode() bool {
 	return false
 }
 
+func (x *Connection) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
 var File_admin_v1_flows_proto protoreflect.FileDescriptor
 
 const file_admin_v1_flows_proto_rawDesc = "" +
@@ -470,7 +479,7 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\x04port\x18\x05 \x01(\rR\x04port\x12\x1a\n" +
 	"\bprotocol\x18\x06 \x01(\tR\bprotocol\x12\x1c\n" +
 	"\tdirection\x18\a \x01(\tR\tdirection\x12\x1a\n" +
-	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xd3\x03\n" +
+	"\bverdicts\x18\b \x03(\tR\bverdicts\"\xeb\x03\n" +
 	"\n" +
 	"Connection\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
@@ -487,7 +496,8 @@ const file_admin_v1_flows_proto_rawDesc = "" +
 	"\x04idle\x18\v \x01(\v2\x19.google.protobuf.DurationR\x04idle\x128\n" +
 	"\n" +
 	"expires_in\x18\f \x01(\v2\x19.google.protobuf.DurationR\texpiresIn\x12\x19\n" +
-	"\bown_node\x18\r \x01(\bR\aownNodeB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
+	"\bown_node\x18\r \x01(\bR\aownNode\x12\x16\n" +
+	"\x06domain\x18\x0e \x01(\tR\x06domainB4Z2github.com/latch-policy/latch/api/admin/v1;adminv1b\x06proto3"
 
 var (
 	file_admin_v1_flows_proto_rawDescOnce sync.Once

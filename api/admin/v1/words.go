@@ -68,3 +68,6 @@ const (
 
 // FilterAudit is the verdict by which a filter selects the flows that have an Audit.
 const FilterAudit = "audit"
+
+// VerdictUnknown is for a user who may not read all that decides.
+const VerdictUnknown = "unknown"

@@ -39,3 +39,11 @@ const (
 
 // ReasonNodeAudit is the reason of a node that audits every policy. It has a policy that asks for audit mode as written.
 const ReasonNodeAudit = "NodeInAuditMode"
+
+// What daemon and hub agree on for ReportService.
+const (
+	// ReportInterval is the longest that a daemon keeps its counts to itself.
+	ReportInterval = 5 * time.Minute
+	// MaxConnections bounds those of one request.
+	MaxConnections = 1000
+)

@@ -35,6 +35,8 @@ type PolicyList struct {
 	Enforced int64 `json:"enforced"`
 	// Policies has these and the recently deleted ones, by kind and name.
 	Policies []PolicyEntry `json:"policies,omitempty"`
+	// ClusterPolicies has the tier and direction, such as "Admin egress", of each enforced cluster-wide policy that can select pods here.
+	ClusterPolicies []string `json:"clusterPolicies,omitempty"`
 	// Omitted counts those for which there was no room. They are the ones that changed longest ago.
 	Omitted int64 `json:"omitted,omitempty"`
 }

@@ -22,8 +22,6 @@ type TrafficReport struct {
 
 // Coverage says what a report is evidence of.
 type Coverage struct {
-	// NamespaceUID tells the namespace from an earlier one of the same name.
-	NamespaceUID string `json:"namespaceUID"`
 	// Since and Until are the period. Until is the last write: a new connection
 	// causes one within seconds, and a known one within an hour.
 	Since metav1.Time `json:"since"`
@@ -73,7 +71,7 @@ type Connection struct {
 	EndPort int32   `json:"endPort,omitempty"`
 	Verdict Verdict `json:"verdict"`
 	// Egress and Ingress are the latest decisions for the source and the destination. One is
-	// absent if its end is no pod, was not reached or left no record, or is in another namespace and let it pass.
+	// absent if its end is no pod, was not reached or left no record.
 	Egress  *Decision `json:"egress,omitempty"`
 	Ingress *Decision `json:"ingress,omitempty"`
 

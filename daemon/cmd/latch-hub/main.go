@@ -16,7 +16,9 @@ import (
 	"github.com/spf13/cobra"
 
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
+	"github.com/latch-policy/latch/daemon/internal/hub/reports"
 	"github.com/latch-policy/latch/daemon/internal/hub/taint"
+	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
 var version = "devel"
@@ -27,6 +29,7 @@ type options struct {
 	certificateLifetime, tokenRecheck time.Duration
 	rebalance                         time.Duration
 	taint                             taint.Config
+	reports                           reports.Config
 	logLevel                          slog.Level
 }
 
@@ -41,7 +44,7 @@ func main() {
 }
 
 func command() *cobra.Command {
-	o := &options{}
+	o := &options{reports: reports.Config{Peers: traffic.DiscloseWorkload}}
 	root := &cobra.Command{
 		Use:   "latch-hub [--kubeconfig FILE]",
 		Short: "Feed the cluster's objects to latchd on every node, and collect their reports",
@@ -67,6 +70,10 @@ func command() *cobra.Command {
 	f.DurationVar(&o.rebalance, "rebalance-interval", 5*time.Minute, "how often each daemon chooses a replica again, on average")
 	f.DurationVar(&o.taint.After, taint.Flag, 0, "taint new nodes, and those whose daemon has not been ready for this long (default: taint none)")
 	f.IntVar(&o.taint.MaxPercent, "taint-max-percent", 10, "the greatest share of nodes to taint for a daemon that is away")
+	f.DurationVar(&o.reports.Retention, "report-retention", 30*24*time.Hour, "how long a TrafficReport keeps a connection after it was last seen")
+	f.DurationVar(&o.reports.Interval, "report-interval", time.Hour, "how often a TrafficReport that has no new entry is written")
+	f.IntVar(&o.reports.MaxBytes, "report-max-bytes", 16_000, "the size limit of a TrafficReport")
+	f.Var(&o.reports.Peers, "report-peers", "what a TrafficReport tells of a peer in another namespace: workload, namespace or nothing")
 	f.TextVar(&o.logLevel, "log-level", slog.LevelInfo, "debug, info, warn or error")
 	root.AddCommand(&cobra.Command{
 		Use: "untaint", Short: "Remove Latch's taints from every node, after an uninstall", Args: cobra.NoArgs,
@@ -104,6 +111,10 @@ func (o *options) check() error {
 		return errors.New("--certificate-lifetime must be at least 3s")
 	case o.tokenRecheck < time.Second || o.rebalance < time.Second:
 		return errors.New("--token-recheck and --rebalance-interval must be at least 1s")
+	case o.reports.Retention < time.Second || o.reports.Interval < time.Second:
+		return errors.New("--report-retention and --report-interval must be at least 1s")
+	case o.reports.MaxBytes < 4000 || o.reports.MaxBytes > 1_000_000:
+		return errors.New("--report-max-bytes must be from 4000 to 1000000")
 	case o.taint.After < 0 || o.taint.MaxPercent < 0 || o.taint.MaxPercent > 100:
 		return errors.New("--taint-after must not be negative, and --taint-max-percent must be from 0 to 100")
 	}

@@ -30,6 +30,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/hub/feed"
 	"github.com/latch-policy/latch/daemon/internal/hub/fleet"
 	"github.com/latch-policy/latch/daemon/internal/hub/leader"
+	"github.com/latch-policy/latch/daemon/internal/hub/reports"
 	"github.com/latch-policy/latch/daemon/internal/hub/status"
 	"github.com/latch-policy/latch/daemon/internal/hub/taint"
 	"github.com/latch-policy/latch/daemon/internal/hub/trust"
@@ -45,9 +46,10 @@ type replica struct {
 	client kubernetes.Interface
 	log    *slog.Logger
 	// source is the replica's one set of watches.
-	source *kube.Source
-	feed   *feed.Server
-	status *status.Tracker
+	source    *kube.Source
+	feed      *feed.Server
+	status    *status.Tracker
+	collector *reports.Collector
 	// tainter is nil if the hub sets no taints.
 	tainter *taint.Tainter
 	metrics *prometheus.Registry
@@ -86,7 +88,7 @@ func run(ctx context.Context, o *options) error {
 }
 
 // exitTimeout is within the pod's grace period.
-const exitTimeout = 25 * time.Second
+const exitTimeout = 20 * time.Second
 
 func newReplica(o *options, log *slog.Logger) (*replica, error) {
 	config, err := clusterConfig(o.kubeconfig)
@@ -116,6 +118,11 @@ func newReplica(o *options, log *slog.Logger) (*replica, error) {
 	if err != nil {
 		return nil, err
 	}
+	o.reports.ServiceAt = r.source.ServiceAt
+	r.collector, err = reports.New(o.reports, config, r.metrics, log)
+	if err != nil {
+		return nil, err
+	}
 	if o.taint.After > 0 {
 		o.taint.Namespace = o.namespace
 		r.tainter, err = taint.New(o.taint, config, r.metrics, log)
@@ -127,6 +134,7 @@ func newReplica(o *options, log *slog.Logger) (*replica, error) {
 	hubv1.RegisterHubServiceServer(r.server, r.elector)
 	hubv1.RegisterFeedServiceServer(r.server, r.feed)
 	hubv1.RegisterStatusServiceServer(r.elector.Only(r.server), r.status)
+	hubv1.RegisterReportServiceServer(r.elector.Only(r.server), r.collector)
 	r.registerMetrics()
 	return r, nil
 }
@@ -149,6 +157,7 @@ func clusterConfig(kubeconfig string) (*rest.Config, error) {
 func (r *replica) apply(u model.Update) {
 	r.feed.Apply(u)
 	r.status.Apply(u)
+	r.collector.Apply(u)
 }
 
 // lead lasts for one term.
@@ -159,6 +168,7 @@ func (r *replica) lead(term context.Context) {
 	}
 	var parts sync.WaitGroup
 	parts.Go(func() { r.status.Lead(term, nodes.Members) })
+	parts.Go(func() { r.collector.Lead(term) })
 	if r.tainter != nil {
 		parts.Go(func() { r.tainter.Lead(term, nodes) })
 	}

@@ -29,6 +29,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/node/reject"
 	"github.com/latch-policy/latch/daemon/internal/node/rundir"
 	"github.com/latch-policy/latch/daemon/internal/node/server"
+	"github.com/latch-policy/latch/daemon/internal/node/summary"
 )
 
 // run claims the node and opens its kernel state, and then serves until ctx ends or a part fails.
@@ -102,7 +103,17 @@ func serve(ctx context.Context, o *options, source model.Source, hub *hubclient.
 	cni := server.NewCNISocket(api.CNISocket(dir.Path), metrics)
 	admin := server.NewAdminSocket(api.AdminSocket(dir.Path))
 	server.RegisterCNI(cni.Server, endpoint.CNI{Node: node}, publisher)
-	recorder, stopFlowLog, err := o.admin.recordFlows(parts, metrics)
+	summaries := summary.Config{Node: o.loop.Node, Loop: loop, Datapath: dp, Record: func(model.Event) {}, Peers: o.admin.peers}
+	if o.admin.events {
+		summaries.Record = source.Record
+	}
+	if hub != nil {
+		summaries.Outbox, err = summary.OpenOutbox(rundir.Summaries(dir.Path))
+		h.Report(health.Summaries, err)
+		defer func() { h.Report(health.Summaries, summaries.Outbox.Close()) }()
+	}
+	summarizer := summary.New(summaries)
+	recorder, stopFlowLog, err := o.admin.recordFlows(parts, metrics, summarizer)
 	if err != nil {
 		return err
 	}
@@ -127,7 +138,10 @@ func serve(ctx context.Context, o *options, source model.Source, hub *hubclient.
 	start(snooper.Run)
 	if hub != nil {
 		start(reporter.Run)
+		start(func(ctx context.Context) { hub.WithLeader(ctx, "traffic", summaries.Outbox.Send) })
+		repeat(health.Summaries, interval, summaries.Outbox.SaveFresh)
 	}
+	start(func(ctx context.Context) { summarizer.Run(ctx, names.NameOf) })
 	repeat(health.Publishing, interval, func() error { return publisher.PublishAll(ctx) })
 	repeat(health.ManifestList, interval, func() error { return saveUsedManifests(source, dir.Path) })
 	start(func(ctx context.Context) { addrs.Follow(ctx, h, interval) })

@@ -18,10 +18,12 @@ type analysis struct {
 	input    *modelSource
 	opts     analyze.Options
 	proposal analyze.Proposal
+	// namespaceGiven reports whether --default-namespace was.
+	namespaceGiven func() bool
 }
 
 func (a *app) analysisFlags(cmd *cobra.Command) *analysis {
-	n := &analysis{input: a.modelFlags(cmd)}
+	n := &analysis{input: a.modelFlags(cmd), namespaceGiven: func() bool { return cmd.Flags().Changed("default-namespace") }}
 	cmd.Flags().StringSliceVarP(&n.opts.Namespaces, "namespace", "n", nil, "show only results that involve these namespaces")
 	complete(cmd, "namespace", n.input.namespaceNames)
 	cmd.ValidArgsFunction = cobra.FixedCompletions([]string{"yaml", "yml", "json"}, cobra.ShellCompDirectiveFilterFileExt)
@@ -38,14 +40,18 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		return nil, nil, errors.New("standard input can hold the cluster or the proposal, not both")
 	}
 	collectLate()
+	n.input.wanted = n.opts.Namespaces
 	if len(proposed) > 0 {
-		n.proposal.Objects, err = n.input.read(proposed)
+		n.proposal.Objects, err = n.readProposal(proposed)
 		if err != nil {
 			return nil, nil, err
 		}
 	}
 	before, err = n.input.load(ctx)
 	if err != nil {
+		return nil, nil, err
+	}
+	if err := n.keepToSight(before.Sight); err != nil {
 		return nil, nil, err
 	}
 	if n.input.live() && !n.input.app.plugin && !before.AllServices {
@@ -67,6 +73,43 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		err = fmt.Errorf("%w: objects that name no namespace are in %q, which --default-namespace changes", err, n.input.namespace)
 	}
 	return before, after, err
+}
+
+// readProposal puts objects that name no namespace where kubectl would, if the cluster is kubectl's.
+func (n *analysis) readProposal(paths []string) (_ model.Update, err error) {
+	if n.input.fromAPIServer() && !n.namespaceGiven() {
+		n.input.namespace, err = n.input.currentNamespace()
+		if len(n.opts.Namespaces) == 1 {
+			n.input.namespace = n.opts.Namespaces[0]
+		}
+	}
+	if err != nil {
+		return model.Update{}, err
+	}
+	return n.input.read(paths)
+}
+
+// keepToSight narrows the results to what the user may read.
+func (n *analysis) keepToSight(sight *model.Sight) error {
+	if sight != nil && len(n.opts.Namespaces) == 0 {
+		n.opts.Namespaces = sight.Namespaces
+	}
+	names := slices.Clone(n.opts.Namespaces)
+	for id := range n.proposal.Objects.Policies {
+		if id.Namespace != "" {
+			names = append(names, id.Namespace)
+		}
+	}
+	return checkSight(sight, names)
+}
+
+func checkSight(sight *model.Sight, namespaces []string) error {
+	for _, name := range namespaces {
+		if !sight.Sees(name) {
+			return fmt.Errorf("you may not read the pods and policies of namespace %q, or it is not named with -n", name)
+		}
+	}
+	return nil
 }
 
 // policyMeant finds the one policy that an ID without a kind can mean. It looks a bare

@@ -100,6 +100,7 @@ Commands exit 0 on success, 1 on a negative result such as a denial, and 2 on an
 		a.lintCommand(),
 		a.diffCommand(),
 		a.suggestCommand(),
+		a.trafficCommand(),
 		a.flowsCommand(),
 		a.conntrackCommand(),
 		a.mapsCommand(),

@@ -34,6 +34,9 @@ type daemon struct {
 // daemons returns the daemons to query: this machine's daemon, or for the plugin those
 // of all nodes, or of --node.
 func (a *app) daemons(ctx context.Context) ([]*daemon, error) {
+	if a.plugin && len(a.opened) > 0 {
+		return a.opened, nil
+	}
 	if a.plugin {
 		return a.clusterDaemons(ctx)
 	}

@@ -64,7 +64,9 @@ func (a *app) diff(ctx context.Context, n *analysis, proposed []string, live, on
 	var unanswered error
 	if live {
 		connections, err = a.connections(ctx, nil)
-		if err != nil {
+		if errors.Is(err, errNoExec) {
+			live, d.Notes = false, append(d.Notes, "open connections were not checked, since you may not reach the daemons")
+		} else if err != nil {
 			unanswered = fmt.Errorf("list open connections (--no-connections skips this): %w", err)
 		}
 	} else {

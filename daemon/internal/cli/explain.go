@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -25,6 +26,8 @@ func (a *app) explainCommand() *cobra.Command {
 The first word is allow (exit 0) or deny (exit 1). Each side names the rule that
 decides it, or the policies that isolate the pod and the closest rules.
 A daemon also looks the connection up in the kernel, and says if the two differ.
+A denial ends with the smallest policy that would allow it. If the answer depends
+on objects that you may not read, the first word is unknown (exit 2).
 
 An end is NAMESPACE/POD, NAMESPACE/WORKLOAD, service:NAMESPACE/NAME, node:NAME or
 an IP address. The destination may also be a DNS name. A Service is followed to
@@ -57,6 +60,7 @@ would pass, the first word is deny, and the line says what that depends on.`,
 			}
 			*end = qualified
 		}
+		input.wanted = explain.Namespaces(req)
 		resp, err := a.explain(cmd.Context(), input, req)
 		if err != nil {
 			return err
@@ -65,6 +69,9 @@ would pass, the first word is deny, and the line says what that depends on.`,
 			a.out.message(resp)
 		} else {
 			a.out.explanation(resp)
+		}
+		if resp.Verdict == adminv1.VerdictUnknown {
+			return errors.New("the answer depends on what you may not read; `kubectl latch traffic` shows what has happened to such connections")
 		}
 		return outcome(resp.Verdict == adminv1.VerdictAllow, nil)
 	}
@@ -76,6 +83,9 @@ func (a *app) explain(ctx context.Context, input *modelSource, req *adminv1.Expl
 		return explainFromModel(ctx, input, req)
 	}
 	if a.plugin {
+		if _, err := a.daemons(ctx); errors.Is(err, errNoExec) {
+			return explainFromModel(ctx, input, req)
+		}
 		services, err := input.servicesFor(ctx, req)
 		if err != nil {
 			return nil, err

@@ -35,6 +35,29 @@ func (p *printer) explanation(resp *adminv1.ExplainResponse) {
 	for _, note := range resp.Notes {
 		p.linef("  note: %s", note)
 	}
+	p.fixes(resp)
+}
+
+// fixes prints its policies without indentation, so that they can be pasted.
+func (p *printer) fixes(resp *adminv1.ExplainResponse) {
+	const most = 4
+	var printed []string
+	for _, path := range resp.Paths {
+		for _, fix := range []*adminv1.Fix{path.Egress.GetFix(), path.Ingress.GetFix()} {
+			key := fix.GetPolicy() + fix.GetNote()
+			if fix == nil || len(printed) == most || slices.Contains(printed, key) {
+				continue
+			}
+			printed = append(printed, key)
+			if fix.Policy == "" {
+				p.linef("# To allow it: %s.", fix.Note)
+				continue
+			}
+			p.linef("---")
+			p.linef("# To allow it, apply this in namespace %s%s.", fix.Namespace, pick(fix.Note != "", "; "+fix.Note, ""))
+			p.lines(fix.Policy)
+		}
+	}
 }
 
 func headline(resp *adminv1.ExplainResponse) string {
@@ -144,7 +167,11 @@ func (p *printer) sides(indent string, path *adminv1.Path) {
 }
 
 func (p *printer) side(indent, direction, whose string, side *adminv1.Side) {
-	p.decision(indent, direction+" "+whose, direction, side.GetEnforced())
+	if side.GetUnknown() != "" {
+		p.linef("%s%s %s: unknown: %s", indent, direction, whose, side.Unknown)
+	} else {
+		p.decision(indent, direction+" "+whose, direction, side.GetEnforced())
+	}
 	if side.GetAudit() != nil {
 		p.decision(indent+"  ", "after audit", direction, side.Audit)
 	}

@@ -181,6 +181,9 @@ func flowLine(f *adminv1.Flow) string {
 	if f.Service != "" {
 		line += " via " + f.Service
 	}
+	if f.Domain != "" {
+		line += " (" + f.Domain + ")"
+	}
 	line += ": " + because(f.Direction, &adminv1.Decision{Reason: f.Reason, Rule: f.Rule, Isolating: f.Isolating})
 	if f.Audit != nil {
 		line += fmt.Sprintf("; audit: would %s, %s", f.Audit.Verdict, because(f.Direction, f.Audit))

@@ -71,7 +71,7 @@ func TestWhatFailsCanBeChosen(t *testing.T) {
 	wantRun(t, frontedShop(t, mistake...), "lint -f - --fail-on error -o json", 1, `"severity": "error"`, `"file": "standard input"`, `"line": 31`)
 	wantRun(t, skipping("shadowed, Service-Port"), "lint -f -", 0, "no findings", "findings (1) are left out by the annotation")
 	wantRun(t, skipping("service-ports"), "lint -f -", 1, "service-port:", `names "service-ports", which is no check`)
-	wantRun(t, "", "lint --fail-on opens"+onFronted, 2, "want warning or error")
+	wantRun(t, "", "lint --fail-on opens"+onFronted, 2, "want warning, error or info")
 
 	wantRun(t, frontedShop(t, ", {port: 8443}", ""), "diff --fail-on opens -"+onFronted, 0, "closes 8443/TCP")
 	wantRun(t, frontedShop(t, "8443", "8444"), "diff --fail-on opens -"+onFronted, 1, "opens 8444/TCP")

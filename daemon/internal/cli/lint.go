@@ -13,7 +13,7 @@ func (a *app) lintCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "lint [PROPOSED-FILE...]",
 		Short: "Find likely mistakes in policies",
-		Long: "Find likely mistakes in policies. It exits 1 if there are any.\n\n" + checksHelp() + `
+		Long: "Find likely mistakes in policies. It exits 1 for an error or a warning.\n\n" + checksHelp() + `
 Proposed files are applied to a copy of the cluster first. Policies in audit mode
 count as enforced. A policy's annotation ` + analyze.SkipAnnotation + ` lists the checks to
 leave out for it.`,
@@ -24,7 +24,7 @@ leave out for it.`,
 	}
 	n := a.analysisFlags(cmd)
 	a.outputFlag(cmd, formatSARIF)
-	least := failOnFlag(cmd, "the least severity for which to exit 1: warning or error", string(analyze.Warning), string(analyze.Error))
+	least := failOnFlag(cmd, "the least severity for which to exit 1: warning, error or info", string(analyze.Warning), string(analyze.Error), string(analyze.Info))
 	resolver := dnsFlag(cmd)
 	skipped := cmd.Flags().StringSlice("skip", nil, "leave out these checks")
 	var checks []string
@@ -47,6 +47,11 @@ leave out for it.`,
 		if err != nil {
 			return err
 		}
+		n.opts.Running = n.input.fromAPIServer()
+		n.opts.Observed, err = n.input.observed(cmd.Context(), n.opts.Namespaces)
+		if err != nil {
+			return err
+		}
 		report, err := analyze.Lint(cmd.Context(), state, dns, n.opts)
 		if err != nil {
 			return err
@@ -63,7 +68,7 @@ leave out for it.`,
 			a.errOut.notes(report.Notes)
 		}
 		fails := func(f analyze.Finding) bool {
-			return f.Severity == analyze.Error || f.Severity == analyze.Severity(*least)
+			return analyze.Severities[f.Severity] >= analyze.Severities[analyze.Severity(*least)]
 		}
 		return outcome(!slices.ContainsFunc(report.Findings, fails), nil)
 	}

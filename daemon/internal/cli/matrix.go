@@ -18,7 +18,8 @@ func (a *app) matrixCommand() *cobra.Command {
 
 The other ends are Services, the nodes, and the networks and domain names that
 rules mention. Proposed files are applied to a copy of the cluster first. --html
-writes one page with a graph and a grid, where a click shows the deciding rule.`,
+writes one page with a graph and a grid, where a click shows the deciding rule.
+For a running cluster, the page lays the TrafficReports over it.`,
 		Example: `  latchctl matrix -n shop
   latchctl matrix -f manifests/ --html matrix.html
   latchctl matrix --after-audit new-policy.yaml -o json`,
@@ -32,6 +33,13 @@ writes one page with a graph and a grid, where a click shows the deciding rule.`
 		_, state, err := n.states(cmd.Context(), proposed)
 		if err != nil {
 			return err
+		}
+		if *page != "" {
+			n.opts.Observed, err = n.input.observed(cmd.Context(), n.opts.Namespaces)
+			if err != nil {
+				return err
+			}
+			state = analyze.WithReportedPeers(state, n.opts.Observed)
 		}
 		matrix, err := analyze.NewMatrix(cmd.Context(), state, n.opts)
 		switch {

@@ -25,6 +25,10 @@ type modelSource struct {
 	files []string
 	// namespace is for objects in files that name none.
 	namespace string
+	// wanted are the namespaces to read, beside the current one, if the user may not read all.
+	wanted []string
+	// sight is that of the last model that was loaded.
+	sight *model.Sight
 }
 
 // modelFlags gives cmd the flags that choose a modelSource.
@@ -49,6 +53,10 @@ func (m *modelSource) live() bool { return len(m.files) == 0 && !m.viaKubeconfig
 
 func (m *modelSource) viaKubeconfig() bool {
 	return !m.app.plugin && (m.app.kube.kubeconfig != "" || m.app.kube.context != "")
+}
+
+func (m *modelSource) fromAPIServer() bool {
+	return len(m.files) == 0 && (m.app.plugin || m.viaKubeconfig())
 }
 
 // load returns the whole cluster. The plugin reads it from the API server,
@@ -88,6 +96,9 @@ func (m *modelSource) snapshot(ctx context.Context) (*model.State, error) {
 	m.app.errOut.progressf("reading the cluster from %s", config.Host)
 	defer m.app.errOut.progressf("")
 	update, err := kube.Snapshot(ctx, config)
+	if apierrors.IsForbidden(err) && !m.app.allNamespaces {
+		return m.visible(ctx, config)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -99,6 +110,22 @@ func (m *modelSource) snapshot(ctx context.Context) (*model.State, error) {
 	state.AllServices = known
 	state.Apply(update)
 	state.Apply(services)
+	return state, nil
+}
+
+// visible returns the part of the cluster that a tenant may read.
+func (m *modelSource) visible(ctx context.Context, config *rest.Config) (*model.State, error) {
+	current, err := m.currentNamespace()
+	if err != nil {
+		return nil, err
+	}
+	update, sight, err := kube.Visible(ctx, config, append(slices.Clone(m.wanted), current))
+	if err != nil {
+		return nil, err
+	}
+	state := model.NewState()
+	state.Sight, m.sight = sight, sight
+	state.Apply(update)
 	return state, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -13,9 +14,12 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	authorizationv1 "k8s.io/api/authorization/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/scheme"
+	authorizationclient "k8s.io/client-go/kubernetes/typed/authorization/v1"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -88,12 +92,18 @@ func (a *app) clusterDaemons(ctx context.Context) ([]*daemon, error) {
 	ctx, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
 	list, err := client.Pods(a.kube.daemonNamespace).List(ctx, metav1.ListOptions{LabelSelector: daemonSelector})
+	if apierrors.IsForbidden(err) {
+		return nil, fmt.Errorf("%w: list their pods (--daemon-namespace narrows the search): %w", errNoExec, err)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("list the daemon's pods (--daemon-namespace narrows the search): %w", err)
 	}
 	pods, err := daemonPods(list.Items, a.kube.node)
 	if err != nil {
 		return nil, err
+	}
+	if !mayExec(ctx, config, pods[0]) {
+		return nil, fmt.Errorf("%w: that takes pods/exec in namespace %s", errNoExec, pods[0].Namespace)
 	}
 	var daemons []*daemon
 	for _, pod := range pods {
@@ -111,6 +121,20 @@ func (a *app) clusterDaemons(ctx context.Context) ([]*daemon, error) {
 		daemons = append(daemons, d)
 	}
 	return daemons, nil
+}
+
+var errNoExec = errors.New("you may not reach Latch's daemons")
+
+// mayExec is true unless the API server says no.
+func mayExec(ctx context.Context, config *rest.Config, pod *corev1.Pod) bool {
+	client, err := authorizationclient.NewForConfig(config)
+	if err != nil {
+		return true
+	}
+	review, err := client.SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{
+		ResourceAttributes: &authorizationv1.ResourceAttributes{Namespace: pod.Namespace, Name: pod.Name, Resource: "pods", Subresource: "exec", Verb: "create"},
+	}}, metav1.CreateOptions{})
+	return err != nil || review.Status.Allowed
 }
 
 // daemonPods picks one daemon's pod for each node, or only for the named one.

@@ -12,6 +12,7 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/cli/analyze"
+	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
 // recording is the connections that suggest works from.
@@ -19,15 +20,23 @@ type recording struct {
 	analyze.Recording
 	// period says what time they cover.
 	period string
-	// incomplete is set if a file had text, but no record.
+	// incomplete is set if a file had text but no record, or a report states a loss.
 	incomplete bool
 }
 
-// record gathers the connections in files or, with none, those that the daemons know of.
-// It fails if one does not answer, since its pods' traffic would be forbidden.
-func (a *app) record(ctx context.Context, input *modelSource, files []string) (*recording, error) {
+// record gathers the connections in files, or else in the namespaces' reports, or else those that the
+// daemons know of. It fails if a daemon does not answer, since its pods' traffic would be forbidden.
+func (a *app) record(ctx context.Context, input *modelSource, files, namespaces []string) (_ *recording, err error) {
 	r := &recording{}
+	if len(files) == 0 {
+		r.Reports, err = input.observed(ctx, namespaces)
+	}
 	switch {
+	case err != nil:
+		return nil, err
+	case len(r.Reports) > 0:
+		a.summarizeReports(r)
+		return r, nil
 	case slices.Contains(files, "-") && slices.Contains(input.files, "-"):
 		return nil, errors.New("standard input can hold the cluster or the flows, not both")
 	case len(files) > 0:
@@ -55,6 +64,17 @@ func (a *app) record(ctx context.Context, input *modelSource, files []string) (*
 	}
 	r.period = covered.String() + "; open connections count too"
 	return r, err
+}
+
+func (a *app) summarizeReports(r *recording) {
+	shortest := slices.MaxFunc(r.Reports, func(a, b analyze.Observed) int { return a.Coverage.Since.Compare(b.Coverage.Since.Time) })
+	r.period = "the TrafficReport covers " + traffic.PeriodText(shortest.Coverage)
+	for _, o := range r.Reports {
+		for _, gap := range traffic.Gaps(o.Coverage) {
+			r.incomplete = true
+			a.errOut.linef("warning: %s: %s", o.Namespace, gap)
+		}
+	}
 }
 
 func (a *app) readFlows(r *recording, path string) error {

@@ -34,11 +34,11 @@ type (
 		Text string `json:"text"`
 	}
 	sarifResult struct {
-		RuleID    analyze.Check    `json:"ruleId"`
-		RuleIndex int              `json:"ruleIndex"`
-		Level     analyze.Severity `json:"level"`
-		Message   sarifText        `json:"message"`
-		Locations []sarifLocation  `json:"locations,omitempty"`
+		RuleID    analyze.Check   `json:"ruleId"`
+		RuleIndex int             `json:"ruleIndex"`
+		Level     string          `json:"level"`
+		Message   sarifText       `json:"message"`
+		Locations []sarifLocation `json:"locations,omitempty"`
 	}
 	sarifLocation struct {
 		Physical struct {
@@ -64,7 +64,7 @@ func sarifOf(findings []analyze.Finding, version string) sarifLog {
 	}
 	for _, f := range findings {
 		result := sarifResult{
-			RuleID: f.Check, RuleIndex: analyze.CheckIndex(f.Check), Level: f.Severity,
+			RuleID: f.Check, RuleIndex: analyze.CheckIndex(f.Check), Level: pick(f.Severity == analyze.Info, "note", string(f.Severity)),
 			Message: sarifText{sarifEscaper.Replace(f.Where() + ": " + f.Message)},
 		}
 		if f.File != "" {

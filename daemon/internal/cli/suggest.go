@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -24,7 +25,8 @@ func (a *app) suggestCommand() *cobra.Command {
 		Short: "Write least-privilege NetworkPolicies from recorded flows",
 		Long: `Write NetworkPolicies that allow a namespace's recorded connections and DNS, and no more.
 
-It uses the daemons' recent records and open connections, or the --flows files.
+It uses the whole history in the TrafficReports, or without those the daemons'
+recent records and open connections, or the --flows files.
 The cluster supplies the labels. Every recorded connection is allowed, so review
 the result: a comment on each rule says how often and when its connections were
 seen. If the policies allow less or more than that, it warns and exits 1.`,
@@ -38,6 +40,9 @@ seen. If the policies allow less or more than that, it warns and exits 1.`,
 	input, resolver, flags := a.modelFlags(cmd), dnsFlag(cmd), cmd.Flags()
 	flags.StringSliceVarP(&opts.Namespaces, "namespace", "n", nil, "the namespaces to write policies for (default: the kubeconfig context's)")
 	flags.BoolVar(&opts.IncludeDenied, "include-denied", false, "also allow the connections that policy denied")
+	kind := flags.String("kind", model.KindNetworkPolicy, "with LatchNetworkPolicy, name domains, Services and nodes in place of addresses")
+	audit := flags.Bool("audit", false, "give the policies the audit label, so that they deny nothing yet")
+	completeWords(cmd, "kind", model.KindNetworkPolicy, model.KindLatchPolicy)
 	files := flags.StringArray("flows", nil, "read records from this file of JSON lines, or - for standard input; may be repeated")
 	complete(cmd, "namespace", input.namespaceNames)
 
@@ -46,6 +51,10 @@ seen. If the policies allow less or more than that, it warns and exits 1.`,
 		if err != nil {
 			return fmt.Errorf("--dns: %w", err)
 		}
+		opts.Latch = model.PolicyKindOf(*kind) == model.KindLatchPolicy
+		if !model.Namespaced(model.PolicyKindOf(*kind)) {
+			return fmt.Errorf("--kind: %q is neither %s nor %s", *kind, model.KindNetworkPolicy, model.KindLatchPolicy)
+		}
 		if len(opts.Namespaces) == 0 && !a.allNamespaces {
 			namespace, err := input.currentNamespace()
 			if err != nil {
@@ -53,26 +62,28 @@ seen. If the policies allow less or more than that, it warns and exits 1.`,
 			}
 			opts.Namespaces = []string{namespace}
 		}
-		return a.suggest(cmd.Context(), input, *files, opts)
+		return a.suggest(cmd.Context(), input, *files, opts, *audit)
 	}
 	return cmd
 }
 
-func (a *app) suggest(ctx context.Context, input *modelSource, files []string, opts analyze.SuggestOptions) error {
+func (a *app) suggest(ctx context.Context, input *modelSource, files []string, opts analyze.SuggestOptions, audit bool) error {
 	collectLate()
-	recording, err := a.record(ctx, input, files)
+	recording, err := a.record(ctx, input, files, opts.Namespaces)
 	if err != nil {
 		return err
 	}
 	a.errOut.linef("note: %s", recording.period)
+	input.wanted = opts.Namespaces
 	state, err := input.load(ctx)
+	if err == nil {
+		err = checkSight(state.Sight, opts.Namespaces)
+	}
+	if err == nil && input.fromAPIServer() {
+		err = a.addCronJobs(ctx, state)
+	}
 	if err != nil {
 		return err
-	}
-	if len(input.files) == 0 && (a.plugin || input.viaKubeconfig()) {
-		if err := a.addCronJobs(ctx, state); err != nil {
-			return err
-		}
 	}
 	if err := checkNamespaces(opts.Namespaces, state); err != nil {
 		return err
@@ -80,6 +91,11 @@ func (a *app) suggest(ctx context.Context, input *modelSource, files []string, o
 	suggestion, err := analyze.Suggest(state, &recording.Recording, opts)
 	if err != nil {
 		return err
+	}
+	for _, p := range suggestion.Policies {
+		if audit {
+			p.Labels = map[string]string{model.ModeLabel: model.ModeAudit}
+		}
 	}
 	for _, warning := range suggestion.Warnings {
 		a.errOut.linef("warning: %s", warning)
@@ -100,17 +116,25 @@ func (a *app) addCronJobs(ctx context.Context, state *model.State) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
-	list, err := client.CronJobs("").List(ctx, metav1.ListOptions{})
-	if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
-		a.errOut.linef("note: left out the CronJobs that have no pod now: %v", err)
-		return nil
+	namespaces := []string{metav1.NamespaceAll}
+	if state.Sight != nil {
+		namespaces = state.Sight.Namespaces
 	}
-	if err != nil {
-		return fmt.Errorf("list CronJobs: %w", err)
+	var jobs []batchv1.CronJob
+	for _, namespace := range namespaces {
+		list, err := client.CronJobs(namespace).List(ctx, metav1.ListOptions{})
+		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
+			a.errOut.linef("note: left out the CronJobs that have no pod now: %v", err)
+			return nil
+		}
+		if err != nil {
+			return fmt.Errorf("list CronJobs: %w", err)
+		}
+		jobs = append(jobs, list.Items...)
 	}
 	templates := map[model.Key]*model.Pod{}
-	for i := range list.Items {
-		job := &list.Items[i]
+	for i := range jobs {
+		job := &jobs[i]
 		template := &job.Spec.JobTemplate.Spec.Template
 		pod := model.FromPod(&corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec})
 		// No real pod has a slash in its name.

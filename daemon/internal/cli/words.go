@@ -29,10 +29,11 @@ func policyName(p *adminv1.PolicyRef) string {
 	return name
 }
 
+// policyNames gives a kind once for the policies of that kind that follow one another.
 func policyNames(policies []*adminv1.PolicyRef) string {
 	var names []string
-	for _, p := range policies {
-		names = append(names, policyName(p))
+	for i, p := range policies {
+		names = append(names, pick(i > 0 && policies[i-1].Kind == p.Kind, "", p.Kind+" ")+policyName(p))
 	}
 	return strings.Join(names, ", ")
 }
@@ -59,7 +60,7 @@ func because(direction string, d *adminv1.Decision) string {
 		if len(d.Isolating) == 0 {
 			return "isolated, and no rule matches"
 		}
-		return fmt.Sprintf("isolated by NetworkPolicy %s, and no rule matches", policyNames(d.Isolating))
+		return fmt.Sprintf("isolated by %s, and no rule matches", policyNames(d.Isolating))
 	case adminv1.ReasonNotIsolated:
 		return "no policy isolates it"
 	case adminv1.ReasonNotAPod:

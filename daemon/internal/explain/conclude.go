@@ -14,20 +14,29 @@ func Conclude(resp *adminv1.ExplainResponse) {
 	allowed, audited := resp.Obstacle == "", resp.Obstacle == ""
 	for _, p := range resp.Paths {
 		p.Verdict = wire.Verdict(allows(p.Egress.Enforced) && allows(p.Ingress.Enforced))
+		if p.Verdict == adminv1.VerdictDeny && !denies(p.Egress.Enforced) && !denies(p.Ingress.Enforced) {
+			p.Verdict = adminv1.VerdictUnknown
+		}
 		allowed = allowed && p.Verdict == adminv1.VerdictAllow
 		audited = audited && allows(cmp.Or(p.Egress.Audit, p.Egress.Enforced)) && allows(cmp.Or(p.Ingress.Audit, p.Ingress.Enforced))
 	}
 	resp.Verdict, resp.AuditVerdict, resp.DependsOn = wire.Verdict(allowed), "", dependsOn(resp.Paths)
+	denied := func(p *adminv1.Path) bool { return p.Verdict == adminv1.VerdictDeny }
+	if !allowed && resp.Obstacle == "" && !slices.ContainsFunc(resp.Paths, denied) {
+		resp.Verdict = adminv1.VerdictUnknown
+	}
 	if audited != allowed {
 		resp.AuditVerdict = wire.Verdict(audited)
 	}
 	if len(resp.Paths) > 0 {
-		p := resp.Paths[max(0, slices.IndexFunc(resp.Paths, func(p *adminv1.Path) bool { return p.Verdict == adminv1.VerdictDeny }))]
+		p := resp.Paths[max(0, slices.IndexFunc(resp.Paths, denied))]
 		resp.From, resp.To, resp.Protocol, resp.Egress, resp.Ingress = p.From, p.To, p.Protocol, p.Egress, p.Ingress
 	}
 }
 
 func allows(d *adminv1.Decision) bool { return d.GetVerdict() == adminv1.VerdictAllow }
+
+func denies(d *adminv1.Decision) bool { return d.GetVerdict() == adminv1.VerdictDeny }
 
 var factors = []string{
 	adminv1.FactorSender, adminv1.FactorSenderPlacement, adminv1.FactorNode, adminv1.FactorBackend,

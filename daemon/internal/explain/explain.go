@@ -169,6 +169,20 @@ func (q *Request) side(o outcome, dir model.Direction) *adminv1.Side {
 	if o.Audited[dir].Allowed != o.Enforced[dir].Allowed {
 		side.Audit = describe(o.Audited[dir], all)
 	}
+	if d := o.Enforced[dir]; !d.Allowed {
+		side.Fix = q.fix(o, dir, d, all)
+	} else if d := o.Audited[dir]; !d.Allowed {
+		side.Fix = q.fix(o, dir, d, all)
+	}
+	side.Unknown = q.unknown(packet, dir, enforced, o.Enforced[dir])
+	if side.Unknown != "" {
+		side.Enforced.Verdict, side.Enforced.Nearest = adminv1.VerdictUnknown, nil
+	}
+	if policy.UnreadOf(s, peer) != (policy.Unread{}) {
+		// What follows, and the nearest rules, would quote the stand-in's labels.
+		side.Enforced.Nearest = nil
+		return side
+	}
 
 	peers := peersIn(all, dir)
 	has := func(match func(model.Peer) bool) bool { return slices.ContainsFunc(peers, match) }

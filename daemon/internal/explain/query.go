@@ -39,6 +39,8 @@ type Request struct {
 	obstacle string
 	// maybeService is set if the destination may be a Service that the state lacks.
 	maybeService bool
+	// unreadService stands for a destination that the user may not read.
+	unreadService *model.Service
 	// assumptions are those of the notes that say what could not be known.
 	notes, assumptions []string
 }
@@ -46,6 +48,8 @@ type Request struct {
 // Parse looks up the ends and the port that req names, and finds the paths between them.
 func Parse(s *model.State, req *adminv1.ExplainRequest) (*Request, error) {
 	q := &Request{state: s, from: strings.TrimSpace(req.From)}
+	q.standIn(q.from)
+	q.standIn(strings.TrimSpace(req.To))
 	senders, err := q.find(q.from)
 	if err != nil {
 		return nil, fmt.Errorf("from: %w", err)
@@ -67,6 +71,9 @@ func Parse(s *model.State, req *adminv1.ExplainRequest) (*Request, error) {
 	}
 	if err := q.parsePort(strings.TrimSpace(req.Port)); err != nil {
 		return nil, fmt.Errorf("port: %w", err)
+	}
+	if svc := q.unreadService; svc != nil {
+		svc.Ports = []model.ServicePort{{Name: q.port.Name, Protocol: cmp.Or(q.port.Protocol, model.TCP), Port: max(q.port.First, 1), TargetPort: max(q.port.First, 1)}}
 	}
 	if err := q.findPaths(q.inFamily(senders)); err != nil {
 		return nil, err

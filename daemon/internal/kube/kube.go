@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -83,7 +84,7 @@ func New(cfg *rest.Config, node string, hub *hubclient.Client, log *slog.Logger)
 	}
 	k.ownPods = newStore(k, model.KindPod)
 	k.services = services{
-		named: map[model.Key]int{}, wanted: make(chan struct{}, 1),
+		named: map[model.Key]int{}, byAddr: map[netip.Addr]model.Key{}, wanted: make(chan struct{}, 1),
 		all: newStore(k, model.KindService), slices: newStore(k, model.KindEndpointSlice),
 	}
 	k.firstApplied = k.next.applied

@@ -3,6 +3,7 @@ package kube
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -35,6 +36,8 @@ type services struct {
 	// all and slices are listed only while they are watched. A slice is kept as a Service that has nothing else.
 	all, slices *store
 	changes     uint64
+	// byAddr is filled only on the hub.
+	byAddr map[netip.Addr]model.Key
 }
 
 func (c *client) services() resource {
@@ -182,8 +185,31 @@ func (c *client) getService(ctx context.Context, key model.Key) (*model.Service,
 
 // serviceChanged follows the two watches.
 func (k *Source) serviceChanged(old, now *model.Service) {
+	if k.isHub() {
+		k.services.index(old, now)
+	}
 	k.pickService(cmp.Or(old, now).Key)
 	if old != nil && now != nil && old.Key != now.Key {
 		k.pickService(now.Key)
 	}
+}
+
+// index leaves out external IPs, which any tenant can list.
+func (s *services) index(old, now *model.Service) {
+	for _, addr := range cmp.Or(old, &model.Service{}).ClusterIPs {
+		if s.byAddr[addr] == old.Key {
+			delete(s.byAddr, addr)
+		}
+	}
+	for _, addr := range cmp.Or(now, &model.Service{}).ClusterIPs {
+		s.byAddr[addr] = now.Key
+	}
+}
+
+// ServiceAt returns the Service that has a cluster IP. Only the hub knows them all.
+func (k *Source) ServiceAt(addr netip.Addr) (model.Key, bool) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	key, found := k.services.byAddr[addr]
+	return key, found
 }

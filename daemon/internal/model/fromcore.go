@@ -2,6 +2,7 @@ package model
 
 import (
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -56,6 +57,18 @@ func workloadOf(pod *corev1.Pod) string {
 		}
 	}
 	return owner.Kind + "/" + owner.Name
+}
+
+// scheduledJob matches the name that a CronJob gives a Job: its own, and the
+// minutes since 1970. A date such as 20260131 is a smaller number than any since 2021.
+var scheduledJob = regexp.MustCompile(`^Job/(.+)-(2[7-9]|[3-9]\d)\d{6}$`)
+
+// Recurring returns the CronJob of a scheduled Job, and any other workload as it is.
+func Recurring(workload string) string {
+	if match := scheduledJob.FindStringSubmatch(workload); match != nil {
+		return "CronJob/" + match[1]
+	}
+	return workload
 }
 
 // namedPorts resolves names as a Service does: containers come before

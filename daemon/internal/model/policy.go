@@ -87,6 +87,9 @@ type Rule struct {
 	AnyPeer, AnyPort bool
 	Peers            []Peer
 	Ports            []Port
+	// Derived is set on the results of BackendRules. Only they can have Within, which narrows Ports.
+	Derived bool
+	Within  []Port
 }
 
 var (

@@ -7,7 +7,24 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 )
 
-// ServiceRules returns rules, without a service peer, that together match what a peer naming this Service does.
+// BackendRules returns rules, without a service peer, that together match what a rule's service peers do.
+func (s *State) BackendRules(r *Rule) (rules []Rule) {
+	for _, peer := range r.Peers {
+		if peer.Service == nil || s.ServiceProblem(r, *peer.Service) != "" || !r.AnyPort && len(r.Ports) == 0 {
+			continue
+		}
+		for _, backends := range s.ServiceRules(*peer.Service) {
+			backends.Derived, backends.Within = true, r.Ports
+			if backends.AnyPort {
+				backends.AnyPort, backends.Ports, backends.Within = false, r.Ports, nil
+			}
+			rules = append(rules, backends)
+		}
+	}
+	return rules
+}
+
+// ServiceRules returns a Service's backends on their target ports.
 // A selector stays a selector, so that a new backend matches as soon as it has an address.
 func (s *State) ServiceRules(key Key) (rules []Rule) {
 	svc := s.Service(key)

@@ -22,6 +22,8 @@ type State struct {
 	Here string
 	// AllServices says that no Service is missing, so that any other address is no Service's.
 	AllServices bool
+	// Sight is set if the user who has read the cluster may see only a part of it.
+	Sight *Sight
 
 	generation *generation
 	members    cow.Map[string, *Members] // by namespace
@@ -96,7 +98,7 @@ func (s *State) Clone() *State {
 		members: s.members.Clone(), policies: s.policies.Clone(), ordered: s.ordered.Clone(), localPods: s.localPods.Clone(),
 		unbound: s.unbound.Clone(), namespaces: s.namespaces.Clone(), nodes: s.nodes.Clone(), sandboxes: s.sandboxes.Clone(),
 		sole: s.sole.Clone(), claimants: s.claimants.Clone(), resolved: s.resolved.Clone(), hostPorts: s.hostPorts.Clone(),
-		AllServices: s.AllServices, services: s.services.Clone(), origins: s.origins.Clone(),
+		AllServices: s.AllServices, Sight: s.Sight, services: s.services.Clone(), origins: s.origins.Clone(),
 	}
 }
 

@@ -108,7 +108,8 @@ func PortsMatch(q Query, rule *model.Rule) bool {
 	if rule.AnyPort {
 		return true
 	}
-	return HasPorts(q.Protocol) && slices.ContainsFunc(rule.Ports, func(p model.Port) bool { return portMatches(q, p) })
+	matches := func(p model.Port) bool { return portMatches(q, p) }
+	return HasPorts(q.Protocol) && slices.ContainsFunc(rule.Ports, matches) && (rule.Within == nil || slices.ContainsFunc(rule.Within, matches))
 }
 
 func portMatches(q Query, p model.Port) bool {

@@ -14,7 +14,7 @@ const (
 	// probeCount is the most connections that a scanner makes to one port.
 	probeCount = 3
 	// scanSpan is the time within which entries must first be seen to count as one scan.
-	scanSpan = time.Hour
+	scanSpan = 5 * time.Minute
 	// scanGap is the pause after which a scan is over, and a new port or peer gets its own entry again.
 	scanGap = 3 * time.Second
 	// crowdGap is that pause for allowed outside addresses, which a public server or a crawler never runs out of.
@@ -85,9 +85,9 @@ func probe(c v1alpha1.Connection) bool {
 }
 
 // Record is Add, except that it folds a scan into one entry. It folds no entry
-// that is in regular use or older than the scan, and none that keep accepts.
-func (s *Set) Record(c v1alpha1.Connection, keep func(v1alpha1.Connection) bool) Key {
-	if _, found := s.entries[KeyOf(c)]; found || keep(c) || !probe(c) {
+// that is in regular use or older than the scan.
+func (s *Set) Record(c v1alpha1.Connection) Key {
+	if _, found := s.entries[KeyOf(c)]; found || !probe(c) {
 		return s.Add(c)
 	}
 	for _, f := range folds {
@@ -108,7 +108,7 @@ func (s *Set) Record(c v1alpha1.Connection, keep func(v1alpha1.Connection) bool)
 		var group []Key
 		for other, e := range s.entries {
 			alike := other.Verdict == k.Verdict && s.own(e) == own && e.FirstSeen.Sub(c.FirstSeen.Time).Abs() <= scanSpan
-			if alike && other != wide && probe(e) && KeyOf(s.widen(e, f)) == wide && !keep(e) {
+			if alike && other != wide && probe(e) && KeyOf(s.widen(e, f)) == wide {
 				group = append(group, other)
 			}
 		}

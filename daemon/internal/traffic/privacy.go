@@ -42,10 +42,10 @@ func (d Disclosure) For(namespace string, c v1alpha1.Connection) v1alpha1.Connec
 		case c.Ingress == nil:
 		case c.Ingress.Verdict.Stops():
 			c.Ingress = &v1alpha1.Decision{Verdict: c.Ingress.Verdict}
-		case c.Egress == nil:
-			c.Ingress, c.Verdict = nil, v1alpha1.VerdictAllow
+		case c.Egress == nil: // its audit mode is the other namespace's affair
+			c.Ingress, c.Verdict = &v1alpha1.Decision{Verdict: v1alpha1.VerdictAllow}, v1alpha1.VerdictAllow
 		default:
-			c.Ingress, c.Verdict = nil, c.Egress.Verdict
+			c.Ingress, c.Verdict = &v1alpha1.Decision{Verdict: v1alpha1.VerdictAllow}, c.Egress.Verdict
 		}
 	}
 	if d != DiscloseWorkload {

@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -17,8 +16,6 @@ import (
 )
 
 const (
-	// Delay is how long a new connection takes to reach its report, unless the hub is away or at its write limit.
-	Delay = 6 * time.Second
 	// MetadataBytes is what a report needs besides its entries, with what the API server adds.
 	MetadataBytes = 1024
 	// plainEntries stay readable in a report whose other entries are compressed.

@@ -14,6 +14,20 @@ import (
 // AnyPod is a pod that is hidden or unknown, or several pods.
 var AnyPod = v1alpha1.End{Namespace: v1alpha1.Any, Workload: v1alpha1.Any}
 
+// ManyPorts is the Port in the Key of a scan.
+const ManyPorts = -1
+
+// MaxIsolating is how many of the policies that isolate a pod a decision names.
+const MaxIsolating = 3
+
+// Subject returns the end whose policy a daemon's summary is about.
+func Subject(c v1alpha1.Connection) v1alpha1.End {
+	if c.Egress != nil {
+		return c.From
+	}
+	return c.To
+}
+
 // Edge is who connects to what, whatever the verdict.
 type Edge struct {
 	From, To         v1alpha1.End
@@ -33,7 +47,7 @@ type Key struct {
 func KeyOf(c v1alpha1.Connection) Key {
 	k := Key{Edge{keyEnd(c.From), keyEnd(c.To), "", c.Protocol, c.Port}, c.Verdict, c.Egress != nil && c.Egress.Verdict.Stops()}
 	if c.EndPort != 0 {
-		k.Port = -1
+		k.Port = ManyPorts
 	}
 	if c.Domain != "" && c.To.IsOutside() {
 		k.Domain, k.To.Address = c.Domain, ""
@@ -64,7 +78,7 @@ func Folded(c v1alpha1.Connection) bool {
 type Set struct {
 	namespace string
 	entries   map[Key]v1alpha1.Connection
-	// scans has when each folded entry was last seen. It outlasts Take, so that a scan stays folded.
+	// scans has when each folded entry was last seen. It outlasts the entry, so that a scan stays folded.
 	scans map[Key]time.Time
 }
 
@@ -146,14 +160,6 @@ func (s *Set) List() []v1alpha1.Connection {
 
 func compareEnds(a, b v1alpha1.End) int {
 	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Workload, b.Workload), cmp.Compare(a.Node, b.Node), cmp.Compare(a.Address, b.Address))
-}
-
-// Take returns the entries, and empties the set.
-func (s *Set) Take() []v1alpha1.Connection {
-	list := s.List()
-	s.entries = map[Key]v1alpha1.Connection{}
-	maps.DeleteFunc(s.scans, func(_ Key, last time.Time) bool { return time.Since(last) > crowdGap })
-	return list
 }
 
 // Expire removes the entries that were last seen before a time.

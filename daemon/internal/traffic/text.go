@@ -2,17 +2,13 @@ package traffic
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
 	"time"
 
 	"github.com/latch-policy/latch/api/policy/v1alpha1"
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/printable"
 )
-
-// scheduledJob matches the name that a CronJob gives a Job: its own, and the
-// minutes since 1970. A date such as 20260131 is a smaller number than any since 2021.
-var scheduledJob = regexp.MustCompile(`^Job/(.+)-(2[7-9]|[3-9]\d)\d{6}$`)
 
 // maxNameBytes holds any kind and valid name. An owner reference may have any text.
 const maxNameBytes = 320
@@ -22,10 +18,7 @@ func Workload(workload, pod string) string {
 	if workload == "" {
 		workload = "Pod/" + pod
 	}
-	if match := scheduledJob.FindStringSubmatch(workload); match != nil {
-		workload = "CronJob/" + match[1]
-	}
-	return Name(workload)
+	return Name(model.Recurring(workload))
 }
 
 // Name returns others' text as a report holds it: printable, and of bounded length.
@@ -67,6 +60,22 @@ func DecisionText(d *v1alpha1.Decision) string {
 		return printable.Text("isolated by " + strings.Join(d.IsolatedBy, ", "))
 	}
 	return ""
+}
+
+// Why names the sides that denied a connection, or would, with their rules. Of an allowed one it names the rules.
+func Why(c v1alpha1.Connection) string {
+	var parts []string
+	for i, d := range []*v1alpha1.Decision{c.Egress, c.Ingress} {
+		side, text := [...]string{"egress", "ingress"}[i], DecisionText(d)
+		switch {
+		case d == nil || d.Verdict != c.Verdict:
+		case text != "":
+			parts = append(parts, side+": "+text)
+		case c.Verdict != v1alpha1.VerdictAllow:
+			parts = append(parts, side+": by the peer's policy")
+		}
+	}
+	return strings.Join(parts, "; ")
 }
 
 // PeriodText says which time a report covers.

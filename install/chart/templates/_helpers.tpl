@@ -143,6 +143,7 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
 
 {{- define "latch.latchdArgs" -}}
 {{- $d := .Values.latchd }}
+{{- $traffic := .Values.traffic | default dict }}
 {{- $flags := dict
   "run-dir" .Values.paths.run
   "bpf-dir" (include "latch.bpfDir" .)
@@ -150,6 +151,8 @@ container.apparmor.security.beta.kubernetes.io/{{ . }}: unconfined
   "netns-dirs" (join "," .Values.paths.netns)
   "metrics-address" (print (ternary "" "127.0.0.1" .Values.metrics.expose) ":" .Values.metrics.port)
   "report-addresses" (ternary "false" "" (eq (toString $d.reportAddresses) "false"))
+  "traffic-events" (ternary "false" "" (eq (toString $traffic.events) "false"))
+  "report-peers" $traffic.peers
   "routing-namespaces" (join "," $d.routingNamespaces)
   "networks-outside-policy" (join "," $d.networksOutsidePolicy)
   "trusted-resolvers" (join "," .Values.dns.trustedResolvers) }}

@@ -66,6 +66,9 @@ spec:
             - "--taint-after={{ .Values.startupTaint.after | default "2m" }}"
             - "--taint-max-percent={{ dig "maxPercent" 10 .Values.startupTaint }}"
             {{- end }}
+            {{- range $key, $value := omit (.Values.traffic | default dict) "events" }}
+            - "--report-{{ kebabcase $key }}={{ kindIs "string" $value | ternary $value (int64 $value) }}"
+            {{- end }}
             {{- range $hub.extraArgs }}
             - {{ quote . }}
             {{- end }}

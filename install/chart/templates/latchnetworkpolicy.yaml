@@ -29,7 +29,7 @@ items:
     ports:
       description: Empty means all. Beside a service, these narrow its target ports.
       type: array
-      maxItems: 1000
+      maxItems: 500
       items:
         type: object
         x-kubernetes-preserve-unknown-fields: true

@@ -28,6 +28,7 @@ spec:
                 namespaceVersion: {type: string, description: The Namespace's resource version.}
                 total: {type: integer}
                 enforced: {type: integer}
+                clusterPolicies: {type: array, items: {type: string}, description: The tiers and directions in which cluster-wide policies can select pods here.}
                 omitted: {type: integer, description: Policies for which the list has no room. They changed longest ago.}
                 policies:
                   type: array

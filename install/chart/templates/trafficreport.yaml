@@ -27,7 +27,6 @@ spec:
               description: The period that the report covers, and what it lacks.
               type: object
               properties:
-                namespaceUID: {type: string}
                 since: {type: string, format: date-time}
                 until: {type: string, format: date-time, description: The time of the last write.}
                 silentNodes: {type: integer, description: Nodes that run pods of the namespace and were not connected at the last write.}

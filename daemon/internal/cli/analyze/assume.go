@@ -127,7 +127,7 @@ func assumeReplicas(was, will *cluster) {
 func selectorsOf(policies []*model.Policy) (selectors []*model.PodSelector) {
 	for _, p := range policies {
 		selectors = append(selectors, &p.Subject)
-		for at := range rulesOf(p) {
+		for at := range allRulesOf(p) {
 			for _, peer := range at.rule().Peers {
 				if peer.Pods != nil {
 					selectors = append(selectors, peer.Pods)

@@ -101,8 +101,8 @@ func (w wide) content(p *model.Policy, dir model.Direction, portNames map[string
 			continue
 		}
 		key = appendFlags(key, rule.AnyPeer, rule.AnyPort, deniesPods, deniesNodes)
-		key = appendInts(appendInts(key, int(rule.Action), len(peers), len(rule.Ports)), peers...)
-		for _, port := range rule.Ports {
+		key = appendInts(appendInts(key, int(rule.Action), len(peers), len(rule.Ports), len(rule.Within)), peers...)
+		for _, port := range slices.Concat(rule.Ports, rule.Within) {
 			key = append(appendInts(key, int(port.Protocol), int(port.First), int(port.Last), len(port.Name)), port.Name...)
 			portNames[port.Name] = true
 		}

@@ -27,6 +27,19 @@ func newCluster(s *model.State) *cluster {
 	for pod := range s.Pods() {
 		c.index(pod)
 	}
+	// The rules for a Service's backends come after the written ones, and so never decide. They show where verdicts can change.
+	derived := model.NewUpdate()
+	for p := range s.Policies() {
+		rules := slices.Clip(p.Sides[model.Egress].Rules)
+		for i := range rules {
+			rules = append(rules, s.BackendRules(&rules[i])...)
+		}
+		if len(rules) > len(p.Sides[model.Egress].Rules) {
+			derived.Policies[p.ObjectID()] = new(*p)
+			derived.Policies[p.ObjectID()].Sides[model.Egress].Rules = rules
+		}
+	}
+	c.Apply(derived)
 	return c
 }
 

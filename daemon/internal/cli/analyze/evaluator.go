@@ -28,9 +28,13 @@ func (r portDecision) because() string {
 	case policy.Isolated:
 		var names []string
 		for _, p := range r.Isolating {
-			names = append(names, p.String())
+			if len(names) > 0 && p.Kind == r.Isolating[len(names)-1].Kind {
+				names = append(names, p.String())
+			} else {
+				names = append(names, policyName(p))
+			}
 		}
-		text = fmt.Sprintf("isolated for %s by NetworkPolicy %s", r.dir, strings.Join(names, ", "))
+		text = fmt.Sprintf("isolated for %s by %s", r.dir, strings.Join(names, ", "))
 	case policy.NotAPod:
 		text = "not a pod, so no policy applies"
 	default:
@@ -215,14 +219,15 @@ func (e *evaluator) side(q policy.Query, dir model.Direction, subject, receiver 
 }
 
 func namesPorts(rule *model.Rule) bool {
-	return slices.ContainsFunc(rule.Ports, func(p model.Port) bool { return p.Name != "" })
+	named := func(p model.Port) bool { return p.Name != "" }
+	return slices.ContainsFunc(rule.Ports, named) || slices.ContainsFunc(rule.Within, named)
 }
 
 // bounds returns the points at which one of the rules may start or stop matching.
 func bounds(rules []*model.Rule, receiver *model.Pod) []int {
 	cuts := []int{0, pointCount}
 	for _, rule := range rules {
-		for _, p := range rule.Ports {
+		for _, p := range append(slices.Clip(rule.Ports), rule.Within...) {
 			if p.Name == "" {
 				cuts = append(cuts, pointOf(p.Protocol, p.First), pointOf(p.Protocol, p.Last)+1)
 			} else if receiver != nil {

@@ -23,16 +23,22 @@ const (
 	CheckOneSided       Check = "one-sided"
 	CheckShadowed       Check = "shadowed"
 	CheckSplitPeer      Check = "split-peer"
+	CheckUnused         Check = "unused-rule"
+	CheckNotIsolated    Check = "not-isolated"
 )
 
 // Severity says how sure it is that a finding does harm.
 type Severity string
 
-// An Error breaks connections or lifts protection. A Warning may be intended.
+// An Error breaks connections or lifts protection. A Warning may be intended. Info is about how a cluster is used.
 const (
 	Error   Severity = "error"
 	Warning Severity = "warning"
+	Info    Severity = "info"
 )
+
+// Severities ranks them.
+var Severities = map[Severity]int{Info: 1, Warning: 2, Error: 3}
 
 // CheckInfo describes a check.
 type CheckInfo struct {
@@ -53,6 +59,8 @@ var Checks = []CheckInfo{
 	{CheckOneSided, Warning, "one end allows a connection and the other denies it"},
 	{CheckShadowed, Warning, "a rule has no effect, because other rules cover it"},
 	{CheckSplitPeer, Warning, "a rule has two peers where one combined peer was probably meant"},
+	{CheckUnused, Info, "no connection in a TrafficReport has matched a rule"},
+	{CheckNotIsolated, Info, "no policy isolates a workload of a running cluster"},
 }
 
 // CheckIndex returns a check's place in Checks, or -1.
@@ -63,7 +71,7 @@ func CheckIndex(check Check) int {
 // SkipAnnotation lists, on a policy, the checks whose findings in it are intended.
 const SkipAnnotation = "latch-lint-skip"
 
-// Finding is a likely mistake in a policy.
+// Finding is a likely mistake in a policy or, for CheckNotIsolated, a workload.
 type Finding struct {
 	Check    Check    `json:"check"`
 	Severity Severity `json:"severity"`
@@ -81,7 +89,7 @@ type Finding struct {
 
 // Where names the policy and the place in it.
 func (f Finding) Where() string {
-	return model.ObjectID{Kind: f.Kind, Key: model.Key{Namespace: f.Namespace, Name: f.Policy}}.String() + " " + f.Path
+	return strings.TrimSpace(model.ObjectID{Kind: f.Kind, Key: model.Key{Namespace: f.Namespace, Name: f.Policy}}.String() + " " + f.Path)
 }
 
 // Report is what Lint found.

@@ -48,6 +48,7 @@ func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, 
 	l.blockedDNS(resolvers)
 	l.shadowedRules()
 	l.serviceAddresses()
+	l.servicePeers()
 	for at := range rulesOf(l.policies...) {
 		l.splitPeer(at, hasPods)
 	}
@@ -67,6 +68,13 @@ func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, 
 		}
 		l.Notes = append(l.Notes, emptyServiceNotes(c, l.ends, opts)...)
 	}
+	if opts.Running {
+		l.openWorkloads()
+	}
+	for _, o := range opts.Observed {
+		l.unusedRules(o)
+	}
+	l.Notes = append(l.Notes, sightNotes(s.Sight)...)
 	l.noteSuppressions()
 	slices.SortStableFunc(l.Findings, func(a, b Finding) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Policy, b.Policy), cmp.Compare(a.Path, b.Path))
@@ -100,6 +108,30 @@ func (l *linter) destinations(at ruleAt) iter.Seq[*boundMember] {
 	}
 }
 
+// servicePeers finds those that allow nothing.
+func (l *linter) servicePeers() {
+	for at := range rulesOf(l.policies...) {
+		rule := at.rule()
+		for i, peer := range rule.Peers {
+			if peer.Service == nil || !l.Sight.Sees(peer.Service.Namespace) {
+				continue
+			}
+			svc, problem := l.Service(*peer.Service), l.ServiceProblem(rule, *peer.Service)
+			targets := func(p model.ServicePort) bool {
+				return p.TargetName != "" || possiblePorts(rule).Contains(p.Protocol, p.TargetPort)
+			}
+			switch {
+			case svc == nil && !l.AllServices && l.Sight == nil && l.Members(peer.Service.Namespace).Count() == 0:
+				l.notef("Service %s was not checked, since its namespace is not in the files", peer.Service)
+			case problem != "":
+				l.report(CheckSelector, at.policy, peerPath(at, i), "%s", problem)
+			case len(svc.Selector) > 0 && len(svc.Ports) > 0 && !slices.ContainsFunc(svc.Ports, targets):
+				l.report(CheckServicePort, at.policy, at.path(), "ports narrows by target port, and has none of Service %s, such as %d", svc.Key, svc.Ports[0].TargetPort)
+			}
+		}
+	}
+}
+
 func (l *linter) undeclaredPorts(at ruleAt) {
 	rule := at.rule()
 	missing := slices.DeleteFunc(slices.Clone(rule.Ports), func(p model.Port) bool { return p.Name == "" })
@@ -115,7 +147,7 @@ func (l *linter) undeclaredPorts(at ruleAt) {
 		}
 	}
 	// A selector that matches nothing has a finding of its own.
-	if !reachesPods && (at.dir == model.Ingress || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return p.Pods != nil })) {
+	if !reachesPods && (at.dir == model.Ingress || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return p.Pods != nil || p.Service != nil })) {
 		return
 	}
 	for _, port := range missing {

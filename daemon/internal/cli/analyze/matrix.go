@@ -14,6 +14,9 @@ type Options struct {
 	Namespaces []string
 	// AfterAudit counts the policies in audit mode as enforced.
 	AfterAudit bool
+	// Running is set if the objects are a cluster's own. Observed is then its reports, if it has any.
+	Running  bool
+	Observed []Observed
 
 	// narrow, if set, replaces the bound that narrowUpTo chooses. No answer depends on it.
 	narrow *int

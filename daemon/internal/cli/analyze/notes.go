@@ -30,7 +30,7 @@ func notesOn(c *cluster, ends []*End, opts Options) []string {
 	if narrow && slices.ContainsFunc(ends, func(e *End) bool { return e.Kind == KindWorkload && !e.members[0].addr.IsValid() }) {
 		notes = append(notes, "some workloads have no address, so only a network of all addresses, without exceptions, is taken to match them")
 	}
-	return append(notes, slices.Concat(hostNetworkNotes(c.State), emptyServiceNotes(c, ends, opts), masqueradeNotes(c.State, opts))...)
+	return append(notes, slices.Concat(sightNotes(c.Sight), hostNetworkNotes(c.State), emptyServiceNotes(c, ends, opts), masqueradeNotes(c.State, opts))...)
 }
 
 func hostNetworkNotes(s *model.State) []string {

@@ -5,12 +5,14 @@ import (
 	_ "embed" // for the page's parts
 	"encoding/base64"
 	"encoding/json"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/policy"
+	"github.com/latch-policy/latch/daemon/internal/traffic"
 	"github.com/latch-policy/latch/internal/printable"
 )
 
@@ -23,10 +25,14 @@ var (
 	pageScript string
 )
 
+// maxPeriods is how many reports' periods the page states.
+const maxPeriods = 10
+
 // pageData is what the script reads. Cells and sides are few, so it refers to them by index.
 type pageData struct {
-	Ends  []*End   `json:"ends"`
-	Notes []string `json:"notes"`
+	Ends    []pageEnd     `json:"ends"`
+	Traffic []pageTraffic `json:"traffic"`
+	Notes   []string      `json:"notes"`
 	// Grid is indexed by sender, then receiver. It holds -1 where there is no cell.
 	Grid  [][]int          `json:"grid"`
 	Cells []pageCell       `json:"cells"`
@@ -62,11 +68,23 @@ type pageDecision struct {
 	Because string `json:"because"`
 	// Rule spells the deciding rule out, as terms and their values.
 	Rule [][2]string `json:"rule,omitempty"`
+	// Removal is the patch that takes away a rule which allows.
+	Removal string `json:"removal,omitempty"`
 }
 
 // WritePage writes the matrix as one HTML page that needs, and may load, nothing else.
 func (m *Matrix) WritePage(w io.Writer) error {
-	data := &pageData{Ends: append([]*End{}, m.Ends...), Notes: m.Notes, cellIndex: map[cellKey]int{}, sideIndex: map[*side]int{}}
+	data := &pageData{Ends: m.pageEnds(m.opts.Observed), Notes: slices.Clone(m.Notes), cellIndex: map[cellKey]int{}, sideIndex: map[*side]int{}}
+	var unplaced int
+	data.Traffic, unplaced = m.pageTraffic(m.opts.Observed)
+	if unplaced > 0 {
+		data.Notes = append(data.Notes, fmt.Sprintf("%d reported connections are not shown, since a workload has no pod now; `kubectl latch traffic` lists them", unplaced))
+	}
+	for _, o := range m.opts.Observed {
+		if gaps := traffic.Gaps(o.Coverage); len(m.opts.Observed) <= maxPeriods || gaps != nil {
+			data.Notes = append(data.Notes, strings.Join(append([]string{"the traffic of " + o.Namespace + " is that of " + traffic.PeriodText(o.Coverage)}, gaps...), "; "))
+		}
+	}
 	for _, from := range m.Ends {
 		indexes := slices.Repeat([]int{-1}, len(m.Ends))
 		for i, to := range m.Ends {
@@ -144,6 +162,9 @@ func (d *pageData) side(s *side) int {
 		made := pageDecision{Allowed: r.Allowed, Ports: r.ports.String(), Because: r.because()}
 		if r.Reason == policy.ByRule {
 			made.Rule = spellOut(r.at())
+			if r.Allowed {
+				made.Removal = removal(r.at())
+			}
 			byRule = append(byRule, made)
 		} else {
 			rest = append(rest, made)
@@ -151,6 +172,14 @@ func (d *pageData) side(s *side) int {
 	}
 	d.sideIndex[s], d.Sides = len(d.Sides), append(d.Sides, append(byRule, rest...))
 	return d.sideIndex[s]
+}
+
+func removal(at ruleAt) string {
+	p, where := at.policy, ""
+	if p.Namespace != "" {
+		where = " -n " + p.Namespace
+	}
+	return fmt.Sprintf("# kubectl%s patch %s %s --type json --patch-file FILE\n- op: remove\n  path: /spec/%s/%d", where, strings.ToLower(p.Kind), p.Name, at.dir, at.index)
 }
 
 func spellOut(at ruleAt) [][2]string {

@@ -40,6 +40,14 @@ func (e *evaluator) findPeers(peer model.Peer) []*boundMember {
 	switch {
 	case peer.Pods != nil:
 		return e.selectedMembers(peer.Pods)
+	case peer.Service != nil:
+		var backends []*boundMember
+		for _, rule := range e.ServiceRules(*peer.Service) {
+			for _, p := range rule.Peers {
+				backends = append(backends, e.findPeers(p)...)
+			}
+		}
+		return backends
 	case peer.Nodes != nil:
 		return slices.DeleteFunc(slices.Clone(candidates), func(b *boundMember) bool { return !b.onNode })
 	case peer.Block != nil:

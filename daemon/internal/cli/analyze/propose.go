@@ -7,6 +7,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -74,7 +75,7 @@ func withTemplate(old, template *model.Pod) *model.Pod {
 	pod.Labels, pod.Ports, pod.HostNetwork = labels.Merge(nil, template.Labels), template.Ports, template.HostNetwork
 	// A StatefulSet's template is one of its pods, and has that pod's name among its labels.
 	for key, value := range old.Labels {
-		if controllerLabels[key] {
+		if explain.ControllerLabels[key] {
 			pod.Labels[key] = value
 		}
 	}

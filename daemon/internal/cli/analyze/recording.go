@@ -25,13 +25,27 @@ type Recording struct {
 	// dialled has the Service address that led to each backend that is no pod.
 	dialled map[netip.AddrPort]netip.AddrPort
 
+	// origins has what the sender of each connection dialled or resolved.
+	origins map[sockets]origin
+	// Reports add to the records.
+	Reports []Observed
+
 	records evidence
 	// minutes are those that have a record, counted from 1970.
 	minutes map[int64]bool
 }
 
+type origin struct {
+	service netip.Addr
+	domain  string
+}
+
 // party is what a record says of one end, besides its socket.
-type party struct{ kind, namespace, pod, workload, node string }
+type party struct {
+	kind, namespace, pod, workload, node string
+	// network is set if a report has folded several addresses into one.
+	network netip.Prefix
+}
 
 // named reports whether p is a pod whose name the record has.
 func (p *party) named() bool {
@@ -158,6 +172,7 @@ func (r *Recording) AddConnection(entry *adminv1.Connection, at time.Time) error
 	}
 	s, dir, err := r.check(&adminv1.Flow{
 		Verdict: adminv1.VerdictAllow, Direction: entry.Direction, Protocol: entry.Protocol, Source: entry.Source, Destination: entry.Destination, Service: entry.Service,
+		Domain: entry.Domain,
 	})
 	if err != nil {
 		return err
@@ -174,6 +189,7 @@ func (r *Recording) AddConnection(entry *adminv1.Connection, at time.Time) error
 func (r *Recording) prepare() {
 	if r.connections == nil {
 		r.connections, r.earlier, r.parties = map[sockets]recorded{}, map[sockets][]recorded{}, map[party]*party{}
+		r.origins = map[sockets]origin{}
 		r.services, r.dialled, r.minutes = map[netip.AddrPort]bool{}, map[netip.AddrPort]netip.AddrPort{}, map[int64]bool{}
 	}
 }
@@ -199,7 +215,11 @@ func (r *Recording) check(f *adminv1.Flow) (s sockets, dir model.Direction, err 
 		}
 	}
 	r.prepare()
-	if service, err := netip.ParseAddrPort(f.Service); err == nil {
+	service, err := netip.ParseAddrPort(f.Service)
+	if err == nil || f.Domain != "" {
+		r.origins[s] = origin{service.Addr(), f.Domain}
+	}
+	if err == nil {
 		r.services[service] = true
 		if f.Destination.Kind != adminv1.KindPod {
 			r.dialled[s.to] = service

@@ -52,7 +52,11 @@ func (l *linter) emptySelectors(elsewhere elsewhere) {
 			}
 		}
 	}
-	l.Notes = append(l.Notes, noteOn("these were not checked, since an operator creates them or their namespace is not in the files: ", unknown)...)
+	why := "an operator creates them or their namespace is not in the files"
+	if l.Sight != nil {
+		why = "you may not read their namespace"
+	}
+	l.Notes = append(l.Notes, noteOn("these were not checked, since "+why+": ", unknown)...)
 }
 
 // elsewhere knows which pods a set of manifests leaves to others to create.
@@ -78,6 +82,9 @@ func newElsewhere(s *model.State) elsewhere {
 
 // mayHave reports whether the pods of s may exist although the state lacks them.
 func (e elsewhere) mayHave(s *model.PodSelector) bool {
+	if name := onlyNamespace(s); e.state.Sight != nil && (name == "" || !e.state.Sight.Sees(name)) {
+		return true
+	}
 	for id, origin := range e.resources {
 		if s.Covers(e.state.Namespace(id.Namespace)) && mayCreate(id, origin, s.Pods) {
 			return true

@@ -126,6 +126,8 @@ func (l *linter) peerWithin(inner, outer model.Peer) bool {
 	switch {
 	case inner.Pods != nil && outer.Pods != nil:
 		return l.podsWithin(inner.Pods, outer.Pods)
+	case inner.Service != nil && outer.Service != nil:
+		return *inner.Service == *outer.Service
 	case inner.Nodes != nil && outer.Nodes != nil:
 		return implies(inner.Nodes, outer.Nodes)
 	case inner.Block != nil && outer.Block != nil:

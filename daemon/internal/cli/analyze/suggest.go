@@ -6,15 +6,14 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"regexp"
 	"slices"
 	"strings"
 
-	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/validation"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/policy"
 )
@@ -30,7 +29,7 @@ type Suggestion struct {
 
 // SuggestedPolicy is a policy and, for each of its rules, some lines on the connections that led to it.
 type SuggestedPolicy struct {
-	*networkingv1.NetworkPolicy
+	*v1alpha1.LatchNetworkPolicy
 	EgressEvidence, IngressEvidence [][]string `json:"-"`
 }
 
@@ -41,6 +40,8 @@ type SuggestOptions struct {
 	DNS        DNS
 	// IncludeDenied also allows the connections that policy denied.
 	IncludeDenied bool
+	// Latch allows the peers that only a LatchNetworkPolicy has.
+	Latch bool
 }
 
 type suggester struct {
@@ -51,6 +52,8 @@ type suggester struct {
 	order      []model.Key
 	byWorkload map[model.Key]*target
 	bySelector map[string]*target
+	byName     map[string]*target
+	latch      bool
 	// dnsPods and dnsClients are the peers of the rules for DNS. The first may be nil.
 	dnsPods, dnsClients *target
 
@@ -61,25 +64,37 @@ type suggester struct {
 // Suggest writes policies for the workloads of some namespaces. The records name pods; s has their labels.
 func Suggest(s *model.State, r *Recording, opts SuggestOptions) (*Suggestion, error) {
 	g := newSuggester(s, r, opts.DNS)
+	g.latch = opts.Latch
 	chosen := func(p *party) bool {
 		return p.named() && (len(opts.Namespaces) == 0 || slices.Contains(opts.Namespaces, p.namespace))
 	}
 	recorded, denied, early := map[string]bool{}, 0, 0
-	for sockets, c := range r.all() {
-		from, to := c.ends()
-		seen := c.seen()
-		from, to = g.identify(from, sockets.from.Addr(), seen), g.identify(to, sockets.to.Addr(), seen)
+	take := func(c sighting) {
 		switch {
-		case !chosen(from) && !chosen(to):
-		case to.kind == adminv1.KindExternal && r.services[sockets.to]:
-			early += seen.count
-		case c.denied() && !opts.IncludeDenied:
-			denied += seen.count
+		case !chosen(c.from) && !chosen(c.to):
+		case c.to.kind == adminv1.KindExternal && r.services[c.sockets.to]:
+			early += c.seen.count
+		case c.denied && !opts.IncludeDenied:
+			denied += c.seen.count
 		default:
-			for _, p := range []*party{from, to} {
+			for _, p := range []*party{c.from, c.to} {
 				recorded[p.namespace] = recorded[p.namespace] || chosen(p)
 			}
-			g.add(sockets, from, to, seen)
+			g.add(c)
+		}
+	}
+	for sockets, c := range r.all() {
+		from, to := c.ends()
+		one := sighting{sockets: sockets, seen: c.seen(), denied: c.denied(), domain: r.origins[sockets].domain}
+		one.from, one.to = g.identify(from, sockets.from.Addr(), one.seen), g.identify(to, sockets.to.Addr(), one.seen)
+		if opts.Latch && !one.to.named() {
+			one.dialled = cmp.Or(s.ServiceAt(r.origins[sockets].service), &model.Service{}).Key
+		}
+		take(one)
+	}
+	for _, c := range distinct(r.Reports) {
+		if one, usable := g.fromReport(c); usable {
+			take(one)
 		}
 	}
 	namespaces, err := g.namespaces(opts.Namespaces, recorded)
@@ -103,12 +118,8 @@ func Suggest(s *model.State, r *Recording, opts SuggestOptions) (*Suggestion, er
 func newSuggester(s *model.State, r *Recording, dns DNS) *suggester {
 	g := &suggester{
 		addressFacts: newAddressFacts(s, r), state: s, dns: dns,
-		workloads: map[model.Key][]*model.Pod{}, byWorkload: map[model.Key]*target{}, bySelector: map[string]*target{},
+		workloads: recurringWorkloads(s), byWorkload: map[model.Key]*target{}, bySelector: map[string]*target{}, byName: map[string]*target{},
 		warnings: map[string]bool{}, notes: map[string]bool{},
-	}
-	groups := podsByWorkload(s)
-	for _, key := range slices.SortedFunc(maps.Keys(groups), compareKeys) {
-		g.workloads[cronJobOf(key)] = append(g.workloads[cronJobOf(key)], groups[key]...)
 	}
 	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
 	g.dnsClients = g.pods("DNS clients", "", &metav1.LabelSelector{})
@@ -196,21 +207,31 @@ func (g *suggester) resolvers() (resolvers []*target) {
 	return slices.DeleteFunc(append(resolvers, g.dnsPods), func(t *target) bool { return t == nil })
 }
 
-func (g *suggester) add(s sockets, source, destination *party, seen evidence) {
+func (g *suggester) add(c sighting) {
+	s, source, destination, seen := c.sockets, c.from, c.to, c.seen
 	if source == destination && source.named() && source.workload == "" {
 		return // NetworkPolicy never isolates a pod from itself, but a replica may reach another next time.
 	}
 	from, to := g.party(source, s.from.Addr()), g.party(destination, s.to.Addr())
 	switch {
 	case from == nil || to == nil:
-	case from.selector != nil && to.resolver && dnsPorts.Contains(s.protocol, s.to.Port()):
+	case from.selector != nil && (to.resolver || to.wholeNamespace && to.namespace == g.dns.namespace) && dnsPorts.Contains(s.protocol, s.to.Port()):
 		from.allow(model.Egress, g.dnsPods, nil, seen)
 		to.allow(model.Ingress, g.dnsClients, nil, seen)
 	case !policy.HasPorts(s.protocol) || s.to.Port() == 0:
 		g.warn("protocol %s from %s to %s is left out: only a rule for every port could allow it", s.protocol, source.name(s.from), destination.name(s.to))
 	default:
 		if to.selector == nil && g.isAPIServer(s) {
+			c.dialled = apiServiceKey
+		}
+		if c.dialled == apiServiceKey && !g.latch && s.to.Addr().IsValid() {
 			to = g.apiServerAt(s.to.Addr())
+		}
+		from, to = g.namedNode(from, source, s.from.Addr()), g.named(to, c)
+		for _, t := range []*target{from, to} {
+			if t.wholeNamespace {
+				g.warn("all pods of namespace %s are allowed: their labels are unknown to you, so ask its owner for a podSelector", t.namespace)
+			}
 		}
 		ports := portRange(s.protocol, s.to.Port(), s.to.Port())
 		from.allow(model.Egress, to, ports, seen)
@@ -218,16 +239,8 @@ func (g *suggester) add(s sockets, source, destination *party, seen evidence) {
 	}
 }
 
-// scheduledJob matches the name that a CronJob gives a Job: its own, and the
-// minutes since 1970. A date such as 20260131 is a smaller number than any since 2021.
-var scheduledJob = regexp.MustCompile(`^Job/(.+)-(2[7-9]|[3-9]\d)\d{6}$`)
-
-// cronJobOf returns the CronJob of a scheduled Job, and any other workload as it is.
 func cronJobOf(workload model.Key) model.Key {
-	if match := scheduledJob.FindStringSubmatch(workload.Name); match != nil {
-		workload.Name = "CronJob/" + match[1]
-	}
-	return workload
+	return model.Key{Namespace: workload.Namespace, Name: model.Recurring(workload.Name)}
 }
 
 func (p *party) workloadKey() model.Key {
@@ -243,8 +256,16 @@ func (p *party) name(socket netip.AddrPort) string {
 
 // party returns nil, with a warning, for an end that no rule can name.
 func (g *suggester) party(p *party, addr netip.Addr) *target {
-	if !p.named() {
+	switch {
+	case p.network.IsValid():
+		g.warn("%s is allowed as a whole: the report has too many of its addresses to list them", p.network)
+		return g.intern(&target{about: p.network.String(), peer: &v1alpha1.PolicyPeer{NetworkPolicyPeer: blockPeer(p.network)}})
+	case !p.named():
 		return g.address(p, addr)
+	case !g.state.Sight.Sees(p.namespace) || p.workload == v1alpha1.Any:
+		t := g.pods("namespace "+p.namespace, p.namespace, &metav1.LabelSelector{})
+		t.wholeNamespace = true
+		return t
 	}
 	key := p.workloadKey()
 	if pod := g.state.Pod(model.Key{Namespace: p.namespace, Name: p.pod}); pod != nil && g.workloads[key] == nil {
@@ -271,14 +292,14 @@ func (g *suggester) workload(key model.Key) *target {
 			others = append(others, g.workloads[other]...)
 		}
 	}
-	selector, alike := stableSelector(g.workloads[key], others)
+	selector, alike := explain.StableSelector(g.workloads[key], others)
 	if selector == nil {
 		g.byWorkload[key] = nil
 		g.warn("%s is allowed nothing: its pods share no stable label to select them by", key)
 		return nil
 	}
 	for label := range selector.MatchLabels {
-		if releaseLabels[label] {
+		if explain.ReleaseLabels[label] {
 			g.warn("%s is selected by the label %s, which its next release may change", key, label)
 		}
 	}
@@ -306,7 +327,7 @@ func (g *suggester) write(namespace string, subjects []*target) {
 	nameOf := func(t *target) string { return withoutKind(t.workloads[0]).Name }
 	slices.SortStableFunc(subjects, func(a, b *target) int { return cmp.Compare(nameOf(a), nameOf(b)) })
 	for _, t := range subjects {
-		stem := policyStem(nameOf(t))
+		stem := explain.PolicyName("suggested", nameOf(t))
 		name := stem
 		for n := 2; taken[name]; n++ {
 			name = fmt.Sprintf("%s-%d", stem, n)
@@ -340,11 +361,4 @@ func (g *suggester) noteScatteredPorts(t *target) {
 			}
 		}
 	}
-}
-
-// policyStem makes a valid name of any workload's, with room for a number after it.
-func policyStem(workload string) string {
-	words := strings.FieldsFunc("suggested-"+strings.ToLower(workload), func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
-	stem := strings.Join(words, "-")
-	return strings.TrimRight(stem[:min(len(stem), validation.DNS1123SubdomainMaxLength-10)], "-")
 }

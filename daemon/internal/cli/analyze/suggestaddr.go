@@ -14,6 +14,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
+var apiServiceKey = model.Key{Namespace: metav1.NamespaceDefault, Name: "kubernetes"}
+
 // addressFacts tell what is behind an address that a record gives no pod's name.
 // A node calls a pod external until it has heard of it, and again once it has gone.
 type addressFacts struct {
@@ -54,7 +56,7 @@ func (s prefixSet) contains(addr netip.Addr) bool {
 func newAddressFacts(s *model.State, r *Recording) addressFacts {
 	f := addressFacts{
 		holders: map[netip.Addr]map[*party]evidence{}, podCIDRs: prefixSet{}, podSubnets: prefixSet{}, dialled: r.dialled,
-		apiService: s.Service(model.Key{Namespace: metav1.NamespaceDefault, Name: "kubernetes"}),
+		apiService: s.Service(apiServiceKey),
 		apiServer:  &target{about: "the API server"}, byAddr: map[netip.Addr]*target{}, unknownPods: map[netip.Addr]bool{},
 	}
 	for sockets, c := range r.all() {

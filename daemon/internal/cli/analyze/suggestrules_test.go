@@ -10,9 +10,9 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
-	networkingv1 "k8s.io/api/networking/v1"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/must"
 )
@@ -37,7 +37,7 @@ func suggestedRules(s *Suggestion) (lines []string) {
 	return lines
 }
 
-func ruleLine(line string, evidence []string, peers []networkingv1.NetworkPolicyPeer) string {
+func ruleLine(line string, evidence []string, peers []v1alpha1.PolicyPeer) string {
 	for _, text := range evidence {
 		peer, _, _ := strings.Cut(text, ": ")
 		line += " " + peer

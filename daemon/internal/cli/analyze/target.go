@@ -13,6 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -25,6 +27,10 @@ type target struct {
 	workloads []model.Key
 	// resolver marks the pods that serve DNS.
 	resolver bool
+	// wholeNamespace marks all pods of a namespace, in place of some whose labels are unknown.
+	wholeNamespace bool
+	// peer is set for a network, a domain name, a Service or a selected node.
+	peer *v1alpha1.PolicyPeer
 
 	addrs []netip.Addr
 	// onNode marks a node's address.
@@ -79,20 +85,17 @@ func (t *target) String() string {
 }
 
 func (t *target) policy(name string) SuggestedPolicy {
-	p := SuggestedPolicy{NetworkPolicy: &networkingv1.NetworkPolicy{
-		TypeMeta:   metav1.TypeMeta{APIVersion: networkingv1.SchemeGroupVersion.String(), Kind: "NetworkPolicy"},
-		ObjectMeta: metav1.ObjectMeta{Namespace: t.namespace, Name: name},
-		Spec: networkingv1.NetworkPolicySpec{
-			PodSelector: *t.selector,
-			PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress},
-		},
-	}}
-	p.Spec.Egress, p.EgressEvidence = t.rules(model.Egress)
+	var p SuggestedPolicy
+	spec := v1alpha1.LatchNetworkPolicySpec{
+		PodSelector: *t.selector,
+		PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress},
+	}
+	spec.Egress, p.EgressEvidence = t.rules(model.Egress)
 	ingress, evidence := t.rules(model.Ingress)
 	for _, rule := range ingress {
-		p.Spec.Ingress = append(p.Spec.Ingress, networkingv1.NetworkPolicyIngressRule{From: rule.To, Ports: rule.Ports})
+		spec.Ingress = append(spec.Ingress, v1alpha1.IngressRule{From: rule.To, Ports: rule.Ports})
 	}
-	p.IngressEvidence = evidence
+	p.LatchNetworkPolicy, p.IngressEvidence = explain.NewPolicy(t.namespace, name, spec), evidence
 	return p
 }
 
@@ -100,7 +103,8 @@ func (t *target) policy(name string) SuggestedPolicy {
 func (t *target) peers(dir model.Direction) []*target {
 	return slices.SortedFunc(maps.Keys(t.needs[dir]), func(a, b *target) int {
 		if a.selector == nil || b.selector == nil {
-			return cmp.Or(slices.CompareFunc(a.addrs, b.addrs, netip.Addr.Compare), cmp.Compare(a.about, b.about))
+			rank := map[bool]int{true: 1}
+			return cmp.Or(rank[a.selector == nil]-rank[b.selector == nil], slices.CompareFunc(a.addrs, b.addrs, netip.Addr.Compare), cmp.Compare(a.about, b.about))
 		}
 		return cmp.Or(cmp.Compare(a.namespace, b.namespace), cmp.Compare(a.selector.String(), b.selector.String()))
 	})
@@ -108,7 +112,7 @@ func (t *target) peers(dir model.Direction) []*target {
 
 // rules has one rule for each set of ports, with all the peers that need just
 // those. Each rule's evidence has a line for each peer.
-func (t *target) rules(dir model.Direction) (rules []networkingv1.NetworkPolicyEgressRule, evidence [][]string) {
+func (t *target) rules(dir model.Direction) (rules []v1alpha1.EgressRule, evidence [][]string) {
 	byPorts := map[string]int{}
 	for _, peer := range t.peers(dir) {
 		n := t.needs[dir][peer]
@@ -117,7 +121,7 @@ func (t *target) rules(dir model.Direction) (rules []networkingv1.NetworkPolicyE
 		i, known := byPorts[key]
 		if !known {
 			i, byPorts[key] = len(rules), len(rules)
-			rules, evidence = append(rules, networkingv1.NetworkPolicyEgressRule{Ports: policyPorts(ports)}), append(evidence, nil)
+			rules, evidence = append(rules, v1alpha1.EgressRule{Ports: policyPorts(ports)}), append(evidence, nil)
 		}
 		rules[i].To = append(rules[i].To, peer.seenFrom(t.namespace)...)
 		evidence[i] = append(evidence[i], fmt.Sprintf("%s: %s", peer, n.seen))
@@ -125,21 +129,23 @@ func (t *target) rules(dir model.Direction) (rules []networkingv1.NetworkPolicyE
 	return rules, evidence
 }
 
-func (t *target) seenFrom(namespace string) (peers []networkingv1.NetworkPolicyPeer) {
+func (t *target) seenFrom(namespace string) (peers []v1alpha1.PolicyPeer) {
 	switch {
+	case t.peer != nil:
+		return []v1alpha1.PolicyPeer{*t.peer}
 	case t.selector == nil:
 		for _, addr := range t.addrs {
-			peers = append(peers, networkingv1.NetworkPolicyPeer{IPBlock: &networkingv1.IPBlock{CIDR: netip.PrefixFrom(addr, addr.BitLen()).String()}})
+			peers = append(peers, v1alpha1.PolicyPeer{NetworkPolicyPeer: blockPeer(netip.PrefixFrom(addr, addr.BitLen()))})
 		}
 		return peers
 	case t.namespace == "":
-		return []networkingv1.NetworkPolicyPeer{{NamespaceSelector: &metav1.LabelSelector{}}}
-	case t.namespace == namespace:
-		return []networkingv1.NetworkPolicyPeer{{PodSelector: t.selector}}
-	default:
-		there := &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: t.namespace}}
-		return []networkingv1.NetworkPolicyPeer{{NamespaceSelector: there, PodSelector: t.selector}}
+		return []v1alpha1.PolicyPeer{{NetworkPolicyPeer: networkingv1.NetworkPolicyPeer{NamespaceSelector: &metav1.LabelSelector{}}}}
 	}
+	return []v1alpha1.PolicyPeer{{NetworkPolicyPeer: explain.PodsPeer(namespace, t.namespace, t.selector)}}
+}
+
+func blockPeer(network netip.Prefix) networkingv1.NetworkPolicyPeer {
+	return networkingv1.NetworkPolicyPeer{IPBlock: &networkingv1.IPBlock{CIDR: network.String()}}
 }
 
 // policyPorts writes three or more consecutive ports as a range.

@@ -38,7 +38,7 @@ func termsOf(clusters ...*cluster) *terms {
 		t.states = append(t.states, c.State)
 		for p := range c.Policies() {
 			t.addKeys(p.Subject.Pods)
-			for at := range rulesOf(p) {
+			for at := range allRulesOf(p) {
 				for _, peer := range at.rule().Peers {
 					t.addPeer(peer)
 				}
@@ -59,7 +59,7 @@ func (t *terms) addPeer(peer model.Peer) {
 		for _, except := range peer.Block.Except {
 			t.nets[except] = true
 		}
-	default:
+	case peer.Domain != "":
 		t.domains[peer.Domain] = true
 	}
 }
@@ -171,7 +171,18 @@ func (at ruleAt) String() string {
 
 func policyName(p *model.Policy) string { return p.ObjectID().String() }
 
+// rulesOf yields the rules that someone has written.
 func rulesOf(policies ...*model.Policy) iter.Seq[ruleAt] {
+	return func(yield func(ruleAt) bool) {
+		for at := range allRulesOf(policies...) {
+			if !at.rule().Derived && !yield(at) {
+				return
+			}
+		}
+	}
+}
+
+func allRulesOf(policies ...*model.Policy) iter.Seq[ruleAt] {
 	return func(yield func(ruleAt) bool) {
 		for _, p := range policies {
 			for _, dir := range directions {

@@ -39,6 +39,8 @@ func peerText(p model.Peer) string {
 	switch {
 	case p.Pods != nil:
 		return podsText(p.Pods)
+	case p.Service != nil:
+		return "the backends of Service " + p.Service.String()
 	case p.Nodes != nil:
 		return "nodes with " + selectorText(p.Nodes, "any labels")
 	case p.Block != nil && len(p.Block.Except) > 0:

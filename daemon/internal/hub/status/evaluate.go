@@ -86,7 +86,7 @@ func (v *view) lacking(kind string, version uint64) (nodes []node) {
 func (v *view) list(s *scope) v1alpha1.PolicyList {
 	stored := s.storedEntries()
 	s.forgetDeletions(func(id model.ObjectID) bool { return stored[id].State != v1alpha1.PolicyPending })
-	var list v1alpha1.PolicyList
+	list := v1alpha1.PolicyList{ClusterPolicies: s.covered}
 	if s.version != 0 {
 		list.NamespaceVersion = strconv.FormatUint(s.version, 10)
 	}

@@ -5,6 +5,7 @@ package status
 import (
 	"log/slog"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -43,6 +44,7 @@ type Tracker struct {
 	mu      sync.Mutex
 	loaded  bool
 	watched map[string]uint64
+	cluster map[model.ObjectID]*model.Policy
 	scopes  map[string]*scope // by namespace; "" has the cluster-wide policies
 	// urgent has the scopes whose latest change is not yet stored as in force, which someone may be waiting for.
 	urgent  map[string]*scope
@@ -58,7 +60,9 @@ type scope struct {
 	policies  map[model.ObjectID]policy
 	// These are the Namespace's.
 	versions
-	labels  labels.Set
+	labels labels.Set
+	// covered is PolicyList.ClusterPolicies.
+	covered []string
 	changed time.Time
 
 	// The leader keeps these.
@@ -85,7 +89,7 @@ func New(config *rest.Config, namespace string, registry prometheus.Registerer, 
 	with := promauto.With(registry)
 	t := &Tracker{
 		namespace: namespace, log: log, wake: make(chan struct{}, 1),
-		watched: map[string]uint64{}, scopes: map[string]*scope{}, urgent: map[string]*scope{}, daemons: map[string]*daemon{},
+		watched: map[string]uint64{}, cluster: map[model.ObjectID]*model.Policy{}, scopes: map[string]*scope{}, urgent: map[string]*scope{}, daemons: map[string]*daemon{},
 		states: with.NewGaugeVec(prometheus.GaugeOpts{Name: "latch_hub_policies", Help: "Policies by state. Only the leader has them."}, []string{"state"}),
 		silent: with.NewGauge(prometheus.GaugeOpts{Name: "latch_hub_silent_nodes", Help: "Nodes that should have a daemon, and have none that reports to the leader."}),
 		writes: with.NewCounterVec(prometheus.CounterOpts{Name: "latch_hub_status_writes_total", Help: "Writes of a PolicyStatus."}, []string{"result"}),
@@ -113,7 +117,14 @@ func (t *Tracker) Apply(u model.Update) {
 		}
 		t.watched[kind] = version
 	}
+	clusterChanged := false
 	for id, p := range u.Policies {
+		if id.Namespace == "" && p != t.cluster[id] {
+			t.cluster[id], clusterChanged = p, true
+			if p == nil {
+				delete(t.cluster, id)
+			}
+		}
 		t.setPolicy(id, p, u.Stored[id].Version)
 	}
 	for name, ns := range u.Namespaces {
@@ -126,12 +137,34 @@ func (t *Tracker) Apply(u model.Update) {
 		s.version = u.Stored[model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: name}}].Version
 		if !maps.Equal(s.labels, ns.Labels) {
 			s.since, s.labels = s.version, ns.Labels
+			t.cover(s)
 		}
+	}
+	for _, s := range t.scopes {
+		if !clusterChanged {
+			break
+		}
+		t.cover(s)
 	}
 	t.loaded = true
 }
 
 // The methods below are called with t.mu held.
+
+// cover lets those who may not read cluster-wide policies know whether any bears on their namespace.
+func (t *Tracker) cover(s *scope) {
+	var covered []string
+	ns := &model.Namespace{Name: s.namespace, Labels: s.labels}
+	for _, p := range t.cluster {
+		for dir, side := range p.Sides {
+			if s.namespace != "" && len(side.Rules) > 0 && !p.Audit && p.Subject.Covers(ns) {
+				covered = append(covered, model.ScopeOf(p.Tier, model.Direction(dir)))
+			}
+		}
+	}
+	slices.Sort(covered)
+	s.covered = slices.Clone(slices.Compact(covered))
+}
 
 func (t *Tracker) scope(namespace string) *scope {
 	if t.scopes[namespace] == nil {

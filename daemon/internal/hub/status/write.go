@@ -157,6 +157,8 @@ func (w *writer) look(ctx context.Context, all bool) {
 	w.silent.Set(float64(len(slices.DeleteFunc(v.all, func(n node) bool { return n.connected() }))))
 }
 
+func empty(list v1alpha1.PolicyList) bool { return len(list.Policies)+len(list.ClusterPolicies) == 0 }
+
 // due reports whether a scope's status is to be written now. The caller holds w.mu.
 func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 	stored := s.storedEntries()
@@ -166,7 +168,7 @@ func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 		pending = pending || e.State == v1alpha1.PolicyPending
 		news = news || e.State != v1alpha1.PolicyPending && (old.State != e.State || old.ResourceVersion != e.ResourceVersion)
 	}
-	same := s.stored == nil && len(list.Policies) == 0 || s.stored != nil && equality.Semantic.DeepEqual(s.stored.Status, list)
+	same := s.stored == nil && empty(list) || s.stored != nil && equality.Semantic.DeepEqual(s.stored.Status, list)
 	if same && !pending || time.Since(s.changed) > urgentFor {
 		delete(w.urgent, s.namespace)
 	}
@@ -208,7 +210,7 @@ func (w *writer) write(ctx context.Context, s *scope, stored *v1alpha1.PolicySta
 
 func (w *writer) writeStatus(ctx context.Context, s *scope, stored *v1alpha1.PolicyStatus, list v1alpha1.PolicyList) (*v1alpha1.PolicyStatus, error) {
 	name := w.nameOf(s)
-	if len(list.Policies) == 0 {
+	if empty(list) {
 		if err := w.statuses.Delete(ctx, name.Namespace, name.Name); !apierrors.IsNotFound(err) {
 			return nil, err
 		}

@@ -18,9 +18,7 @@ type digest struct {
 // flatRule is a rule of a policy, or what one of its service peers stands for.
 type flatRule struct {
 	*model.Rule
-	index int // in the policy
-	// within, unless it is nil, narrows the rule's ports.
-	within  []model.Port
+	index   int // in the policy
 	queries []query
 }
 
@@ -29,17 +27,8 @@ func flatRules(state *model.State, side *model.Side) (flat []flatRule) {
 	for i := range side.Rules {
 		r := &side.Rules[i]
 		flat = append(flat, flatRule{Rule: r, index: i})
-		for _, peer := range r.Peers {
-			if peer.Service == nil || state.ServiceProblem(r, *peer.Service) != "" || !r.AnyPort && len(r.Ports) == 0 {
-				continue
-			}
-			for _, backends := range state.ServiceRules(*peer.Service) {
-				within := r.Ports
-				if backends.AnyPort {
-					backends.AnyPort, backends.Ports, within = false, r.Ports, nil
-				}
-				flat = append(flat, flatRule{Rule: &backends, index: i, within: within})
-			}
+		for _, backends := range state.BackendRules(r) {
+			flat = append(flat, flatRule{Rule: &backends, index: i})
 		}
 	}
 	return flat
@@ -65,9 +54,9 @@ func (c *Compiler) digest(state *model.State, p *model.Policy, direction model.D
 	h.flag(side.Isolates)
 	for i, r := range d.rules {
 		if p.Kind == model.KindLatchPolicy {
-			h.number(uint64(r.index), uint64(len(r.within)))
+			h.number(uint64(r.index), uint64(len(r.Within)))
 		}
-		ports := slices.Concat(r.Ports, r.within)
+		ports := slices.Concat(r.Ports, r.Within)
 		h.text(r.Name)
 		h.flag(r.AnyPeer, r.AnyPort)
 		h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))

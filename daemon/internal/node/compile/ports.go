@@ -62,7 +62,7 @@ func (c *Compiler) tableID(set *ruleSet, rules []int, destination []model.NamedP
 
 func countPorts(set *ruleSet, rules []int, destination []model.NamedPort) (n int) {
 	for _, i := range rules {
-		n += len(set.rules[i].Ports) * max(1, len(set.rules[i].within)) * (1 + len(destination)/8)
+		n += len(set.rules[i].Ports) * max(1, len(set.rules[i].Within)) * (1 + len(destination)/8)
 	}
 	return n
 }
@@ -124,11 +124,11 @@ func portRows(id tables.PortTable, set *ruleSet, rules []int, destination []mode
 		if r.AnyPort {
 			base = base.Merge(r.row)
 		}
-		if r.within == nil {
+		if r.Within == nil {
 			spans = appendSpans(spans, r.Ports, destination, r.row)
 			continue
 		}
-		limits := appendSpans(nil, r.within, destination, r.row)
+		limits := appendSpans(nil, r.Within, destination, r.row)
 		for _, s := range appendSpans(nil, r.Ports, destination, r.row) {
 			for _, limit := range limits {
 				if both := (span{max(s.start, limit.start), min(s.end, limit.end), r.row}); both.start < both.end {

@@ -48,7 +48,6 @@ func (p part) closes() bool { return p.replaced && (p.denies || p.passes) }
 
 type rule struct {
 	*model.Rule
-	within       []model.Port // as in flatRule
 	origin       Origin
 	row          tables.Row // what it says where it matches
 	usesSelector bool
@@ -154,7 +153,6 @@ func (s *ruleSet) addRule(p part, r flatRule) {
 		action = tables.Accept
 	}
 	s.add(r.Rule, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: r.index, Name: r.Name}, action, p.audited)
-	s.rules[len(s.rules)-1].within = r.within
 }
 
 // isolate ends the NetworkPolicy tier, once for each view that has its own isolating policies.

@@ -76,6 +76,9 @@ type Packet struct {
 	Flags    uint8
 }
 
+// IsSYN reports whether a TCP segment asks for a connection.
+func (p Packet) IsSYN() bool { return p.Flags == 0x02 }
+
 // pollInterval is the longest that an event waits. The programs wake the daemon only for a packet to reject.
 const pollInterval = 50 * time.Millisecond
 

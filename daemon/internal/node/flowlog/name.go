@@ -22,12 +22,14 @@ var unevaluated = map[datapath.Outcome]string{
 	datapath.Spoofed: adminv1.ReasonSpoofed, datapath.Malformed: adminv1.ReasonMalformed, datapath.OrphanFragment: adminv1.ReasonOrphanFragment,
 }
 
+// NameOf returns the domain name that a pod has resolved to an address, or "".
+type NameOf func(model.PodID, netip.Addr) string
+
 // Namer puts names to the kernel's numbers. It is not safe for concurrent use.
 type Namer struct {
-	Node string
-	Loop *reconcile.Loop
-	// NameOf returns the domain name that a pod has resolved to an address. Only Flows uses it.
-	NameOf func(model.PodID, netip.Addr) string
+	Node   string
+	Loop   *reconcile.Loop
+	NameOf NameOf
 	// pods is by the index that keys their flows. The former are kept because
 	// a pod's last events can come after it has gone.
 	pods, former map[int]*model.Pod
@@ -64,9 +66,7 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 		Direction: direction(e.Query), Protocol: model.Protocol(e.Query.Protocol).String(),
 	}
 	f.Source, f.Destination, f.Service = n.ends(s, e.Tuple, e.Query)
-	if pod := cmp.Or(n.pods[e.Tuple.Pod], n.former[e.Tuple.Pod]); pod != nil && e.Query.Egress {
-		f.Domain = n.NameOf(pod.ID(), e.Tuple.Remote.Addr())
-	}
+	f.Domain = n.domain(e.Tuple, e.Query)
 	f.Reason = unevaluated[e.Outcome]
 	if f.Reason != "" {
 		return f
@@ -141,9 +141,16 @@ func (n *Namer) Connections(flows []datapath.Flow) []*adminv1.Connection {
 			Age: durationpb.New(f.Age), Idle: durationpb.New(f.Idle), ExpiresIn: durationpb.New(f.Lifetime),
 		}
 		c.Source, c.Destination, c.Service = n.ends(s, f.Tuple, f.Query)
-		connections[i] = c
+		c.Domain, connections[i] = n.domain(f.Tuple, f.Query), c
 	}
 	return connections
+}
+
+func (n *Namer) domain(t datapath.Tuple, q datapath.Query) string {
+	if pod := cmp.Or(n.pods[t.Pod], n.former[t.Pod]); pod != nil && q.Egress {
+		return n.NameOf(pod.ID(), t.Remote.Addr())
+	}
+	return ""
 }
 
 func direction(q datapath.Query) string {

@@ -30,14 +30,14 @@ type Recorder struct {
 	datapath *datapath.Datapath
 	namer    Namer
 	history  *History
-	observe  func(*adminv1.Flow)
+	observe  func(*adminv1.Flow, datapath.Event)
 
 	mu   sync.Mutex
 	lost uint64 // the kernel's count when it was last read
 }
 
 // NewRecorder returns a Recorder that also shows each record to observe.
-func NewRecorder(dp *datapath.Datapath, namer Namer, h *History, observe func(*adminv1.Flow)) (*Recorder, error) {
+func NewRecorder(dp *datapath.Datapath, namer Namer, h *History, observe func(*adminv1.Flow, datapath.Event)) (*Recorder, error) {
 	counts, err := dp.Counters()
 	return &Recorder{datapath: dp, namer: namer, history: h, observe: observe, lost: counts[datapath.EventsLost]}, err
 }
@@ -86,8 +86,8 @@ func (r *Recorder) record(ctx context.Context, first datapath.Event, more <-chan
 	epoch := r.datapath.Epoch()
 	_, _ = r.namer.Loop.Await(ctx, func(s *reconcile.Snapshot) bool { return s.Epoch >= epoch })
 	flows := r.namer.Flows(batch)
-	for _, flow := range flows {
-		r.observe(flow)
+	for i, flow := range flows {
+		r.observe(flow, batch[i])
 	}
 	r.history.Add(flows, 0)
 }

@@ -35,6 +35,7 @@ const (
 	Limits       Job = "limits"
 	Labels       Job = "labels"
 	Services     Job = "services"
+	Summaries    Job = "summaries"
 	Rejecting    Job = "reject"
 	Publishing   Job = "publish"
 	NodeAddrs    Job = "node addresses"

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	flagSYN, flagRST, flagACK = 0x02, 0x04, 0x10
-	hopLimit                  = 64
+	flagRST, flagACK = 0x04, 0x10
+	hopLimit         = 64
 )
 
 // packet is an IP packet, with its header.
@@ -32,7 +32,7 @@ func refusals(e datapath.Event) []packet {
 		return []packet{prohibited(sender, receiver, e.Tuple.Protocol)}
 	case p.Flags&flagRST != 0:
 		return nil
-	case p.Flags&(flagSYN|flagACK) == flagSYN:
+	case p.IsSYN():
 		return []packet{reset(receiver, sender, 0, p.Seq+1, flagRST|flagACK)}
 	case p.Flags&flagACK == 0:
 		return nil

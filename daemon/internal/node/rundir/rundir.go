@@ -22,6 +22,9 @@ func Records(dir string) string { return filepath.Join(dir, "endpoints") }
 // Names returns the file of the addresses learned from DNS.
 func Names(dir string) string { return filepath.Join(dir, "names.jsonl") }
 
+// Summaries returns the file of the connections that the hub has yet to store.
+func Summaries(dir string) string { return filepath.Join(dir, "summaries.json") }
+
 // Manifests returns the file that lists the manifests whose objects are in force.
 func Manifests(dir string) string { return filepath.Join(dir, "manifests.list") }
 
@@ -110,7 +113,7 @@ func Teardown(dir, bpfDir string) error {
 		return err
 	}
 	var errs []error
-	for _, path := range []string{Records(dir), Names(dir), Manifests(dir), api.CNISocket(dir), api.AdminSocket(dir), api.DisabledFile(dir)} {
+	for _, path := range []string{Records(dir), Names(dir), Summaries(dir), Manifests(dir), api.CNISocket(dir), api.AdminSocket(dir), api.DisabledFile(dir)} {
 		errs = append(errs, os.RemoveAll(path))
 	}
 	return errors.Join(errs...)

@@ -63,7 +63,7 @@ func startDaemon(t *testing.T, manifests string, config fqdn.Config, wrap func(r
 	snooper := &fqdn.Snooper{Config: config, Cache: names, Loop: loop, Datapath: dp, Health: h, Log: log}
 	parts := Admin{NodeName: "node", Node: node, States: podstate.Reader{Datapath: dp, Source: source, Health: h, DNSBypass: snooper.Bypass}, Names: names}
 	metrics, socket := NewMetrics(parts), NewAdminSocket(filepath.Join(dir, "admin"))
-	recorder := must.Get(flowlog.NewRecorder(dp, flowlog.Namer{Node: "node", Loop: loop, NameOf: names.NameOf}, flowlog.NewHistory(100), metrics.CountFlow))
+	recorder := must.Get(flowlog.NewRecorder(dp, flowlog.Namer{Node: "node", Loop: loop, NameOf: names.NameOf}, flowlog.NewHistory(100), func(f *adminv1.Flow, _ datapath.Event) { metrics.CountFlow(f) }))
 	RegisterAdmin(socket.Server, parts, recorder)
 
 	var jobs sync.WaitGroup

@@ -40,7 +40,7 @@ func (s *adminService) ListConnections(req *adminv1.ListConnectionsRequest, stre
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
-	namer := flowlog.Namer{Node: s.NodeName, Loop: s.Loop}
+	namer := flowlog.Namer{Node: s.NodeName, Loop: s.Loop, NameOf: s.Names.NameOf}
 	var batch []datapath.Flow
 	var failed error
 	send := func() {

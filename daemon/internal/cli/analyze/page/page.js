@@ -33,6 +33,24 @@ const svg = (tag, attributes, ...children) => fill(document.createElementNS("htt
 const cellAt = (from, to) => data.cells?.[data.grid[from][to]];
 const isOpen = (cell) => cell !== undefined && cell.kind !== "denied" && cell.kind !== "forbidden";
 const byRule = (cell) => cell?.kind === "allowed" || cell?.kind === "partial";
+const observed = data.ends.some((end) => end.reported);
+const traffic = Map.groupBy(data.traffic ?? [], (entry) => entry.from * data.ends.length + entry.to);
+const seenAt = (from, to) => traffic.get(from * data.ends.length + to) ?? [];
+const hasEdge = (from, to) => seenAt(from, to).length > 0 || (byRule(cellAt(from, to)) && kindAt(from, to) !== "unknown");
+const seenKinds = { deny: "blocked", cut: "blocked", audit: "audited", allow: "used" };
+
+// kindAt lays what was observed over what policy allows. A denial that policy has since lifted is history.
+function kindAt(from, to) {
+  const cell = cellAt(from, to);
+  const seen = seenAt(from, to);
+  const passed = (entry) => seen.some((other) => other.verdict === "allow" && other.title === entry.title && other.last >= entry.last);
+  const kinds = seen.filter((entry) => entry.verdict === "allow" || !passed(entry)).map((entry) => seenKinds[entry.verdict]);
+  const worst = ["blocked", "audited", "used"].find((kind) => kinds.includes(kind));
+  if (worst || !cell) return worst;
+  if (data.ends[from].unread || data.ends[to].unread) return "unknown";
+  return byRule(cell) && (data.ends[from].reported || data.ends[to].reported) ? "unused" : cell.kind;
+}
+
 const isService = (i) => data.ends[i].kind === "service";
 const prefixOf = (i) => (isService(i) ? "service:" : data.ends[i].namespace ? `${data.ends[i].namespace}/` : "");
 const groupOf = (i) => (isService(i) ? "Services" : (data.ends[i].namespace ?? "outside"));
@@ -40,7 +58,8 @@ const nameOf = (i) => (data.ends[i].except ? "rest of " : "") + data.ends[i].nam
 const ownName = (i) => nameOf(i).slice(prefixOf(i).length);
 const clip = (text, length) => (text.length > length ? text.slice(0, Math.max(0, length - 1)) + "…" : text);
 const hint = (text) => ($("#hint").textContent = plain(text));
-const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${cellAt(from, to)?.ports ?? "not evaluated"}`;
+const portsAt = (from, to) => (data.ends[from].unread || data.ends[to].unread ? "unknown" : (cellAt(from, to)?.ports ?? "not evaluated"));
+const pairText = (from, to) => `${nameOf(from)} → ${nameOf(to)}: ${portsAt(from, to)}`;
 
 // groups returns the runs of shown ends that share a namespace.
 function groups() {
@@ -65,28 +84,99 @@ function decisions(title, side) {
   ];
 }
 
+// yaml writes each line on its own, since plain would spell out a line break.
+function yaml(title, text) {
+  const block = html("pre", {});
+  block.append(text.split("\n").map(plain).join("\n"));
+  return [html("h3", {}, title), block];
+}
+
+// Values are written as JSON, which is YAML too, and keeps any label a string.
+function policyText(end, name, direction, rules, latch) {
+  const { namespace, selector, audited } = data.ends[end];
+  const [type, field] = direction === 1 ? ["Egress", "egress"] : ["Ingress", "ingress"];
+  const valid = name.toLowerCase().replace(/[^a-z0-9]+/g, "-").slice(0, 240).replace(/-$/, "");
+  return [
+    latch ? "apiVersion: latch-policy.github.io/v1alpha1\nkind: LatchNetworkPolicy" : "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy",
+    `metadata:\n  namespace: ${JSON.stringify(namespace)}\n  name: ${valid}`,
+    ...(rules && audited[direction] ? ["  labels: {latch-mode: audit}"] : []),
+    `spec:\n  podSelector: ${JSON.stringify(selector)}\n  policyTypes: [${type}]`,
+    ...(rules ? [`  ${field}:`, rules] : []),
+  ].join("\n");
+}
+
+// peerOf returns how a policy in a namespace names an end, or nothing if it cannot.
+function peerOf(end, namespace, entry) {
+  const e = data.ends[end];
+  const there = e.namespace === namespace ? {} : { namespaceSelector: { matchLabels: { "kubernetes.io/metadata.name": e.namespace } } };
+  if (e.kind === "workload") return e.selector ? { ...there, podSelector: e.selector } : e.unread ? there : undefined;
+  if (e.kind === "service") return { service: { namespace: e.namespace, name: e.name.split("/").at(-1) } };
+  if (e.kind === "domain" || entry.domain) return { domainNames: [entry.domain ?? e.name] };
+  if (e.kind === "nodes") return { nodeSelector: {} };
+  if (!entry.address) return { ipBlock: { cidr: e.name, except: e.except } };
+  return { ipBlock: { cidr: entry.address + (entry.address.includes("/") ? "" : entry.address.includes(":") ? "/128" : "/32") } };
+}
+
+// opening returns a policy for each side that objects to an entry.
+function opening(from, to, entry) {
+  return [[1, from, to, "to"], [0, to, from, "from"]].flatMap(([direction, own, other, towards]) => {
+    const { namespace, selector, unread } = data.ends[own];
+    if (!entry.objects[direction] || isService(own)) return [];
+    if (unread) return html("p", {}, `The owner of ${namespace} must allow it.`);
+    const peer = peerOf(other, namespace, entry);
+    if (!selector || !peer) return html("p", {}, "No rule can name these pods alone: give them a label.");
+    const ports = entry.port ? `\n      ports: [{protocol: ${JSON.stringify(entry.protocol)}, port: ${entry.port}}]` : "  # on every port, unless you add ports";
+    const text = policyText(own, `allow-${ownName(own)}-${towards}-${nameOf(other)}-${entry.port ?? "all"}`, direction,
+      `    - ${towards}: [${JSON.stringify(peer)}]${ports}`, peer.service || peer.domainNames || peer.nodeSelector);
+    return yaml(`To open it, apply in ${namespace}`, text);
+  });
+}
+
+function changes(from, to, cell) {
+  const objections = seenAt(from, to).filter((entry) => entry.verdict !== "allow");
+  const sides = (direction) => cell?.cases.flatMap((c) => data.sides[direction === 1 ? c.egress : c.ingress]) ?? [];
+  const known = !data.ends[from].unread && !data.ends[to].unread;
+  if (objections.length === 0 && cell && !isOpen(cell) && known) objections.push({ objects: [0, 1].map((direction) => !sides(direction).some((r) => r.allowed)) });
+  const found = objections.slice(0, 4).flatMap((entry) => opening(from, to, entry));
+  if (found.length > 0 && cell?.kind === "forbidden") found.unshift(html("p", {}, "A namespace's policy cannot lift a denial of the Admin tier."));
+  if (!isOpen(cell) || !known) return found;
+  const removals = new Set([...sides(0), ...sides(1)].flatMap((r) => r.removal ?? []));
+  if (removals.size > 0) return [...found, ...yaml("To close it, remove a rule, if nothing else needs that", [...removals].join("\n"))];
+  const [own, direction] = data.ends[to].selector ? [to, 0] : [from, 1];
+  if (!data.ends[own].selector) return found;
+  return [...found, ...yaml("To close it, isolate the pods, once rules allow what they need", policyText(own, `isolate-${ownName(own)}`, direction))];
+}
+
 function pairDetail(from, to) {
   const cell = cellAt(from, to);
   const title = html("h2", {}, `${nameOf(from)} → ${nameOf(to)}`);
-  if (!cell) return [title, html("p", {}, "Not evaluated: no policy can apply here, a Service has no backend, or the pair is outside the chosen namespaces.")];
+  const words = { deny: "Denied", cut: "Cut", audit: "Denied after audit:", allow: "Used:" };
+  const seen = seenAt(from, to).map((entry) => html("div", { class: "decision" },
+    html("strong", { class: `key ${seenKinds[entry.verdict]}` }, `${words[entry.verdict]} ${entry.title}`), html("div", {}, entry.times), html("div", {}, entry.why)));
+  if (kindAt(from, to) === "unused") seen.push(html("p", { class: "key unused" }, "No connection was seen in the covered period."));
+  const unread = [from, to].find((end) => data.ends[end].unread);
+  if (unread !== undefined) return [title, ...seen, html("p", { class: "key unknown" }, `You may not read ${data.ends[unread].namespace}, so what policy allows is unknown.`), ...changes(from, to, cell)];
+  if (!cell) return [title, ...seen, html("p", {}, "Not evaluated: no policy can apply here, a Service has no backend, or the pair is outside the chosen namespaces.")];
   return [
     title,
     html("p", { class: `key ${cell.kind}` }, isOpen(cell) ? `Open ports: ${cell.ports}` : "No port is open"),
+    ...seen,
     ...cell.cases.flatMap((c) => [
       ...(c.example ? [html("h4", {}, `Such as ${c.example}: ${c.ports}`)] : []),
       ...decisions(`Egress from ${nameOf(from)}`, c.egress),
       ...decisions(`Ingress to ${nameOf(to)}`, c.ingress),
     ]),
+    ...changes(from, to, cell),
   ];
 }
 
 function endDetail(end) {
   const list = (title, pairWith) => {
-    const peers = everyEnd.filter((peer) => isOpen(cellAt(...pairWith(peer))));
+    const peers = everyEnd.filter((peer) => hasEdge(...pairWith(peer)) || (isOpen(cellAt(...pairWith(peer))) && kindAt(...pairWith(peer)) !== "unknown"));
     peers.sort((a, b) => byRule(cellAt(...pairWith(b))) - byRule(cellAt(...pairWith(a))));
     return [html("h3", {}, `${title} (${peers.length})`), ...peers.map((peer) => {
-      const cell = cellAt(...pairWith(peer));
-      return html("button", { class: `peer key ${cell.kind}`, onclick: () => pick(pairWith(peer)) }, nameOf(peer), html("small", {}, cell.ports));
+      const pair = pairWith(peer);
+      return html("button", { class: `peer key ${kindAt(...pair)}`, onclick: () => pick(pair) }, nameOf(peer), html("small", {}, portsAt(...pair)));
     })];
   };
   const { workload, kind, except } = data.ends[end];
@@ -128,9 +218,10 @@ function drawGrid() {
   canvas.width = canvas.height = shown.length;
   const context = canvas.getContext("2d");
   const style = getComputedStyle(document.documentElement);
-  const colours = (data.cells ?? []).map((cell) => style.getPropertyValue(`--${cell.kind}`));
+  const colours = {};
   shown.forEach((from, row) => shown.forEach((to, column) => {
-    context.fillStyle = colours[data.grid[from][to]] ?? "#fff";
+    const kind = kindAt(from, to);
+    context.fillStyle = colours[kind] ??= style.getPropertyValue(`--${kind}`) || "#fff";
     context.fillRect(column, row, 1, 1);
   }));
 }
@@ -222,14 +313,14 @@ function drawEdge(from, to, { places, radius, step }) {
   const [start, first, second, tip] = [polar(a.angle, radius - 4), bend(a, "end"), bend(b, "start"), polar(b.angle, radius - 5)];
   const d = `M${start}C${first} ${second} ${tip}`;
   const heading = (Math.atan2(tip[1] - second[1], tip[0] - second[0]) * 180) / Math.PI;
-  return svg("g", { class: `edge ${cellAt(from, to).kind}`, onclick: () => pick([from, to]), onmouseenter: () => hint(pairText(from, to)) },
+  return svg("g", { class: `edge ${kindAt(from, to)}`, onclick: () => pick([from, to]), onmouseenter: () => hint(pairText(from, to)) },
     svg("path", { d }), svg("path", { d, class: "target" }),
     svg("polygon", { points: "1,0 -8,3.2 -8,-3.2", transform: `translate(${tip}) rotate(${heading})` }));
 }
 
 function drawGraph() {
   const layout = ring();
-  let pairs = shown.flatMap((from) => shown.filter((to) => byRule(cellAt(from, to))).map((to) => [from, to]));
+  let pairs = shown.flatMap((from) => shown.filter((to) => hasEdge(from, to)).map((to) => [from, to]));
   if (pairs.length > mostEdges) {
     hint(`${pairs.length} arrows are too many to draw: point at a name, or filter`);
     pairs = [];
@@ -255,7 +346,7 @@ function drawGraph() {
 
   highlightGraph = (ends) => {
     const around = ends.length === 1 ? shown.flatMap((peer) => [[ends[0], peer], [peer, ends[0]]]) : ends.length === 2 ? [ends] : [];
-    const drawn = around.filter((pair) => pair.every((end) => nodes.has(end)) && isOpen(cellAt(...pair)));
+    const drawn = around.filter((pair) => pair.every((end) => nodes.has(end)) && (hasEdge(...pair) || isOpen(cellAt(...pair))));
     const touched = new Set([...ends, ...drawn.flat()]);
     lit.replaceChildren(...drawn.map((pair) => drawEdge(...pair, layout)));
     for (const edge of lit.children) edge.classList.add("lit");
@@ -270,7 +361,7 @@ function draw() {
   const wanted = $("#filter").value.trim().toLowerCase();
   const matching = everyEnd.filter((end) => nameOf(end).toLowerCase().includes(wanted));
   const matches = new Set(matching);
-  shown = everyEnd.filter((end) => matches.has(end) || matching.some((m) => byRule(cellAt(m, end)) || byRule(cellAt(end, m))));
+  shown = everyEnd.filter((end) => matches.has(end) || matching.some((m) => hasEdge(m, end) || hasEdge(end, m)));
   const workloads = everyEnd.filter((end) => data.ends[end].kind === "workload");
   $("#summary").textContent = wanted
     ? `matching: ${matching.length}, linked to them by rules: ${shown.length - matching.length}`
@@ -289,6 +380,7 @@ function show(view) {
 
 $("#namespaces").append(...[...new Set(data.ends.flatMap((end) => end.namespace ?? []))].map((name) => html("option", { value: `${name}/` })));
 $("#notes").append(...data.notes.map((note) => html("li", {}, note)));
+for (const key of document.querySelectorAll(".observed")) key.hidden = !observed;
 $("#filter").oninput = draw;
 $("#cells").onclick = (event) => pick(pairUnder(event));
 $("#cells").onmousemove = (event) => hint(pairText(...pairUnder(event)));

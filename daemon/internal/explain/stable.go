@@ -1,4 +1,4 @@
-package analyze
+package explain
 
 import (
 	"cmp"
@@ -11,8 +11,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// controllerLabels are added to a template's, and differ between replicas, revisions or runs.
-var controllerLabels = map[string]bool{
+// ControllerLabels are added to a template's, and differ between replicas, revisions or runs.
+var ControllerLabels = map[string]bool{
 	"pod-template-hash": true, "controller-revision-hash": true, "pod-template-generation": true, "rollouts-pod-template-hash": true,
 	"statefulset.kubernetes.io/pod-name": true, "apps.kubernetes.io/pod-index": true,
 	"controller-uid": true, "batch.kubernetes.io/controller-uid": true, "batch.kubernetes.io/job-completion-index": true,
@@ -22,8 +22,8 @@ var controllerLabels = map[string]bool{
 // placementLabels are copied from the node that a pod lands on.
 var placementLabels = map[string]bool{"topology.kubernetes.io/zone": true, "topology.kubernetes.io/region": true}
 
-// releaseLabels often change with an upgrade, so they are a last resort.
-var releaseLabels = map[string]bool{"app.kubernetes.io/version": true, "helm.sh/chart": true, "chart": true, "version": true}
+// ReleaseLabels often change with an upgrade, so they are a last resort.
+var ReleaseLabels = map[string]bool{"app.kubernetes.io/version": true, "helm.sh/chart": true, "chart": true, "version": true}
 
 // nameLabels are those by which workloads are usually known.
 var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance", "app.kubernetes.io/component", "app", "k8s-app", "name", "component"}
@@ -31,7 +31,7 @@ var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance"
 // sharedKeys returns the stable labels on which all the pods agree, best first.
 func sharedKeys(pods []*model.Pod) []string {
 	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels)), func(key string) bool {
-		return controllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
+		return ControllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
 			return !p.Labels.Has(key) || p.Labels[key] != pods[0].Labels[key]
 		})
 	})
@@ -39,7 +39,7 @@ func sharedKeys(pods []*model.Pod) []string {
 		switch {
 		case slices.Contains(nameLabels, key):
 			return 0
-		case releaseLabels[key]:
+		case ReleaseLabels[key]:
 			return 2
 		default:
 			return 1
@@ -49,10 +49,10 @@ func sharedKeys(pods []*model.Pod) []string {
 	return keys
 }
 
-// stableSelector picks out a workload's pods by labels that outlast them. It
+// StableSelector picks out a workload's pods by labels that outlast them. It
 // also returns those of the namespace's other pods that it cannot avoid
 // selecting. It is nil if the pods share no such label.
-func stableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.Pod) {
+func StableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.Pod) {
 	keys, own := sharedKeys(pods), pods[0].Labels
 	if len(keys) == 0 {
 		return nil, nil
@@ -60,7 +60,7 @@ func stableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.
 	chosen := labels.Set{keys[0]: own[keys[0]]}
 	for _, key := range keys {
 		// Without a name, any one label could be as broad as env=prod.
-		if slices.Contains(nameLabels, key) || !slices.Contains(nameLabels, keys[0]) && !releaseLabels[key] {
+		if slices.Contains(nameLabels, key) || !slices.Contains(nameLabels, keys[0]) && !ReleaseLabels[key] {
 			chosen[key] = own[key]
 		}
 	}
@@ -75,7 +75,7 @@ func stableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.
 		})
 		i := slices.IndexFunc(keys, func(key string) bool { return !other.Labels.Has(key) || other.Labels[key] != own[key] })
 		switch {
-		case i >= 0 && (!releaseLabels[keys[i]] || len(extra) == 0):
+		case i >= 0 && (!ReleaseLabels[keys[i]] || len(extra) == 0):
 			chosen[keys[i]] = own[keys[i]]
 		case len(extra) > 0:
 			absent = append(absent, extra[0])
