@@ -117,16 +117,17 @@ latchd:
   extraArgs: ["--text=a: b"]
 `)
 	latchd := pod.Containers[0]
-	want := strings.Fields(`--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s --event-rate=6
+	want := strings.Fields(`--hub=latch-hub.default.svc:9848 --hub-token-file=/var/secrets/latch-hub/token
+		--node-name=$(NODE_NAME) --audit=true --bpf-dir=/run/bpf/latch --check-interval=1s --event-rate=6
 		--log-level=debug --max-addresses=4 --max-flows=4000000 --max-flows-per-pod=2 --max-pending-flows=3 --max-rows=5
 		--metrics-address=:9000 --netns-dirs=/run/netns,/run/containerd/netns
-		--networks-outside-policy=infra/storage,infra/lan --no-mount=true --packet-mark=0x40000000 --routing-namespaces=vpn,edge
+		--networks-outside-policy=infra/storage,infra/lan --no-mount=true --packet-mark=0x40000000 --report-peers=workload --routing-namespaces=vpn,edge
 		--run-dir=/run/other --sweep-interval=1m30s --tc-hook=clsact --timeout-half-closed=2h --timeout-other=5m
 		--trusted-resolvers=10.96.0.10,fd00:96::/112 --verdict-hook=xt_bpf`)
 	if !slices.Equal(latchd.Args, append(want, "--text=a: b")) {
 		t.Errorf("args = %q", latchd.Args)
 	}
-	if args := pod.InitContainers[0].Args; !slices.Equal(args[slices.Index(args, "--")+1:], latchd.Args) {
+	if args := pod.InitContainers[0].Args; !slices.Equal(args[slices.Index(args, "--")+1:], latchd.Args[2:]) {
 		t.Errorf("the preflight's args = %q", args)
 	}
 	help := run(t, "go", "run", "../daemon/cmd/latchd", "--help")

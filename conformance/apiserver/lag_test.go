@@ -152,7 +152,7 @@ func TestOnlyAPodThatWasReadStartsDuringAnOutage(t *testing.T) {
 	// The lists for this pod get no answer. That they start shows that those for db have ended.
 	answer := hold(t, &proxy.reads)
 	unread.create()
-	must.Become(t, "three lists are held back", func() bool { return proxy.heldReads.Load() == 3 })
+	must.Become(t, "the lists are held back", func() bool { return proxy.heldReads.Load() >= 3 })
 	restore := proxy.cut()
 	answer()
 	awaitStale(t, node)

@@ -34,7 +34,7 @@ const hubService = "--hub=latch-hub.kube-system.svc:9848"
 
 // newReplica lists a replica as an endpoint of the hub's Service, and does not start it.
 func newReplica(t *testing.T, l *lab.Lab, number int, flags ...string) *replica {
-	r := &replica{t: t, lab: l, port: 9850 + 2*number, kubeconfig: must.Get(plane.Kubeconfig(hubUser)), flags: flags}
+	r := &replica{t: t, lab: l, port: 9850 + 2*number, kubeconfig: must.Get(plane.Kubeconfig(hubUser, "system:serviceaccounts")), flags: flags}
 	slice := apply(t, "kube-system", fmt.Sprintf(`{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, addressType: IPv4,
 		metadata: {name: hub-%d, labels: {kubernetes.io/service-name: latch-hub}}, ports: [{port: %d}], endpoints: [{addresses: [%s]}]}`, number, r.port, planeAddr.Addr()))
 	t.Cleanup(func() {

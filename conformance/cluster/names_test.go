@@ -25,22 +25,22 @@ spec:
     - {action: Deny, to: [{networks: [%[2]s/32]}]}
 `
 
+// farHost has a node stand in for allowed.example, and refuse what reaches it.
+func farHost(t *testing.T, node *clusterlab.Node) netip.AddrPort {
+	addr := clusterlab.ExampleAddrs[0]
+	must.Get(node.Run("ip", "address", "add", addr.String(), "dev", "lo"))
+	t.Cleanup(func() { must.Get(node.Run("ip", "address", "delete", addr.String()+"/32", "dev", "lo")) })
+	return netip.AddrPortFrom(addr, 443)
+}
+
 // Names take the tap device and a packet socket, which the chart must let the daemon have.
 func TestADomainNameOpensItsAddress(t *testing.T) {
 	c := clusterlab.Connect(t)
 	node, ns := c.Node(t, c.Nodes[0]), c.Namespace(t)
-	// The node stands in for the far host, and refuses what reaches it.
-	far := netip.AddrPortFrom(clusterlab.ExampleAddrs[0], 443)
-	_, err := node.Run("ip", "address", "add", far.Addr().String(), "dev", "lo")
-	must.NoError(t, err)
-	t.Cleanup(func() {
-		_, err := node.Run("ip", "address", "delete", far.Addr().String()+"/32", "dev", "lo")
-		must.NoError(t, err)
-		_, err = c.Kubectl("", "delete", "--wait=false", "clusternetworkpolicy/"+ns.Name)
-		must.NoError(t, err)
-	})
+	far := farHost(t, node)
+	t.Cleanup(func() { must.Get(c.Kubectl("", "delete", "--wait=false", "clusternetworkpolicy/"+ns.Name)) })
 	c.StartDNS(t)
-	_, err = c.Kubectl(fmt.Sprintf(namePolicy, ns.Name, far.Addr()), "create", "-f", "-")
+	_, err := c.Kubectl(fmt.Sprintf(namePolicy, ns.Name, far.Addr()), "create", "-f", "-")
 	must.NoError(t, err)
 	client := ns.Pods(clusterlab.PodSpec{Name: "client", Node: node.Name})[0]
 

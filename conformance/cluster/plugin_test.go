@@ -79,7 +79,7 @@ func TestThePluginReachesEveryNodesDaemon(t *testing.T) {
 	awaitOutput(t, plugin, query+"7000/udp", 1, "it covers 7000/TCP", "node "+far+" agrees")
 	awaitOutput(t, plugin, "flows --protocol udp -n "+ns.Name, 0, near+" allow egress", far+" deny  ingress")
 	awaitOutput(t, plugin, "maps --node nowhere", 2, `no daemon runs on node "nowhere"`)
-	awaitOutput(t, plugin, "status --run-dir /absent", 2, "node "+near+": cannot reach latchd", "/absent/admin.sock")
+	awaitOutput(t, plugin, "status --run-dir /absent", 1, near, "Unreachable", "cannot reach latchd", "/absent/admin.sock")
 
 	follower := plugin("flows --follow --port 7001 -n " + ns.Name)
 	stdout, err := follower.StdoutPipe()

@@ -25,10 +25,10 @@ import (
 // shop is the walk-through's application. Each round makes all its requests once, without retry.
 type shop struct {
 	// suffix ends the names of its namespaces, since the daemons remember an earlier run's flows.
-	suffix    string
-	db, debug *clusterlab.Pod
-	requests  []func(patience time.Duration) error
-	rounds    atomic.Int64
+	suffix            string
+	db, debug, backup *clusterlab.Pod
+	requests          []func(patience time.Duration) error
+	rounds            atomic.Int64
 }
 
 func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
@@ -39,25 +39,26 @@ func deployShop(t *testing.T, c *clusterlab.Cluster) *shop {
 		return &ns
 	}
 	suffix := template.Name[strings.LastIndex(template.Name, "-"):]
-	store, edge := named("shop"+suffix), named("edge"+suffix)
+	store, edge, lab := named("shop"+suffix), named("edge"+suffix), named("lab"+suffix)
 	t.Cleanup(func() {
-		_, err := c.Kubectl("", "delete", "--wait=false", "namespace", store.Name, edge.Name)
+		_, err := c.Kubectl("", "delete", "--wait=false", "namespace", store.Name, edge.Name, lab.Name)
 		must.NoError(t, err)
 	})
-	for _, name := range []string{store.Name, edge.Name} {
+	for _, name := range []string{store.Name, edge.Name, lab.Name} {
 		_, err := c.Client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
 		must.NoError(t, err)
 	}
 	web, api, db := store.Service("web", 80, 8080), store.Service("api", 80, 9000), store.Service("db", 5432, 5432)
 	near, far := c.Nodes[0], c.Nodes[1]
 	gateways := deploy(t, c, edge, 1, clusterlab.PodSpec{Name: "gateway", Node: far})
-	debuggers := deploy(t, c, edge, 1, clusterlab.PodSpec{Name: "debug", Node: near})
+	debuggers := deploy(t, c, lab, 1, clusterlab.PodSpec{Name: "debug", Node: near})
+	backups := deploy(t, c, store, 1, clusterlab.PodSpec{Name: "backup", Node: near})
 	webs := deploy(t, c, store, 1, clusterlab.PodSpec{Name: "web", Node: near, Args: []string{"echo", "8080"}})
 	apis := deploy(t, c, store, 2, clusterlab.PodSpec{Name: "api", Args: []string{"echo", "9000"}})
 	dbs := deploy(t, c, store, 1, clusterlab.PodSpec{Name: "db", Node: far, Args: []string{"echo", "5432"}})
 
 	dns := c.StartDNS(t)
-	app := &shop{suffix: suffix, db: dbs()[0], debug: debuggers()[0]}
+	app := &shop{suffix: suffix, db: dbs()[0], debug: debuggers()[0], backup: backups()[0]}
 	for i, tier := range [][]*clusterlab.Pod{gateways(), webs(), apis()} {
 		for _, pod := range tier {
 			agent, next := pod.Agent(), []string{"web", "api", "db"}[i]+"."+store.Name+".svc.cluster.local."
@@ -89,7 +90,7 @@ func deploy(t *testing.T, c *clusterlab.Cluster, ns *clusterlab.Namespace, repli
 	selector, template := &metav1.LabelSelector{MatchLabels: pod.Labels}, corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: pod.Labels}, Spec: pod.Spec}
 	must.Within(t, clusterlab.Patience, func() (err error) {
 		switch spec.Name {
-		case "debug":
+		case "debug", "backup":
 			_, err = c.Client.CoreV1().Pods(ns.Name).Create(t.Context(), pod, metav1.CreateOptions{})
 		case "db":
 			set := &appsv1.StatefulSet{ObjectMeta: pod.ObjectMeta, Spec: appsv1.StatefulSetSpec{Replicas: &replicas, Selector: selector, Template: template}}

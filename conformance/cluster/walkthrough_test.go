@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -16,7 +14,6 @@ import (
 	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/clusterlab"
-	"github.com/latch-policy/latch/conformance/internal/controlplane"
 	"github.com/latch-policy/latch/conformance/internal/standin"
 	"github.com/latch-policy/latch/internal/must"
 )
@@ -25,23 +22,33 @@ func TestTheWalkthroughLocksAnApplicationDownWithoutAFailedRequest(t *testing.T)
 	c := clusterlab.Connect(t)
 	c.Lab(t) // Another cluster has a resolver of its own.
 	app := deployShop(t, c)
-	shell := userShell(t, app.suffix)
+	tenant := tenantShell(t, c, "shop"+app.suffix, "edit")
+	// The namespaces' suffix goes into commands, and comes out of their output.
+	sh := func(line string) (string, int) {
+		out, code := tenant(strings.ReplaceAll(line, "shop", "shop"+app.suffix))
+		return strings.ReplaceAll(out, app.suffix, ""), code
+	}
 	app.start(t)
+
+	// This connection is all that anything sees of the backup before the policies are written.
+	expectAtOnce(t, standin.Answered, app.backup, app.db.Port(5432)[0])
+	for _, workload := range []string{"daemonset/latch", "deployment/latch-hub"} {
+		must.Get(c.Kubectl("", "rollout", "restart", workload, "-n", clusterlab.ReleaseNamespace))
+	}
+	must.Get(c.Kubectl("", "rollout", "status", "daemonset/latch", "deployment/latch-hub", "-n", clusterlab.ReleaseNamespace, "--timeout", clusterlab.Patience.String()))
 
 	var intruder net.Conn
 	for _, step := range stepsOf(t, "../../docs/walkthrough.md") {
 		switch {
-		case strings.Contains(step.command, "latch diff"):
-			intruder = hold(t, app.debug, app.db)
 		case strings.Contains(step.command, "--verdict audit"):
-			// Only a connection made after the policies arrive has an audit record.
-			step.each = func() { await(t, standin.Answered, app.debug, "tcp", app.db.Port(5432)[0]) }
+			intruder = hold(t, app.debug, app.db)
 			app.awaitRounds(t)
-		case strings.Contains(step.command, "--verdict deny"):
-			await(t, standin.TimedOut, app.debug, "tcp", app.db.Port(5432)...)
+		case strings.Contains(step.command, "describe pod"):
+			expectAtOnce(t, standin.TimedOut, app.debug, app.db.Port(5432)...)
 		}
-		step.run(t, shell)
+		step.run(t, sh)
 	}
+	expectAtOnce(t, standin.Answered, app.backup, app.db.Port(5432)...)
 
 	// The database answers the application after the intruder has spoken, but not the intruder.
 	_, err := fmt.Fprintln(intruder, "late")
@@ -53,9 +60,9 @@ func TestTheWalkthroughLocksAnApplicationDownWithoutAFailedRequest(t *testing.T)
 	}
 
 	// TCP would hide a dropped packet, but the records do not.
-	out, _ := shell("kubectl latch flows -n shop --verdict deny,cut,audit")
-	for line := range strings.Lines(out) {
-		if !strings.Contains(line, " TCP edge/debug ") && !strings.HasPrefix(line, "note: the records cover") {
+	out := must.Get(pluginCommand(t)("flows --verdict deny,cut,audit -n shop" + app.suffix).Output())
+	for line := range strings.Lines(string(out)) {
+		if !strings.Contains(line, " TCP lab"+app.suffix+"/debug ") {
 			t.Errorf("the application was, or would have been, denied: %s", line)
 		}
 	}
@@ -67,8 +74,6 @@ type step struct {
 	shown   []string
 	// whole is set if the page leaves none of the output out.
 	whole bool
-	// each runs before every attempt.
-	each func()
 }
 
 func stepsOf(t *testing.T, path string) []*step {
@@ -78,7 +83,7 @@ func stepsOf(t *testing.T, path string) []*step {
 	for _, block := range regexp.MustCompile("(?s)```console\n(.*?)\n```").FindAllSubmatch(page, -1) {
 		for line := range strings.SplitSeq(string(block[1]), "\n") {
 			if command, ok := strings.CutPrefix(line, "$ "); ok {
-				steps = append(steps, &step{command: command, whole: !strings.Contains(command, "latch flows"), each: func() {}})
+				steps = append(steps, &step{command: command, whole: true})
 			} else if line == "..." {
 				steps[len(steps)-1].whole = false
 			} else if line != "" {
@@ -90,14 +95,13 @@ func stepsOf(t *testing.T, path string) []*step {
 }
 
 // run runs the command once or, if it only reads records, until they have come.
-func (s *step) run(t *testing.T, shell func(string) (string, int)) {
+func (s *step) run(t *testing.T, sh shell) {
 	attempt := func() error {
-		s.each()
 		want := 0
-		if strings.Contains(s.command, "latch diff") {
+		if strings.Contains(s.command, "latch diff") || strings.Contains(s.command, "latch explain") {
 			want = 1
 		}
-		out, code := shell(s.command)
+		out, code := sh(s.command)
 		if missing := firstMissing(s.shown, out); missing != "" || code != want {
 			return fmt.Errorf("%s: want exit %d, got %d; missing %q in:\n%s", s.command, want, code, missing, out)
 		}
@@ -106,18 +110,18 @@ func (s *step) run(t *testing.T, shell func(string) (string, int)) {
 		}
 		return nil
 	}
-	if strings.Contains(s.command, "latch flows") {
+	if strings.Contains(s.command, "latch traffic") || strings.Contains(s.command, "describe pod") {
 		must.Within(t, clusterlab.Patience, attempt)
 	} else {
 		must.NoError(t, attempt())
 	}
 }
 
-// firstMissing looks for the shown lines in order. Spacing and sockets may differ, and ... is any text.
+// firstMissing looks for the shown lines in order. Spacing, addresses, counts and ages may differ, and ... is any text.
 func firstMissing(shown []string, output string) string {
-	socket := regexp.MustCompile(`\d+(\.\d+){3}:\d+`)
+	varies := regexp.MustCompile(`\d+(\.\d+){3}(:\d+)?|(\d+ \w+ ago )?\w+ ago`)
 	plain := func(line string) string {
-		return socket.ReplaceAllString(strings.Join(strings.Fields(line), " "), "SOCKET")
+		return varies.ReplaceAllString(strings.Join(strings.Fields(line), " "), "X")
 	}
 	lines := strings.Split(output, "\n")
 	for _, line := range shown {
@@ -129,21 +133,4 @@ func firstMissing(shown []string, output string) string {
 		lines = lines[i+1:]
 	}
 	return ""
-}
-
-// userShell runs commands in an empty directory, with kubectl and the plugin on
-// PATH. It adds the namespaces' suffix to commands, and takes it out of their output.
-func userShell(t *testing.T, suffix string) func(string) (output string, code int) {
-	kubectl, err := controlplane.Tool("kubectl")
-	must.NoError(t, err)
-	plugin, dir := pluginCommand(t)(""), t.TempDir()
-	path := strings.Join([]string{filepath.Dir(plugin.Path), filepath.Dir(kubectl), os.Getenv("PATH")}, ":")
-	// The daemons keep reporting records that they lost under an earlier test's load.
-	losses := regexp.MustCompile(`(?m)^warning: \d+ records were lost.*\n`)
-	return func(line string) (string, int) {
-		cmd := exec.CommandContext(t.Context(), "sh", "-c", strings.ReplaceAll(line, "shop", "shop"+suffix))
-		cmd.Dir, cmd.Env = dir, slices.Concat(plugin.Env, []string{"PATH=" + path, "KUBECACHEDIR=" + filepath.Join(dir, "cache")})
-		out, _ := cmd.CombinedOutput()
-		return strings.ReplaceAll(losses.ReplaceAllString(string(out), ""), suffix, ""), cmd.ProcessState.ExitCode()
-	}
 }

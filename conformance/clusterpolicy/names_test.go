@@ -7,10 +7,12 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/internal/must"
@@ -151,7 +153,8 @@ func TestTheOperatorChoosesTheResolvers(t *testing.T) {
 	n.Expect(n.shut(client, n.freshAt(n.replicas[0].Addrs, client, "udp", "api.allowed.example")...))
 }
 
-func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
+// The daemon gets a few copies of other pods' answers, to name their records.
+func TestOtherPodsAnswersNeverWaitForTheDaemon(t *testing.T) {
 	n, client := withClient(onOnePath(t))
 	n.Policy("isolated", `podSelector: {matchLabels: {app: isolated}}, egress: [{ports: [{protocol: UDP, port: 53}, {port: 53}]}]`)
 	free, isolated := n.Pod("free"), n.Pod("isolated", "app=isolated")
@@ -162,18 +165,22 @@ func TestOtherPodsAnswersNeverReachTheDaemon(t *testing.T) {
 		}))
 		return count
 	}
-	const rounds = 50
-	before := frames()
+	const rounds, copiesPerSecond = 200, 128
+	n.fresh(client, "api.allowed.example")
+	must.NoError(t, unix.Kill(n.Node.Daemon.Pid, unix.SIGSTOP))
+	resume := sync.OnceFunc(func() { must.NoError(t, unix.Kill(n.Node.Daemon.Pid, unix.SIGCONT)) })
+	defer resume()
+	before, start := frames(), time.Now()
 	for range rounds {
 		for _, network := range []string{"udp", "tcp"} {
 			n.freshAt(clusterIPs, free, network, "api.allowed.example")
 			n.freshAt(clusterIPs, isolated, network, "api.allowed.example")
 		}
-		n.fresh(client, "api.allowed.example")
 	}
-	// The kernel sends a few multicast reports of its own through a new device.
-	if got, held := frames()-before, uint64(rounds*len(lab.Families)); got < held || got > held+10 {
-		t.Errorf("the daemon read %d frames, of which %d were for the pod under the rule", got, held)
+	resume()
+	n.Expect(n.open(client, n.fresh(client, "api.allowed.example")...))
+	if got, most := frames()-before, 2*copiesPerSecond*(2+time.Since(start).Seconds()); float64(got) > most {
+		t.Errorf("the daemon read %d frames, want at most %.0f", got, most)
 	}
 }
 

@@ -16,7 +16,7 @@ import (
 )
 
 // release is the commit from which a node must be able to upgrade.
-const release = "ed84536bcc5376946986271de6f465adc4c34b8d"
+const release = lab.FirstRelease
 
 func TestMain(m *testing.M) { lab.MainAtOnce(m, 5) }
 

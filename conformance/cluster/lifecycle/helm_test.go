@@ -30,8 +30,8 @@ type release struct {
 	clients, servers, untrustedPods []*clusterlab.Pod
 }
 
-// Allowed traffic runs from before the install until after the uninstall.
-func TestHelmRelease(t *testing.T) {
+// newRelease starts the pods, and allowed traffic between them.
+func newRelease(t *testing.T) (*release, *traffic) {
 	r := &release{cluster: connect(t)}
 	var specs []clusterlab.PodSpec
 	for _, app := range []string{"client", "server", "untrusted"} {
@@ -46,6 +46,12 @@ func TestHelmRelease(t *testing.T) {
 	for i, client := range r.clients {
 		allowed.allowed(t, client, slices.Concat(r.servers[1-i].Port(echoPort), r.servers[i].Port(echoPort)[:1], service[i:i+1])...)
 	}
+	return r, allowed
+}
+
+// Allowed traffic runs from before the install until after the uninstall.
+func TestHelmRelease(t *testing.T) {
+	r, allowed := newRelease(t)
 	before := r.footprints(t)
 	underTraffic := func(name string, f func(*testing.T)) {
 		step(t, name, func(t *testing.T) {
@@ -314,13 +320,16 @@ func (c *cluster) expectRemoved(t *testing.T, before []string) {
 			t.Errorf("%s has\n%s\nwant\n%s", c.nodes[i].Name, after, before[i])
 		}
 	}
+	c.awaitTainted(t)
 	c.ns.Pods(clusterlab.PodSpec{Name: "late-0", Node: c.nodes[0].Name}, clusterlab.PodSpec{Name: "late-1", Node: c.nodes[1].Name})
 	// These started with the plugin, or after it.
 	c.kubectl(t, "delete", "pods", "--namespace", c.ns.Name, "--selector", "app notin (client,server,untrusted)", "--timeout", clusterlab.Patience.String())
 	must.Within(t, clusterlab.Patience, func() error {
-		kinds := "pods,daemonsets,jobs,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
+		kinds := "pods,daemonsets,deployments,jobs,services,configmaps,leases,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings," +
+			"validatingadmissionpolicies,validatingadmissionpolicybindings,mutatingadmissionpolicies,customresourcedefinitions"
 		for object := range strings.FieldsSeq(c.kubectl(t, "get", kinds, "-o", "name")) {
-			if strings.Contains(object, "/latch") {
+			// Reports and statuses go with their kinds. The kind of users' policies stays.
+			if strings.Contains(strings.ReplaceAll(object, ".latch-policy", "/latch"), "/latch") && !strings.Contains(object, "/latchnetworkpolicies") {
 				return fmt.Errorf("%s is left", object)
 			}
 		}

@@ -44,6 +44,9 @@ func withBuilt(module string, packages []string, use func(binDir string) error) 
 		return err
 	}
 	binDir := filepath.Join(root, ".cache", "clusterlab")
+	if strings.HasPrefix(module, ".cache") { // an earlier commit's programs have the same names
+		binDir = filepath.Join(root, module, "bin")
+	}
 	if err := os.MkdirAll(binDir, 0o755); err != nil {
 		return err
 	}

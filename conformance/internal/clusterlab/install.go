@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/latch-policy/latch/conformance/internal/lab"
 )
 
 // Where the lab puts Latch.
@@ -21,11 +23,26 @@ const (
 
 // LoadLatch builds Latch's image from the checkout and loads it on every node
 // as ImageRepository, under each tag.
-func (l *Lab) LoadLatch(tags ...string) error {
+func (l *Lab) LoadLatch(tags ...string) error { return l.loadLatch(productModule, tags) }
+
+// LoadCommit loads the image of an earlier commit, with the commit as its tag, and returns the path of its chart.
+func (l *Lab) LoadCommit(commit string) (chart string, _ error) {
+	root, err := checkout()
+	if err != nil {
+		return "", err
+	}
+	module := filepath.Join(".cache", "commits", commit)
+	if err := lab.Unpack(root, commit, filepath.Join(root, module)); err != nil {
+		return "", err
+	}
+	return filepath.Join(module, "install/chart"), l.loadLatch(module, []string{commit})
+}
+
+func (l *Lab) loadLatch(module string, tags []string) error {
 	packages := []string{"./plugins/latch", "./daemon/cmd/...", "./install/cmd/latch-install", "./install/cmd/latch-image"}
 	archive := l.dir.path("latch.tar")
 	for _, tag := range tags {
-		err := withBuilt(productModule, packages, func(binDir string) error {
+		err := withBuilt(module, packages, func(binDir string) error {
 			pack := exec.Command(filepath.Join(binDir, "latch-image"),
 				"--name", ImageRepository+":"+tag, "--output", archive, runtime.GOARCH+"="+binDir)
 			_, err := output(pack, (*exec.Cmd).Run)

@@ -86,7 +86,10 @@ func (k *keeper) Up(string, *int) (err error) {
 		Dir:          string(k.dir),
 		Address:      k.primary.only(hubAddresses)[0].Addr(),
 		ServiceCIDRs: k.primary.only(serviceRanges),
-		Flags:        []string{"--allow-privileged", "--enable-admission-plugins=NodeRestriction"},
+		Flags: []string{
+			"--allow-privileged", "--enable-admission-plugins=NodeRestriction",
+			"--feature-gates=MutatingAdmissionPolicy=true", "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+		},
 	})
 	if err != nil {
 		return err

@@ -32,6 +32,9 @@ var ReferencePlugins = []string{
 	"github.com/containernetworking/plugins/plugins/meta/bandwidth",
 }
 
+// FirstRelease is the commit whose stored state and chart every later one must take over.
+const FirstRelease = "ed84536bcc5376946986271de6f465adc4c34b8d"
+
 // builds holds a func() error for each package or commit that was asked for.
 var builds sync.Map
 
@@ -93,6 +96,14 @@ func buildCommit(commit, dir string) error {
 	}
 	// Go's build cache is keyed by the source's path, and this one is the same in every run.
 	source := filepath.Join(scratchDir, commit, "src")
+	if err := Unpack(root, commit, source); err != nil {
+		return err
+	}
+	return build(source, filepath.Join(root, ".cache", "lab", commit), dir, []string{Latch, Latchd, Latchctl})
+}
+
+// Unpack writes the files of a commit of the checkout at root to the directory source.
+func Unpack(root, commit, source string) error {
 	if err := os.MkdirAll(source, 0o755); err != nil {
 		return err
 	}
@@ -103,7 +114,7 @@ func buildCommit(commit, dir string) error {
 	if out, err := exec.Command("tar", "--extract", "--file", archive, "--directory", source).CombinedOutput(); err != nil {
 		return fmt.Errorf("unpack commit %s: %w\n%s", commit, err, out)
 	}
-	return build(source, filepath.Join(root, ".cache", "lab", commit), dir, []string{Latch, Latchd, Latchctl})
+	return nil
 }
 
 // build links into a directory that lasts, where Go leaves an unchanged program

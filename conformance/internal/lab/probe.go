@@ -94,7 +94,7 @@ func outcomeOf(err error) Outcome {
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return Dropped
 	}
-	for _, refusal := range []error{unix.ECONNREFUSED, unix.ECONNRESET, unix.EHOSTUNREACH, unix.ENOPROTOOPT, unix.EPROTO} {
+	for _, refusal := range []error{unix.ECONNREFUSED, unix.ECONNRESET, unix.EHOSTUNREACH, unix.EACCES, unix.ENOPROTOOPT, unix.EPROTO} {
 		if errors.Is(err, refusal) {
 			return Refused
 		}

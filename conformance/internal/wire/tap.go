@@ -168,3 +168,18 @@ func Calling(port uint16) func([]byte) bool {
 		return false
 	}
 }
+
+// Refusing matches resets, and the ICMP errors that say "administratively prohibited".
+func Refusing(frame []byte) bool {
+	for _, layer := range gopacket.NewPacket(frame, layers.LayerTypeEthernet, gopacket.Default).Layers() {
+		switch header := layer.(type) {
+		case *layers.TCP:
+			return header.RST
+		case *layers.ICMPv4:
+			return header.TypeCode == layers.CreateICMPv4TypeCode(layers.ICMPv4TypeDestinationUnreachable, layers.ICMPv4CodeCommAdminProhibited)
+		case *layers.ICMPv6:
+			return header.TypeCode == layers.CreateICMPv6TypeCode(layers.ICMPv6TypeDestinationUnreachable, layers.ICMPv6CodeAdminProhibited)
+		}
+	}
+	return false
+}
