@@ -96,6 +96,9 @@ func TestMetricsCoverTheAlertsTheDashboardAndTheDocs(t *testing.T) {
 			t.Errorf("%s names no metric", file)
 		}
 		for _, use := range found {
+			if strings.Contains(use[1], "_hub") {
+				continue // these need an API server, so the test of the alerts checks them
+			}
 			pattern := `(?m)^(# TYPE )?` + use[1] + `[ {]`
 			if use[2] != "" {
 				pattern = fmt.Sprintf(`(?m)^%s\{.*%s="%s"`, use[1], use[2], use[3])

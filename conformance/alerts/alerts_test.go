@@ -121,7 +121,7 @@ func newSite(t *testing.T, p *prometheus, name string, flags ...string) *site {
 	s := &site{Cluster: lab.NewCluster(t, lab.NodeConfig{Name: name, Flags: append(common, flags...)})}
 	s.Policy("pods", "podSelector: {}, ingress: [{from: [{podSelector: {matchLabels: {app: client}}}]}]")
 	s.client, s.server = s.Pod("client", "app=client"), s.Pod("server")
-	p.connect(t, s.Node)
+	p.connect(t, s.Node.Host)
 	// An increase needs a sample from before.
 	p.awaitScrapes(t, name, 2)
 	return s
@@ -129,7 +129,7 @@ func newSite(t *testing.T, p *prometheus, name string, flags ...string) *site {
 
 func TestEachAlertFiresForItsFaultAndNoneOtherwise(t *testing.T) {
 	const healthy = "healthy"
-	targets := []string{healthy}
+	targets := []string{healthy, hubTarget, memberTarget}
 	for name := range faults {
 		targets = append(targets, strings.ToLower(name))
 	}
@@ -140,7 +140,7 @@ func TestEachAlertFiresForItsFaultAndNoneOtherwise(t *testing.T) {
 		alerts, longest = append(alerts, r.Name), max(longest, r.Duration)
 	}
 	slices.Sort(alerts)
-	if injected := slices.Sorted(maps.Keys(faults)); !slices.Equal(alerts, injected) {
+	if injected := slices.Sorted(slices.Values(slices.AppendSeq(hubAlerts, maps.Keys(faults)))); !slices.Equal(alerts, injected) {
 		t.Fatalf("the chart has the alerts %q, but there are faults for %q", alerts, injected)
 	}
 
@@ -161,6 +161,11 @@ func TestEachAlertFiresForItsFaultAndNoneOtherwise(t *testing.T) {
 			}
 		})
 	}
+
+	t.Run(hubTarget, func(t *testing.T) {
+		t.Parallel()
+		injectHubFaults(t, p)
+	})
 
 	// Pods come and go, policy changes, packets are allowed and denied, and the daemon restarts.
 	t.Run(healthy, func(t *testing.T) {

@@ -26,7 +26,7 @@ import (
 )
 
 // The tests all wait for the same clock.
-func TestMain(m *testing.M) { lab.MainAtOnce(m, len(faults)+1) }
+func TestMain(m *testing.M) { lab.MainAtOnce(m, len(faults)+2) }
 
 const (
 	// speedup turns the longest alert's 30 minutes into 18 seconds.
@@ -90,7 +90,7 @@ func startPrometheus(t *testing.T, targets []string) *prometheus {
 }
 
 // connect gives a node the link of the target with its name.
-func (p *prometheus) connect(t *testing.T, node *lab.Node) {
+func (p *prometheus) connect(t *testing.T, node *lab.Host) {
 	link := slices.Index(p.targets, node.Name)
 	name := fmt.Sprint("node", link)
 	must.NoError(t, lab.Veth(node, "monitor", p, name))

@@ -39,17 +39,19 @@ func writeChart(file string, points []point) error {
 		add(`<text x="%.0f" y="%d" text-anchor="middle">%s</text>`, x(p), bottom+20, thousands(p.policies))
 	}
 	add(`<text x="%d" y="%d" text-anchor="middle">Policies that select the pod</text>`, (left+right)/2, bottom+44)
-	line := func(name, colour string, rate func(point) float64) {
+	line := func(name, colour string, contender int, labelOffset float64) {
+		rate := func(p point) float64 { return p.of(contender) }
 		var path []string
 		for _, p := range points {
 			path = append(path, fmt.Sprintf("%.0f,%.1f", x(p), y(rate(p))))
 			add(`<circle cx="%.0f" cy="%.1f" r="4" fill="%s"/>`, x(p), y(rate(p)), colour)
 		}
 		add(`<polyline points="%s" fill="none" stroke="%s" stroke-width="2"/>`, strings.Join(path, " "), colour)
-		add(`<text x="%d" y="%.0f" fill="%s">%s</text>`, right+12, y(rate(points[len(points)-1]))+4, colour, name)
+		add(`<text x="%d" y="%.0f" fill="%s">%s</text>`, right+12, y(rate(points[len(points)-1]))+labelOffset, colour, name)
 	}
-	line("Latch", "#0b5cad", func(p point) float64 { return p.latch.median() })
-	line("iptables and ipset", "#b3470b", func(p point) float64 { return p.iptables.median() })
+	line("nftables by hand", "#777", nftables, -4)
+	line("Latch", "#0b5cad", latch, 12)
+	line("kube-router", "#b3470b", kubeRouter, 4)
 	add(`</svg>`)
 	return os.WriteFile(file, []byte(svg.String()), 0o644)
 }

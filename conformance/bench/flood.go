@@ -49,7 +49,7 @@ func deniedFlood(t lab.T) (rows []row) {
 			fmt.Sprintf("Daemon's CPU while it logs a denied flood at %s", plural(len(victims), "pod", "pods")),
 			fmt.Sprintf("%s %% of a core; %.0f %% in the worst second", busy.spread(1), busy.quantile(1)),
 			fmt.Sprintf("%s packets and %s records a second", thousands(int(packets.median())), thousands(int(records.median()))),
-			atMost(busy.median(), 10, "%"),
+			atMost(busy.quantile(1), 20, "% at worst"),
 		})
 	}
 	return rows

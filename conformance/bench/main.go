@@ -1,5 +1,5 @@
 // Bench measures Latch against its targets, with the built programs, in network
-// namespaces of its own. It prints one table; docs/dev/performance.md explains it.
+// namespaces of its own. It prints one table; docs/performance.md explains it.
 package main
 
 import (
@@ -24,11 +24,14 @@ var parts = []part{
 	{"program", programTime},
 	{"open", openConnections},
 	{"new", newConnections},
+	{"first", firstPacket},
+	{"reject", refusals},
 	{"flood", deniedFlood},
 	{"add", measureAdd},
 	{"memory", memoryRows},
 	{"scale", scaleRows},
-	{"apiserver", apiServerRows},
+	{"hub", hubRows},
+	{"full", fullRows},
 }
 
 var (

@@ -80,9 +80,9 @@ func programTime(t lab.T) []row {
 		client := netip.AddrPortFrom(s.client.Addr(f), localPort(t, c.client))
 		packets := []wire.Packet{wire.TCP(client, s.direct(f), "A", 1, 1, "x"), wire.TCP(s.direct(f), client, "A", 1, 1, "x")}
 		both := func(programs ...*ebpf.Program) contender {
-			return contender{s.node.Host, times(2, func(i int) error { return testRun(programs[i], ifindex, packets[i]) })}
+			return contender{in: s.node.Host, work: times(2, func(i int) error { return testRun(programs[i], ifindex, packets[i]) })}
 		}
-		costs := race(t, both(empty, empty), both(s.attached(t, ifindex, vethHooks[0]), s.attached(t, ifindex, vethHooks[1])))
+		costs := race(t, 61, both(empty, empty), both(s.attached(t, ifindex, vethHooks[0]), s.attached(t, ifindex, vethHooks[1])))
 		extra := costs[1].over(costs[0])
 		for i := range extra {
 			extra[i]--

@@ -1,32 +1,44 @@
 package main
 
 import (
+	"errors"
 	"math/rand/v2"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/internal/must"
 )
 
-// A contender does a fixed amount of work inside a host.
+// A contender does a fixed amount of work inside a host. Only work is timed; before and after may be nil.
 type contender struct {
-	in   *lab.Host
-	work func() error
+	in                  *lab.Host
+	before, work, after func() error
+}
+
+func orNothing(step func() error) error {
+	if step == nil {
+		return nil
+	}
+	return step()
 }
 
 // race returns each contender's CPU nanoseconds in each round. Within a round
 // they take turns in a new order, so that drift and noise fall on all alike.
-func race(t lab.T, contenders ...contender) []sample {
+func race(t lab.T, rounds int, contenders ...contender) []sample {
 	samples := make([]sample, len(contenders))
 	order := rand.New(rand.NewPCG(1, 1))
 	const warmUp = 2
-	for round := range warmUp + size(61, 1) {
+	for round := range warmUp + size(rounds, 1) {
 		for _, i := range order.Perm(len(contenders)) {
-			must.NoError(t, contenders[i].in.Do(func() error {
-				took, err := cpuTime(contenders[i].work)
+			c := contenders[i]
+			must.NoError(t, c.in.Do(func() error {
+				if err := orNothing(c.before); err != nil {
+					return err
+				}
+				took, err := cpuTime(c.work)
 				if round >= warmUp {
 					samples[i] = append(samples[i], float64(took))
 				}
-				return err
+				return errors.Join(err, orNothing(c.after))
 			}))
 		}
 	}

@@ -33,24 +33,30 @@ func tenthSize() bigcluster.Size {
 
 // standIn returns a rig whose daemon has yet to start, and the server that it will follow.
 func standIn(t lab.T, s bigcluster.Size) (*rig, *bigcluster.Server) {
-	r, server := newRig(t, lab.New(t), s), bigcluster.NewServer()
+	r := newRig(t, lab.New(t), s)
+	server := serve(t, r.node)
 	r.write = server.Write
 	r.cluster.Objects(func(object runtime.Object) { r.write(object, false) })
 	for _, policy := range bigcluster.ClusterPolicies(0) {
 		r.write(policy, false)
 	}
+	return r, server
+}
 
+// serve gives a node a kubeconfig for an empty stand-in of the API server.
+func serve(t lab.T, node *lab.Node) *bigcluster.Server {
+	server := bigcluster.NewServer()
 	https := &httptest.Server{Config: &http.Server{Handler: server}, EnableHTTP2: true}
-	must.NoError(t, r.node.Do(func() (err error) { https.Listener, err = net.Listen("tcp", "127.0.0.1:0"); return err }))
+	must.NoError(t, node.Do(func() (err error) { https.Listener, err = net.Listen("tcp", "127.0.0.1:0"); return err }))
 	https.StartTLS()
-	t.Cleanup(https.Close)
-	r.node.Kubeconfig = filepath.Join(r.node.Dir, "kubeconfig")
+	t.Cleanup(func() { https.Config.Close() })
+	node.Kubeconfig = filepath.Join(node.Dir, "kubeconfig")
 	authority := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: https.Certificate().Raw})
 	must.NoError(t, clientcmd.WriteToFile(clientcmdapi.Config{
 		Clusters: map[string]*clientcmdapi.Cluster{"lab": {Server: https.URL, CertificateAuthorityData: authority}},
 		Contexts: map[string]*clientcmdapi.Context{"lab": {Cluster: "lab"}}, CurrentContext: "lab",
-	}, r.node.Kubeconfig))
-	return r, server
+	}, node.Kubeconfig))
+	return server
 }
 
 // footprint is a daemon's memory, in MiB, and its CPU time while pods change.
@@ -94,7 +100,7 @@ func memoryRows(t lab.T) (rows []row) {
 		lab.Scope(t, func(t lab.T) {
 			r, _ := standIn(t, size(c.size, tinyCluster))
 			launch(t, r.node)
-			r.addPods()
+			r.addPods(0)
 			f, _ := r.steady(size(20*time.Second, 200*time.Millisecond))
 			r.check()
 			rows = append(rows, row{measure: "Resident memory under churn, " + c.name, latch: f.memory(), target: atMost(f.resident, c.limit, "MiB")})
@@ -119,7 +125,7 @@ func measureScale(t lab.T, s bigcluster.Size) (f scaleFigures) {
 	r, server := standIn(t, s)
 	began, ready := launch(t, r.node)
 	f.start, f.afterList, f.startCPU = ready.Sub(began).Seconds(), ready.Sub(server.Listed()).Seconds(), cpuSeconds(t, r.node.Daemon.Pid)
-	f.add = r.addPods()
+	f.add = r.addPods(0)
 
 	quiet, before := size(10*time.Second, 100*time.Millisecond), cpuSeconds(t, r.node.Daemon.Pid)
 	time.Sleep(quiet)
@@ -175,7 +181,7 @@ func (r *rig) addBesideEnormous() (refusals, adds sample) {
 	defer close(stop)
 	for range size(40, 2) {
 		must.NoError(r.t, other.Del())
-		adds = append(adds, timeAdd(r.t, other))
+		adds = append(adds, must.Get(timedAdd(other))["latch"])
 	}
 	return refusals, adds
 }
@@ -204,7 +210,7 @@ func scaleRows(t lab.T) []row {
 		both("The same, an admin read (endpoints or explain)", target{}, func(f scaleFigures) string {
 			return f.beside.describe(f.beside.during.reads, f.beside.rest.reads)
 		}),
-		both("The whole chain's ADD", target{}, func(f scaleFigures) string { return latency(f.add) }),
+		both("The plugin's ADD", target{}, func(f scaleFigures) string { return latency(f.add) }),
 		both("The same, while another tenant keeps rewriting an enormous policy", target{}, func(f scaleFigures) string { return latency(f.addBesideEnormous) }),
 		both("Cold start", atMost(full.afterList, 10, "s after the last object"), func(f scaleFigures) string {
 			return fmt.Sprintf("%.1f s after the last object, %.1f s in all; restart %.1f s", f.afterList, f.start, f.restart)

@@ -44,12 +44,12 @@ func newRig(t lab.T, l *lab.Lab, size bigcluster.Size) *rig {
 }
 
 // launch starts a node's daemon, and returns when it could first serve an ADD.
-func launch(t lab.T, node *lab.Node) (began, ready time.Time) {
+func launch(t lab.T, node *lab.Node, flags ...string) (began, ready time.Time) {
 	lab.Build(t, lab.Latchd)
 	lab.Build(t, lab.Latchctl) // not in the middle of a measurement
 	lab.Build(t, lab.Latch)
 	began = time.Now()
-	node.Launch()
+	node.Launch(flags...)
 	for {
 		conn, err := grpc.NewClient("unix:"+api.CNISocket(node.RunDir), grpc.WithTransportCredentials(insecure.NewCredentials()))
 		must.NoError(t, err)
@@ -65,8 +65,9 @@ func launch(t lab.T, node *lab.Node) (began, ready time.Time) {
 	}
 }
 
-// addPods starts the local pods, and returns the milliseconds that each chain's ADD took.
-func (r *rig) addPods() (took sample) {
+// addPods starts the local pods, and returns the milliseconds that Latch's part of each ADD took.
+// If lead is not zero, each pod is stored that long before its ADD.
+func (r *rig) addPods(lead time.Duration) (took sample) {
 	r.maps = openPolicyMaps(r.t, r.node)
 	for _, local := range r.cluster.Locals {
 		object := local.Object()
@@ -75,19 +76,16 @@ func (r *rig) addPods() (took sample) {
 		pod.Runtime.Args = [][2]string{
 			{"IgnoreUnknown", "1"}, {"K8S_POD_NAMESPACE", object.Namespace}, {"K8S_POD_NAME", object.Name}, {"K8S_POD_UID", string(object.UID)},
 		}
-		took = append(took, timeAdd(r.t, pod))
+		if lead > 0 {
+			time.Sleep(time.Until(r.write(object, false).Add(lead)))
+		}
+		steps, err := timedAdd(pod)
+		must.NoError(r.t, err)
+		took = append(took, steps["latch"])
 		r.pods, r.veths = append(r.pods, pod), append(r.veths, pod.HostVeth().Attrs().Index)
 	}
 	return took
 }
-
-func timeAdd(t lab.T, pod *lab.Pod) float64 {
-	began := time.Now()
-	must.NoError(t, pod.Add())
-	return time.Since(began).Seconds() * 1000
-}
-
-const changesPerSecond = 500
 
 // churn replaces remote pods for as long as during runs. It returns how many
 // changes it made, and the milliseconds that those which move an address took.

@@ -123,3 +123,39 @@ func carry(from, to int, data []byte) error {
 	}
 	return nil
 }
+
+// A socketQueue holds connections in flight on a Unix socket, where they take no file descriptors.
+type socketQueue [2]int
+
+func newSocketQueue(t lab.T) socketQueue {
+	q, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	must.NoError(t, err)
+	t.Cleanup(connection{q[0], q[1]}.close)
+	return q
+}
+
+// push closes the connections' descriptors.
+func (q socketQueue) push(batch []connection) error {
+	var fds []int
+	for _, c := range batch {
+		defer c.close()
+		fds = append(fds, c.client, c.server)
+	}
+	return unix.Sendmsg(q[0], []byte{0}, unix.UnixRights(fds...), nil, 0)
+}
+
+func (q socketQueue) pop(batch []connection) error {
+	control := make([]byte, unix.CmsgSpace(8*len(batch)))
+	if _, _, _, _, err := unix.Recvmsg(q[1], []byte{0}, control, unix.MSG_CMSG_CLOEXEC); err != nil {
+		return err
+	}
+	messages, err := unix.ParseSocketControlMessage(control)
+	if err != nil {
+		return err
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	for i := range len(fds) / 2 {
+		batch[i] = connection{fds[2*i], fds[2*i+1]}
+	}
+	return err
+}

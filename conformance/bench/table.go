@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"io"
+	"math"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -70,4 +71,10 @@ func (s sample) over(baseline sample) sample {
 		ratios[i] = s[i] / baseline[i]
 	}
 	return ratios
+}
+
+// interval is half the width of the median's 95% confidence interval.
+func (s sample) interval() float64 {
+	margin := min(0.98/math.Sqrt(float64(len(s))), 0.5)
+	return (s.quantile(0.5+margin) - s.quantile(0.5-margin)) / 2
 }

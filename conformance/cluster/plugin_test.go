@@ -110,5 +110,5 @@ func TestThePluginReachesEveryNodesDaemon(t *testing.T) {
 	_, err = c.Kubectl("", "create", "clusterrolebinding", ns.Name, "--clusterrole=view", "--user="+ns.Name)
 	must.NoError(t, err)
 	t.Cleanup(func() { _, _ = c.Kubectl("", "delete", "clusterrolebinding", ns.Name) })
-	awaitOutput(t, plugin, "status --kubeconfig "+limited, 2, `"pods/exec"`)
+	awaitOutput(t, plugin, "status --kubeconfig "+limited, 2, "that takes pods/exec")
 }

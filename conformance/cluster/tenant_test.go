@@ -116,7 +116,7 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 	viewer.expect(t, "kubectl latch diff p.yaml", 0)
 
 	must.Within(t, clusterlab.Patience, func() error {
-		_, err := c.Kubectl("", "get", "trafficreport/latch", "-n", right.Name)
+		_, err := c.Kubectl("", "get", "trafficreport/traffic", "-n", right.Name)
 		return err
 	})
 	for _, line := range []string{"latch traffic -n " + right.Name, "latch traffic -A", "latch flows -A", "get trafficreports -A", "get events -n " + right.Name} {
@@ -127,5 +127,5 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 	if out := tenant.expect(t, "kubectl get trafficreports,policystatuses,events -o yaml", 0, "Pod/web"); strings.Contains(out, "vault") || strings.Contains(out, spy.Addresses[0].String()) {
 		t.Errorf("the tenant learns too much of other namespaces:\n%s", out)
 	}
-	tenant.expect(t, "kubectl delete trafficreport/latch", 1, "forbidden")
+	tenant.expect(t, "kubectl delete trafficreport/traffic", 1, "forbidden")
 }

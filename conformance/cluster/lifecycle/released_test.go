@@ -68,7 +68,7 @@ func TestUpgradeFromTheFirstReleaseAndBack(t *testing.T) {
 		_, err := r.Kubectl(`{apiVersion: latch-policy.github.io/v1alpha1, kind: LatchNetworkPolicy, metadata: {name: kept}, spec: {podSelector: {matchLabels: {app: none}}}}`,
 			"create", "--namespace", r.ns.Name, "-f", "-")
 		must.NoError(t, err)
-		r.kubectl(t, "get", "trafficreport/latch", "--namespace", r.ns.Name)
+		r.kubectl(t, "get", "trafficreport/traffic", "--namespace", r.ns.Name)
 		r.helm(t, "uninstall", clusterlab.Release)
 		r.expectRemoved(t, before)
 		r.kubectl(t, "delete", "latchnetworkpolicy/kept", "--namespace", r.ns.Name)

@@ -12,16 +12,16 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 )
 
-// scope is one Namespace, the NetworkPolicies in it, or all cluster policies.
+// scope is one Node or Namespace, the NetworkPolicies in a namespace, or all cluster policies.
 type scope struct{ resource, namespace string }
 
 // index keeps a copy of an object for list. The caller holds s.mu.
 func (s *Server) index(resource string, object runtime.Object, deleted bool) {
 	name, sc := object.(metav1.Object).GetName(), scope{resource, object.(metav1.Object).GetNamespace()}
 	switch resource {
-	case "pods", "nodes":
+	case "pods":
 		return
-	case "namespaces":
+	case "namespaces", "nodes":
 		sc.namespace = name
 	}
 	if deleted {
@@ -63,4 +63,10 @@ func (s *Server) list(w http.ResponseWriter, r *http.Request, resource string) {
 	whole.APIVersion, whole.Kind = emptyObjects[resource].GetObjectKind().GroupVersionKind().ToAPIVersionAndKind()
 	whole.Kind += "List"
 	_ = json.NewEncoder(w).Encode(whole)
+}
+
+func (s *Server) get(w http.ResponseWriter, sc scope) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = json.NewEncoder(w).Encode(s.scopes[sc][sc.namespace])
 }

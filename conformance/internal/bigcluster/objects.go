@@ -55,7 +55,8 @@ func namespaceObject(n int) *corev1.Namespace {
 	}
 }
 
-func nodeName(n int) string {
+// NodeName names the nth of a cluster's other nodes.
+func NodeName(n int) string {
 	if n < 0 {
 		return LocalNode
 	}
@@ -67,14 +68,14 @@ func nodeAddr(n int) string { return fmt.Sprintf("172.16.%d.%d", (n+2)>>8, (n+2)
 func nodeObject(n int) *corev1.Node {
 	node := &corev1.Node{
 		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Node"},
-		ObjectMeta: metav1.ObjectMeta{Name: nodeName(n), UID: uid(2, n), CreationTimestamp: created, ManagedFields: managers, Labels: map[string]string{
-			corev1.LabelHostname: nodeName(n), corev1.LabelArchStable: "amd64", corev1.LabelOSStable: "linux",
+		ObjectMeta: metav1.ObjectMeta{Name: NodeName(n), UID: uid(2, n), CreationTimestamp: created, ManagedFields: managers, Labels: map[string]string{
+			corev1.LabelHostname: NodeName(n), corev1.LabelArchStable: "amd64", corev1.LabelOSStable: "linux",
 			"beta.kubernetes.io/arch": "amd64", "beta.kubernetes.io/os": "linux", corev1.LabelInstanceTypeStable: "m6i.4xlarge",
 			corev1.LabelTopologyRegion: "eu-west-1", corev1.LabelTopologyZone: fmt.Sprint("eu-west-1-", (n+3)%3), "pool": fmt.Sprint("pool-", n/250),
 		}},
 		Status: corev1.NodeStatus{
 			Capacity: amounts, Allocatable: amounts,
-			Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: nodeAddr(n)}, {Type: corev1.NodeHostName, Address: nodeName(n)}},
+			Addresses: []corev1.NodeAddress{{Type: corev1.NodeInternalIP, Address: nodeAddr(n)}, {Type: corev1.NodeHostName, Address: NodeName(n)}},
 		},
 	}
 	if n >= 0 {
@@ -114,7 +115,7 @@ func (p *Pod) Object() *corev1.Pod {
 			Annotations: map[string]string{"checksum/config": digest, "prometheus.io/scrape": "true", "prometheus.io/port": "9090"},
 		},
 		Spec: corev1.PodSpec{
-			NodeName: nodeName(p.node), ServiceAccountName: p.workload.name, Containers: containers, Volumes: volumes, Tolerations: tolerations,
+			NodeName: NodeName(p.node), ServiceAccountName: p.workload.name, Containers: containers, Volumes: volumes, Tolerations: tolerations,
 			RestartPolicy: corev1.RestartPolicyAlways, DNSPolicy: corev1.DNSClusterFirst, SchedulerName: corev1.DefaultSchedulerName,
 		},
 		Status: corev1.PodStatus{Phase: corev1.PodPending, QOSClass: corev1.PodQOSGuaranteed},

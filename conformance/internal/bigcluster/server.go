@@ -76,7 +76,7 @@ type Server struct {
 	version int
 	objects map[string]map[string][]byte // ADDED events, by resource and name
 	watches map[chan []byte]string       // to their resources
-	// scopes has Namespaces and policies, by the list that finds them and by name.
+	// scopes has Nodes, Namespaces and policies, by the list that finds them and by name.
 	scopes map[scope]map[string]runtime.Object
 	listed time.Time
 }
@@ -134,6 +134,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, "{}")
 	case resource == "policy.networking.k8s.io":
 		_, _ = io.WriteString(w, `{"apiVersion": "v1", "kind": "APIGroup", "versions": [{"version": "v1beta1"}]}`)
+	case path.Base(path.Dir(r.URL.Path)) == "nodes":
+		s.get(w, scope{"nodes", resource})
 	case emptyObjects[resource] == nil:
 		w.WriteHeader(http.StatusNotFound)
 	case query.Get("limit") == "1": // asks only if the resource is there

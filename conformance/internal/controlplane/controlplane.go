@@ -85,7 +85,7 @@ func Start(opts Options) (*ControlPlane, error) {
 		return nil, fmt.Errorf("make the control plane's keys: %w", err)
 	}
 	c.etcd, err = c.spawn("etcd", "--data-dir", filepath.Join(opts.Dir, "etcd"),
-		"--listen-client-urls", EtcdURL, "--advertise-client-urls", EtcdURL)
+		"--listen-client-urls", EtcdURL, "--advertise-client-urls", EtcdURL, "--quota-backend-bytes=8589934592")
 	if err == nil {
 		err = c.StartAPIServer()
 	}

@@ -97,7 +97,7 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 	for file, text := range shared {
 		n.Write(file, text)
 	}
-	must.NoError(l.t, l.writeObject("node."+name+".json", n.object(cfg.Labels)))
+	must.NoError(l.t, l.writeObject("node."+name+".json", n.Object(cfg.Labels)))
 
 	Build(l.t, ReferencePlugins...)
 	if cfg.Primary == nil {
@@ -113,7 +113,8 @@ func (l *Lab) AddNode(cfg NodeConfig) *Node {
 	return n
 }
 
-func (n *Node) object(labels Labels) *corev1.Node {
+// Object returns the node as an API server would have it.
+func (n *Node) Object(labels Labels) *corev1.Node {
 	node := &corev1.Node{
 		TypeMeta:   metav1.TypeMeta{APIVersion: "v1", Kind: "Node"},
 		ObjectMeta: metav1.ObjectMeta{Name: n.Name, Labels: labels},

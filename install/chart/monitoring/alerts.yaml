@@ -90,3 +90,40 @@ groups:
         annotations:
           summary: Flow records are being lost on {{ $labels.instance }}, in the {{ $labels.stage }}
           description: Verdicts are not affected, but the record of them is incomplete.
+  - name: latch-hub
+    rules:
+      - alert: LatchWithoutHub
+        expr: latch_source_from_hub == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon on {{ $labels.instance }} has no hub
+          description: It watches every pod at the API server, and its traffic is not reported. Check that the node can reach the hub's port.
+      - alert: LatchHubNotReady
+        expr: latch_hub_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The hub replica on {{ $labels.instance }} takes no daemons
+          description: It has not read the cluster, or has lost the API server. Its log has the cause.
+      - alert: LatchHubWritesFailing
+        expr: sum by (job, instance) (rate(latch_hub_status_writes_total{result="failed"}[5m]) + rate(latch_hub_report_writes_total{result="failed"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The hub on {{ $labels.instance }} cannot write policy status or traffic reports
+          description: Verdicts are not affected, but `kubectl latch wait` and `traffic` are. Its log has the cause.
+      - alert: LatchNodesWithoutDaemon
+        expr: latch_hub_silent_nodes > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes have no daemon that reports to the hub on {{ $labels.instance }}"
+          description: Pods cannot start there, and policy changes do not apply. Run `kubectl latch status`, which names the nodes.
+      - alert: LatchPoliciesNotEnforced
+        expr: sum by (job, instance) (latch_hub_policies{state!="Enforced"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hub on {{ $labels.instance }} has {{ $value }} policies that some node does not enforce as written"
+          description: Run `kubectl get policystatuses -A -o yaml`, which names the policies, the nodes and the reasons.

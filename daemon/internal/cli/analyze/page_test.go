@@ -5,6 +5,7 @@ package analyze
 import (
 	"bytes"
 	"flag"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -12,16 +13,17 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/internal/must"
 )
 
 var screenshots = flag.String("screenshots", "", "save pictures of the page in this directory")
 
-func openPage(t *testing.T, s *model.State, width, height int) *browser {
+func openPage(t *testing.T, s *model.State, width, height int, reports ...Observed) *browser {
 	var page bytes.Buffer
 	path := filepath.Join(t.TempDir(), "matrix.html")
-	if err := must.Get(NewMatrix(t.Context(), s, Options{})).WritePage(&page); err != nil {
+	if err := must.Get(NewMatrix(t.Context(), s, Options{Observed: reports})).WritePage(&page); err != nil {
 		t.Fatal(err)
 	}
 	if err := os.WriteFile(path, page.Bytes(), 0o600); err != nil {
@@ -160,4 +162,42 @@ func TestThePageOfAnEmptyClusterSaysSo(t *testing.T) {
 	if got := evaluateIn[string](b, `document.body.innerText`); !strings.Contains(got, "workloads: 0") || !strings.Contains(got, "no pods or workloads") {
 		t.Errorf("the page says:\n%s", got)
 	}
+}
+
+func TestAClickShowsTheTrafficAmongFiveHundredWorkloads(t *testing.T) {
+	const markup = "<img src=x onerror=alert(1)>"
+	documents := largeCluster(2)
+	report := observed("shop",
+		seen(v1alpha1.VerdictAllow, "shop/api", "shop/db", 5432), seen(v1alpha1.VerdictDeny, "shop/web", "shop/db", 5432), seen(v1alpha1.VerdictAudit, "shop/gateway", "shop/db", 22))
+	report.Connections[1].Egress.IsolatedBy = []string{markup}
+	for i := range 500 {
+		name := fmt.Sprintf("team-%d/job-%d", i/25, i)
+		documents = append(documents, deployment(name, fmt.Sprint("app: job-", i)))
+		report.Connections = append(report.Connections, seen(v1alpha1.VerdictAllow, name, "shop/gateway", 8080))
+	}
+	s := stateOf(t, documents...)
+	b := openPage(t, s, 1600, 1000, report)
+	b.click("nav button", "Grid")
+	b.clickCell("shop/api", "shop/db")
+	b.wantDetail("Used: 5432/TCP", "from 2030-01-02 03:04:05", "To close it", "by NetworkPolicy shop/db ingress[0]")
+	b.clickCell("shop/indexer", "shop/db")
+	b.wantDetail("No connection was seen")
+	b.clickCell("shop/gateway", "shop/db")
+	b.wantDetail("Denied after audit: 22/TCP")
+	b.clickCell("team-19/job-499", "shop/gateway")
+	b.wantDetail("Used: 8080/TCP")
+	b.clickCell("shop/web", "shop/db")
+	b.wantDetail("Denied 5432/TCP", markup, "To open it, apply in shop")
+	b.screenshot("traffic")
+	if n := evaluateIn[int](b, `document.querySelectorAll("img").length`); n != 0 {
+		t.Error("a name became an element")
+	}
+
+	s.Apply(objects(t, evaluateIn[[]string](b, `[...document.querySelectorAll("#detail pre")].map((e) => e.textContent)`)...))
+	for r := range must.Get(NewMatrix(t.Context(), s, Options{})).Reaches() {
+		if r.From == "shop/web" && r.To == "shop/db" && r.Ports.String() == "5432/TCP" {
+			return
+		}
+	}
+	t.Error("the page's YAML does not open just that port")
 }

@@ -14,11 +14,12 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// catchUpTime is how long a daemon that is ahead of the replica waits for it.
-const catchUpTime = 2 * time.Second
-
-// sendTimeout is how long a daemon may leave a message unread. Tests shorten it.
-var sendTimeout = 15 * time.Second
+const (
+	// catchUpTime is how long a daemon that is ahead of the replica waits for it.
+	catchUpTime = 2 * time.Second
+	// sendTimeout is how long a daemon may leave a message unread.
+	sendTimeout = 15 * time.Second
+)
 
 var errTooSlow = status.Error(codes.ResourceExhausted, "this daemon has fallen too far behind")
 
