@@ -124,11 +124,13 @@ chart:
 	$(TAR) --file dist/latch-$(RELEASE).tgz --transform 's,^chart,latch,' -C install chart
 
 # SET='preset=k3s,image.repository=...' sets chart values, and MANIFESTS the directory to write.
+# The CRD is apart, since deleting it with latch.yaml would delete users' policies.
 MANIFESTS ?= install/manifests
 RENDER = $(HELM) template latch install/chart --namespace kube-system --kube-version 1.30.0 $(if $(SET),--set '$(SET)')
 manifests:
 	mkdir -p $(MANIFESTS)
-	$(RENDER) --no-hooks > $(MANIFESTS)/latch.yaml
+	$(RENDER) --no-hooks --set latchNetworkPolicy.installCRD=false > $(MANIFESTS)/latch.yaml
+	$(RENDER) --show-only templates/latchnetworkpolicy.yaml > $(MANIFESTS)/latch-crd.yaml
 	$(RENDER) --show-only templates/remove.yaml > $(MANIFESTS)/latch-remove.yaml
 
 # The tests that need more than Go and root.

@@ -71,7 +71,7 @@ func (sh shell) await(t *testing.T, line string, want ...string) {
 // enforce applies policies, and waits for them.
 func (sh shell) enforce(t *testing.T, policies string) {
 	t.Helper()
-	sh.expect(t, "cat > p.yaml <<'END'\n"+policies+"\nEND\nkubectl apply -f p.yaml && kubectl latch wait -f p.yaml", 0, "is enforced on every node")
+	sh.expect(t, "cat > p.yaml <<'END'\n---\n"+policies+"\nEND\nkubectl apply -f p.yaml && kubectl latch wait -f p.yaml", 0, "is enforced on every node")
 }
 
 // expectAtOnce makes one attempt at each address.
@@ -101,9 +101,9 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 
 	start := time.Now()
 	expectAtOnce(t, standin.TimedOut, web, db.Port(7000)[0])
-	viewer.await(t, "kubectl describe pod db", "TrafficDenied", "Denied ingress from "+own.Name+"/Pod/web on 7000/TCP, 1 connection: isolated by NetworkPolicy/closed")
+	viewer.await(t, "kubectl describe pod db", "TrafficDenied", "Denied ingress from "+own.Name+"/web on 7000/TCP, 1 connection: isolated by NetworkPolicy/closed")
 	inEvents := time.Since(start)
-	viewer.await(t, "kubectl latch traffic --verdict deny --since 1h", own.Name+"/Pod/web", "7000/TCP", "NetworkPolicy/closed")
+	viewer.await(t, "kubectl latch traffic --verdict deny --since 1h", own.Name+"/web", "7000/TCP", "NetworkPolicy/closed")
 	t.Logf("the denial was in the pod's Events after %s, and in the report after %s", inEvents, time.Since(start))
 
 	explanation := viewer.expect(t, "kubectl latch explain --from web --to db --port 7000", 1, "apply this in namespace "+own.Name)

@@ -23,7 +23,8 @@ func TestAfterWaitNoProbeMeetsTheOldPolicy(t *testing.T) {
 	await(t, standin.Answered, client, "tcp", server.Port(7000)...)
 	var took []time.Duration
 	for i := range *starts {
-		must.Get(c.Kubectl(fmt.Sprintf(`{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: server},
+		must.Get(c.Kubectl(fmt.Sprintf(`---
+{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: server},
 			spec: {podSelector: {matchLabels: {app: server}}, ingress: [{ports: [{port: %d}]}]}}`, 7001-i%2), "apply", "-n", ns.Name, "-f", "-"))
 		stored := time.Now()
 		viewer.expect(t, "kubectl-latch wait networkpolicy/server", 0, "is enforced on every node")

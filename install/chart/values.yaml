@@ -150,6 +150,10 @@ admissionPolicy:
   # Also taint a node as it registers, if the cluster serves MutatingAdmissionPolicy.
   newNodes: true
 
+latchNetworkPolicy:
+  # Install the CRD. It stays after an uninstall, and so do your policies.
+  installCRD: true
+
 clusterNetworkPolicy:
   # Install the CRD, which needs Kubernetes 1.31. It stays after an uninstall, and so do your policies.
   installCRD: false

@@ -69,7 +69,8 @@ func join(t *testing.T, values string) {
 		})
 	}
 	// The lab's routes are fixed, so the node must come back with its pod ranges.
-	created, err := c.Kubectl(fmt.Sprintf(`{apiVersion: v1, kind: Node, metadata: {name: %[1]s, labels: {kubernetes.io/os: linux, kubernetes.io/hostname: %[1]s}}, spec: {podCIDRs: %s}}`, joining.Name, ranges),
+	created, err := c.Kubectl(fmt.Sprintf(`---
+{apiVersion: v1, kind: Node, metadata: {name: %[1]s, labels: {kubernetes.io/os: linux, kubernetes.io/hostname: %[1]s}}, spec: {podCIDRs: %s}}`, joining.Name, ranges),
 		"create", "-f", "-", "-o", "jsonpath={.spec.taints[*].key}")
 	must.NoError(t, err)
 	if byAdmission := !strings.Contains(values, "newNodes=false"); strings.Contains(created, "latch") != byAdmission {

@@ -26,7 +26,7 @@ func TestRenderedManifest(t *testing.T) {
 		text := strings.ReplaceAll(string(must.Get(os.ReadFile("../../../"+manifest))), "--drop-in=true", "--drop-in=false")
 		edited := filepath.Join(t.TempDir(), "latch.yaml")
 		must.NoError(t, os.WriteFile(edited, []byte(text), 0o644))
-		c.kubectl(t, "apply", "-f", edited)
+		c.kubectl(t, "apply", "-f", "install/manifests/latch-crd.yaml", "-f", edited)
 		// Only so that the test can hold the daemon off a node.
 		c.kubectl(t, "patch", "daemonset", "latch", "--patch", `{"spec":{"template":{"spec":{"affinity":{"nodeAffinity":{
 			"requiredDuringSchedulingIgnoredDuringExecution":{"nodeSelectorTerms":[{"matchExpressions":[{"key":"held","operator":"DoesNotExist"}]}]}}}}}}}`)
@@ -42,5 +42,6 @@ func TestRenderedManifest(t *testing.T) {
 		c.kubectl(t, "wait", "--for=condition=Complete", "job/latch-remove", "--timeout", clusterlab.Patience.String())
 		c.kubectl(t, "delete", "--ignore-not-found", "-f", removeManifest)
 		c.expectRemoved(t, before)
+		c.kubectl(t, "get", "latchnetworkpolicies")
 	})
 }

@@ -65,7 +65,8 @@ func TestUpgradeFromTheFirstReleaseAndBack(t *testing.T) {
 	forbidden.Stop(t)
 
 	step(t, "uninstall keeps users' policies, and nothing else", func(t *testing.T) {
-		_, err := r.Kubectl(`{apiVersion: latch-policy.github.io/v1alpha1, kind: LatchNetworkPolicy, metadata: {name: kept}, spec: {podSelector: {matchLabels: {app: none}}}}`,
+		_, err := r.Kubectl(`---
+{apiVersion: latch-policy.github.io/v1alpha1, kind: LatchNetworkPolicy, metadata: {name: kept}, spec: {podSelector: {matchLabels: {app: none}}}}`,
 			"create", "--namespace", r.ns.Name, "-f", "-")
 		must.NoError(t, err)
 		r.kubectl(t, "get", "trafficreport/traffic", "--namespace", r.ns.Name)

@@ -40,7 +40,8 @@ func (s *Server) list(w http.ResponseWriter, r *http.Request, resource string) {
 	if parent := path.Dir(r.URL.Path); path.Base(path.Dir(parent)) == "namespaces" {
 		sc.namespace = path.Base(parent)
 	}
-	if sc.namespace == "" && resource != clusterPolicies {
+	// A list of one only asks if the resource is there, and at what version.
+	if sc.namespace == "" && resource != clusterPolicies && r.URL.Query().Get("limit") != "1" {
 		w.WriteHeader(http.StatusNotImplemented)
 		return
 	}

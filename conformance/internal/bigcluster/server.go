@@ -138,8 +138,6 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.get(w, scope{"nodes", resource})
 	case emptyObjects[resource] == nil:
 		w.WriteHeader(http.StatusNotFound)
-	case query.Get("limit") == "1": // asks only if the resource is there
-		_, _ = io.WriteString(w, "{}")
 	case query.Has("sendInitialEvents"):
 		s.stream(w, r, resource)
 	case !query.Has("watch"):

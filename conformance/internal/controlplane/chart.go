@@ -2,6 +2,7 @@ package controlplane
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -33,8 +34,9 @@ func (c *ControlPlane) InstallChartObjects() error {
 	if err != nil {
 		return err
 	}
-	manifest, err := os.ReadFile(filepath.Join(root, "install/manifests/latch.yaml"))
-	if err != nil {
+	manifest, manifestErr := os.ReadFile(filepath.Join(root, "install/manifests/latch.yaml"))
+	crd, crdErr := os.ReadFile(filepath.Join(root, "install/manifests/latch-crd.yaml"))
+	if err := errors.Join(manifestErr, crdErr); err != nil {
 		return err
 	}
 	config, err := c.Config("admin", Masters)
@@ -45,7 +47,7 @@ func (c *ControlPlane) InstallChartObjects() error {
 	if err != nil {
 		return err
 	}
-	for document := range strings.SplitSeq(string(manifest)+tokenRights, "\n---\n") {
+	for document := range strings.SplitSeq(string(manifest)+string(crd)+tokenRights, "\n---\n") {
 		object := &unstructured.Unstructured{}
 		if err := yaml.Unmarshal([]byte(document), &object.Object); err != nil {
 			return err

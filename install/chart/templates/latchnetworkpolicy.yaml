@@ -85,7 +85,7 @@ items:
 The schema keeps unknown fields. Dropping a misspelt "to" would leave a rule that allows
 everything, whereas the daemons make a rule with an unknown field allow nothing.
 */}}
-{{- if not .Values.preflight.only -}}
+{{- if and (not .Values.preflight.only) (dig "installCRD" true (.Values.latchNetworkPolicy | default dict)) -}}
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -137,19 +137,4 @@ spec:
                       lastTransitionTime: {type: string, format: date-time}
                       reason: {type: string}
                       message: {type: string}
-{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
----
-# The admin role includes edit, and that includes view.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: latch-policies-{{ $role }}
-  labels:
-    {{- include "latch.labels" $ | nindent 4 }}
-    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
-rules:
-  - apiGroups: [latch-policy.github.io]
-    resources: [latchnetworkpolicies]
-    verbs: [{{ $verbs }}]
-{{- end }}
 {{- end }}

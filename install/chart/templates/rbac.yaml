@@ -80,3 +80,20 @@ subjects:
   {{- if include "latch.hubEnabled" . }}
   - {kind: ServiceAccount, name: latch-hub, namespace: {{ quote .Release.Namespace }}}
   {{- end }}
+{{- if not .Values.preflight.only }}
+{{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
+---
+# The admin role includes edit, and that includes view.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: latch-policies-{{ $role }}
+  labels:
+    {{- include "latch.labels" $ | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-{{ $role }}: "true"
+rules:
+  - apiGroups: [latch-policy.github.io]
+    resources: [latchnetworkpolicies]
+    verbs: [{{ $verbs }}]
+{{- end }}
+{{- end }}
