@@ -66,7 +66,7 @@ func (r hubRig) changing(during func()) {
 	changes := churn(r.cluster, r.write, func() {
 		meanwhile(1, func(n int) { r.write(edits.Edit(edits.Locals[0], n), false) }, during)
 	})
-	if rate := float64(changes) / time.Since(began).Seconds(); rate < 0.95*changesPerSecond {
+	if rate := float64(changes) / time.Since(began).Seconds(); rate < 0.95*changesPerSecond && !*quick {
 		r.rig.t.Logf("the machine managed only %.0f changes a second", rate)
 	}
 }

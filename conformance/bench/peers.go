@@ -63,17 +63,17 @@ func nftablesSite(t lab.T, l layout) *site {
 	}
 	pods := strings.Join(append(isolated, "192.0.2.2 : jump CHAIN"), ", ")
 	cmd := exec.Command("nft", "-f", "-")
-	cmd.Stdin = strings.NewReader(fmt.Sprintf(`table ip policy {
+	cmd.Stdin = strings.NewReader(fmt.Sprintf(`table ip byhand {
 		set allowed { type ipv4_addr . inet_service; elements = { %s }; }
-		chain out { ip daddr . tcp dport @allowed return; drop; }
-		chain in { ip saddr . tcp dport @allowed return; drop; }
+		chain outward { ip daddr . tcp dport @allowed return; drop; }
+		chain inward { ip saddr . tcp dport @allowed return; drop; }
 		chain forward {
 			type filter hook forward priority 0;
 			ct state established,related accept
 			ip saddr vmap { %s }
 			ip daddr vmap { %s }
 		}
-	}`, strings.Join(allowed, ", "), strings.ReplaceAll(pods, "CHAIN", "out"), strings.ReplaceAll(pods, "CHAIN", "in")))
+	}`, strings.Join(allowed, ", "), strings.ReplaceAll(pods, "CHAIN", "outward"), strings.ReplaceAll(pods, "CHAIN", "inward")))
 	if out := s.node.ExecCmd(cmd); out.Code != 0 {
 		t.Fatalf("nft: %s", out)
 	}

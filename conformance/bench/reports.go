@@ -64,6 +64,7 @@ func (r hubRig) reportRows() []row {
 	send := func() {
 		for node, connections := range byNode {
 			ctx, conn := r.dial(context.Background(), node)
+			must.Get(hubv1.NewHubServiceClient(conn).Hello(ctx, &hubv1.HelloRequest{})) // an unknown caller may send only a little
 			for len(connections) > 0 {
 				n := min(len(connections), hubv1.MaxConnections)
 				must.Get(hubv1.NewReportServiceClient(conn).Report(ctx, &hubv1.ReportRequest{Connections: must.Get(json.Marshal(connections[:n]))}))

@@ -113,7 +113,7 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 	expectAtOnce(t, standin.TimedOut, spy, db.Port(7000)...)
 	viewer.expect(t, "kubectl latch explain --from web --to "+right.Name+"/vault --port 7000", 2, "unknown", right.Name)
 	viewer.expect(t, "kubectl latch lint", 0)
-	viewer.expect(t, "kubectl latch diff p.yaml", 0)
+	viewer.expect(t, "kubectl latch diff --delete "+own.Name+"/closed", 1, "opens")
 
 	must.Within(t, clusterlab.Patience, func() error {
 		_, err := c.Kubectl("", "get", "trafficreport/traffic", "-n", right.Name)

@@ -98,7 +98,7 @@ func stepsOf(t *testing.T, path string) []*step {
 func (s *step) run(t *testing.T, sh shell) {
 	attempt := func() error {
 		want := 0
-		if strings.Contains(s.command, "latch diff") || strings.Contains(s.command, "latch explain") {
+		if regexp.MustCompile(`latch (diff|explain|suggest)`).MatchString(s.command) {
 			want = 1
 		}
 		out, code := sh(s.command)
