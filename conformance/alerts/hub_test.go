@@ -29,6 +29,7 @@ var hubAlerts = []string{"LatchWithoutHub", "LatchHubNotReady", "LatchHubWritesF
 func injectHubFaults(t *testing.T, p *prometheus) {
 	l := lab.New(t)
 	host, addr := l.AddOutside("198.51.100.1"), netip.MustParseAddr("198.51.100.1")
+	host.Name = hubTarget
 	plane := must.Get(controlplane.Start(controlplane.Options{Dir: filepath.Join(l.Dir, "plane"), Address: addr, Enter: host.Do}))
 	t.Cleanup(plane.Stop)
 	must.NoError(t, plane.InstallChartObjects())

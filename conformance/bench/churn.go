@@ -4,6 +4,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
@@ -31,18 +32,22 @@ func meanwhile(perSecond int, step func(n int), during func()) {
 }
 
 // churn replaces remote pods for as long as during runs, and returns how many changes it made.
+// Replacements overlap, so that slow writes do not lower the rate.
 func churn(cluster *bigcluster.Cluster, write func(object runtime.Object, deleted bool) time.Time, during func()) (changes int) {
-	var steps []bigcluster.Change
-	next := func(int) {
-		if len(steps) == 0 {
-			steps = cluster.Replace()
-		}
-		write(steps[0].Object, steps[0].Deleted)
-		steps, changes = steps[1:], changes+1
-	}
-	meanwhile(changesPerSecond, next, during)
-	for len(steps) > 0 {
-		next(0)
-	}
+	const stepsEach = 5
+	var replacing errgroup.Group
+	replacing.SetLimit(64)
+	meanwhile(changesPerSecond/stepsEach, func(int) {
+		steps := cluster.Replace()
+		changes += len(steps)
+		replacing.Go(func() error {
+			for _, step := range steps {
+				write(step.Object, step.Deleted)
+				time.Sleep(20 * time.Millisecond)
+			}
+			return nil
+		})
+	}, during)
+	_ = replacing.Wait()
 	return changes
 }

@@ -83,6 +83,7 @@ func (r hubRig) delays() (all sample) {
 			event := <-watch.ResultChan()
 			direct = append(direct, arrivalAt{must.Get(strconv.ParseUint(event.Object.(metav1.Object).GetResourceVersion(), 10, 64)), time.Now()})
 		}
+		watch.Stop()
 		time.Sleep(size(2*time.Second, 500*time.Millisecond))
 	})
 	r.fleet.mu.Lock()
@@ -110,7 +111,7 @@ func hubRows(t lab.T) []row {
 	lab.Scope(t, func(t lab.T) {
 		watches := size(32.0, 2)
 		ctx, cancel := context.WithCancel(context.Background())
-		defer cancel()
+		t.Cleanup(cancel)
 		for range int(watches) {
 			stream, _ := r.watchPods(ctx, "")
 			go func() { _, _ = io.Copy(io.Discard, stream) }()

@@ -87,7 +87,7 @@ func firstPacket(t lab.T) (rows []row) {
 		lab.Scope(t, func(t lab.T) {
 			s := newSite(t, layout{size(1000, 3), bothEnds})
 			series := func(first int) (took sample) {
-				for i := first; i < first+size(15, 1); i++ {
+				for i := first; i < first+size(7, 1); i++ {
 					took = append(took, s.timeNewPolicy(t, s.policies+i))
 					time.Sleep(size(300*time.Millisecond+time.Duration(i)*37*time.Millisecond%300, 0))
 				}

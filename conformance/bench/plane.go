@@ -1,18 +1,21 @@
 package main
 
 import (
-	"bytes"
-	"encoding/json"
+	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
+	"net"
 	"net/netip"
 	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/anypb"
+	"google.golang.org/protobuf/types/known/emptypb"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
@@ -29,7 +32,7 @@ type realPlane struct {
 	*controlplane.ControlPlane
 	t     lab.T
 	host  *lab.Host
-	etcd  *http.Client
+	etcd  *grpc.ClientConn
 	admin *kubernetes.Clientset
 	links int
 }
@@ -46,7 +49,10 @@ func startPlane(t lab.T, l *lab.Lab) *realPlane {
 	must.NoError(t, p.InstallChartObjects())
 	config := must.Get(p.Config("admin", controlplane.Masters))
 	config.QPS = -1
-	p.admin, p.etcd = kubernetes.NewForConfigOrDie(config), &http.Client{Transport: &http.Transport{DialContext: config.Dial}}
+	p.admin = kubernetes.NewForConfigOrDie(config)
+	p.etcd = must.Get(grpc.NewClient("passthrough:///"+strings.TrimPrefix(controlplane.EtcdURL, "http://"), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return config.Dial(ctx, "tcp", address) })))
+	t.Cleanup(func() { p.etcd.Close() })
 	return p
 }
 
@@ -70,45 +76,28 @@ func receivedBytes(t lab.T, host *lab.Host) (count float64) {
 	return count
 }
 
-// etcdOperation is one step of a transaction, in the JSON of etcd's gateway.
-type etcdOperation map[string]map[string][]byte
-
-func operationFor(object runtime.Object, deleted bool) etcdOperation {
+func (p *realPlane) write(object runtime.Object, deleted bool) time.Time {
 	resource, name := bigcluster.Locate(object)
-	key := []byte("/registry/" + strings.Replace(resource, "nodes", "minions", 1) + "/" + name)
-	if deleted {
-		return etcdOperation{"request_delete_range": {"key": key}}
+	// Any has the wire form of etcd's two requests: the key first, and then the value.
+	method, request := "DeleteRange", &anypb.Any{TypeUrl: "/registry/" + strings.Replace(resource, "nodes", "minions", 1) + "/" + name}
+	if !deleted {
+		method, request.Value = "Put", bigcluster.Protobuf(object)
 	}
-	return etcdOperation{"request_put": {"key": key, "value": bigcluster.Protobuf(object)}}
-}
-
-func (p *realPlane) store(operations ...etcdOperation) time.Time {
-	body, _ := json.Marshal(map[string][]etcdOperation{"success": operations})
 	sent := time.Now()
-	response, err := p.etcd.Post(controlplane.EtcdURL+"/v3/kv/txn", "application/json", bytes.NewReader(body))
-	must.NoError(p.t, err)
-	defer response.Body.Close()
-	if text, _ := io.ReadAll(response.Body); response.StatusCode != http.StatusOK {
-		p.t.Fatalf("write to etcd: %s", text)
+	if err := p.etcd.Invoke(context.Background(), "/etcdserverpb.KV/"+method, request, &emptypb.Empty{}); err != nil {
+		p.t.Errorf("write to etcd: %v", err)
 	}
 	return sent
 }
 
-func (p *realPlane) write(object runtime.Object, deleted bool) time.Time {
-	return p.store(operationFor(object, deleted))
-}
-
 // load stores all but the local pods.
 func (p *realPlane) load(cluster *bigcluster.Cluster) {
-	var batch []etcdOperation
+	var writes errgroup.Group
+	writes.SetLimit(64)
 	cluster.Objects(func(object runtime.Object) {
 		if pod, ok := object.(*corev1.Pod); !ok || pod.Spec.NodeName != bigcluster.LocalNode {
-			batch = append(batch, operationFor(object, false))
-		}
-		if len(batch) == 100 {
-			p.store(batch...)
-			batch = nil
+			writes.Go(func() error { p.write(object, false); return nil })
 		}
 	})
-	p.store(batch...)
+	_ = writes.Wait()
 }

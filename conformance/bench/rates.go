@@ -66,7 +66,7 @@ func (f field) measure(w workload, r route) (found rates) {
 			l, to := r(f, i)
 			contenders = append(contenders, w(t, s.client, l, to))
 		}
-		const rounds = 601
+		const rounds = 401
 		s, run := f.sites[latch], contenders[latch]
 		found.atRest = ratios(race(t, rounds, contenders...))
 		var costs []sample
@@ -127,7 +127,7 @@ func noGoal(rates) target { return target{} }
 
 // repeating takes a few steps before the timed ones, since the other contenders have had the CPU's caches.
 func repeating(from *lab.Pod, count int, step func(int) error) contender {
-	return contender{in: from.Host, before: times(max(count/10, 1), step), work: times(count, step)}
+	return contender{in: from.Host, before: times(count/4, step), work: times(count, step)}
 }
 
 // exchanges sends one byte each way.
@@ -161,7 +161,7 @@ func quietExchanges(t lab.T, from *lab.Pod, l listener, to netip.AddrPort) conte
 // shortConnections carry one request and close.
 func shortConnections(_ lab.T, from *lab.Pod, l listener, to netip.AddrPort) contender {
 	message := make([]byte, 1)
-	return repeating(from, 10, func(int) error {
+	return repeating(from, 20, func(int) error {
 		c, err := l.connect(to)
 		if err != nil {
 			return err

@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"math/rand/v2"
+	"time"
 
 	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/internal/must"
@@ -23,18 +24,24 @@ func orNothing(step func() error) error {
 
 // race returns each contender's CPU nanoseconds in each round. Within a round
 // they take turns in a new order, so that drift and noise fall on all alike.
+// One that is very slow drops out early.
 func race(t lab.T, rounds int, contenders ...contender) []sample {
 	samples := make([]sample, len(contenders))
+	spent := make([]time.Duration, len(contenders))
 	order := rand.New(rand.NewPCG(1, 1))
 	const warmUp = 2
 	for round := range warmUp + size(rounds, 1) {
 		for _, i := range order.Perm(len(contenders)) {
 			c := contenders[i]
+			if spent[i] > 2*time.Second && len(samples[i]) > 4 {
+				continue
+			}
 			must.NoError(t, c.in.Do(func() error {
 				if err := orNothing(c.before); err != nil {
 					return err
 				}
 				took, err := cpuTime(c.work)
+				spent[i] += took
 				if round >= warmUp {
 					samples[i] = append(samples[i], float64(took))
 				}

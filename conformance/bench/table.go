@@ -66,8 +66,8 @@ func (s sample) spread(digits int) string {
 
 // over divides each round's figure by the baseline's from the same round.
 func (s sample) over(baseline sample) sample {
-	ratios := make(sample, len(s))
-	for i := range s {
+	ratios := make(sample, min(len(s), len(baseline)))
+	for i := range ratios {
 		ratios[i] = s[i] / baseline[i]
 	}
 	return ratios

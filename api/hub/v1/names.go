@@ -19,8 +19,10 @@ const (
 
 // What daemon and hub agree on for FeedService.
 const (
-	// FeedInterval is the longest that a replica stays silent, and MaxSilence how long a daemon bears it.
-	FeedInterval, MaxSilence = time.Second, 4 * time.Second
+	// FeedInterval is the longest that a replica stays silent.
+	FeedInterval = time.Second
+	// MaxSilence is how long a daemon bears that.
+	MaxSilence = 4 * time.Second
 	// MaxLag is how long a daemon stays with a replica that is stale, or lacks a change that the daemon knows of.
 	MaxLag = 5 * time.Second
 )

@@ -50,6 +50,9 @@ type replica struct {
 	feed      *feed.Server
 	status    *status.Tracker
 	collector *reports.Collector
+	// updates are on their way to those two, and tracking is set once they have had the first.
+	updates  *model.Mailbox
+	tracking atomic.Bool
 	// tainter is nil if the hub sets no taints.
 	tainter *taint.Tainter
 	metrics *prometheus.Registry
@@ -73,6 +76,7 @@ func run(ctx context.Context, o *options) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return r.source.Run(ctx, r.apply) })
 	group.Go(func() error { return r.feed.Run(ctx) })
+	group.Go(func() error { r.track(ctx); return nil })
 	if o.metricsAddress != "" {
 		mux := probe.NewMux(r.metrics, map[string]func() error{"/healthz": r.live, "/readyz": r.ready})
 		group.Go(func() error { return probe.Serve(ctx, o.metricsAddress, mux) })
@@ -104,7 +108,7 @@ func newReplica(o *options, log *slog.Logger) (*replica, error) {
 		return nil, err
 	}
 	r := &replica{
-		options: o, config: config, client: client, log: log, metrics: prometheus.NewRegistry(),
+		options: o, config: config, client: client, log: log, metrics: prometheus.NewRegistry(), updates: model.NewMailbox(),
 		certificate: &trust.Certificate{ConfigMaps: client.CoreV1().ConfigMaps(o.namespace), Lifetime: o.certificateLifetime, Log: log},
 		reviewer:    trust.NewReviewer(client, o.namespace, o.tokenRecheck, log),
 		elector:     &leader.Elector{Leases: client.CoordinationV1(), Namespace: o.namespace, Log: log},
@@ -156,8 +160,23 @@ func clusterConfig(kubeconfig string) (*rest.Config, error) {
 
 func (r *replica) apply(u model.Update) {
 	r.feed.Apply(u)
-	r.status.Apply(u)
-	r.collector.Apply(u)
+	r.updates.Put(u)
+}
+
+// track keeps the leader's parts up to date. They can be busy for a while, which must not delay the feed.
+func (r *replica) track(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.updates.Filled:
+			if u := r.updates.Take(); u != nil {
+				r.status.Apply(*u)
+				r.collector.Apply(*u)
+				r.tracking.Store(true)
+			}
+		}
+	}
 }
 
 // lead lasts for one term.
@@ -177,7 +196,7 @@ func (r *replica) lead(term context.Context) {
 
 // serve takes daemons and stands for election, once the parts have the whole cluster and the certificate is published.
 func (r *replica) serve(ctx context.Context, group *errgroup.Group) error {
-	if !await(ctx, func() bool { return r.source.Status().Synced }) {
+	if !await(ctx, r.tracking.Load) {
 		return nil
 	}
 	var owners []metav1.OwnerReference

@@ -193,8 +193,8 @@ func (a *app) watchTraffic(ctx context.Context, namespace string, filter *traffi
 		rows = nil
 		return false, cmp.Or(err, a.out.failure())
 	})
-	if ctx.Err() != nil {
-		return nil
+	if errors.Is(ctx.Err(), context.Canceled) {
+		err = nil // an interrupt is how a watch ends
 	}
 	return err
 }

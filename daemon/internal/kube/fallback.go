@@ -97,7 +97,7 @@ func (k *Source) fallBack(ctx context.Context, watches *watches) {
 // is starting serves no ADD yet, so it takes turns only with others that are starting.
 func (k *Source) fallbackWindow(ctx context.Context) (time.Duration, error) {
 	k.mu.Lock()
-	synced, daemons, pods := k.synced, len(k.stores[model.KindNode].objects), len(k.stores[model.KindPod].objects)
+	synced, daemons, pods := k.synced, k.stores[model.KindNode].objects.len(), k.stores[model.KindPod].objects.len()
 	k.mu.Unlock()
 	if !synced {
 		list, err := k.client.builtIn()[model.KindPod].probe(ctx)

@@ -28,7 +28,7 @@ func (k *Source) queue(s *store, e *entry, old model.Object) {
 		k.services.changes++
 	case s.kind == model.KindPod:
 		// A name can pass between nodes, and either source may be the first to say so.
-		object.Pod = cmp.Or(k.ownPods.objects[e.key].Pod, k.stores[model.KindPod].objects[e.key].Pod)
+		object.Pod = cmp.Or(k.ownPods.objects.get(e.key).Pod, k.stores[model.KindPod].objects.get(e.key).Pod)
 		k.trackPod(e.key, object.Pod)
 	case s.versions != nil:
 		k.noteNames(old.Policy, e.Policy)

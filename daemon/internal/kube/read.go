@@ -120,7 +120,7 @@ func (s *store) merge(sc scope, l listing) bool {
 		if e.version != s.versions[key] {
 			return false
 		}
-		e.Object = s.objects[key]
+		e.Object = s.objects.get(key)
 	}
 	s.replace(l.entries, sc.contains)
 	s.readAt[sc] = l.version
@@ -135,7 +135,7 @@ var errCRDRemoved = errors.New("their CRD was removed or has changed its version
 func (s *store) noteAbsentCRD() error {
 	s.kube.mu.Lock()
 	defer s.kube.mu.Unlock()
-	if s.resource == nil && len(s.objects) == 0 {
+	if s.resource == nil && s.objects.len() == 0 {
 		return nil
 	}
 	if s.resource != nil {

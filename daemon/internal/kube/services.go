@@ -96,9 +96,9 @@ func (k *Source) pickService(key model.Key) {
 		return
 	}
 	picked, e := k.stores[model.KindService], &entry{key: key}
-	if svc := k.services.all.objects[key].Service; svc != nil && k.services.named[key] > 0 {
+	if svc := k.services.all.objects.get(key).Service; svc != nil && k.services.named[key] > 0 {
 		var own []model.Key
-		for name, slice := range k.services.slices.objects {
+		for name, slice := range k.services.slices.objects.all() {
 			if slice.Service.Key == key && len(svc.Selector) == 0 {
 				own = append(own, name)
 			}
@@ -106,10 +106,10 @@ func (k *Source) pickService(key model.Key) {
 		slices.SortFunc(own, model.Key.Compare)
 		e.Service = new(*svc)
 		for _, name := range own {
-			e.Service.Slices = append(e.Service.Slices, k.services.slices.objects[name].Service.Slices...)
+			e.Service.Slices = append(e.Service.Slices, k.services.slices.objects.get(name).Service.Slices...)
 		}
 	}
-	if !e.Equal(picked.objects[key]) {
+	if !e.Equal(picked.objects.get(key)) {
 		picked.set(e)
 	} else if k.isHub() && e.Service == nil && k.services.named[key] > 0 {
 		k.next.update.Services[key] = nil // a daemon may have read it for an ADD
@@ -117,7 +117,7 @@ func (k *Source) pickService(key model.Key) {
 }
 
 func (k *Source) pickAllServices() {
-	for key := range k.stores[model.KindService].objects {
+	for key := range k.stores[model.KindService].objects.all() {
 		k.pickService(key)
 	}
 	for key := range k.services.named {
@@ -131,12 +131,12 @@ func (k *Source) readServices(ctx context.Context, namespace string) {
 	picked := k.stores[model.KindService]
 	var missing []model.Key
 	k.mu.Lock()
-	for key, object := range k.stores[model.KindLatchPolicy].objects {
+	for key, object := range k.stores[model.KindLatchPolicy].objects.all() {
 		if key.Namespace == namespace {
 			missing = append(missing, object.Policy.Services()...)
 		}
 	}
-	missing = slices.DeleteFunc(missing, func(key model.Key) bool { return picked.objects[key].Service != nil })
+	missing = slices.DeleteFunc(missing, func(key model.Key) bool { return picked.objects.get(key).Service != nil })
 	before := k.services.changes
 	k.mu.Unlock()
 	slices.SortFunc(missing, model.Key.Compare)

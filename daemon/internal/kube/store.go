@@ -20,7 +20,7 @@ type store struct {
 	converter *converter
 
 	// The rest is protected by kube.mu.
-	objects map[model.Key]model.Object
+	objects objects
 	faults  map[model.Key]string
 	listed  bool
 	outage  outage
@@ -44,7 +44,7 @@ type store struct {
 func newStore(k *Source, kind string) *store {
 	s := &store{
 		kube: k, kind: kind, converter: newConverter(),
-		objects: map[model.Key]model.Object{}, faults: map[model.Key]string{}, readAt: map[scope]string{},
+		objects: newObjects(), faults: map[model.Key]string{}, readAt: map[scope]string{},
 		stopWatch: func() {}, crdSeen: make(chan struct{}, 1),
 	}
 	if kind == model.KindNamespace || slices.Contains(model.PolicyKinds, kind) {
@@ -93,7 +93,7 @@ func (s *store) keep(e *entry) *entry {
 		e.Object = model.Object{}
 	}
 	k.mu.Lock()
-	old := s.objects[e.key]
+	old := s.objects.get(e.key)
 	k.mu.Unlock()
 	if old.Equal(e.Object) {
 		e.Object = old
@@ -208,7 +208,7 @@ func (s *store) relist(cause error) {
 
 // replace makes the objects whose keys are within a part of the store equal to entries.
 func (s *store) replace(entries map[model.Key]*entry, within func(model.Key) bool) {
-	for key := range s.objects {
+	for key := range s.objects.all() {
 		if within(key) && entries[key] == nil {
 			s.set(&entry{key: key})
 		}
@@ -222,17 +222,14 @@ func (s *store) replace(entries map[model.Key]*entry, within func(model.Key) boo
 
 func (s *store) set(e *entry) {
 	id := model.ObjectID{Kind: s.kind, Key: e.key}
-	old := s.objects[e.key]
+	old := s.objects.get(e.key)
 	restamped := s.kube.isHub() && s.versions[e.key] != "" && s.versions[e.key] != e.version
+	s.objects.set(e.key, e.Object)
 	if e.Object == (model.Object{}) {
-		delete(s.objects, e.key)
 		delete(s.versions, e.key)
 		s.converter.forget(old.Pod)
-	} else {
-		s.objects[e.key] = e.Object
-		if s.versions != nil {
-			s.versions[e.key] = e.version
-		}
+	} else if s.versions != nil {
+		s.versions[e.key] = e.version
 	}
 	if old == e.Object && !restamped {
 		return

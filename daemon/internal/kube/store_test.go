@@ -70,7 +70,7 @@ func TestAStoreKeepsTheNewestOfWatchesListsAndReads(t *testing.T) {
 			}
 
 			got, want := map[model.Key]int{}, map[model.Key]int{}
-			for key, object := range s.objects {
+			for key, object := range s.objects.all() {
 				got[key] = must.Get(strconv.Atoi(object.Policy.UID))
 			}
 			for namespace, read := range newest {

@@ -183,7 +183,7 @@ func (k *Source) heartbeat(ctx context.Context) {
 		}
 		interval := minHeartbeatInterval
 		if !k.isHub() {
-			interval = max(interval, heartbeatPerNode*time.Duration(len(k.stores[model.KindNode].objects)))
+			interval = max(interval, heartbeatPerNode*time.Duration(k.stores[model.KindNode].objects.len()))
 		}
 		k.mu.Unlock()
 		if !sleep(ctx, wait.Jitter(interval, 0.2)) {

@@ -288,5 +288,6 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 // Audited reports whether p is in audit mode, and so not enforced. A namespace's label
 // never covers a cluster policy, which its tenants must not be able to lift.
 func (s *State) Audited(p *Policy) bool {
-	return s.AuditAll || p.Audit || p.Namespace != "" && IsAudit(s.Namespace(p.Namespace).Labels)
+	ns := s.namespaces.Get(p.Namespace)
+	return s.AuditAll || p.Audit || ns != nil && IsAudit(ns.Labels)
 }

@@ -39,11 +39,8 @@ type Config struct {
 type Server struct {
 	hubv1.UnimplementedFeedServiceServer
 	config  Config
-	queued  chan struct{}
+	updates *model.Mailbox
 	metrics metrics
-
-	pendingMu sync.Mutex
-	pending   *model.Update
 
 	mu    sync.RWMutex
 	kinds map[string]*kind
@@ -86,7 +83,7 @@ type metrics struct {
 func New(config Config, registry prometheus.Registerer) *Server {
 	with := promauto.With(registry)
 	return &Server{
-		config: config, queued: make(chan struct{}, 1), appended: make(chan struct{}),
+		config: config, updates: model.NewMailbox(), appended: make(chan struct{}),
 		metrics: metrics{
 			streams: with.NewGauge(prometheus.GaugeOpts{Name: "latch_hub_feed_streams", Help: "Daemons that this replica feeds."}),
 			bytes:   with.NewCounter(prometheus.CounterOpts{Name: "latch_hub_feed_sent_bytes_total", Help: "Bytes of objects sent to daemons."}),
@@ -99,17 +96,7 @@ func New(config Config, registry prometheus.Registerer) *Server {
 }
 
 // Apply queues a change. The first must hold the whole cluster.
-func (s *Server) Apply(u model.Update) {
-	s.pendingMu.Lock()
-	defer s.pendingMu.Unlock()
-	if s.pending == nil {
-		s.pending = new(model.NewUpdate())
-	}
-	s.pending.Merge(u)
-	if len(s.queued) == 0 {
-		s.queued <- struct{}{}
-	}
-}
+func (s *Server) Apply(u model.Update) { s.updates.Put(u) }
 
 // Run appends to the log until ctx ends. An empty record shows the daemons that the replica is alive.
 func (s *Server) Run(ctx context.Context) error {
@@ -117,15 +104,11 @@ func (s *Server) Run(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-s.queued:
+		case <-s.updates.Filled:
 		case <-time.After(hubv1.FeedInterval - batchInterval):
 		}
 		next := time.Now().Add(batchInterval)
-		s.pendingMu.Lock()
-		u := s.pending
-		s.pending = nil
-		s.pendingMu.Unlock()
-		if err := s.publish(u); err != nil {
+		if err := s.publish(s.updates.Take()); err != nil {
 			return fmt.Errorf("encode the feed: %w", err)
 		}
 		time.Sleep(time.Until(next))

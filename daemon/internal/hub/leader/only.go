@@ -32,7 +32,7 @@ func (o only) RegisterService(original *grpc.ServiceDesc, impl any) {
 }
 
 func (o only) unary(handle grpc.MethodHandler) grpc.MethodHandler {
-	return func(service any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) { //nolint:revive // gRPC's order
+	return func(service any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
 		if !o.elector.Elected() {
 			return nil, errNotLeader
 		}

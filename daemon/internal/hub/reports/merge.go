@@ -15,6 +15,8 @@ const (
 	maxUnwritten = 2000
 	// sameAttempt is how far apart the two ends' nodes may date what is one run of attempts.
 	sameAttempt = 10 * time.Minute
+	// clockSkew is how far apart they may date one packet.
+	clockSkew = 5 * time.Second
 )
 
 // unwritten keeps the senders' and the receivers' summaries apart, since a connection between two pods is in both.
@@ -89,12 +91,12 @@ func (u *unwritten) mergeInto(report *traffic.Set) {
 			}
 		}
 		arrived[edge] = true
-		record(report, c)
+		record(report, joinEarlier(report, c))
 	}
 	for edge, sent := range left {
 		for _, c := range sent {
 			// The receiver's node counts, if it reports at all. Its summary may have been in an earlier write.
-			if !arrived[edge] && !stoppedOnArrival(report, c) {
+			if !arrived[edge] && !joinLater(report, c) && !stoppedOnArrival(report, c) {
 				if old, found := report.Get(traffic.KeyOf(c)); found && c.To.IsPod() && old.Ingress != nil {
 					c.Count = 0
 				}
@@ -104,14 +106,53 @@ func (u *unwritten) mergeInto(report *traffic.Set) {
 	}
 }
 
-// stoppedOnArrival reports whether the receiver was denying such connections at the time.
+// joinEarlier takes over an entry that an earlier write has made of the sender's summary alone.
+func joinEarlier(report *traffic.Set, arrival v1alpha1.Connection) v1alpha1.Connection {
+	for _, verdict := range []v1alpha1.Verdict{v1alpha1.VerdictAllow, v1alpha1.VerdictAudit} {
+		key := traffic.Key{Edge: traffic.KeyOf(arrival).Edge, Verdict: verdict}
+		sent, found := report.Get(key)
+		if !found || sent.Ingress != nil || sent.Egress == nil || arrival.FirstSeen.Sub(sent.FirstSeen.Time) > clockSkew {
+			continue
+		}
+		report.Delete(key)
+		arrival.Egress, arrival.Service, arrival.Domain = cmp.Or(arrival.Egress, sent.Egress), cmp.Or(arrival.Service, sent.Service), cmp.Or(arrival.Domain, sent.Domain)
+		arrival.Count = max(arrival.Count, sent.Count)
+		if arrival.Verdict == v1alpha1.VerdictAllow {
+			arrival.Verdict = verdict
+		}
+	}
+	return arrival
+}
+
+// joinLater completes an entry that an earlier write has made of the receiver's summary alone, if there is one.
+func joinLater(report *traffic.Set, sent v1alpha1.Connection) bool {
+	for _, verdict := range []v1alpha1.Verdict{v1alpha1.VerdictAllow, v1alpha1.VerdictAudit, v1alpha1.VerdictDeny} {
+		key := traffic.Key{Edge: traffic.KeyOf(sent).Edge, Verdict: verdict}
+		c, found := report.Get(key)
+		if !found || c.Egress != nil || sent.LastSeen.Sub(c.LastSeen.Time) > sameAttempt {
+			continue
+		}
+		report.Delete(key)
+		c.Egress, c.Service, c.Domain = sent.Egress, sent.Service, sent.Domain
+		if verdict == v1alpha1.VerdictAllow {
+			c.Verdict = sent.Verdict
+		}
+		report.Add(c)
+		return true
+	}
+	return false
+}
+
+// stoppedOnArrival reports whether the receiver was denying such connections at the time, or auditing them.
 func stoppedOnArrival(report *traffic.Set, sent v1alpha1.Connection) bool {
 	scan := traffic.KeyOf(sent).Edge
 	scan.Port = traffic.ManyPorts
 	for _, edge := range []traffic.Edge{traffic.KeyOf(sent).Edge, scan} {
-		denied, found := report.Get(traffic.Key{Edge: edge, Verdict: v1alpha1.VerdictDeny})
-		if found && sent.LastSeen.Sub(denied.LastSeen.Time) < sameAttempt {
-			return true
+		for _, verdict := range []v1alpha1.Verdict{v1alpha1.VerdictDeny, v1alpha1.VerdictAudit} {
+			c, found := report.Get(traffic.Key{Edge: edge, Verdict: verdict})
+			if found && c.Ingress != nil && c.Ingress.Verdict == verdict && sent.LastSeen.Sub(c.LastSeen.Time) < sameAttempt {
+				return true
+			}
 		}
 	}
 	return false

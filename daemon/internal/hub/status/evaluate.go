@@ -25,25 +25,42 @@ type node struct {
 	*daemon
 }
 
-// view is the nodes at one instant, arranged so that a policy which is in force costs no look at each.
+// view is the nodes at one instant, arranged so that a policy costs no look at each.
 type view struct {
 	all []node
-	// lowest has each kind's lowest version on any node.
-	lowest map[string]uint64
-	// troubled has the nodes that enforce some policy other than as written.
-	troubled []node
-	// behind has, by kind, the nodes that lack the replica's own version. It is filled on demand.
-	behind map[string][]node
-	latest map[string]uint64
+	// classes is by kind, and filled on demand. Nearly all nodes are in one or two.
+	classes map[string]map[class]*tally
+	// degraded has the nodes that complain of a policy, or of a namespace's.
+	degraded map[model.ObjectID][]node
+}
+
+// A class of nodes agrees about every policy of a kind, unless one of them complains of that policy.
+type class struct {
+	version, namespaceVersion uint64
+	audits, disabled          bool
+}
+
+// tally counts nodes, and keeps the first few by name.
+type tally struct {
+	count int
+	first []node
+}
+
+func (t *tally) add(count int, nodes ...node) {
+	t.count += count
+	for _, n := range nodes {
+		if i, _ := slices.BinarySearchFunc(t.first, n, func(a, b node) int { return cmp.Compare(a.name, b.name) }); i < maxNamed {
+			t.first = slices.Insert(t.first[:min(len(t.first), maxNamed-1)], i, n)
+		}
+	}
 }
 
 var unheard = &daemon{}
 
 // view is called with t.mu held, and is good until that is released.
 func (t *Tracker) view() *view {
-	v := &view{lowest: maps.Clone(t.watched), behind: map[string][]node{}, latest: t.watched}
 	members := t.members()
-	v.all = make([]node, 0, len(members))
+	v := &view{all: make([]node, 0, len(members)), classes: map[string]map[class]*tally{}, degraded: map[model.ObjectID][]node{}}
 	for name, ready := range members {
 		v.all = append(v.all, node{name, ready, cmp.Or(t.daemons[name], unheard)})
 	}
@@ -58,28 +75,34 @@ func (t *Tracker) view() *view {
 		}
 	}
 	for _, n := range v.all {
-		if n.unenforced != nil || len(n.degraded) > 0 {
-			v.troubled = append(v.troubled, n)
+		for id := range n.degraded {
+			v.degraded[id] = append(v.degraded[id], n)
 		}
 	}
 	return v
 }
 
-// lacking returns the nodes whose kernel may not have a version of a kind.
-func (v *view) lacking(kind string, version uint64) (nodes []node) {
-	behind, known := v.behind[kind]
-	if !known {
+func (n node) class(kind string) class {
+	audits := n.unenforced.GetReason() == hubv1.ReasonNodeAudit
+	return class{n.versions[kind], n.versions[model.KindNamespace], audits, n.unenforced != nil && !audits}
+}
+
+// ignores reports whether such nodes do not enforce a policy, whatever their kernels hold.
+func (c class) ignores(e v1alpha1.PolicyEntry) bool { return c.disabled || c.audits && !e.Audit }
+
+func (v *view) classesOf(kind string) map[class]*tally {
+	if v.classes[kind] == nil {
+		classes := map[class]*tally{}
 		for _, n := range v.all {
-			if held := n.versions[kind]; held < v.latest[kind] {
-				behind, v.lowest[kind] = append(behind, n), min(v.lowest[kind], held)
+			c := n.class(kind)
+			if classes[c] == nil {
+				classes[c] = &tally{}
 			}
+			classes[c].add(1, n)
 		}
-		v.behind[kind] = behind
+		v.classes[kind] = classes
 	}
-	if version <= v.lowest[kind] {
-		return nil
-	}
-	return slices.DeleteFunc(slices.Clone(behind), func(n node) bool { return n.versions[kind] >= version })
+	return v.classes[kind]
 }
 
 // list returns what a scope's PolicyStatus should hold.
@@ -131,30 +154,41 @@ func (v *view) entry(s *scope, id model.ObjectID, stored v1alpha1.PolicyEntry) v
 		Kind: id.Kind, Name: id.Name, UID: types.UID(p.uid), Generation: p.generation, ResourceVersion: strconv.FormatUint(p.version, 10),
 		Deleted: p.deleted, Audit: p.deleted == nil && (p.audit || model.IsAudit(s.labels)), State: v1alpha1.PolicyEnforced,
 	}
-	var nodes []node
 	// A kernel keeps what it has, so what was once on every node stays there while a daemon or the leader restarts.
 	wasEnforced := stored.State == v1alpha1.PolicyEnforced && stored.UID == e.UID && model.VersionNumber(stored.ResourceVersion) >= p.since
-	if !wasEnforced {
-		nodes = v.lacking(id.Kind, p.since)
-	}
-	if !wasEnforced || model.VersionNumber(s.stored.Status.NamespaceVersion) < s.since {
-		nodes = append(nodes, v.lacking(model.KindNamespace, s.since)...)
-	}
-	cause := node.delay
-	if len(nodes) > 0 {
-		e.State = v1alpha1.PolicyPending
+	relabelled := !wasEnforced || model.VersionNumber(s.stored.Status.NamespaceVersion) < s.since
+	var lacking, troubled tally
+	for c, nodes := range v.classesOf(id.Kind) {
+		if !wasEnforced && c.version < p.since || relabelled && c.namespaceVersion < s.since {
+			lacking.add(nodes.count, nodes.first...)
+		}
+		if c.ignores(e) && c.version >= p.since {
+			troubled.add(nodes.count, nodes.first...)
+		}
 	}
 	// A node's complaint counts only once the node has this version, since it may be about an earlier one.
-	degradation := func(n node) *hubv1.Cause { return n.degradation(id, e) }
-	troubled := slices.DeleteFunc(slices.Clone(v.troubled), func(n node) bool { return degradation(n) == nil || n.versions[id.Kind] < p.since })
-	if len(troubled) > 0 {
-		e.State, nodes, cause = v1alpha1.PolicyDegraded, troubled, degradation
+	wholeNamespace := model.ObjectID{Key: model.Key{Namespace: id.Namespace}}
+	for _, n := range slices.Concat(v.degraded[id], v.degraded[wholeNamespace]) {
+		if c := n.class(id.Kind); !c.ignores(e) && c.version >= p.since {
+			troubled.add(1, n)
+		}
 	}
-	slices.SortFunc(nodes, func(a, b node) int { return cmp.Compare(a.name, b.name) })
-	nodes = slices.Compact(nodes)
-	e.NodeCount = int64(len(nodes))
-	for _, n := range nodes[:min(len(nodes), maxNamed)] {
-		e.Nodes = append(e.Nodes, v1alpha1.NodeCause{Name: n.name, Reason: cause(n).Reason, Message: cause(n).Message})
+	blamed, cause := lacking, node.delay
+	switch {
+	case troubled.count > 0 && e.Deleted == nil:
+		e.State, blamed = v1alpha1.PolicyDegraded, troubled
+		cause = func(n node) *hubv1.Cause {
+			if n.class(id.Kind).ignores(e) {
+				return n.unenforced
+			}
+			return cmp.Or(n.degraded[id], n.degraded[wholeNamespace])
+		}
+	case lacking.count > 0:
+		e.State = v1alpha1.PolicyPending
+	}
+	e.NodeCount = int64(blamed.count)
+	for _, n := range blamed.first {
+		e.Nodes = append(e.Nodes, v1alpha1.NodeCause{Name: n.name, Reason: cause(n).GetReason(), Message: cause(n).GetMessage()})
 	}
 	return e
 }
@@ -167,15 +201,4 @@ func (n node) delay() *hubv1.Cause {
 		return absence(n.ready)
 	}
 	return cmp.Or(n.stalled, behind)
-}
-
-// degradation says why a node does not enforce a policy as written, or is nil.
-func (n node) degradation(id model.ObjectID, e v1alpha1.PolicyEntry) *hubv1.Cause {
-	switch {
-	case e.Deleted != nil:
-		return nil
-	case n.unenforced != nil && (n.unenforced.Reason != hubv1.ReasonNodeAudit || !e.Audit):
-		return n.unenforced
-	}
-	return cmp.Or(n.degraded[id], n.degraded[model.ObjectID{Key: model.Key{Namespace: id.Namespace}}])
 }

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -159,6 +158,16 @@ func (w *writer) look(ctx context.Context, all bool) {
 
 func empty(list v1alpha1.PolicyList) bool { return len(list.Policies)+len(list.ClusterPolicies) == 0 }
 
+// sameList runs on every scope at each sweep, which is too often for reflection.
+func sameList(a, b v1alpha1.PolicyList) bool {
+	sameEntry := func(a, b v1alpha1.PolicyEntry) bool {
+		return a.Kind == b.Kind && a.Name == b.Name && a.ResourceVersion == b.ResourceVersion && a.Deleted.Equal(b.Deleted) &&
+			a.Audit == b.Audit && a.State == b.State && a.NodeCount == b.NodeCount && slices.Equal(a.Nodes, b.Nodes)
+	}
+	return a.NamespaceVersion == b.NamespaceVersion && a.Total == b.Total && a.Enforced == b.Enforced && a.Omitted == b.Omitted &&
+		slices.Equal(a.ClusterPolicies, b.ClusterPolicies) && slices.EqualFunc(a.Policies, b.Policies, sameEntry)
+}
+
 // due reports whether a scope's status is to be written now. The caller holds w.mu.
 func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 	stored := s.storedEntries()
@@ -168,7 +177,7 @@ func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 		pending = pending || e.State == v1alpha1.PolicyPending
 		news = news || e.State != v1alpha1.PolicyPending && (old.State != e.State || old.ResourceVersion != e.ResourceVersion)
 	}
-	same := s.stored == nil && empty(list) || s.stored != nil && equality.Semantic.DeepEqual(s.stored.Status, list)
+	same := s.stored == nil && empty(list) || s.stored != nil && sameList(s.stored.Status, list)
 	if same && !pending || time.Since(s.changed) > urgentFor {
 		delete(w.urgent, s.namespace)
 	}

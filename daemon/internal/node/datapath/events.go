@@ -106,7 +106,7 @@ func (d *Datapath) Events(ctx context.Context, f func(Event)) error {
 }
 
 // nodeShare is how many times a pod's limit the whole node may use. Until nextEventRate
-// has brought it down to that, the kernel holds it to twice as many.
+// has brought it down to that, the kernel holds it to one share more.
 const nodeShare = 3
 
 // nextEventRate returns the pods' next cap, given how many events a second came

@@ -28,7 +28,7 @@ func TestTheKernelHoldsBackAFloodAtManyPodsByItself(t *testing.T) {
 		}
 	}
 	counts := must.Get(d.Counters())
-	if got, want := counts[Denied]-counts[EventsLost], uint64(2*nodeShare*rate+pods*few); got != want {
+	if got, want := counts[Denied]-counts[EventsLost], uint64((nodeShare+1)*rate+pods*few); got != want {
 		t.Errorf("%d denials made %d events, want %d", counts[Denied], got, want)
 	}
 }

@@ -63,7 +63,7 @@ func (d *Datapath) openState() error {
 	// A quarter of the table is kept back, which gives 256 pods their reserve.
 	s.PodQuota, s.HighWater, s.PodReserve = c.MaxFlowsPerPod, c.MaxFlows-c.MaxFlows/4, max(c.MaxFlows/4/256, 1)
 	s.PendingShare = max(c.MaxPendingFlows/128, 1)
-	s.EventRate, s.NodeEventRate = c.EventRate, uint32(min(2*nodeShare*uint64(c.EventRate), math.MaxUint32))
+	s.EventRate, s.NodeEventRate = c.EventRate, uint32(min((nodeShare+1)*uint64(c.EventRate), math.MaxUint32))
 	// Entries close before any new program runs, and open only once all are in place.
 	atomic.StoreUint32(&s.DirectEntries, min(s.DirectEntries, c.DirectEntries))
 	atomic.StoreUint32(&s.DnsIfindex, 0)

@@ -110,8 +110,9 @@ func (o *Outbox) add(c v1alpha1.Connection) {
 func (o *Outbox) refresh(at side) {
 	maps.DeleteFunc(o.fresh, func(e entry, _ resend) bool { _, kept := o.sides[e.side].Get(e.Key); return !kept })
 	for _, c := range o.sides[at].List() {
-		if e := (entry{at, traffic.KeyOf(c)}); !o.stored[e] {
-			o.fresh[e] = o.fresh[e]
+		e := entry{at, traffic.KeyOf(c)}
+		if _, fresh := o.fresh[e]; !fresh && !o.stored[e] {
+			o.fresh[e] = resend{}
 		}
 	}
 }
@@ -166,7 +167,7 @@ func (o *Outbox) due(all bool) (due []v1alpha1.Connection, lost map[string]uint3
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if all {
-		maps.DeleteFunc(o.sides, func(at side, set *traffic.Set) bool {
+		maps.DeleteFunc(o.sides, func(_ side, set *traffic.Set) bool {
 			due = append(due, set.List()...)
 			return set.Len() == 0
 		})
