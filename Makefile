@@ -82,7 +82,7 @@ fuzz:
 		go test "./$$(dirname $$target)" -run '^$$' -fuzz "^$${target#*:}$$" -fuzztime '$(FUZZTIME)' -fuzzminimizetime 20x $(FUZZFLAGS) || status=1; \
 	done; exit $$status
 
-# Needs iptables and ipset. ONLY=part,part picks parts of the table, and CHART=FILE draws the chart.
+# Needs iptables, ipset and nft. ONLY=part,part picks parts of the table, and CHART=FILE draws the chart.
 bench: tools
 	@go run ./conformance/bench $(BENCHFLAGS) $(if $(ONLY),-only '$(ONLY)') $(if $(CHART),-chart '$(CHART)')
 
@@ -155,6 +155,7 @@ e2e: $(E2E)
 .PHONY: e2e-slice
 e2e-slice: e2e-chart e2e-apiserver e2e-bench e2e-dns e2e-hostport e2e-page e2e-release
 	$(MAKE) behind-flannel-vxlan behind-aws-ipv4 behind-aws-ipv6 STARTS=4 CASES='$(TWO_CASES)' ON_FLANNEL=
+	$(E2E_TEST) -v ./conformance/cluster -run 'Tenant|AfterWait|Walkthrough' -starts 4
 	$(E2E_TEST) -v ./conformance/cluster/lifecycle -run RenderedManifest
 	$(MAKE) e2e-alerts
 

@@ -18,10 +18,10 @@ func TestTheKernelAgreesOnlyAboutThePacketsThatAreSent(t *testing.T) {
 	lab.Expect(t, lab.Allow(s.web, s.backend, lab.TCP(4000)).Via(80, clusterIP))
 
 	const ask = "explain --from shop/web --port 80 --to "
-	if out := ctl(t, s.node, ask+"10.96.0.7", 1, "this answer does not hold", "knows no Services"); strings.Contains(out, "agrees") {
+	if out := ctl(t, s.node, ask+"10.96.0.7", 1, "this answer does not hold", "knows only the Services"); strings.Contains(out, "agrees") {
 		t.Errorf("the kernel was asked about a packet that is never sent:\n%s", out)
 	}
-	ctl(t, s.node, ask+"service:data/backend", 2, "knows no Services")
+	ctl(t, s.node, ask+"service:data/backend", 2, "knows only the Services")
 
 	s.Apply("service.yaml", `{apiVersion: v1, kind: Service, metadata: {namespace: data, name: backend},
 		spec: {clusterIP: 10.96.0.7, selector: {app: backend}, ports: [{port: 80, targetPort: 4000}]}}`)

@@ -106,7 +106,23 @@ func TestAReportOutlastsEveryPartAndCountsOnce(t *testing.T) {
 	entries := []string{"allow Pod/web -> Pod/db 80/TCP x8", "allow Pod/web -> Pod/db 80/UDP x1", denial}
 	awaitEntries(t, tenant, shop, entries...)
 
+	// A pod comes and goes while there is no hub.
+	elsewhere := newNamespace(t)
+	hub.stop(syscall.SIGTERM)
+	brief := startPod(t, here, elsewhere, "brief")
+	lab.Expect(t, lab.Allow(brief, job, lab.TCP(80)).Over(lab.IPv4))
+	here.Ctl("flows") // the record is made by now
+	must.NoError(t, brief.Del())
+	brief.deleteObject()
+	time.Sleep(time.Second) // times in a summary are whole seconds
+	hub.start()
+	must.Become(t, "its connection is reported", func() bool { return len(entriesOf(t, viewer(t, elsewhere), elsewhere)) == 1 })
+
 	restartAll(syscall.SIGKILL)
+	if kept := entriesOf(t, tenant, shop); slices.ContainsFunc(entries, func(e string) bool { return !slices.Contains(kept, e) }) {
+		t.Errorf("after a kill the report has %q", kept)
+	}
+	entries = entriesOf(t, tenant, shop)
 	must.NoError(t, job.Do(func() error {
 		conn := must.Get(net.ListenUDP("udp4", nil))
 		defer conn.Close()

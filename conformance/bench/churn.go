@@ -33,17 +33,17 @@ func meanwhile(perSecond int, step func(n int), during func()) {
 
 // churn replaces remote pods for as long as during runs, and returns how many changes it made.
 // Replacements overlap, so that slow writes do not lower the rate.
-func churn(cluster *bigcluster.Cluster, write func(object runtime.Object, deleted bool) time.Time, during func()) (changes int) {
+func churn(perSecond int, cluster *bigcluster.Cluster, write func(object runtime.Object, deleted bool) time.Time, during func()) (changes int) {
 	const stepsEach = 5
 	var replacing errgroup.Group
-	replacing.SetLimit(64)
-	meanwhile(changesPerSecond/stepsEach, func(int) {
+	replacing.SetLimit(128)
+	meanwhile(perSecond/stepsEach, func(int) {
 		steps := cluster.Replace()
 		changes += len(steps)
 		replacing.Go(func() error {
 			for _, step := range steps {
 				write(step.Object, step.Deleted)
-				time.Sleep(20 * time.Millisecond)
+				time.Sleep(100 * time.Millisecond)
 			}
 			return nil
 		})

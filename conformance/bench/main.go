@@ -32,6 +32,7 @@ var parts = []part{
 	{"scale", scaleRows},
 	{"hub", hubRows},
 	{"full", fullRows},
+	{"reports", reportRows},
 }
 
 var (

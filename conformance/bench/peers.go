@@ -94,7 +94,7 @@ func firstPacket(t lab.T) (rows []row) {
 				return took
 			}
 			rest = series(0)
-			churn(s.cluster, s.api.Write, func() { churning = series(100) })
+			churn(changesPerSecond, s.cluster, s.api.Write, func() { churning = series(100) })
 		})
 		return rest, churning
 	}

@@ -70,7 +70,7 @@ func (f field) measure(w workload, r route) (found rates) {
 		s, run := f.sites[latch], contenders[latch]
 		found.atRest = ratios(race(t, rounds, contenders...))
 		var costs []sample
-		churn(s.cluster, s.api.Write, func() { costs = race(t, rounds, contenders...) })
+		churn(changesPerSecond, s.cluster, s.api.Write, func() { costs = race(t, rounds, contenders...) })
 		found.churning = ratios(costs)
 
 		must.NoError(t, run.in.Do(func() error { return orNothing(run.before) }))

@@ -13,6 +13,7 @@ import (
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
 	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/conformance/internal/bigcluster"
+	"github.com/latch-policy/latch/conformance/internal/lab"
 	"github.com/latch-policy/latch/internal/must"
 )
 
@@ -58,8 +59,9 @@ func (r hubRig) storedReports() (versions map[string]string, bytes int) {
 }
 
 // reportRows fill every namespace's report. A new leader then spreads its hourly writes, while the same traffic goes on.
-func (r hubRig) reportRows() []row {
-	t := r.rig.t
+func reportRows(t lab.T) []row {
+	r := newHubRig(t, size(bigcluster.Size{Pods: 50_000, Namespaces: 5000, Nodes: 300}, tinyCluster))
+	r.startHub()
 	byNode, namespaces := summaries(r.cluster)
 	send := func() {
 		for node, connections := range byNode {
@@ -85,7 +87,7 @@ func (r hubRig) reportRows() []row {
 	before, _ := r.storedReports()
 	began := time.Now()
 	send()
-	time.Sleep(time.Until(began.Add(size(time.Minute, time.Second))))
+	time.Sleep(time.Until(began.Add(size(40*time.Second, time.Second))))
 	after, bytes := r.storedReports()
 	var writes float64
 	for namespace, version := range after {

@@ -110,6 +110,7 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 	_, rule, _ := strings.Cut(explanation, "---\n")
 	tenant.enforce(t, rule)
 	expectAtOnce(t, standin.Answered, web, db.Port(7000)...)
+	viewer.await(t, "kubectl latch traffic --verdict allow", own.Name+"/web", "NetworkPolicy/allow-db")
 	expectAtOnce(t, standin.TimedOut, spy, db.Port(7000)...)
 	viewer.expect(t, "kubectl latch explain --from web --to "+right.Name+"/vault --port 7000", 2, "unknown", right.Name)
 	viewer.expect(t, "kubectl latch lint", 0)

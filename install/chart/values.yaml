@@ -77,7 +77,7 @@ hub:
   # Allow 1 core for each 1,000 daemons of a replica, and 4 KiB of memory for each pod in the cluster.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
-  # These add to the daemons' nodeSelector and tolerations, and replace their affinity.
+  # These add to the daemons' nodeSelector and to their tolerations that name a key, and replace their affinity.
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -143,7 +143,7 @@ startupTaint:
   maxPercent: 10
 
 admissionPolicy:
-  # Limit each daemon's writes to its own node. Needs Kubernetes 1.30.
+  # Limit each daemon's writes to its own node, and the hub's to its taint. Needs Kubernetes 1.30.
   enabled: true
   # Also refuse pods that ask Multus for an unlisted default network, and changes to a pod's networks.
   podNetworks: true

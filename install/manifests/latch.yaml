@@ -266,7 +266,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
-  # To report a pod's state, and policies or labels that are not enforced as written.
+  # To report denials, a pod's state, and policies or labels that are not enforced as written.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -929,7 +929,7 @@ spec:
       expression: >-
         variables.annotations.all(a, a.all(k,
           k == 'latch/addresses' || variables.annotations.all(b, k in b && b[k] == a[k])))
-    # Every daemon watches every node, and reads at most 64 addresses of each.
+    # Every daemon is told of every node, and reads at most 64 addresses of each.
     - message: Latch's annotation is too long
       reason: Forbidden
       expression: >-

@@ -767,7 +767,7 @@ type ExplainRequest struct {
 	Domains []string `protobuf:"bytes,4,rep,name=domains,proto3" json:"domains,omitempty"`
 	// Use the IPv6 addresses of ends that have both families.
 	Ipv6 bool `protobuf:"varint,5,opt,name=ipv6,proto3" json:"ipv6,omitempty"`
-	// A daemon watches no Services, so the caller may supply them. If it does,
+	// A daemon has only the Services that policies name, so the caller may supply them all. If it does,
 	// a destination that none of them has is taken to be no Service.
 	Services      *ServiceList `protobuf:"bytes,6,opt,name=services,proto3" json:"services,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -36,7 +36,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // AdminService is what latchctl calls, on admin.sock in the run directory. It
-// only reads: no call changes anything. Each daemon speaks for its own node.
+// only reads: no call changes anything. Except in ClusterStatus, each daemon speaks for its own node.
 //
 // Fields that hold one word of a fixed set are strings, so that their JSON
 // reads well in logs. A later release may add words, as it may add fields.
@@ -202,7 +202,7 @@ func (c *adminServiceClient) GetModel(ctx context.Context, in *GetModelRequest, 
 // for forward compatibility.
 //
 // AdminService is what latchctl calls, on admin.sock in the run directory. It
-// only reads: no call changes anything. Each daemon speaks for its own node.
+// only reads: no call changes anything. Except in ClusterStatus, each daemon speaks for its own node.
 //
 // Fields that hold one word of a fixed set are strings, so that their JSON
 // reads well in logs. A later release may add words, as it may add fields.

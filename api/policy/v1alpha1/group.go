@@ -10,9 +10,8 @@ const (
 	APIVersion = Group + "/" + Version
 )
 
-// The resources, all namespaced.
+// The resources that the hub writes.
 var (
-	LatchNetworkPolicies = schema.GroupVersionResource{Group: Group, Version: Version, Resource: "latchnetworkpolicies"}
-	PolicyStatuses       = schema.GroupVersionResource{Group: Group, Version: Version, Resource: "policystatuses"}
-	TrafficReports       = schema.GroupVersionResource{Group: Group, Version: Version, Resource: "trafficreports"}
+	PolicyStatuses = schema.GroupVersionResource{Group: Group, Version: Version, Resource: "policystatuses"}
+	TrafficReports = schema.GroupVersionResource{Group: Group, Version: Version, Resource: "trafficreports"}
 )

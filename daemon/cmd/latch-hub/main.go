@@ -18,6 +18,7 @@ import (
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
 	"github.com/latch-policy/latch/daemon/internal/hub/reports"
 	"github.com/latch-policy/latch/daemon/internal/hub/taint"
+	"github.com/latch-policy/latch/daemon/internal/kube"
 	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
@@ -83,7 +84,7 @@ func command() *cobra.Command {
 }
 
 func untaint(ctx context.Context, o *options) error {
-	config, err := clusterConfig(o.kubeconfig)
+	config, err := kube.Config(o.kubeconfig, "--kubeconfig")
 	if err != nil {
 		return err
 	}

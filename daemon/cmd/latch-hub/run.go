@@ -23,7 +23,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
@@ -95,7 +94,7 @@ func run(ctx context.Context, o *options) error {
 const exitTimeout = 20 * time.Second
 
 func newReplica(o *options, log *slog.Logger) (*replica, error) {
-	config, err := clusterConfig(o.kubeconfig)
+	config, err := kube.Config(o.kubeconfig, "--kubeconfig")
 	if err != nil {
 		return nil, err
 	}
@@ -141,21 +140,6 @@ func newReplica(o *options, log *slog.Logger) (*replica, error) {
 	hubv1.RegisterReportServiceServer(r.elector.Only(r.server), r.collector)
 	r.registerMetrics()
 	return r, nil
-}
-
-func clusterConfig(kubeconfig string) (*rest.Config, error) {
-	if kubeconfig != "" {
-		config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
-		if err != nil {
-			return nil, fmt.Errorf("--kubeconfig: %w", err)
-		}
-		return config, nil
-	}
-	config, err := rest.InClusterConfig()
-	if err != nil {
-		return nil, fmt.Errorf("outside a cluster, give --kubeconfig: %w", err)
-	}
-	return config, nil
 }
 
 func (r *replica) apply(u model.Update) {

@@ -3,14 +3,11 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"os"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/transport"
 	"k8s.io/klog/v2"
 
@@ -173,7 +170,7 @@ func openSource(o *options, hub *hubclient.Client, log *slog.Logger, wrap transp
 	if o.manifests != "" {
 		return openManifests(o, log)
 	}
-	config, err := clusterConfig(o)
+	config, err := kube.Config(o.kubeconfig, "--kubeconfig or --manifests")
 	if err != nil {
 		return nil, err
 	}
@@ -186,24 +183,9 @@ func openHub(o *options, log *slog.Logger) (*hubclient.Client, error) {
 	if o.hub.Address == "" {
 		return nil, nil
 	}
-	config, err := clusterConfig(o)
+	config, err := kube.Config(o.kubeconfig, "--kubeconfig or --manifests")
 	if err != nil {
 		return nil, err
 	}
 	return hubclient.New(o.hub, config, o.loop.Node, log)
-}
-
-func clusterConfig(o *options) (*rest.Config, error) {
-	if o.kubeconfig != "" {
-		config, err := clientcmd.BuildConfigFromFlags("", o.kubeconfig)
-		if err != nil {
-			return nil, fmt.Errorf("--kubeconfig: %w", err)
-		}
-		return config, nil
-	}
-	config, err := rest.InClusterConfig()
-	if err != nil {
-		return nil, fmt.Errorf("outside a cluster, give --kubeconfig or --manifests: %w", err)
-	}
-	return config, nil
 }

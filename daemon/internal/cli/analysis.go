@@ -55,7 +55,7 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		return nil, nil, err
 	}
 	if n.input.live() && !n.input.app.plugin && !before.AllServices {
-		n.input.app.errOut.notes([]string{"the daemon knows of no Services, so they are left out; --kubeconfig or -f reads them"})
+		n.input.app.errOut.notes([]string{"the daemon knows only the Services that policies name, so the others are left out; --kubeconfig or -f reads them"})
 	}
 	n.proposal.Namespaces = n.opts.Namespaces
 	for i, key := range n.proposal.Delete {

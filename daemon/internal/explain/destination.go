@@ -94,7 +94,7 @@ func (q *Request) serviceNotFound(key model.Key) error {
 	return fmt.Errorf("%w: add the output of `kubectl get service,endpointslice -n %s -o yaml` with -f, or ask with kubectl latch", err, key.Namespace)
 }
 
-const daemonLacksServices = "this daemon knows no Services, so ask with kubectl latch, --kubeconfig or -f"
+const daemonLacksServices = "this daemon knows only the Services that policies name, so ask with kubectl latch, --kubeconfig or -f"
 
 // resolve follows one DNS name. Only the search path of a client, which may be nil, completes
 // POD.SERVICE and then [POD.]SERVICE.NAMESPACE.

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
@@ -142,4 +143,20 @@ func (r resource) list(ctx context.Context, each func(runtime.Object)) (resource
 			return info.GetResourceVersion(), nil
 		}
 	}
+}
+
+// Config reads a kubeconfig, or without one the pod's service account. flags names what a user could give in its place.
+func Config(kubeconfig, flags string) (*rest.Config, error) {
+	if kubeconfig != "" {
+		config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+		if err != nil {
+			return nil, fmt.Errorf("--kubeconfig: %w", err)
+		}
+		return config, nil
+	}
+	config, err := rest.InClusterConfig()
+	if err != nil {
+		return nil, fmt.Errorf("outside a cluster, give %s: %w", flags, err)
+	}
+	return config, nil
 }

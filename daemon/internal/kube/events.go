@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,12 +19,26 @@ import (
 const (
 	maxQueuedEvents = 1024
 	eventTimeout    = 10 * time.Second
+	// Every node sends the Events about policies and labels, so a namespace gets a burst of them, and then one in each interval.
+	sharedBurst, sharedInterval = 10, time.Minute
+	limitedNamespaces           = 1024
 )
 
 // Record implements model.Source. It drops the Event if the queue is full.
 func (k *Source) Record(e model.Event) {
 	if k.isHub() {
 		return // the daemons say the same
+	}
+	if e.Object.Kind != model.KindPod {
+		namespace := cmp.Or(e.Object.Namespace, e.Object.Name)
+		limit, known := k.eventLimits.Get(namespace)
+		if !known {
+			limit = rate.NewLimiter(rate.Every(sharedInterval), sharedBurst)
+			k.eventLimits.Add(namespace, limit)
+		}
+		if !limit.(*rate.Limiter).Allow() {
+			return
+		}
 	}
 	select {
 	case k.events <- e:

@@ -35,6 +35,8 @@ type feed struct {
 	awaited map[string]change
 	// parts collects a kind that comes whole.
 	parts []*entry
+	// unnamed has the Services that the replica lacks. They stay until the policies that name them have caught up.
+	unnamed map[model.Key]bool
 }
 
 type change struct {
@@ -188,21 +190,35 @@ func (f *feed) apply(s *store, section *hubv1.Section, entries []*entry) error {
 	case have >= section.Version:
 	case section.More:
 		f.parts = append(f.parts, entries...)
+	case section.Whole && s.kind == model.KindService:
+		f.unnamed = map[model.Key]bool{}
+		for key := range s.objects.all() {
+			f.unnamed[key] = true
+		}
+		f.takeChanges(s, append(f.parts, entries...), version)
+		f.parts = nil
 	case section.Whole:
 		s.takeList(append(f.parts, entries...), version)
 		f.parts = nil
 	case have < section.After || section.Gap && have != section.After:
 		return fmt.Errorf("it lacks the changes to the kind %s after version %d", s.kind, have)
 	default:
-		for _, e := range entries {
-			s.takeChange(e, version)
-		}
 		if len(entries) > 0 && !section.Gap && s.kind != model.KindService {
 			s.seen = max(s.seen, section.Version)
 		}
-		s.advance(version)
+		f.takeChanges(s, entries, version)
 	}
 	return nil
+}
+
+func (f *feed) takeChanges(s *store, entries []*entry, version string) {
+	for _, e := range entries {
+		s.takeChange(e, version)
+		if s.kind == model.KindService {
+			delete(f.unnamed, e.key)
+		}
+	}
+	s.advance(version)
 }
 
 // check returns why the daemon should leave the replica.
@@ -215,6 +231,10 @@ func (f *feed) check(message *hubv1.FollowResponse) error {
 	if !message.Current {
 		return nil
 	}
+	for key := range f.unnamed {
+		k.stores[model.KindService].set(&entry{key: key})
+	}
+	f.unnamed = nil
 	for kind, reached := range f.reached {
 		s := k.stores[kind]
 		switch awaited := f.awaited[kind]; {

@@ -69,7 +69,10 @@ func (k *Source) Fetch(ctx context.Context, id model.PodID) (*model.Pod, error) 
 	if err := k.readFor(ctx, local); err != nil {
 		return nil, err
 	}
-	k.readServices(ctx, pod.Namespace)
+	k.mu.Lock()
+	policies := k.policiesIn(pod.Namespace)
+	k.mu.Unlock()
+	k.readServices(ctx, policies...)
 	if err := k.Flush(ctx); err != nil {
 		return nil, err
 	}

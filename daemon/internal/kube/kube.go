@@ -1,4 +1,4 @@
-// Package kube feeds the model from a Kubernetes API server.
+// Package kube feeds the model from a Kubernetes API server, directly or through the hub.
 package kube
 
 import (
@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/workqueue"
+	"k8s.io/utils/lru"
 
 	"github.com/latch-policy/latch/daemon/internal/hubclient"
 	"github.com/latch-policy/latch/daemon/internal/model"
@@ -32,8 +33,9 @@ type Source struct {
 	// ownPods has this node's pods if there is a hub, and then the store of pods has only the others.
 	ownPods *store
 	// queued wakes Run.
-	queued chan struct{}
-	events chan model.Event
+	queued      chan struct{}
+	events      chan model.Event
+	eventLimits *lru.Cache // of namespace to *rate.Limiter
 	// firstApplied is closed once apply has had the whole cluster.
 	firstApplied <-chan struct{}
 	// prefetchQueue has the namespaces of pending pods that need reads.
@@ -70,6 +72,7 @@ func New(cfg *rest.Config, node string, hub *hubclient.Client, log *slog.Logger)
 		stores:        map[string]*store{},
 		queued:        make(chan struct{}, 1),
 		events:        make(chan model.Event, maxQueuedEvents),
+		eventLimits:   lru.New(limitedNamespaces),
 		next:          newBatch(),
 		prefetchQueue: workqueue.NewTyped[string](),
 		restoreChecks: rate.NewLimiter(rate.Every(backoffReset), 1),

@@ -83,6 +83,13 @@ func (s *store) read(ctx context.Context, sc scope) error {
 			s.kube.relistAll(fmt.Errorf("resource versions went back from %s to %s, as after an etcd restore", known, l.version))
 			known = ""
 		}
+		if s.kind == model.KindLatchPolicy && !metadataOnly {
+			var policies []*model.Policy
+			for _, e := range l.entries {
+				policies = append(policies, e.Policy)
+			}
+			s.kube.readServices(ctx, policies...)
+		}
 		if s.merge(sc, l) {
 			return nil
 		}

@@ -125,17 +125,27 @@ func (k *Source) pickAllServices() {
 	}
 }
 
-// readServices reads the Services that a namespace's policies name and the model lacks, so that
-// a new pod's first packet need not wait for a watch. If that fails, they allow nothing until it has them.
-func (k *Source) readServices(ctx context.Context, namespace string) {
-	picked := k.stores[model.KindService]
-	var missing []model.Key
-	k.mu.Lock()
+// policiesIn returns a namespace's policies that can name a Service.
+func (k *Source) policiesIn(namespace string) (policies []*model.Policy) {
 	for key, object := range k.stores[model.KindLatchPolicy].objects.all() {
 		if key.Namespace == namespace {
-			missing = append(missing, object.Policy.Services()...)
+			policies = append(policies, object.Policy)
 		}
 	}
+	return policies
+}
+
+// readServices reads the Services that policies name and the model lacks, so that neither a new pod nor a policy
+// that is ahead of the feed waits for a watch. If that fails, they allow nothing until it has them. A policy may be nil.
+func (k *Source) readServices(ctx context.Context, policies ...*model.Policy) {
+	picked := k.stores[model.KindService]
+	var missing []model.Key
+	for _, p := range policies {
+		if p != nil {
+			missing = append(missing, p.Services()...)
+		}
+	}
+	k.mu.Lock()
 	missing = slices.DeleteFunc(missing, func(key model.Key) bool { return picked.objects.get(key).Service != nil })
 	before := k.services.changes
 	k.mu.Unlock()

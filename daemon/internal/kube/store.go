@@ -107,6 +107,12 @@ func (s *store) Update(object any) error {
 	e := s.convert(object)
 	s.kube.mu.Lock()
 	defer s.kube.mu.Unlock()
+	if s.kind == model.KindLatchPolicy && s.kube.synced && !s.kube.services.watched() {
+		// The watches of Services start only with the first policy that names one.
+		s.kube.mu.Unlock()
+		s.kube.readServices(context.Background(), e.Policy)
+		s.kube.mu.Lock()
+	}
 	s.takeChange(e, e.version)
 	s.see(e.version)
 	s.advance(e.version)

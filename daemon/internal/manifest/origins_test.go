@@ -42,7 +42,7 @@ func TestObjectsAndRulesKnowTheirLines(t *testing.T) {
 	} {
 		s, _ := loadState(t, c.text)
 		pod, policy := s.Origin(inDefault(model.KindPod, "web")), s.Origin(inDefault(model.KindNetworkPolicy, "web"))
-		got := [3]int{pod.Line(), policy.Line(), policy.RuleLine(model.Ingress, 0)}
+		got := [3]int{pod.Line(), policy.Line(), policy.Line("spec", "ingress", "0")}
 		if got != c.want || policy.File != "standard input" || policy.Line("absent") != got[1] {
 			t.Errorf("%s: lines %v of %q, want %v", name, got, policy.File, c.want)
 		}

@@ -10,7 +10,7 @@ import (
 
 var serviceVersions = map[string]string{model.KindService: "v1", model.KindEndpointSlice: "discovery.k8s.io/v1"}
 
-// serviceList holds Services and EndpointSlices. They decide no verdict, so a
+// serviceList holds Services and EndpointSlices. Leaving one out allows nothing, so a
 // bad or repeated one never keeps a file's policies from taking effect.
 type serviceList struct {
 	services []*model.Service

@@ -134,3 +134,11 @@ func (s *State) ToReport(addrs []netip.Addr) []netip.Addr {
 		return earlier >= 2
 	})
 }
+
+// UsualPodRange surrounds a pod's address with a network that is likely to hold other nodes' pods too.
+func UsualPodRange(addr netip.Addr) netip.Prefix {
+	if addr.Is4() {
+		return netip.PrefixFrom(addr, 16)
+	}
+	return netip.PrefixFrom(addr, 48)
+}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"iter"
 	"slices"
-	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -32,11 +31,6 @@ func (o *Origin) Line(path ...string) int {
 		return 0
 	}
 	return o.Locate(path)
-}
-
-// RuleLine returns the line of a policy's rule.
-func (o *Origin) RuleLine(dir Direction, index int) int {
-	return o.Line("spec", dir.String(), strconv.Itoa(index))
 }
 
 // AnnotationMarker is part of the key of every annotation that is meant for Latch.

@@ -124,9 +124,9 @@ func query(t *testing.T, s *model.State, text string) Query {
 		}
 		pod := s.Pod(model.Key{Namespace: ns, Name: name})
 		if len(pod.Claims) == 0 {
-			return PartyOf(s, pod, netip.Addr{})
+			return partyOf(s, pod, netip.Addr{})
 		}
-		return PartyOf(s, pod, pod.Claims[0].Addr)
+		return partyOf(s, pod, pod.Claims[0].Addr)
 	}
 	f := strings.Fields(text)
 	protocol, err := model.ParseProtocol(f[2])
@@ -372,4 +372,17 @@ a#0 it selects nodes, and the peer is not one`
 	if text := strings.Join(got, "\n"); text != want {
 		t.Errorf("got:\n%s\nwant:\n%s", text, want)
 	}
+}
+
+// partyOf returns pod as one end of a connection, at addr if that is known.
+// A pod on the host's network is its node.
+func partyOf(s *model.State, pod *model.Pod, addr netip.Addr) model.Party {
+	if !pod.HostNetwork {
+		return model.Party{Addr: addr, Pod: pod}
+	}
+	node := s.Node(pod.Node)
+	if node == nil {
+		node = &model.Node{Name: pod.Node}
+	}
+	return model.Party{Addr: addr, Node: node}
 }

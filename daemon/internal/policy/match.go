@@ -10,19 +10,6 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// PartyOf returns pod as one end of a connection, at addr if that is known.
-// A pod on the host's network is its node.
-func PartyOf(s *model.State, pod *model.Pod, addr netip.Addr) model.Party {
-	if !pod.HostNetwork {
-		return model.Party{Addr: addr, Pod: pod}
-	}
-	node := s.Node(pod.Node)
-	if node == nil {
-		node = &model.Node{Name: pod.Node}
-	}
-	return model.Party{Addr: addr, Node: node}
-}
-
 // Resolved returns the names by which from may open connections to to, for Query.Domains.
 func Resolved(s *model.State, from, to model.Party) []string {
 	if from.Pod == nil {

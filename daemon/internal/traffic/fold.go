@@ -30,9 +30,14 @@ type fold struct{ ports, peers bool }
 
 var folds = []fold{{ports: true}, {peers: true}, {ports: true, peers: true}}
 
+// outbound reports whether c is about its source. Within the namespace, a receiver's summary is about the receiver.
+func (s *Set) outbound(c v1alpha1.Connection) bool {
+	return c.From.Namespace == s.namespace && (c.Egress != nil || c.To.Namespace != s.namespace)
+}
+
 // peer returns the end of c that a scan varies. The other is in the set's namespace.
 func (s *Set) peer(c *v1alpha1.Connection) *v1alpha1.End {
-	if c.From.Namespace == s.namespace {
+	if s.outbound(*c) {
 		return &c.To
 	}
 	return &c.From
@@ -65,6 +70,8 @@ func (s *Set) widen(c v1alpha1.Connection, f fold) v1alpha1.Connection {
 // Allowed connections get more room, since policies are suggested from them.
 func (s *Set) threshold(c v1alpha1.Connection, f fold) (limit int, gap time.Duration) {
 	switch {
+	case f.peers && !s.outbound(c) && c.From.IsPod(): // many clients are no scan, and each one's namespace must learn of its denial
+		return math.MaxInt, -1
 	case c.Verdict.Stops() && !f.peers:
 		return 8, scanGap
 	case c.Verdict.Stops() && !f.ports, !f.peers:
@@ -121,7 +128,7 @@ func (s *Set) Record(c v1alpha1.Connection) Key {
 }
 
 func (s *Set) own(c v1alpha1.Connection) v1alpha1.End {
-	if c.From.Namespace == s.namespace {
+	if s.outbound(c) {
 		return c.From
 	}
 	return c.To

@@ -116,3 +116,22 @@ func TestWorkloadNames(t *testing.T) {
 		}
 	}
 }
+
+func TestFoldingKeepsTheReceiverAndItsClients(t *testing.T) {
+	s := NewSet("shop")
+	for n := range int32(40) {
+		s.Record(inbound(v1alpha1.VerdictDeny, workload("shop/scanner"), fmt.Sprint("shop/w", n%5), 1+n/5, 0))
+		s.Record(inbound(v1alpha1.VerdictDeny, workload(fmt.Sprintf("team-%d/client", n)), "shop/db", 5432, 0))
+	}
+	for _, c := range s.List() {
+		if c.From == AnyPod || Subject(c).Namespace != "shop" {
+			t.Fatalf("folded to %+v", c)
+		}
+	}
+	s.Shrink(8)
+	for _, c := range s.List() {
+		if Subject(c).Namespace != "shop" {
+			t.Fatalf("shrunk to %+v", c)
+		}
+	}
+}

@@ -1,4 +1,4 @@
-// Package wire converts between the daemon's types and the admin API's messages.
+// Package wire converts between the daemon's types and the messages of the admin API and the feed.
 package wire
 
 import (

@@ -57,7 +57,7 @@ spec:
       expression: >-
         variables.annotations.all(a, a.all(k,
           k == 'latch/addresses' || variables.annotations.all(b, k in b && b[k] == a[k])))
-    # Every daemon watches every node, and reads at most 64 addresses of each.
+    # Every daemon is told of every node, and reads at most 64 addresses of each.
     - message: Latch's annotation is too long
       reason: Forbidden
       expression: >-

@@ -17,7 +17,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]
-  # To report a pod's state, and policies or labels that are not enforced as written.
+  # To report denials, a pod's state, and policies or labels that are not enforced as written.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]

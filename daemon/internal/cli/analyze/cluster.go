@@ -132,6 +132,6 @@ func (c *cluster) backendsOf(svc *model.Service) []*model.Pod {
 	}
 	pods := c.selected(&model.PodSelector{Namespace: svc.Namespace, Pods: labels.SelectorFromValidatedSet(svc.Selector)})
 	pods = slices.DeleteFunc(pods, func(pod *model.Pod) bool { return pod.Finished || c.assumed[pod.Key] })
-	slices.SortFunc(pods, func(a, b *model.Pod) int { return compareKeys(a.Key, b.Key) })
+	slices.SortFunc(pods, func(a, b *model.Pod) int { return model.Key.Compare(a.Key, b.Key) })
 	return pods
 }

@@ -120,7 +120,7 @@ func workloadKey(pod *model.Pod) model.Key {
 func podsByWorkload(states ...*model.State) map[model.Key][]*model.Pod {
 	groups, seen := map[model.Key][]*model.Pod{}, map[model.Key]bool{}
 	for _, s := range states {
-		for _, pod := range slices.SortedFunc(s.Pods(), func(a, b *model.Pod) int { return compareKeys(a.Key, b.Key) }) {
+		for _, pod := range slices.SortedFunc(s.Pods(), func(a, b *model.Pod) int { return model.Key.Compare(a.Key, b.Key) }) {
 			if !pod.HostNetwork && !seen[pod.Key] {
 				seen[pod.Key] = true
 				groups[workloadKey(pod)] = append(groups[workloadKey(pod)], pod)
@@ -128,10 +128,6 @@ func podsByWorkload(states ...*model.State) map[model.Key][]*model.Pod {
 		}
 	}
 	return groups
-}
-
-func compareKeys(a, b model.Key) int {
-	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
 }
 
 // withoutKind turns shop/Deployment/web into shop/web.
@@ -221,7 +217,7 @@ func hostNetworkPods(s *model.State) (pods []*model.Pod) {
 			pods = append(pods, pod)
 		}
 	}
-	slices.SortFunc(pods, func(a, b *model.Pod) int { return compareKeys(a.Key, b.Key) })
+	slices.SortFunc(pods, func(a, b *model.Pod) int { return model.Key.Compare(a.Key, b.Key) })
 	return pods
 }
 

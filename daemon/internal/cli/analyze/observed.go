@@ -44,7 +44,7 @@ func reportedKey(e v1alpha1.End) model.Key {
 // recurringWorkloads is podsByWorkload with a CronJob's Jobs as one.
 func recurringWorkloads(s *model.State) map[model.Key][]*model.Pod {
 	groups, workloads := podsByWorkload(s), map[model.Key][]*model.Pod{}
-	for _, key := range slices.SortedFunc(maps.Keys(groups), compareKeys) {
+	for _, key := range slices.SortedFunc(maps.Keys(groups), model.Key.Compare) {
 		workloads[cronJobOf(key)] = append(workloads[cronJobOf(key)], groups[key]...)
 	}
 	return workloads
@@ -128,7 +128,7 @@ func protocolOf(c v1alpha1.Connection) model.Protocol {
 // openWorkloads finds those that no policy isolates in some direction.
 func (l *linter) openWorkloads() {
 	workloads := recurringWorkloads(l.State)
-	for _, key := range slices.SortedFunc(maps.Keys(workloads), compareKeys) {
+	for _, key := range slices.SortedFunc(maps.Keys(workloads), model.Key.Compare) {
 		pods := slices.DeleteFunc(workloads[key], func(pod *model.Pod) bool { return l.assumed[pod.Key] })
 		var open []string
 		for _, dir := range directions {

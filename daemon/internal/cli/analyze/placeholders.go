@@ -37,7 +37,7 @@ func placeholderPorts(policies []*model.Policy) (ports []model.NamedPort) {
 // portsLike returns the placeholders, with the real number for each name that one of the pods declares.
 func portsLike(pods []*model.Pod, placeholders []model.NamedPort) []model.NamedPort {
 	ports := slices.Clone(placeholders)
-	for _, pod := range slices.SortedFunc(slices.Values(pods), func(a, b *model.Pod) int { return compareKeys(b.Key, a.Key) }) {
+	for _, pod := range slices.SortedFunc(slices.Values(pods), func(a, b *model.Pod) int { return model.Key.Compare(b.Key, a.Key) }) {
 		for _, declared := range pod.Ports {
 			if i := slices.IndexFunc(ports, func(p model.NamedPort) bool { return p.Name == declared.Name && p.Protocol == declared.Protocol }); i >= 0 {
 				ports[i] = declared

@@ -70,7 +70,7 @@ func (l *linter) servicePorts(elsewhere elsewhere) {
 			continue
 		}
 		slices.SortStableFunc(fronts, func(a, b front) int {
-			return cmp.Or(cmp.Compare(a.service.Name, b.service.Name), compareKeys(a.pod, b.pod))
+			return cmp.Or(cmp.Compare(a.service.Name, b.service.Name), model.Key.Compare(a.pod, b.pod))
 		})
 		if !l.namesServicePort(at, unused, fronts) && slices.Equal(unused, named) && !namesPorts(rule) {
 			l.leavesServiceClosed(at, fronts)

@@ -66,7 +66,7 @@ func (t *terms) services() []*End {
 		}
 	}
 	var ends []*End
-	for _, key := range slices.SortedFunc(maps.Keys(byKey), compareKeys) {
+	for _, key := range slices.SortedFunc(maps.Keys(byKey), model.Key.Compare) {
 		ends = append(ends, byKey[key])
 	}
 	return ends

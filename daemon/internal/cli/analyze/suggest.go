@@ -121,7 +121,7 @@ func newSuggester(s *model.State, r *Recording, dns DNS) *suggester {
 		workloads: recurringWorkloads(s), byWorkload: map[model.Key]*target{}, bySelector: map[string]*target{}, byName: map[string]*target{},
 		warnings: map[string]bool{}, notes: map[string]bool{},
 	}
-	g.order = slices.SortedFunc(maps.Keys(g.workloads), compareKeys)
+	g.order = slices.SortedFunc(maps.Keys(g.workloads), model.Key.Compare)
 	g.dnsClients = g.pods("DNS clients", "", &metav1.LabelSelector{})
 	if dns.hasPods(s) || dns.assumedPod(s) != nil {
 		g.dnsPods = g.pods("DNS", dns.namespace, &metav1.LabelSelector{MatchLabels: dns.labels})
@@ -308,7 +308,7 @@ func (g *suggester) workload(key model.Key) *target {
 	}
 	t := g.pods("", key.Namespace, selector)
 	t.workloads = append(t.workloads, key)
-	slices.SortFunc(t.workloads, compareKeys)
+	slices.SortFunc(t.workloads, model.Key.Compare)
 	t.resolver = !slices.ContainsFunc(g.workloads[key], func(p *model.Pod) bool { return !g.dns.servedBy(p) })
 	g.byWorkload[key] = t
 	return t

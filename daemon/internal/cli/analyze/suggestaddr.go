@@ -72,7 +72,7 @@ func newAddressFacts(s *model.State, r *Recording) addressFacts {
 	}
 	for _, addr := range slices.AppendSeq(slices.Collect(s.Addrs()), maps.Keys(f.holders)) {
 		if (f.holders[addr] != nil || s.Owner(addr).Pod != nil) && !f.podCIDRs.contains(addr) {
-			f.podSubnets.add(usualPodRange(addr))
+			f.podSubnets.add(model.UsualPodRange(addr))
 		}
 	}
 	if f.apiService != nil {
@@ -85,14 +85,6 @@ func newAddressFacts(s *model.State, r *Recording) addressFacts {
 		}
 	}
 	return f
-}
-
-// usualPodRange surrounds a pod's address with a network that is likely to hold other nodes' pods too.
-func usualPodRange(addr netip.Addr) netip.Prefix {
-	if addr.Is4() {
-		return netip.PrefixFrom(addr, 16)
-	}
-	return netip.PrefixFrom(addr, 48)
 }
 
 func (f *addressFacts) addHolder(addr netip.Addr, p *party, seen evidence) {

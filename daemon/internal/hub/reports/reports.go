@@ -2,6 +2,7 @@
 package reports
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"hash/maphash"
@@ -50,6 +51,7 @@ type Collector struct {
 	refused prometheus.Counter
 
 	mu         sync.Mutex
+	started    time.Time            // when it had the cluster
 	nodeOf     map[model.Key]string // of each pod
 	namespaces map[string]*namespace
 	// heard has when each node last reported. It is nil unless this replica leads.
@@ -79,8 +81,12 @@ type presence struct {
 	left time.Time
 }
 
-// departedFor is how long a node may still report on a namespace whose last pod has left it.
-const departedFor = time.Hour
+const (
+	// departedFor is how long a node may still report on a namespace whose last pod has left it.
+	departedFor = time.Hour
+	// lateFor is how long after a replica's start a node may report what it saw before.
+	lateFor = 5 * time.Minute
+)
 
 // New returns a Collector. It makes no request.
 func New(config Config, api *rest.Config, registry prometheus.Registerer, log *slog.Logger) (*Collector, error) {
@@ -102,6 +108,7 @@ func New(config Config, api *rest.Config, registry prometheus.Registerer, log *s
 func (c *Collector) Apply(u model.Update) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.started = cmp.Or(c.started, time.Now())
 	for key, pod := range u.Pods {
 		c.count(key, -1)
 		delete(c.nodeOf, key)
@@ -114,22 +121,28 @@ func (c *Collector) Apply(u model.Update) {
 		if ns == nil {
 			delete(c.namespaces, name)
 			delete(c.eager, name)
+		} else {
+			c.namespace(name) // its report must expire even if it has no pod
 		}
 	}
 }
 
-func (c *Collector) count(pod model.Key, change int) {
-	node, n := c.nodeOf[pod], c.namespaces[pod.Namespace]
-	if node == "" || n == nil && change < 0 {
-		return
-	}
-	if n == nil {
-		n = &namespace{
-			name: pod.Namespace, nodes: map[string]presence{}, nextWrite: time.Now().Add(rand.N(c.Interval)),
+func (c *Collector) namespace(name string) *namespace {
+	if c.namespaces[name] == nil {
+		c.namespaces[name] = &namespace{
+			name: name, nodes: map[string]presence{}, nextWrite: time.Now().Add(rand.N(c.Interval)),
 			denials: rate.NewLimiter(rate.Every(denialInterval), writeBurst), rest: rate.NewLimiter(rate.Every(allowanceInterval), writeBurst),
 		}
-		c.namespaces[pod.Namespace] = n
 	}
+	return c.namespaces[name]
+}
+
+func (c *Collector) count(pod model.Key, change int) {
+	node := c.nodeOf[pod]
+	if node == "" || c.namespaces[pod.Namespace] == nil && change < 0 {
+		return
+	}
+	n := c.namespace(pod.Namespace)
 	n.nodes[node] = presence{n.nodes[node].pods + change, time.Now()}
 	if change < 0 && len(n.nodes) > 64 && rand.N(len(n.nodes)) == 0 {
 		n.forgetNodes()
@@ -156,14 +169,15 @@ func (c *Collector) Report(ctx context.Context, request *hubv1.ReportRequest) (*
 		return nil, status.Error(codes.Unavailable, "this replica does not lead yet")
 	}
 	c.heard[node] = time.Now()
-	runsThere := func(name string) *namespace {
-		if n := c.namespaces[name]; n != nil && !n.nodes[node].left.IsZero() {
+	// Of the time before its start, this replica does not know where pods ran.
+	runsThere := func(name string, beforeStart bool) *namespace {
+		if n := c.namespaces[name]; n != nil && (!n.nodes[node].left.IsZero() || beforeStart) {
 			return n
 		}
 		return nil
 	}
 	for name, records := range request.Lost {
-		if n := runsThere(name); n != nil {
+		if n := runsThere(name, false); n != nil {
 			n.loss.Records += int64(records)
 		}
 	}
@@ -171,7 +185,7 @@ func (c *Collector) Report(ctx context.Context, request *hubv1.ReportRequest) (*
 		if !valid(connection) {
 			continue // a later release's
 		}
-		own, stored := runsThere(traffic.Subject(connection).Namespace), false
+		own, stored := runsThere(traffic.Subject(connection).Namespace, time.Since(c.started) < lateFor && connection.LastSeen.Time.Before(c.started)), false
 		if own == nil {
 			c.refused.Inc() // or its pod has yet to come by the watch
 		} else {
@@ -232,7 +246,10 @@ func (c *Collector) complete(in *v1alpha1.Connection) {
 
 var seed = maphash.MakeSeed()
 
-func hashOf(c v1alpha1.Connection) uint64 { return maphash.Comparable(seed, traffic.KeyOf(c)) }
+// hashOf tells the sides apart, since a sender's summary may have gone into the entry of its receiver's denial.
+func hashOf(c v1alpha1.Connection, side model.Direction) uint64 {
+	return maphash.Comparable(seed, traffic.KeyOf(c)) + uint64(side)
+}
 
 // take reports whether the namespace's stored report has had the connection. The caller holds c.mu.
 func (c *Collector) take(n *namespace, in v1alpha1.Connection) (stored bool) {
@@ -242,13 +259,13 @@ func (c *Collector) take(n *namespace, in v1alpha1.Connection) (stored bool) {
 	}
 	in = c.Peers.For(n.name, in)
 	n.add(n.name, side, in)
-	if n.known[hashOf(in)] {
+	if n.known[hashOf(in, side)] {
 		return true
 	}
 	if n.newSince.IsZero() {
 		n.newSince = time.Now()
 	}
 	n.denial, c.eager[n.name] = n.denial || in.Verdict != v1alpha1.VerdictAllow, n
-	n.noteNew(hashOf(in))
+	n.noteNew(hashOf(in, side))
 	return false
 }

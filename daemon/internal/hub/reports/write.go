@@ -13,10 +13,11 @@ import (
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
 	"github.com/latch-policy/latch/api/policy/v1alpha1"
 	"github.com/latch-policy/latch/daemon/internal/crd"
+	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
-// docs/traffic.md states these.
+// docs/traffic.md states the rates.
 const (
 	// gatherTime lets the node at a connection's other end report too.
 	gatherTime = 2 * time.Second
@@ -206,7 +207,7 @@ func (w *writer) write(ctx context.Context, namespace string, u unwritten, silen
 	for hash := range u.fresh {
 		isNew = isNew || !known[hash]
 	}
-	if !periodic && !isNew {
+	if !periodic && !isNew || report.ResourceVersion == "" && u.sides == [2]*traffic.Set{} && silent == 0 {
 		return known, false, nil
 	}
 	u.mergeInto(set)
@@ -241,7 +242,11 @@ func (w *writer) date(c *v1alpha1.Coverage, set *traffic.Set, now metav1.Time) {
 func hashesOf(set *traffic.Set) map[uint64]bool {
 	hashes := map[uint64]bool{}
 	for _, c := range set.List() {
-		hashes[hashOf(c)] = true
+		for side, d := range [...]*v1alpha1.Decision{model.Ingress: c.Ingress, model.Egress: c.Egress} {
+			if d != nil {
+				hashes[hashOf(c, model.Direction(side))] = true
+			}
+		}
 	}
 	return hashes
 }

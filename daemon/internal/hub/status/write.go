@@ -175,7 +175,8 @@ func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 	for _, e := range list.Policies {
 		old := stored[s.idOf(e)]
 		pending = pending || e.State == v1alpha1.PolicyPending
-		news = news || e.State != v1alpha1.PolicyPending && (old.State != e.State || old.ResourceVersion != e.ResourceVersion)
+		// A stored deletion must not pass for the next one.
+		news = news || old.Deleted != nil && e.Deleted == nil || e.State != v1alpha1.PolicyPending && (old.State != e.State || old.ResourceVersion != e.ResourceVersion)
 	}
 	same := s.stored == nil && empty(list) || s.stored != nil && sameList(s.stored.Status, list)
 	if same && !pending || time.Since(s.changed) > urgentFor {
@@ -265,7 +266,8 @@ func conditionOf(e v1alpha1.PolicyEntry) metav1.Condition {
 	case len(e.Nodes) > 0:
 		c.Message = fmt.Sprintf("Node %s: %s", e.Nodes[0].Name, e.Nodes[0].Message)
 	case e.Audit:
-		c.Status, c.Reason, c.Message = metav1.ConditionTrue, "AuditMode", "Every node has it, and only records what it would deny"
+		// The label does not change the generation, so a wait for the end of an audit needs this to be false.
+		c.Reason, c.Message = "AuditMode", "Every node has it, and only records what it would deny"
 	default:
 		c.Status, c.Message = metav1.ConditionTrue, "Every node enforces it as written"
 	}

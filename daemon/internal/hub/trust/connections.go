@@ -13,7 +13,7 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// docs/limits.md states these.
+// docs/dev/hub.md states these.
 const (
 	// A connection is anonymous until it shows a daemon's token.
 	maxAnonymous      = 2048

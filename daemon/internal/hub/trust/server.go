@@ -36,8 +36,8 @@ func Node(ctx context.Context) string {
 	return node
 }
 
-// WithNode returns a context for which Node returns node.
-func WithNode(ctx context.Context, node string) context.Context {
+// withNode returns a context for which Node returns node.
+func withNode(ctx context.Context, node string) context.Context {
 	return context.WithValue(ctx, nodeKey{}, node)
 }
 
@@ -154,7 +154,7 @@ func (s *Server) unary(ctx context.Context, request any, _ *grpc.UnaryServerInfo
 	if err != nil {
 		return nil, err
 	}
-	return handle(WithNode(ctx, c.caller.Load().node), request)
+	return handle(withNode(ctx, c.caller.Load().node), request)
 }
 
 func (s *Server) stream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
@@ -162,7 +162,7 @@ func (s *Server) stream(service any, stream grpc.ServerStream, _ *grpc.StreamSer
 	if err != nil {
 		return err
 	}
-	return handle(service, daemonStream{stream, WithNode(stream.Context(), c.caller.Load().node), c})
+	return handle(service, daemonStream{stream, withNode(stream.Context(), c.caller.Load().node), c})
 }
 
 type daemonStream struct {

@@ -19,8 +19,6 @@ type OtherProgram struct {
 	// Hook is TCX or Clsact.
 	Hook    Hook
 	FromPod bool
-	// Ahead means that no program of Latch's runs before it, so it can keep packets from Latch.
-	Ahead bool
 }
 
 func (p OtherProgram) String() string {
@@ -66,7 +64,7 @@ func otherPrograms(ifindex int, onlyAhead bool, sides ...side) (found []OtherPro
 			if strings.HasPrefix(hook.Name, programPrefix) {
 				ahead = false
 			} else {
-				found = append(found, OtherProgram{hook.Name, hook.Hook, s.fromPod, ahead})
+				found = append(found, OtherProgram{hook.Name, hook.Hook, s.fromPod})
 			}
 			if onlyAhead && !ahead {
 				break

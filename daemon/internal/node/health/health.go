@@ -165,9 +165,6 @@ func (h *Health) Ready() error {
 // Start says, once, that the kernel has the whole cluster and that the running pods have been adopted.
 func (h *Health) Start() { close(h.started) }
 
-// Started is closed by Start.
-func (h *Health) Started() <-chan struct{} { return h.started }
-
 // HasStarted reports whether Start has been called.
 func (h *Health) HasStarted() bool {
 	select {

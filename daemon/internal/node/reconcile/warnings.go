@@ -81,27 +81,39 @@ func (w *warnings) checkServices(state *model.State) {
 	found := map[model.Event]bool{}
 	var lines []string
 	for id, p := range w.naming {
-		for i, rule := range p.Sides[model.Egress].Rules {
-			for _, peer := range rule.Peers {
-				if peer.Service == nil || state.ServiceProblem(&rule, *peer.Service) == "" {
-					continue
-				}
-				message := fmt.Sprintf("a peer of egress rule %d allows nothing: %s", i, state.ServiceProblem(&rule, *peer.Service))
-				event := model.Event{Object: id, UID: p.UID, Reason: "UnusableService", Message: message}
-				reported, known := w.services[event]
-				found[event] = known
-				if known {
-					lines = append(lines, id.String()+": "+message)
-				}
-				if known && !reported {
-					w.record(event)
-				}
-			}
+		message := unusableServices(state, p)
+		if message == "" {
+			continue
+		}
+		event := model.Event{Object: id, UID: p.UID, Reason: "UnusableService", Message: message}
+		reported, known := w.services[event]
+		found[event] = known
+		if known {
+			lines = append(lines, id.String()+": "+message)
+		}
+		if known && !reported {
+			w.record(event)
 		}
 	}
 	w.services = found
 	slices.Sort(lines)
 	w.health.Report(health.Services, summarize(lines))
+}
+
+// unusableServices describes the first such peer of a policy, and counts the others.
+func unusableServices(state *model.State, p *model.Policy) string {
+	var problems []string
+	for i, rule := range p.Sides[model.Egress].Rules {
+		for _, peer := range rule.Peers {
+			if peer.Service != nil && state.ServiceProblem(&rule, *peer.Service) != "" {
+				problems = append(problems, fmt.Sprintf("a peer of egress rule %d allows nothing: %s", i, state.ServiceProblem(&rule, *peer.Service)))
+			}
+		}
+	}
+	if len(problems) > 1 {
+		return fmt.Sprintf("%s (and %d more)", problems[0], len(problems)-1)
+	}
+	return strings.Join(problems, "")
 }
 
 // compiled follows what is past a limit.

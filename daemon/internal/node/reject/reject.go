@@ -118,11 +118,7 @@ func mayBeNewPod(s *model.State, own netip.Addr, e datapath.Event) bool {
 		}
 	}
 	// A primary that ignores the nodes' ranges takes pods' addresses from near this one's.
-	near := 16
-	if own.Is6() {
-		near = 48
-	}
-	return !ownInRange && netip.PrefixFrom(own, near).Contains(peer)
+	return !ownInRange && model.UsualPodRange(own).Contains(peer)
 }
 
 func sameFamily(addr netip.Addr) func(netip.Addr) bool {

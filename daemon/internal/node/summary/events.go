@@ -12,7 +12,7 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
-// docs/traffic.md states these.
+// docs/traffic.md states the pauses and the rates.
 const (
 	// A denial that goes on gets another Event after a pause that grows to the longest.
 	firstPause, longestPause = time.Minute, 30 * time.Minute
