@@ -113,7 +113,9 @@ func TestATenantSeesADenialAndLiftsIt(t *testing.T) {
 	viewer.await(t, "kubectl latch traffic --verdict allow", own.Name+"/web", "NetworkPolicy/allow-db")
 	expectAtOnce(t, standin.TimedOut, spy, db.Port(7000)...)
 	viewer.expect(t, "kubectl latch explain --from web --to "+right.Name+"/vault --port 7000", 2, "unknown", right.Name)
-	viewer.expect(t, "kubectl latch lint", 0)
+	viewer.expect(t, "kubectl latch lint", 0, "not-isolated")
+	viewer.expect(t, "kubectl latch matrix --html page.html && cat page.html", 0, "NetworkPolicy/closed")
+	viewer.expect(t, "timeout --preserve-status --signal INT 3 kubectl-latch traffic --watch", 0, own.Name+"/web")
 	viewer.expect(t, "kubectl latch diff --delete "+own.Name+"/closed", 1, "opens")
 
 	must.Within(t, clusterlab.Patience, func() error {

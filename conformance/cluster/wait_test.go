@@ -5,6 +5,7 @@ package cluster
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -33,4 +34,18 @@ func TestAfterWaitNoProbeMeetsTheOldPolicy(t *testing.T) {
 	}
 	slices.Sort(took)
 	t.Logf("%d times, wait returned after %s at the median and %s at most", len(took), took[len(took)/2], took[len(took)-1])
+
+	if !c.IsLab() {
+		return
+	}
+	node := c.Node(t, server.Node)
+	daemon := strings.TrimSpace(must.Get(node.Run("pidof", "latchd")))
+	must.Get(node.Run("sh", "-c", "kill -STOP "+daemon))
+	ns.Policy("later", `podSelector: {matchLabels: {app: none}}`)
+	out, code := viewer("kubectl latch wait networkpolicy/later --timeout 4s")
+	must.Get(node.Run("sh", "-c", "kill -CONT "+daemon))
+	if code != 1 || !strings.Contains(out, server.Node) || strings.Contains(out, client.Node) {
+		t.Errorf("with the daemon of %s stopped, wait exits %d:\n%s", server.Node, code, out)
+	}
+	viewer.expect(t, "kubectl latch wait networkpolicy/later", 0)
 }
