@@ -70,6 +70,8 @@ type scope struct {
 	writing bool
 	written time.Time
 	failed  bool
+	// outdated is since when stored has been. Further changes do not move it, or they would put the write off for ever.
+	outdated time.Time
 }
 
 // versions has an object's resource version, and that of its last change which a kernel has to take.

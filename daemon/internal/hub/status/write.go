@@ -182,10 +182,15 @@ func (w *writer) due(s *scope, list v1alpha1.PolicyList) bool {
 	if same && !pending || time.Since(s.changed) > urgentFor {
 		delete(w.urgent, s.namespace)
 	}
+	if same {
+		s.outdated = time.Time{}
+	} else if s.outdated.IsZero() {
+		s.outdated = time.Now()
+	}
 	switch {
 	case same && !s.failed || s.failed && time.Since(s.written) < sweepInterval:
 		return false
-	case pending && !news && (time.Since(s.changed) < pendingAfter || time.Since(s.written) < sweepInterval || time.Since(w.elected) < newLeaderGrace):
+	case pending && !news && (time.Since(s.outdated) < pendingAfter || time.Since(s.written) < sweepInterval || time.Since(w.elected) < newLeaderGrace):
 		return false
 	}
 	return w.urgent[s.namespace] != nil || w.background.Allow()
@@ -208,7 +213,7 @@ func (w *writer) write(ctx context.Context, s *scope, stored *v1alpha1.PolicySta
 		s.stored = next
 	}
 	err = errors.Join(err, conditionErr)
-	s.writing, s.written, s.failed = false, time.Now(), err != nil
+	s.writing, s.written, s.outdated, s.failed = false, time.Now(), time.Time{}, err != nil
 	w.signal()
 	if err == nil {
 		w.writes.WithLabelValues("stored").Inc()
