@@ -138,11 +138,13 @@ func TestDaemonsMatchADirectWatchWhateverBefallsTheReplicas(t *testing.T) {
 	for _, node := range fed {
 		awaitHub(t, node, nil)
 	}
-	churnFor(500 * time.Millisecond)
-	awaitSameModel(t, direct, fed...)
-	if m := modelOf(t, fed[0]); len(m.Services) == 0 || len(m.Policies) < 3 {
-		t.Errorf("the churn left only %d Services and %d policies to compare", len(m.Services), len(m.Policies))
-	}
+	// The number of changes depends on the machine's speed, and a model has only the Services that a policy names.
+	must.Become(t, "the churn leaves Services and policies to compare", func() bool {
+		churnFor(500 * time.Millisecond)
+		awaitSameModel(t, direct, fed...)
+		m := modelOf(t, fed[0])
+		return len(m.Services) > 0 && len(m.Policies) >= 3
+	})
 	traffic.Stop(t)
 }
 
