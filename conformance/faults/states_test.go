@@ -163,7 +163,9 @@ func (r *rig) hideAddresses(pod *lab.Pod) {
 		for _, addr := range addrs {
 			err = errors.Join(err, netlink.AddrDel(eth0, &addr))
 		}
-		return errors.Join(err, netlink.LinkAdd(bridge), netlink.LinkSetMaster(eth0, bridge), netlink.LinkSetMaster(must.Get(netlink.LinkByName("tap0")), bridge))
+		// In hairpin mode the node's bridge reflects the guest's multicasts, from which this one would learn the wrong port.
+		return errors.Join(err, netlink.LinkAdd(bridge), netlink.LinkSetMaster(eth0, bridge), netlink.LinkSetLearning(eth0, false),
+			netlink.LinkSetMaster(must.Get(netlink.LinkByName("tap0")), bridge))
 	}))
 	must.NoError(t, guest.Link("eth0", func(eth0 netlink.Link) (err error) {
 		for _, addr := range addrs {
