@@ -62,7 +62,7 @@ static __always_inline void read_address(struct addr *to, const struct addr *fro
 }
 
 // undo_source_nat puts in q the source that the packet had when it entered the node, if NAT has replaced it.
-static __noinline int undo_source_nat(const struct __sk_buff *skb, const struct packet *p, struct query *q)
+static __noinline int undo_source_nat(const struct __sk_buff *skb, const struct addr *present, struct query *q)
 {
 	if (!bpf_core_field_exists(struct sk_buff, _nfct))
 		return 0;
@@ -71,16 +71,16 @@ static __noinline int undo_source_nat(const struct __sk_buff *skb, const struct 
 	void *entry = (void *)((__u64)read.word[1] << 32 | (read.word[0] & ~CT_INFO_MASK));
 	if (!entry)
 		return 0;
-	bool reply = (read.word[0] & CT_INFO_MASK) >= CT_IS_REPLY, ipv4 = is_ipv4(&p->src);
+	bool reply = (read.word[0] & CT_INFO_MASK) >= CT_IS_REPLY, ipv4 = is_ipv4(present);
 	struct nf_conntrack_tuple *first = entry + bpf_core_field_offset(struct nf_conn, tuplehash[0].tuple);
 	struct nf_conntrack_tuple *second = entry + bpf_core_field_offset(struct nf_conn, tuplehash[1].tuple);
 	struct nf_conntrack_tuple *arrived = reply ? second : first, *answer = reply ? first : second;
 	read_address(&source, &arrived->src.addr, ipv4);
-	if (same_addr(&source, &p->src))
+	if (same_addr(&source, present))
 		return 0;
 	// Answers go to the source that the packet has now. If not, these are not its tuples.
 	read_address(&read, &answer->dst.addr, ipv4);
-	if (!same_addr(&read, &p->src))
+	if (!same_addr(&read, present))
 		return 0;
 	read_kernel(&read, &arrived->src.port);
 	q->peer = source;

@@ -57,7 +57,8 @@ static __always_inline bool older_than(const struct packet_ctx *c, __u64 stamp, 
 // pod_usage returns the pod's counters, with its rates reset once a second.
 static __always_inline struct usage *pod_usage(const struct packet_ctx *c)
 {
-	struct usage *used = bpf_map_lookup_elem(&usage, &c->key.pod);
+	__u32 pod = c->key.pod;
+	struct usage *used = bpf_map_lookup_elem(&usage, &pod);
 	if (used && older_than(c, used->window, c->state->hz)) {
 		used->window = c->now;
 		used->unanswered = used->dns_answers = 0;

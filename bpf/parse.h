@@ -326,8 +326,7 @@ static __always_inline bool parse_transport_in_place(struct packet *p, const uni
 	return true;
 }
 
-// parse_usual reads whole TCP and UDP packets with bare IP headers in place,
-// which saves three calls. It leaves the rest to parse_tc, which may start from what it wrote.
+// parse_in_place reads whole TCP and UDP packets with bare IP headers, without a call.
 static __always_inline bool parse_in_place(struct __sk_buff *skb, bool ipv4, struct packet *p)
 {
 	void *start = (void *)(long)skb->data + ETH_HEADER, *end = (void *)(long)skb->data_end;

@@ -21,18 +21,18 @@ static __always_inline __u32 fingerprint(const struct packet *p)
 	return p->seq ^ p->serial << 12;
 }
 
-static __always_inline void fill_prenat(struct prenat *tuple, const struct packet_ctx *c)
+static __always_inline void fill_prenat(struct prenat *tuple, const struct packet_ctx *c, const struct flow_key *key)
 {
 	// Field by field: a literal would be built on the stack, of which older kernels have none to spare.
 	tuple->seen = c->now;
-	tuple->key = c->key;
+	tuple->key = *key;
 	tuple->ifindex = c->ifindex;
 	tuple->fingerprint = fingerprint(&c->packet);
 	tuple->pad = 0;
 }
 
 // save_in_ring returns the tuple's index, or zero. Each CPU writes its own part of the ring.
-static __always_inline __u16 save_in_ring(const struct packet_ctx *c)
+static __always_inline __u16 save_in_ring(const struct packet_ctx *c, const struct flow_key *key)
 {
 	__u32 *next = array_at(&cursor, 0);
 	if (!next)
@@ -43,7 +43,7 @@ static __always_inline __u16 save_in_ring(const struct packet_ctx *c)
 	struct prenat *tuple = array_at(&slots, index);
 	if (!tuple)
 		return 0;
-	fill_prenat(tuple, c);
+	fill_prenat(tuple, c, key);
 	return index;
 }
 
@@ -90,7 +90,7 @@ static __always_inline bool save_for_sender(const struct packet_ctx *c, __u32 in
 		return false;
 	bool free = try_lock(&entry->lockers) && (!entry->index || older_than(c, entry->tuple.seen, PRENAT_SECONDS * c->state->hz));
 	if (free) {
-		fill_prenat(&entry->tuple, c);
+		fill_prenat(&entry->tuple, c, &c->key);
 		fence(entry->lockers);
 		entry->index = index;
 	}
@@ -115,7 +115,7 @@ static __noinline int save_by_source(const struct packet_ctx *c, __u32 index)
 	struct flow_key key;
 	struct prenat tuple;
 	source_key(&key, &c->packet);
-	fill_prenat(&tuple, c);
+	fill_prenat(&tuple, c, &c->key);
 	bpf_map_update_elem(&origins, &key, &tuple, BPF_ANY);
 	return 0;
 }

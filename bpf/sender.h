@@ -58,7 +58,7 @@ static __noinline int ingress_query(struct __sk_buff *skb, const struct packet_c
 {
 	const struct packet *p = &c->packet;
 	*q = (struct query){.peer = p->src, .port = policy_port(p), .protocol = p->protocol, .direction = INGRESS};
-	undo_source_nat(skb, p, q);
+	undo_source_nat(skb, &p->src, q);
 	hide_from_verifier(*q);
 	if (made_by_node(skb, c, &q->peer)) {
 		q->relation = RELATION_NODE;
@@ -95,10 +95,10 @@ static __always_inline bool same_sender(const struct query *flow, const struct q
 }
 
 // surely_same_sender is the part of that which needs no endpoint, for the fast path.
-static __noinline bool surely_same_sender(const struct __sk_buff *skb, const struct packet *p, const struct query *flow)
+static __noinline bool surely_same_sender(const struct __sk_buff *skb, const struct addr *source, const struct query *flow)
 {
 	struct query q = {};
-	undo_source_nat(skb, p, &q);
+	undo_source_nat(skb, source, &q);
 	if (q.via != VIA_MASQUERADE)
 		return flow->direction == EGRESS;
 	return flow->relation != RELATION_NODE && same_addr(&flow->peer, &q.peer);

@@ -70,14 +70,14 @@ static __always_inline bool meets_netfilter(struct __sk_buff *skb, const struct 
 }
 
 // A connection keeps its backend for life, so only datagrams need their pre-NAT tuple.
-static __always_inline void tag_known(struct __sk_buff *skb, const struct packet_ctx *c)
+static __always_inline void tag_known(struct __sk_buff *skb, const struct packet_ctx *c, const struct flow_key *key)
 {
-	skb->tc_index = TAG_KNOWN | (c->packet.opens ? save_in_ring(c) : 0);
+	skb->tc_index = TAG_KNOWN | (c->packet.opens ? save_in_ring(c, key) : 0);
 }
 
 static __noinline int defer_to_verdict(struct __sk_buff *skb, const struct packet_ctx *c)
 {
-	__u16 index = save_in_ring(c);
+	__u16 index = save_in_ring(c, &c->key);
 	skb->tc_index = index;
 	return save_by_source(c, index);
 }
@@ -109,7 +109,7 @@ static __always_inline bool check_egress(struct __sk_buff *skb, struct packet_ct
 		if (!admit_packet(c, &q))
 			return false;
 	}
-	tag_known(skb, c);
+	tag_known(skb, c, &c->key);
 	return true;
 }
 
@@ -129,69 +129,51 @@ static __always_inline bool check_ingress(struct __sk_buff *skb, struct packet_c
 	return !released(skb) && admit_packet(c, &q);
 }
 
-static __always_inline bool flow_allows(const struct packet_ctx *c, const struct flow_key *key, const struct flow *flow)
+// A masqueraded client can also pose as the answer to what the pod has sent to its node. Over TCP its SYN comes first.
+static __always_inline bool sender_may_differ(const struct query *flow, __u8 protocol)
 {
-	return flow && still_allowed(key, flow) && !expired(c, flow);
+	return bound_to_sender(flow) || (flow->direction == EGRESS && protocol != IPPROTO_TCP);
 }
 
-// A SYN is always evaluated, and a DNS answer may have to go to the daemon. Other packets need only
-// their flow: its key has the pod's address, which was checked when the pod first sent from it.
-static __always_inline bool needs_slow_path(const struct packet_ctx *c, enum direction dir)
+// advance_direct follows the rest of the handshake, and the close, of a connection in the direct table.
+static __always_inline bool advance_direct(const struct packet_ctx *c, const struct flow_key *key, struct flow *flow)
 {
-	return c->packet.flags == SYN || (dir == INGRESS && c->packet.sport == DNS_PORT);
+	bool source_checked = c->dir == INGRESS || flow->query.direction == EGRESS || flow->sent[EGRESS];
+	bool reopens = c->packet.flags & SYN && flow->stage != STAGE_HANDSHAKE;
+	if (c->packet.protocol != IPPROTO_TCP || !source_checked || reopens || flow->superseded)
+		return false;
+	fence(flow->acked);
+	if (!direct_lookup(key))
+		return false;
+	bool was_live = is_live(flow);
+	advance(c, flow, &flow->sent[c->dir]);
+	if (!was_live && is_live(flow))
+		count_answer(pod_usage(c));
+	return true;
 }
 
-// tcp_fast_path passes the segments of an established connection. No call sees its context,
-// so the compiler keeps that in registers. A flow in the direct table needs no call at all.
-static __always_inline bool tcp_fast_path(struct __sk_buff *skb, bool ipv4, enum direction dir)
+// fast_path passes the TCP and UDP packets that need only their flow, whose key has the pod's address:
+// that was checked when the pod first sent from it. No call sees the context, so it stays in registers.
+static __always_inline bool fast_path(struct __sk_buff *skb, bool ipv4, enum direction dir)
 {
-	struct packet_ctx c = {};
-	if (!parse_in_place(skb, ipv4, &c.packet) || c.packet.protocol != IPPROTO_TCP ||
-	    c.packet.flags & (FIN | SYN | RST) || needs_slow_path(&c, dir))
+	struct packet_ctx c = {.dir = dir, .ifindex = skb->ifindex, .key.pod = skb->ifindex};
+	// A SYN is always evaluated, and a DNS answer may have to go to the daemon.
+	if (!parse_in_place(skb, ipv4, &c.packet) || c.packet.flags == SYN || (dir == INGRESS && c.packet.sport == DNS_PORT))
 		return false;
 	struct flow_key key;
 	key_for(&key, skb->ifindex, &c.packet, dir);
 	barrier(); // or the addresses would be kept twice
 	struct flow *flow = direct_lookup(&key) ?: lookup(&answered, CURRENT, &key);
-	if (!init_ctx(&c) || !flow_allows(&c, &key, flow) || !is_live(flow))
+	if (!flow || !init_ctx(&c) || !still_allowed(&key, flow) || expired(&c, flow))
 		return false;
-	if (dir == INGRESS && bound_to_sender(&flow->query) && skb->ingress_ifindex)
+	if (dir == INGRESS && sender_may_differ(&flow->query, key.protocol) && skb->ingress_ifindex &&
+	    !surely_same_sender(skb, &key.remote, &flow->query))
+		return false;
+	if ((c.packet.flags & (FIN | SYN | RST) || !is_live(flow)) && !advance_direct(&c, &key, flow))
 		return false;
 	touch(&c, flow, dir);
 	if (dir == EGRESS)
-		tag_known(skb, &c);
-	return true;
-}
-
-// flow_fast_path passes the other packets that need only their flow.
-static __always_inline bool flow_fast_path(const struct __sk_buff *skb, const struct packet_ctx *c, enum direction dir)
-{
-	__u8 flags = c->packet.flags;
-	if (needs_slow_path(c, dir))
-		return false;
-	bool ordinary = !(flags & (FIN | SYN | RST));
-	struct found found = {direct_lookup(&c->key), IN_DIRECT};
-	if (!found.flow && ordinary)
-		found = (struct found){lookup(&answered, CURRENT, &c->key), IN_ANSWERED};
-	struct flow *flow = found.flow;
-	if (!flow_allows(c, &c->key, flow))
-		return false;
-	// A masqueraded client can also pose as the answer to what the pod has sent to its node. Over TCP its SYN comes first.
-	bool may_differ = bound_to_sender(&flow->query) || (flow->query.direction == EGRESS && c->packet.protocol != IPPROTO_TCP);
-	if (dir == INGRESS && may_differ && skb->ingress_ifindex && !surely_same_sender(skb, &c->packet, &flow->query))
-		return false;
-	if (ordinary && is_live(flow)) {
-		touch(c, flow, dir);
-		return true;
-	}
-	// The rest of the handshake, and the close, of a connection in the direct table.
-	bool checked = dir == INGRESS || flow->query.direction == EGRESS || flow->sent[EGRESS];
-	if (c->packet.protocol != IPPROTO_TCP || !checked || (flags & SYN && flow->stage != STAGE_HANDSHAKE))
-		return false;
-	fence(c->key.pod);
-	if (!direct_lookup(&c->key))
-		return false;
-	track(c, &found);
+		tag_known(skb, &c, &key);
 	return true;
 }
 
@@ -214,7 +196,7 @@ static __always_inline bool slow_path(struct __sk_buff *skb, struct packet_ctx *
 	return passed;
 }
 
-// If these were inline, an old verifier would check them again for each way out of flow_fast_path.
+// If these were inline, an old verifier would check them again for each way out of the parsers.
 static __noinline bool slow_path_egress(struct __sk_buff *skb, struct packet_ctx *c)
 {
 	return slow_path(skb, c, EGRESS);
@@ -236,15 +218,9 @@ static __always_inline bool passes(struct __sk_buff *skb, struct packet_ctx *c, 
 	__be16 type = ethertype(skb, dir);
 	if (type == bpf_htons(ETH_P_ARP))
 		return dir == INGRESS || check_arp(skb, c);
-	bool ipv4 = type == bpf_htons(ETH_P_IP), ip = ipv4 || type == bpf_htons(ETH_P_IPV6);
-	if (ip && !parse_in_place(skb, ipv4, &c->packet))
-		parse_tc(skb, NULL, ipv4, &c->packet);
+	if (type == bpf_htons(ETH_P_IP) || type == bpf_htons(ETH_P_IPV6))
+		parse_tc(skb, NULL, type == bpf_htons(ETH_P_IP), &c->packet);
 	key_for(&c->key, skb->ifindex, &c->packet, dir);
-	if (c->packet.kind == KIND_PLAIN && !c->packet.fragment && flow_fast_path(skb, c, dir)) {
-		if (dir == EGRESS)
-			tag_known(skb, c);
-		return true;
-	}
 	return dir == EGRESS ? slow_path_egress(skb, c) : slow_path_ingress(skb, c);
 }
 
@@ -252,7 +228,7 @@ static __always_inline int on_veth(struct __sk_buff *skb, enum direction dir)
 {
 	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
 	__be16 type = ethertype(skb, dir);
-	if (type == bpf_htons(ETH_P_IP) ? tcp_fast_path(skb, true, dir) : type == bpf_htons(ETH_P_IPV6) && tcp_fast_path(skb, false, dir))
+	if (type == bpf_htons(ETH_P_IP) ? fast_path(skb, true, dir) : type == bpf_htons(ETH_P_IPV6) && fast_path(skb, false, dir))
 		return TC_ACT_UNSPEC;
 
 	struct packet_ctx c = {.dir = dir, .ifindex = skb->ifindex, .incoming = skb->ingress_ifindex};
