@@ -177,9 +177,21 @@ static __always_inline bool fast_path(struct __sk_buff *skb, bool ipv4, enum dir
 	return true;
 }
 
+// The kernel has taken a VLAN tag out of a pod's frame by now.
+static __always_inline __be16 ethertype(const struct __sk_buff *skb, enum direction dir)
+{
+	return dir == EGRESS && skb->vlan_present ? bpf_htons(ETH_P_8021Q) : skb->protocol;
+}
+
 // slow_path handles all other packets.
 static __always_inline bool slow_path(struct __sk_buff *skb, struct packet_ctx *c, enum direction dir)
 {
+	__be16 type = ethertype(skb, dir);
+	if (type == bpf_htons(ETH_P_ARP))
+		return dir == INGRESS || check_arp(skb, c);
+	if (type == bpf_htons(ETH_P_IP) || type == bpf_htons(ETH_P_IPV6))
+		parse_tc(skb, NULL, type == bpf_htons(ETH_P_IP), &c->packet);
+	key_for(&c->key, skb->ifindex, &c->packet, dir);
 	hide_from_verifier(c->packet);
 	hide_from_verifier(c->key);
 	if (!load_endpoint(c, skb->ifindex)) {
@@ -196,34 +208,6 @@ static __always_inline bool slow_path(struct __sk_buff *skb, struct packet_ctx *
 	return passed;
 }
 
-// If these were inline, an old verifier would check them again for each way out of the parsers.
-static __noinline bool slow_path_egress(struct __sk_buff *skb, struct packet_ctx *c)
-{
-	return slow_path(skb, c, EGRESS);
-}
-
-static __noinline bool slow_path_ingress(struct __sk_buff *skb, struct packet_ctx *c)
-{
-	return slow_path(skb, c, INGRESS);
-}
-
-// The kernel has taken a VLAN tag out of a pod's frame by now.
-static __always_inline __be16 ethertype(const struct __sk_buff *skb, enum direction dir)
-{
-	return dir == EGRESS && skb->vlan_present ? bpf_htons(ETH_P_8021Q) : skb->protocol;
-}
-
-static __always_inline bool passes(struct __sk_buff *skb, struct packet_ctx *c, enum direction dir)
-{
-	__be16 type = ethertype(skb, dir);
-	if (type == bpf_htons(ETH_P_ARP))
-		return dir == INGRESS || check_arp(skb, c);
-	if (type == bpf_htons(ETH_P_IP) || type == bpf_htons(ETH_P_IPV6))
-		parse_tc(skb, NULL, type == bpf_htons(ETH_P_IP), &c->packet);
-	key_for(&c->key, skb->ifindex, &c->packet, dir);
-	return dir == EGRESS ? slow_path_egress(skb, c) : slow_path_ingress(skb, c);
-}
-
 static __always_inline int on_veth(struct __sk_buff *skb, enum direction dir)
 {
 	// UNSPEC goes on to the next program or filter, under tcx and clsact alike.
@@ -236,7 +220,7 @@ static __always_inline int on_veth(struct __sk_buff *skb, enum direction dir)
 		skb->tc_index = 0; // whatever the pod put there
 	if (!init_ctx(&c))
 		return TC_ACT_SHOT;
-	if (!passes(skb, &c, dir) && !c.state->disabled)
+	if (!slow_path(skb, &c, dir) && !c.state->disabled)
 		return TC_ACT_SHOT;
 	return dir == INGRESS ? deliver_to_pod(skb, &c) : TC_ACT_UNSPEC;
 }
