@@ -118,7 +118,7 @@ func (d *cannedDaemon) StreamFlows(*adminv1.StreamFlowsRequest, grpc.ServerStrea
 
 func TestAnalysesOfADaemonKeepEscapesAsText(t *testing.T) {
 	addr := netip.MustParseAddr("10.0.0.1")
-	pod := &model.Pod{Key: model.Key{Namespace: "shop", Name: "p\x1b[2J"}, Workload: "Job/w\x1b[31m\u202e\n", Labels: map[string]string{"app": "web"}, Claims: []model.Claim{{Addr: addr}}}
+	pod := &model.Pod{Key: model.Key{Namespace: "shop", Name: "p\x1b[2J"}, Workload: "Job/w\x1b[31m\u202e\n", Labels: model.LabelsOf(map[string]string{"app": "web"}), Claims: []model.Claim{{Addr: addr}}}
 	d := &cannedDaemon{state: model.NewState()}
 	d.state.Apply(model.Update{Pods: map[model.Key]*model.Pod{pod.Key: pod}})
 	d.connection = &adminv1.Connection{

@@ -85,6 +85,10 @@ func (n *node[K, V]) find(key K, hash uint64) int {
 
 func (n *node[K, V]) add(e entry[K, V], hash uint64) {
 	n.tags[len(n.entries)] = tag(hash)
+	if len(n.entries) == cap(n.entries) {
+		// Doubling, as append does, would leave a third of a large map unused.
+		n.entries = append(slices.Grow([]entry[K, V](nil), len(n.entries)+1+len(n.entries)/8), n.entries...)
+	}
 	n.entries = append(n.entries, e)
 }
 

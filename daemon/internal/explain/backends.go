@@ -77,7 +77,7 @@ func balanced(all []backend, node *model.Node, onlyLocal bool) []backend {
 	if near := hinted(ready, node.Name, func(b backend) []string { return b.ForNodes }); near != nil {
 		return near
 	}
-	if near := hinted(ready, node.Labels[corev1.LabelTopologyZone], func(b backend) []string { return b.ForZones }); near != nil {
+	if near := hinted(ready, node.Labels.Get(corev1.LabelTopologyZone), func(b backend) []string { return b.ForZones }); near != nil {
 		return near
 	}
 	return ready

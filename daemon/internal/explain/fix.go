@@ -90,7 +90,7 @@ func (q *Request) peerFor(o outcome, dir model.Direction, namespace string, peer
 	case dir == model.Egress && len(packet.Domains) > 0:
 		written.DomainNames = []string{strings.ToLower(strings.TrimSuffix(packet.Domains[0], "."))}
 	case peer.Node != nil && peer.Evidence == model.Verified && (peer.Node.Labels.Has(corev1.LabelHostname) || !peer.Addr.IsValid()):
-		written.NodeSelector = &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelHostname: cmp.Or(peer.Node.Labels[corev1.LabelHostname], peer.Node.Name)}}
+		written.NodeSelector = &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelHostname: cmp.Or(peer.Node.Labels.Get(corev1.LabelHostname), peer.Node.Name)}}
 	default:
 		written.IPBlock = &networkingv1.IPBlock{CIDR: netip.PrefixFrom(peer.Addr, peer.Addr.BitLen()).String()}
 	}

@@ -42,7 +42,7 @@ func (q *Request) findFrontends() *frontends {
 		}
 	}
 	for pod := range q.state.Pods() {
-		has := slices.ContainsFunc(pod.HostPorts, func(p model.HostPort) bool { return q.asksFor("", p.Protocol, p.Port) })
+		has := slices.ContainsFunc(pod.Extras().HostPorts, func(p model.HostPort) bool { return q.asksFor("", p.Protocol, p.Port) })
 		if has && pod.Node == "" && (f.unplaced == nil || pod.String() < f.unplaced.String()) {
 			f.unplaced = pod
 		}

@@ -30,9 +30,9 @@ var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance"
 
 // sharedKeys returns the stable labels on which all the pods agree, best first.
 func sharedKeys(pods []*model.Pod) []string {
-	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels)), func(key string) bool {
+	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels.Set())), func(key string) bool {
 		return ControllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
-			return !p.Labels.Has(key) || p.Labels[key] != pods[0].Labels[key]
+			return !p.Labels.Has(key) || p.Labels.Get(key) != pods[0].Labels.Get(key)
 		})
 	})
 	rank := func(key string) int {
@@ -57,11 +57,11 @@ func StableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.
 	if len(keys) == 0 {
 		return nil, nil
 	}
-	chosen := labels.Set{keys[0]: own[keys[0]]}
+	chosen := labels.Set{keys[0]: own.Get(keys[0])}
 	for _, key := range keys {
 		// Without a name, any one label could be as broad as env=prod.
 		if slices.Contains(nameLabels, key) || !slices.Contains(nameLabels, keys[0]) && !ReleaseLabels[key] {
-			chosen[key] = own[key]
+			chosen[key] = own.Get(key)
 		}
 	}
 	var absent []string
@@ -73,10 +73,10 @@ func StableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.
 		extra := slices.DeleteFunc(sharedKeys([]*model.Pod{other}), func(key string) bool {
 			return slices.ContainsFunc(pods, func(p *model.Pod) bool { return p.Labels.Has(key) })
 		})
-		i := slices.IndexFunc(keys, func(key string) bool { return !other.Labels.Has(key) || other.Labels[key] != own[key] })
+		i := slices.IndexFunc(keys, func(key string) bool { return !other.Labels.Has(key) || other.Labels.Get(key) != own.Get(key) })
 		switch {
 		case i >= 0 && (!ReleaseLabels[keys[i]] || len(extra) == 0):
-			chosen[keys[i]] = own[keys[i]]
+			chosen[keys[i]] = own.Get(keys[i])
 		case len(extra) > 0:
 			absent = append(absent, extra[0])
 		default:

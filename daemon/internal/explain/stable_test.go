@@ -16,7 +16,7 @@ func TestASelectorIsNeitherBroadNorTiedToARelease(t *testing.T) {
 		"name=gateway":       {labels.Set{"env": "prod", "name": "gateway"}, nil},
 		"env=prod,role=edge": {labels.Set{"env": "prod", "role": "edge", "version": "v1"}, nil},
 	} {
-		selector, _ := StableSelector([]*model.Pod{{Labels: c.own}}, []*model.Pod{{Labels: c.other}})
+		selector, _ := StableSelector([]*model.Pod{{Labels: model.LabelsOf(c.own)}}, []*model.Pod{{Labels: model.LabelsOf(c.other)}})
 		if got := metav1.FormatLabelSelector(selector); got != want {
 			t.Errorf("%v beside %v: got %s, want %s", c.own, c.other, got, want)
 		}

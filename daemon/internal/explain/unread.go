@@ -44,10 +44,10 @@ func (q *Request) standIn(text string) {
 	}
 	if key, ok := keyOfEnd(text); ok && !s.Sight.Sees(key.Namespace) {
 		// No real label has a space in its key.
-		pod := &model.Pod{Key: key, Labels: labels.Set{"stands for": text}}
+		pod := &model.Pod{Key: key, Labels: model.LabelsOf(labels.Set{"stands for": text})}
 		u.Pods[key] = pod
 		if strings.HasPrefix(text, servicePrefix) || isHostName(text) {
-			u.Services[key] = &model.Service{Key: key, Selector: pod.Labels}
+			u.Services[key] = &model.Service{Key: key, Selector: pod.Labels.Set()}
 			q.unreadService = u.Services[key]
 		}
 	}

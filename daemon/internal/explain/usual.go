@@ -50,7 +50,7 @@ func hasEgressRule(policies []*model.Policy, match func(model.Rule) bool) bool {
 func (q *Request) hasDNSCache() bool { return len(q.systemPods("node-local-dns")) > 0 }
 
 func (q *Request) systemPods(app string) []*model.Pod {
-	return q.state.PodsWhere(metav1.NamespaceSystem, func(pod *model.Pod) bool { return !pod.Finished && pod.Labels["k8s-app"] == app })
+	return q.state.PodsWhere(metav1.NamespaceSystem, func(pod *model.Pod) bool { return !pod.Finished && pod.Labels.Get("k8s-app") == app })
 }
 
 // usualResolvers returns the kube-dns pods. For manifests that have none, it returns the one that lint assumes.
@@ -62,7 +62,7 @@ func (q *Request) usualResolvers() (resolvers []model.Party) {
 		return q.inFamily(resolvers)
 	}
 	return []model.Party{{Pod: &model.Pod{
-		Key: model.Key{Namespace: metav1.NamespaceSystem, Name: "(DNS)"}, Labels: labels.Set{"k8s-app": "kube-dns"},
+		Key: model.Key{Namespace: metav1.NamespaceSystem, Name: "(DNS)"}, Labels: model.LabelsOf(labels.Set{"k8s-app": "kube-dns"}),
 		Ports: []model.NamedPort{{Name: "dns", Protocol: model.UDP, Port: dnsPort}},
 	}}}
 }

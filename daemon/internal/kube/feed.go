@@ -180,7 +180,7 @@ func (s *store) decode(object *hubv1.Object) (*entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.keep(s.converter.shareAll(&entry{key: key, version: object.ResourceVersion, Object: decoded})), nil
+	return s.keep(&entry{key: key, version: object.ResourceVersion, Object: decoded}), nil
 }
 
 // apply is called with the source's lock held, as is check.

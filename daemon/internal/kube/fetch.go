@@ -94,7 +94,7 @@ func (c *client) getPod(ctx context.Context, key model.Key) (*model.Pod, error) 
 
 // localPodFor returns the pod's record, or a new one that is not stored. The caller holds k.mu.
 func (k *Source) localPodFor(pod *model.Pod) *localPod {
-	if local := k.localPods[pod.Key]; local != nil && local.UID == pod.UID && local.MirrorUID == pod.MirrorUID {
+	if local := k.localPods[pod.Key]; local != nil && local.UID == pod.UID && local.Extras().MirrorUID == pod.Extras().MirrorUID {
 		return local
 	}
 	local := &localPod{Pod: pod, seen: k.readsStarted, unread: []scope{{model.KindNamespace, pod.Namespace}}}

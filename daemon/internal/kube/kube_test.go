@@ -12,6 +12,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
@@ -248,16 +249,36 @@ func replica(i int) *corev1.Pod {
 }
 
 func TestReplicasShareOneSetOfLabels(t *testing.T) {
-	c := newConverter()
+	s := newSharer()
 	labelsOf := func(i int) uintptr {
-		got := c.convert(model.KindPod, replica(i)).Pod
-		if want := model.FromPod(replica(i)); !reflect.DeepEqual(got, want) {
-			t.Errorf("got %#v, want %#v", got, want)
+		e := convert(model.KindPod, replica(i))
+		s.share(e)
+		if want := model.FromPod(replica(i)); !reflect.DeepEqual(e.Pod, want) {
+			t.Errorf("got %#v, want %#v", e.Pod, want)
 		}
-		return reflect.ValueOf(got.Labels).Pointer()
+		return reflect.ValueOf(e.Pod.Labels).Pointer()
 	}
 	if first := labelsOf(10); labelsOf(11) != first || labelsOf(20) == first {
 		t.Error("labels are shared by other pods than the replicas of one workload")
+	}
+}
+
+func TestPoliciesOfOneNameShareOnlyWhatMeansTheSame(t *testing.T) {
+	s := newSharer()
+	shared := func(namespace string) *model.Policy {
+		everywhere := []networkingv1.NetworkPolicyPeer{{NamespaceSelector: &metav1.LabelSelector{}}}
+		in := &networkingv1.NetworkPolicy{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "default"}, Spec: networkingv1.NetworkPolicySpec{
+			Ingress: []networkingv1.NetworkPolicyIngressRule{{From: everywhere}, {From: []networkingv1.NetworkPolicyPeer{{PodSelector: &metav1.LabelSelector{}}}}},
+		}}
+		e := convert(model.KindNetworkPolicy, in)
+		s.share(e)
+		if want, _ := model.FromNetworkPolicy(in); !reflect.DeepEqual(e.Policy, want) {
+			t.Errorf("got %#v, want %#v", e.Policy, want)
+		}
+		return e.Policy
+	}
+	if a, b := shared("a").Sides[model.Ingress].Rules, shared("b").Sides[model.Ingress].Rules; &a[0].Peers[0] != &b[0].Peers[0] {
+		t.Error("equal peers are not shared")
 	}
 }
 

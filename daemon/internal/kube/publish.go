@@ -33,7 +33,7 @@ func (k *Source) Publish(ctx context.Context, pod *model.Pod, status model.PodSt
 		} `json:"status"`
 	}
 	condition := status.Condition(addrs, time.Now())
-	patch.Metadata.UID = cmp.Or(pod.MirrorUID, pod.UID)
+	patch.Metadata.UID = cmp.Or(pod.Extras().MirrorUID, pod.UID)
 	patch.Status.Conditions = []conditionPatch{{condition, condition.Message}}
 	body, err := json.Marshal(patch)
 	if err != nil {

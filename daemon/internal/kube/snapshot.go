@@ -21,13 +21,13 @@ import (
 // reader lists objects once. As for a Source, a policy that is not understood fails closed.
 type reader struct {
 	*client
-	converter *converter
-	update    model.Update
+	sharer *sharer
+	update model.Update
 }
 
 func newReader(cfg *rest.Config) (*reader, error) {
 	c, err := newClient(cfg)
-	return &reader{c, newConverter(), model.NewUpdate()}, err
+	return &reader{c, newSharer(), model.NewUpdate()}, err
 }
 
 // read adds the objects of some kinds, from one namespace or all.
@@ -53,7 +53,8 @@ func (r *reader) read(ctx context.Context, namespace string, kinds ...string) er
 }
 
 func (r *reader) add(kind string, object runtime.Object) {
-	e := r.converter.convert(kind, object)
+	e := convert(kind, object)
+	r.sharer.share(e)
 	id := model.ObjectID{Kind: kind, Key: e.key}
 	r.update.Put(id, e.Object)
 	origin := &model.Origin{Annotations: model.OwnAnnotations(object.(metav1.Object).GetAnnotations())}
@@ -86,7 +87,7 @@ func Visible(ctx context.Context, cfg *rest.Config, namespaces []string) (model.
 	sight := &model.Sight{Hidden: map[string][]string{}}
 	var refusal error
 	for _, name := range slices.Compact(slices.Sorted(slices.Values(namespaces))) {
-		one := &reader{r.client, r.converter, model.NewUpdate()}
+		one := &reader{r.client, r.sharer, model.NewUpdate()}
 		switch err := one.readNamespace(ctx, name); {
 		case err == nil:
 			r.update.Merge(one.update)

@@ -15,11 +15,11 @@ import (
 
 // store holds one kind, as a reflector or the hub's feed, and direct reads, deliver it, and queues what changes the model.
 type store struct {
-	kube      *Source
-	kind      string
-	converter *converter
+	kube *Source
+	kind string
 
 	// The rest is protected by kube.mu.
+	sharer  *sharer
 	objects objects
 	faults  map[model.Key]string
 	listed  bool
@@ -43,7 +43,7 @@ type store struct {
 
 func newStore(k *Source, kind string) *store {
 	s := &store{
-		kube: k, kind: kind, converter: newConverter(),
+		kube: k, kind: kind, sharer: newSharer(),
 		objects: newObjects(), faults: map[model.Key]string{}, readAt: map[scope]string{},
 		stopWatch: func() {}, crdSeen: make(chan struct{}, 1),
 	}
@@ -74,7 +74,7 @@ func (s *store) convert(object any) *entry {
 	if e, ok := object.(*entry); ok {
 		return e
 	}
-	e := s.converter.convert(s.kind, object)
+	e := convert(s.kind, object)
 	if s.kube.isHub() {
 		e.document = documentOf(object)
 	}
@@ -93,6 +93,7 @@ func (s *store) keep(e *entry) *entry {
 		e.Object = model.Object{}
 	}
 	k.mu.Lock()
+	s.sharer.share(e)
 	old := s.objects.get(e.key)
 	k.mu.Unlock()
 	if old.Equal(e.Object) {
@@ -233,7 +234,7 @@ func (s *store) set(e *entry) {
 	s.objects.set(e.key, e.Object)
 	if e.Object == (model.Object{}) {
 		delete(s.versions, e.key)
-		s.converter.forget(old.Pod)
+		s.sharer.forget(old)
 	} else if s.versions != nil {
 		s.versions[e.key] = e.version
 	}

@@ -3,10 +3,6 @@ package manifest
 import (
 	"cmp"
 	"fmt"
-	"maps"
-	"slices"
-
-	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
@@ -25,14 +21,14 @@ func (s objectSet) add(id model.ObjectID, object model.Object, other string) err
 	if id.Kind != model.KindNamespace {
 		return conflictError("", other)
 	}
-	for _, key := range slices.Sorted(maps.Keys(object.Namespace.Labels)) {
-		if value, ok := old.Namespace.Labels[key]; ok && value != object.Namespace.Labels[key] {
+	for key, now := range object.Namespace.Labels.All() {
+		if value, ok := old.Namespace.Labels.Lookup(key); ok && value != now {
 			return conflictError(key, other)
 		}
 	}
 	merged := *old.Namespace
 	merged.UID = cmp.Or(merged.UID, object.Namespace.UID)
-	merged.Labels = labels.Merge(merged.Labels, object.Namespace.Labels)
+	merged.Labels = merged.Labels.With(object.Namespace.Labels.Set())
 	s[id] = model.Object{Namespace: &merged}
 	return nil
 }

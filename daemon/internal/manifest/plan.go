@@ -37,7 +37,7 @@ func (s objectSet) entries() iter.Seq[entry] {
 				}
 				continue
 			}
-			for label := range object.Namespace.Labels {
+			for label := range object.Namespace.Labels.All() {
 				if !yield(entry{id, label}) {
 					return
 				}
@@ -50,7 +50,7 @@ func (s objectSet) entries() iter.Seq[entry] {
 func (s objectSet) lookup(e entry) (value string, ok bool) {
 	object, ok := s[e.id]
 	if object.Namespace != nil {
-		value, ok = object.Namespace.Labels[e.label]
+		value, ok = object.Namespace.Labels.Lookup(e.label)
 	}
 	return value, ok
 }

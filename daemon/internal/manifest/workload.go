@@ -111,7 +111,7 @@ func statefulPods(template *model.Pod, start, replicas int) (pods []*model.Pod) 
 	for i := range min(max(replicas, 1), maxReplicas) {
 		pod, index := *template, strconv.Itoa(start+i)
 		pod.Name += "-" + index
-		pod.Labels = labels.Merge(pod.Labels, labels.Set{appsv1.StatefulSetPodNameLabel: pod.Name, appsv1.PodIndexLabel: index})
+		pod.Labels = pod.Labels.With(labels.Set{appsv1.StatefulSetPodNameLabel: pod.Name, appsv1.PodIndexLabel: index})
 		pods = append(pods, &pod)
 	}
 	return pods

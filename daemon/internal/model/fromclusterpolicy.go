@@ -72,8 +72,8 @@ func newClusterPolicy(kind string, meta *metav1.ObjectMeta, unknown []string) (*
 		Key:         Key{Name: meta.Name},
 		UID:         string(meta.UID),
 		Generation:  meta.Generation,
-		Audit:       IsAudit(meta.Labels),
-		ModeProblem: ModeProblem(meta.Labels),
+		Audit:       IsAudit(labels.Set(meta.Labels)),
+		ModeProblem: ModeProblem(labels.Set(meta.Labels)),
 	}, &faults{stored: meta.ResourceVersion != "", unknown: slices.Clone(unknown)}
 }
 

@@ -1,7 +1,6 @@
 package model
 
 import (
-	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,13 +13,13 @@ import (
 	"github.com/latch-policy/latch/api"
 )
 
-// FromPod keeps what policy needs of a pod. The result shares in's labels.
+// FromPod keeps what policy needs of a pod.
 func FromPod(in *corev1.Pod) *Pod {
 	condition := findCondition(in, api.PodCondition)
 	pod := &Pod{
 		Key:         Key{Namespace: in.Namespace, Name: in.Name},
 		UID:         string(in.UID),
-		Labels:      in.Labels,
+		Labels:      LabelsOf(in.Labels),
 		Node:        in.Spec.NodeName,
 		Workload:    workloadOf(in),
 		HostNetwork: in.Spec.HostNetwork,
@@ -29,16 +28,16 @@ func FromPod(in *corev1.Pod) *Pod {
 		Finished:    in.Status.Phase == corev1.PodSucceeded || in.Status.Phase == corev1.PodFailed,
 		Published:   publishedState(condition),
 		Ports:       namedPorts(&in.Spec),
-		Networks:    networksOf(&in.ObjectMeta),
-		HostPorts:   hostPortsOf(&in.Spec),
 	}
+	extras := Extras{HostPorts: hostPortsOf(&in.Spec), Networks: networksOf(&in.ObjectMeta)}
 	if !pod.Finished {
 		pod.Claims = claimsOf(in, condition)
 	}
 	pod.Pending = in.Status.Phase == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
 	if static := in.Annotations[corev1.MirrorPodAnnotationKey]; static != "" {
-		pod.UID, pod.MirrorUID = static, pod.UID
+		pod.UID, extras.MirrorUID = static, pod.UID
 	}
+	pod.SetExtras(extras)
 	return pod
 }
 
@@ -107,9 +106,9 @@ func claimsOf(pod *corev1.Pod, condition corev1.PodCondition) []Claim {
 		}
 		i := slices.IndexFunc(claims, func(c Claim) bool { return c.Addr == addr })
 		if i < 0 {
-			claims = append(claims, Claim{Addr: addr, Since: since.UTC(), Unconfirmed: published})
-		} else if since.After(claims[i].Since) {
-			claims[i].Since = since.UTC()
+			claims = append(claims, Claim{Addr: addr, Since: SecondOf(since), Unconfirmed: published})
+		} else {
+			claims[i].Since = max(claims[i].Since, SecondOf(since))
 		}
 	}
 	started := pod.CreationTimestamp.Time
@@ -129,8 +128,5 @@ func claimsOf(pod *corev1.Pod, condition corev1.PodCondition) []Claim {
 
 // FromNamespace keeps what policy needs of a namespace.
 func FromNamespace(in *corev1.Namespace) *Namespace {
-	ns := &Namespace{Name: in.Name, UID: string(in.UID), Labels: make(labels.Set, len(in.Labels)+1)}
-	maps.Copy(ns.Labels, in.Labels)
-	ns.Labels[corev1.LabelMetadataName] = in.Name
-	return ns
+	return &Namespace{Name: in.Name, UID: string(in.UID), Labels: LabelsOf(in.Labels).With(labels.Set{corev1.LabelMetadataName: in.Name})}
 }

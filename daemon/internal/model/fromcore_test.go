@@ -46,7 +46,7 @@ func TestClaimsFollowTheStatus(t *testing.T) {
 		var got []string
 		pod := decode[corev1.Pod](t, `{metadata: {creationTimestamp: "2030-01-01T00:00:00Z"}, status: {`+status+`}}`)
 		for _, claim := range FromPod(pod).Claims {
-			got = append(got, claim.Addr.String()+"@"+claim.Since.In(time.UTC).Format("3PM"))
+			got = append(got, claim.Addr.String()+"@"+claim.Since.Time().In(time.UTC).Format("3PM"))
 		}
 		if fmt.Sprint(got) != want {
 			t.Errorf("{%s} claims %v, want %s", status, got, want)
@@ -56,8 +56,8 @@ func TestClaimsFollowTheStatus(t *testing.T) {
 
 func TestAMirrorPodHasItsStaticPodsUID(t *testing.T) {
 	pod := FromPod(decode[corev1.Pod](t, `metadata: {uid: mirror, annotations: {kubernetes.io/config.mirror: static}}`))
-	if pod.UID != "static" || pod.MirrorUID != "mirror" {
-		t.Errorf("UID = %q, MirrorUID = %q", pod.UID, pod.MirrorUID)
+	if pod.UID != "static" || pod.Extras().MirrorUID != "mirror" {
+		t.Errorf("UID = %q, MirrorUID = %q", pod.UID, pod.Extras().MirrorUID)
 	}
 }
 

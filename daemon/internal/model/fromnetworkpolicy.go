@@ -52,8 +52,8 @@ func namespacedPolicy(kind string, meta *metav1.ObjectMeta, in *v1alpha1.LatchNe
 		UID:         string(meta.UID),
 		Generation:  meta.Generation,
 		Tier:        TierNetworkPolicy,
-		Audit:       IsAudit(meta.Labels),
-		ModeProblem: ModeProblem(meta.Labels),
+		Audit:       IsAudit(labels.Set(meta.Labels)),
+		ModeProblem: ModeProblem(labels.Set(meta.Labels)),
 		Subject:     PodSelector{Namespace: meta.Namespace, Namespaces: labels.Everything()},
 	}
 	subjectKnown := f.clean(func() {

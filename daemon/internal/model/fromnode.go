@@ -27,7 +27,7 @@ var NodeAnnotations = append([]string{api.NodeAddresses, flannelBackend}, tunnel
 
 // FromNode keeps what policy needs of a node. The result shares in's labels.
 func FromNode(in *corev1.Node) *Node {
-	node := &Node{Name: in.Name, Labels: in.Labels}
+	node := &Node{Name: in.Name, Labels: LabelsOf(in.Labels)}
 	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
 		for _, a := range in.Status.Addresses {
 			if a.Type == kind {

@@ -51,7 +51,7 @@ func hostPortsOf(spec *corev1.PodSpec) (ports []HostPort) {
 }
 
 func (p *Pod) hasHostPorts() bool {
-	return p != nil && len(p.HostPorts) > 0 && p.Node != "" && !p.Finished
+	return p != nil && len(p.Extras().HostPorts) > 0 && p.Node != "" && !p.Finished
 }
 
 // indexHostPorts replaces a version of a pod. It never changes a list in place, since clones share it.
@@ -97,7 +97,7 @@ func (s *State) HostPorts(node string) map[NodeSocket]Forward {
 	}
 	forwards := map[NodeSocket]Forward{}
 	for _, pod := range slices.Backward(pods) {
-		for _, port := range pod.HostPorts {
+		for _, port := range pod.Extras().HostPorts {
 			forwards[port.NodeSocket] = Forward{pod, port.ContainerPort}
 		}
 	}
@@ -107,7 +107,7 @@ func (s *State) HostPorts(node string) map[NodeSocket]Forward {
 // AdminPoliciesFor is the start of PoliciesFor, and does not look at the pod's NetworkPolicies.
 func (s *State) AdminPoliciesFor(pod *Pod) (found []*Policy) {
 	for _, p := range s.policiesIn("") {
-		if p.Tier == TierAdmin && p.Subject.Matches(s.Namespace(pod.Namespace), pod.Labels) {
+		if p.Tier == TierAdmin && p.Subject.Matches(s.Namespace(pod.Namespace), pod) {
 			found = append(found, p)
 		}
 	}

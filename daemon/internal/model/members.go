@@ -35,7 +35,7 @@ func (m *Members) MayHave(key, value string) bool {
 }
 
 func (m *Members) addToFilter(pod *Pod) {
-	for key, value := range pod.Labels {
+	for key, value := range pod.Labels.All() {
 		word, bits := m.bitsFor(key, value)
 		*word |= bits
 	}

@@ -48,13 +48,13 @@ func (o OutsidePolicy) Has(n Network) bool { return slices.Contains(o, n.Name) }
 
 // Unlisted returns the other networks that a pod asks for.
 func (o OutsidePolicy) Unlisted(pod *Pod) []Network {
-	return slices.DeleteFunc(slices.Clone(pod.Networks), o.Has)
+	return slices.DeleteFunc(slices.Clone(pod.Extras().Networks), o.Has)
 }
 
 // Describe names the networks that a pod asks for. It is empty if there are none.
 func (o OutsidePolicy) Describe(pod *Pod) string {
 	var parts []string
-	for _, n := range pod.Networks {
+	for _, n := range pod.Extras().Networks {
 		if o.Has(n) {
 			parts = append(parts, fmt.Sprintf("it has %s, which is listed as outside policy", n))
 		} else {

@@ -30,8 +30,8 @@ func TestAPodsNetworksAreReadAsMultusReadsThem(t *testing.T) {
 	} {
 		annotations := map[string]string{NetworksAnnotation: c.networks, DefaultNetworkAnnotation: c.defaultNetwork}
 		pod := FromPod(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Annotations: annotations}})
-		if !slices.Equal(pod.Networks, c.want) {
-			t.Errorf("%.80q and %q: got %q, want %q", c.networks, c.defaultNetwork, pod.Networks, c.want)
+		if !slices.Equal(pod.Extras().Networks, c.want) {
+			t.Errorf("%.80q and %q: got %q, want %q", c.networks, c.defaultNetwork, pod.Extras().Networks, c.want)
 		}
 	}
 }

@@ -11,7 +11,7 @@ import (
 // Node is a machine of the cluster.
 type Node struct {
 	Name   string
-	Labels labels.Set
+	Labels Labels
 	// Addrs are those of its status. The first of each family is its primary address.
 	Addrs []netip.Addr
 	// Tunnels are the addresses of the primary CNI's tunnels, as its annotations show them.
@@ -46,7 +46,7 @@ func (p Party) IsNode(selector labels.Selector, denies bool) bool {
 	if p.Node == nil || p.Evidence != Verified && !denies {
 		return false
 	}
-	return p.Evidence == Contested || selector.Matches(p.Node.Labels)
+	return p.Evidence == Contested || selector.Matches(&p.Node.Labels)
 }
 
 // claims yields each of the node's addresses with its rank, once for each source that has it.

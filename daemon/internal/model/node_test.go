@@ -52,15 +52,15 @@ func TestWhoIsBelievedAboutAnAddress(t *testing.T) {
 }
 
 func TestAReportCanOnlyDenyMore(t *testing.T) {
-	honest := &Node{Name: "b", Labels: labels.Set{"role": "control"}, Reported: []netip.Addr{addrA}}
-	liar := &Node{Name: "a", Labels: labels.Set{"role": "worker"}, Reported: []netip.Addr{addrA, addrB}}
+	honest := &Node{Name: "b", Labels: LabelsOf(labels.Set{"role": "control"}), Reported: []netip.Addr{addrA}}
+	liar := &Node{Name: "a", Labels: LabelsOf(labels.Set{"role": "worker"}), Reported: []netip.Addr{addrA, addrB}}
 	s := withNodes(honest, liar)
 	for _, addr := range liar.Reported {
-		if owner := s.Owner(addr); owner.IsNode(labels.Everything(), false) || !owner.IsNode(liar.Labels.AsSelector(), true) {
+		if owner := s.Owner(addr); owner.IsNode(labels.Everything(), false) || !owner.IsNode(liar.Labels.Set().AsSelector(), true) {
 			t.Errorf("%s should match its reporter's Deny rules, and no other kind", addr)
 		}
 	}
-	if control := honest.Labels.AsSelector(); !s.Owner(addrA).IsNode(control, true) || s.Owner(addrB).IsNode(control, true) {
+	if control := honest.Labels.Set().AsSelector(); !s.Owner(addrA).IsNode(control, true) || s.Owner(addrB).IsNode(control, true) {
 		t.Errorf("a Deny of the honest node should match its address, and no other")
 	}
 }

@@ -4,10 +4,9 @@ package model
 
 import (
 	"cmp"
+	"math"
 	"net/netip"
 	"time"
-
-	"k8s.io/apimachinery/pkg/labels"
 )
 
 // Key names an object. Cluster-wide objects have no namespace.
@@ -39,16 +38,14 @@ const (
 	SCTP   Protocol = 132
 )
 
-// Pod is a pod on any node.
+// Pod is a pod on any node. A daemon holds every one, so each word here costs a large cluster's nodes a megabyte.
 type Pod struct {
 	Key
 	// UID is the one that the kubelet gives the runtime, which for a static
 	// pod is not its mirror's. A manifest may have none.
-	UID string
-	// MirrorUID is the API object's own UID, for a static pod only.
-	MirrorUID string
-	Labels    labels.Set
-	Node      string
+	UID    string
+	Labels Labels
+	Node   string
 	// Workload names what runs the pod, such as "Deployment/web", if anything does.
 	Workload    string
 	HostNetwork bool
@@ -62,16 +59,40 @@ type Pod struct {
 	// Published is the state in Latch's condition on the pod, if it has one.
 	Published PodState
 	Ports     []NamedPort
-	HostPorts []HostPort
 	// Claims is empty for a pod that has finished, whose addresses are free again.
 	Claims []Claim
+	extras *Extras
+}
+
+// Extras are what few pods have.
+type Extras struct {
+	// MirrorUID is the API object's own UID, for a static pod.
+	MirrorUID string
+	HostPorts []HostPort
 	// Networks are those that it asks Multus for, beside or in place of the primary's.
 	Networks []Network
 }
 
+// Extras returns what SetExtras has set.
+func (p *Pod) Extras() Extras {
+	if p.extras == nil {
+		return Extras{}
+	}
+	return *p.extras
+}
+
+// SetExtras is for a pod that is being built.
+func (p *Pod) SetExtras(e Extras) {
+	p.extras = nil
+	if e.MirrorUID != "" || e.HostPorts != nil || e.Networks != nil {
+		p.extras = new(e)
+	}
+}
+
 // ForgetLocalState clears what only the pod's own node reads, so that a change to it costs other nodes nothing.
 func (p *Pod) ForgetLocalState() {
-	p.MirrorUID, p.Pending, p.Running, p.Published, p.Networks = "", false, false, 0, nil
+	p.Pending, p.Running, p.Published = false, false, 0
+	p.SetExtras(Extras{HostPorts: p.Extras().HostPorts})
 }
 
 // NamedPort is a container port that has a name.
@@ -85,14 +106,28 @@ type NamedPort struct {
 // so Since tells which of two claims to believe.
 type Claim struct {
 	Addr  netip.Addr
-	Since time.Time
+	Since Second
 	// Unconfirmed is set while only Latch's condition lists it, and not the kubelet.
 	Unconfirmed bool
+}
+
+// Second is a time as Kubernetes stores it, in a sixth of the space: whole seconds since 1970, or zero for none.
+type Second uint32
+
+// SecondOf rounds a time down.
+func SecondOf(t time.Time) Second { return Second(min(max(t.Unix(), 0), math.MaxUint32)) }
+
+// Time undoes SecondOf.
+func (s Second) Time() time.Time {
+	if s == 0 {
+		return time.Time{}
+	}
+	return time.Unix(int64(s), 0)
 }
 
 // Namespace is a namespace. Its labels always include its name.
 type Namespace struct {
 	Name   string
 	UID    string
-	Labels labels.Set
+	Labels Labels
 }

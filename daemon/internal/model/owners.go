@@ -229,7 +229,7 @@ func (s *State) storePod(key Key, pod *Pod) {
 		return
 	}
 	for _, claim := range pod.Claims {
-		s.claim(claim.Addr, claimant{pod: pod, since: claim.Since})
+		s.claim(claim.Addr, claimant{pod: pod, since: claim.Since.Time()})
 	}
 }
 
@@ -240,7 +240,7 @@ func (s *State) claim(addr netip.Addr, c claimant) {
 	if pod := s.sole.Get(Pack(addr)); pod != nil {
 		s.sole.Delete(Pack(addr))
 		first := slices.IndexFunc(pod.Claims, func(c Claim) bool { return c.Addr == addr })
-		others = []claimant{{pod: pod, since: pod.Claims[first].Since}}
+		others = []claimant{{pod: pod, since: pod.Claims[first].Since.Time()}}
 	}
 	if others == nil && c.sandbox == nil && c.node == nil {
 		s.sole.Set(Pack(addr), c.pod)

@@ -21,7 +21,7 @@ var (
 func podAt(name, uid string, since int64, addrs ...netip.Addr) *Pod {
 	pod := &Pod{Key: Key{"shop", name}, UID: uid}
 	for _, addr := range addrs {
-		pod.Claims = append(pod.Claims, Claim{Addr: addr, Since: time.Unix(since, 0)})
+		pod.Claims = append(pod.Claims, Claim{Addr: addr, Since: Second(since)})
 	}
 	return pod
 }
@@ -51,7 +51,7 @@ func TestALocalPodOwnsItsAddressForAsLongAsItsSandboxLasts(t *testing.T) {
 	s.SetSandbox("box", &Sandbox{Pod: pending, Addrs: []netip.Addr{addrA}})
 	wantOwner(t, s, addrA, pending)
 
-	running := edited(podAt("web", "1", 1, addrA), func(p *Pod) { p.Labels = labels.Set{"app": "web"} })
+	running := edited(podAt("web", "1", 1, addrA), func(p *Pod) { p.Labels = LabelsOf(labels.Set{"app": "web"}) })
 	s.put(running)
 	wantOwner(t, s, addrA, running)
 
@@ -148,7 +148,7 @@ func TestOwnersDependOnWhatIsThereAndEveryChangeIsReported(t *testing.T) {
 		t.Repeat(map[string]func(*rapid.T){
 			"pod": func(t *rapid.T) {
 				pod := podAt(word.Draw(t, "name"), word.Draw(t, "uid"), rapid.Int64Range(0, 2).Draw(t, "since"), addrs.Draw(t, "addrs")...)
-				pod.Labels, pod.Terminating = labels.Set{"app": word.Draw(t, "app")}, rapid.Bool().Draw(t, "terminating")
+				pod.Labels, pod.Terminating = LabelsOf(labels.Set{"app": word.Draw(t, "app")}), rapid.Bool().Draw(t, "terminating")
 				s.put(pod)
 			},
 			"delete": func(t *rapid.T) { s.delete(podAt(word.Draw(t, "name"), "", 0)) },
@@ -164,7 +164,7 @@ func TestOwnersDependOnWhatIsThereAndEveryChangeIsReported(t *testing.T) {
 				s.Apply(Update{Nodes: map[string]*Node{node.Name: node}})
 			},
 			"namespace": func(t *rapid.T) {
-				s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: labels.Set{"team": word.Draw(t, "team")}}}})
+				s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: LabelsOf(labels.Set{"team": word.Draw(t, "team")})}}})
 			},
 			"": func(t *rapid.T) {
 				after, changes := owners(s), s.TakeChanges()

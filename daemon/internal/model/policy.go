@@ -137,9 +137,9 @@ type PodSelector struct {
 	Pods       labels.Selector
 }
 
-// Matches reports whether s selects a pod that has these labels and lives in ns.
-func (s *PodSelector) Matches(ns *Namespace, pod labels.Set) bool {
-	return s.Covers(ns) && s.Pods.Matches(pod)
+// Matches reports whether s selects a pod that lives in ns.
+func (s *PodSelector) Matches(ns *Namespace, pod *Pod) bool {
+	return s.Covers(ns) && s.Pods.Matches(&pod.Labels) // a copy would be allocated
 }
 
 // Covers reports whether s looks in ns.
@@ -147,7 +147,7 @@ func (s *PodSelector) Covers(ns *Namespace) bool {
 	if s.Namespace != "" {
 		return s.Namespace == ns.Name
 	}
-	return s.Namespaces.Matches(ns.Labels)
+	return s.Namespaces.Matches(&ns.Labels)
 }
 
 // Block is a network with holes. Its prefixes are masked, and IPv4 is never mapped.

@@ -3,7 +3,6 @@ package model
 import (
 	"cmp"
 	"iter"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -167,7 +166,7 @@ func precedence(a, b *Policy) int {
 func (s *State) setNamespace(name string, ns *Namespace) {
 	before := s.Namespace(name)
 	set(&s.namespaces, name, ns)
-	if maps.Equal(before.Labels, s.Namespace(name).Labels) {
+	if before.Labels == s.Namespace(name).Labels {
 		return
 	}
 	s.changes.Namespaces[name] = true
@@ -253,7 +252,7 @@ func (s *State) Namespace(name string) *Namespace {
 	if ns := s.namespaces.Get(name); ns != nil {
 		return ns
 	}
-	return &Namespace{Name: name, Labels: labels.Set{corev1.LabelMetadataName: name}}
+	return &Namespace{Name: name, Labels: LabelsOf(labels.Set{corev1.LabelMetadataName: name})}
 }
 
 // Namespaces yields the described namespaces in no order.
@@ -277,7 +276,7 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 	lower, _ := slices.BinarySearchFunc(all, TierBaseline, func(p *Policy, tier Tier) int { return cmp.Compare(p.Tier, tier) })
 	for _, tier := range [][]*Policy{all[:lower], s.policiesIn(pod.Namespace), all[lower:]} {
 		for _, p := range tier {
-			if p.Subject.Matches(ns, pod.Labels) {
+			if p.Subject.Matches(ns, pod) {
 				found = append(found, p)
 			}
 		}
@@ -289,5 +288,5 @@ func (s *State) PoliciesFor(pod *Pod) []*Policy {
 // never covers a cluster policy, which its tenants must not be able to lift.
 func (s *State) Audited(p *Policy) bool {
 	ns := s.namespaces.Get(p.Namespace)
-	return s.AuditAll || p.Audit || ns != nil && IsAudit(ns.Labels)
+	return s.AuditAll || p.Audit || ns != nil && IsAudit(&ns.Labels)
 }

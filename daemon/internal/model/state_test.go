@@ -35,7 +35,7 @@ func TestPoliciesComeByTierPriorityAndName(t *testing.T) {
 
 func TestANamespacesAuditLabelCoversNoClusterPolicy(t *testing.T) {
 	s := NewState()
-	s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: labels.Set{ModeLabel: ModeAudit}}}})
+	s.Apply(Update{Namespaces: map[string]*Namespace{"shop": {Name: "shop", Labels: LabelsOf(labels.Set{ModeLabel: ModeAudit})}}})
 	for key, want := range map[Key]bool{{"shop", "p"}: true, {"bank", "p"}: false, {"", "shop"}: false} {
 		if got := s.Audited(&Policy{Key: key}); got != want {
 			t.Errorf("Audited(%s) = %v, want %v", key, got, want)
@@ -79,7 +79,7 @@ func TestTheModeLabelIgnoresLetterCase(t *testing.T) {
 			t.Errorf("%q: audit is %t, with the problem %q", value, IsAudit(set), ModeProblem(set))
 		}
 	}
-	if IsAudit(nil) || ModeProblem(nil) != "" {
+	if IsAudit(Labels("")) || ModeProblem(Labels("")) != "" {
 		t.Error("an object without the label is audited or reported")
 	}
 }

@@ -23,17 +23,17 @@ func world(policies ...*model.Policy) *model.State {
 	u := model.Update{
 		Pods: map[model.Key]*model.Pod{}, Policies: map[model.ObjectID]*model.Policy{},
 		Namespaces: map[string]*model.Namespace{
-			"shop":  {Name: "shop", Labels: labels.Set{"team": "shop"}},
-			"ops":   {Name: "ops", Labels: labels.Set{"team": "ops"}},
-			"trial": {Name: "trial", Labels: labels.Set{model.ModeLabel: model.ModeAudit}},
+			"shop":  {Name: "shop", Labels: model.LabelsOf(labels.Set{"team": "shop"})},
+			"ops":   {Name: "ops", Labels: model.LabelsOf(labels.Set{"team": "ops"})},
+			"trial": {Name: "trial", Labels: model.LabelsOf(labels.Set{model.ModeLabel: model.ModeAudit})},
 		},
 		Nodes: map[string]*model.Node{
-			"a": {Name: "a", Labels: labels.Set{"role": "worker"}, Addrs: []netip.Addr{addr("192.0.2.1")}},
-			"b": {Name: "b", Labels: labels.Set{"role": "control"}, Addrs: []netip.Addr{addr("192.0.2.2")}},
+			"a": {Name: "a", Labels: model.LabelsOf(labels.Set{"role": "worker"}), Addrs: []netip.Addr{addr("192.0.2.1")}},
+			"b": {Name: "b", Labels: model.LabelsOf(labels.Set{"role": "control"}), Addrs: []netip.Addr{addr("192.0.2.2")}},
 		},
 	}
 	add := func(ns, name, address string, ports ...model.NamedPort) *model.Pod {
-		pod := &model.Pod{Key: model.Key{Namespace: ns, Name: name}, Labels: labels.Set{"app": name}, Node: "a", Ports: ports}
+		pod := &model.Pod{Key: model.Key{Namespace: ns, Name: name}, Labels: model.LabelsOf(labels.Set{"app": name}), Node: "a", Ports: ports}
 		if address != "" {
 			pod.Claims = []model.Claim{{Addr: addr(address)}}
 		}

@@ -34,7 +34,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, rule *model.Rule,
 	subject, peer := q.Ends(dir)
 	switch {
 	case p.Pods != nil:
-		return peer.Pod != nil && p.Pods.Matches(s.Namespace(peer.Pod.Namespace), peer.Pod.Labels)
+		return peer.Pod != nil && p.Pods.Matches(s.Namespace(peer.Pod.Namespace), peer.Pod)
 	case p.Block != nil && !peer.Addr.IsValid():
 		// A pod in a file may have no address yet. Only a whole family is sure to hold it.
 		return p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0 && p.Block.Net.Addr().Is6() == subject.Addr.Is6()

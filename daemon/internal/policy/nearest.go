@@ -156,7 +156,7 @@ func selectorMisses(s *model.State, pod *model.Pod, sel *model.PodSelector) []Mi
 }
 
 // unmet describes the requirements of sel that the labels do not meet.
-func unmet(sel labels.Selector, have labels.Set) string {
+func unmet(sel labels.Selector, have model.Labels) string {
 	requirements, selectable := sel.Requirements()
 	if !selectable {
 		return "cannot match a selector that selects nothing"
@@ -166,7 +166,7 @@ func unmet(sel labels.Selector, have labels.Set) string {
 		if r.Matches(have) {
 			continue
 		}
-		if value, ok := have[r.Key()]; ok {
+		if value, ok := have.Lookup(r.Key()); ok {
 			parts = append(parts, fmt.Sprintf("needs %s but has %s=%s", r.String(), r.Key(), value))
 		} else {
 			parts = append(parts, fmt.Sprintf("needs %s but has no label %s", r.String(), r.Key()))

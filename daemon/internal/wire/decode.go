@@ -21,7 +21,7 @@ func State(m *adminv1.Model) (*model.State, error) {
 		Nodes: map[string]*model.Node{}, Policies: map[model.ObjectID]*model.Policy{},
 	}
 	for _, ns := range m.GetNamespaces() {
-		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: ns.Labels}
+		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: model.LabelsOf(ns.Labels)}
 	}
 	for _, node := range m.GetNodes() {
 		u.Nodes[node.Name] = d.node(node)
@@ -86,20 +86,22 @@ func oneOf[T fmt.Stringer](d *decoder, word string, values ...T) T {
 
 func (d *decoder) node(m *adminv1.Node) *model.Node {
 	return &model.Node{
-		Name: m.Name, Labels: m.Labels, Addrs: each(m.Addresses, d.addr), PodCIDRs: each(m.PodCidrs, d.prefix),
+		Name: m.Name, Labels: model.LabelsOf(m.Labels), Addrs: each(m.Addresses, d.addr), PodCIDRs: each(m.PodCidrs, d.prefix),
 		Tunnels: each(m.TunnelAddresses, d.addr), Reported: each(m.ReportedAddresses, d.addr), Local: each(m.LocalAddresses, d.addr),
 	}
 }
 
 func (d *decoder) pod(p *adminv1.Pod) *model.Pod {
-	return &model.Pod{
-		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: p.GetLabels(), Node: p.GetNode(),
+	pod := &model.Pod{
+		Key: model.Key{Namespace: p.GetNamespace(), Name: p.GetName()}, UID: p.GetUid(), Labels: model.LabelsOf(p.GetLabels()), Node: p.GetNode(),
 		Workload: p.GetWorkload(), HostNetwork: p.GetHostNetwork(), Terminating: p.GetTerminating(), Finished: p.GetFinished(),
-		Ports: each(p.GetPorts(), decodeNamedPort), HostPorts: each(p.GetHostPorts(), d.hostPort),
+		Ports: each(p.GetPorts(), decodeNamedPort),
 		Claims: each(p.GetClaims(), func(c *adminv1.Claim) model.Claim {
-			return model.Claim{Addr: d.addr(c.Address), Since: c.Since.AsTime(), Unconfirmed: c.Unconfirmed}
+			return model.Claim{Addr: d.addr(c.Address), Since: model.SecondOf(c.Since.AsTime()), Unconfirmed: c.Unconfirmed}
 		}),
 	}
+	pod.SetExtras(model.Extras{HostPorts: each(p.GetHostPorts(), d.hostPort)})
+	return pod
 }
 
 func (d *decoder) hostPort(m *adminv1.HostPort) model.HostPort {

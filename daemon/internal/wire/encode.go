@@ -16,7 +16,7 @@ import (
 func Model(s *model.State) *adminv1.Model {
 	m := &adminv1.Model{AuditAll: s.AuditAll, Services: Services(s.Services())}
 	for ns := range s.Namespaces() {
-		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels})
+		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels.Set()})
 	}
 	for node := range s.Nodes() {
 		m.Nodes = append(m.Nodes, encodeNode(node))
@@ -53,18 +53,18 @@ func ByName[M named](a, b M) int {
 
 func encodeNode(node *model.Node) *adminv1.Node {
 	return &adminv1.Node{
-		Name: node.Name, Labels: node.Labels, Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String),
+		Name: node.Name, Labels: node.Labels.Set(), Addresses: Addrs(node.Addrs), PodCidrs: each(node.PodCIDRs, netip.Prefix.String),
 		TunnelAddresses: Addrs(node.Tunnels), ReportedAddresses: Addrs(node.Reported), LocalAddresses: Addrs(node.Local),
 	}
 }
 
 func encodePod(p *model.Pod) *adminv1.Pod {
 	return &adminv1.Pod{
-		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels, Node: p.Node,
+		Namespace: p.Namespace, Name: p.Name, Uid: p.UID, Labels: p.Labels.Set(), Node: p.Node,
 		Workload: p.Workload, HostNetwork: p.HostNetwork, Terminating: p.Terminating, Finished: p.Finished,
-		Ports: each(p.Ports, encodeNamedPort), HostPorts: each(p.HostPorts, encodeHostPort),
+		Ports: each(p.Ports, encodeNamedPort), HostPorts: each(p.Extras().HostPorts, encodeHostPort),
 		Claims: each(p.Claims, func(c model.Claim) *adminv1.Claim {
-			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since), Unconfirmed: c.Unconfirmed}
+			return &adminv1.Claim{Address: c.Addr.String(), Since: timestamppb.New(c.Since.Time()), Unconfirmed: c.Unconfirmed}
 		}),
 	}
 }

@@ -17,7 +17,7 @@ func ToFeed(key model.Key, o model.Object, stored model.Stored) *hubv1.Object {
 	case o.Node != nil:
 		m.Content = &hubv1.Object_Node{Node: encodeNode(o.Node)}
 	case o.Namespace != nil:
-		m.Content = &hubv1.Object_Namespace{Namespace: &adminv1.Namespace{Name: o.Namespace.Name, Labels: o.Namespace.Labels}}
+		m.Content = &hubv1.Object_Namespace{Namespace: &adminv1.Namespace{Name: o.Namespace.Name, Labels: o.Namespace.Labels.Set()}}
 		m.Uid, m.ResourceVersion = o.Namespace.UID, stored.ResourceVersion()
 	case o.Service != nil:
 		m.Content = &hubv1.Object_Service{Service: encodeService(o.Service)}
@@ -42,7 +42,7 @@ func FromFeed(kind string, m *hubv1.Object) (key model.Key, o model.Object, _ er
 		o.Node = d.node(m.GetNode())
 		key.Name = o.Node.Name
 	case kind == model.KindNamespace && m.GetNamespace() != nil:
-		o.Namespace = &model.Namespace{Name: m.GetNamespace().Name, UID: m.Uid, Labels: m.GetNamespace().Labels}
+		o.Namespace = &model.Namespace{Name: m.GetNamespace().Name, UID: m.Uid, Labels: model.LabelsOf(m.GetNamespace().Labels)}
 		key.Name = o.Namespace.Name
 	case kind == model.KindService && m.GetService() != nil:
 		o.Service = d.service(m.GetService())

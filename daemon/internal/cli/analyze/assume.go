@@ -181,13 +181,13 @@ func namespaceFor(s labels.Selector) *model.Namespace {
 	set := labelsFor(s)
 	name := nameFor(set, "any namespace")
 	set[corev1.LabelMetadataName] = cmp.Or(set[corev1.LabelMetadataName], name)
-	return &model.Namespace{Name: name, Labels: set}
+	return &model.Namespace{Name: name, Labels: model.LabelsOf(set)}
 }
 
 // podFor makes up a pod that s selects.
 func podFor(namespace string, s labels.Selector) *model.Pod {
 	set := labelsFor(s)
-	return &model.Pod{Key: model.Key{Namespace: namespace, Name: nameFor(set, "any pod")}, Labels: set}
+	return &model.Pod{Key: model.Key{Namespace: namespace, Name: nameFor(set, "any pod")}, Labels: model.LabelsOf(set)}
 }
 
 // nameFor names a made-up object by its labels. No real name has parentheses.

@@ -49,7 +49,7 @@ func (c *cluster) index(pod *model.Pod) {
 		c.describe(c.Namespace(pod.Namespace))
 	}
 	c.byNamespace[pod.Namespace] = append(c.byNamespace[pod.Namespace], pod)
-	for key, value := range pod.Labels {
+	for key, value := range pod.Labels.All() {
 		c.byLabel[label{key, value}] = append(c.byLabel[label{key, value}], pod)
 	}
 }

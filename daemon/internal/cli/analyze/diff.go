@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"iter"
-	"maps"
 	"reflect"
 	"slices"
 
@@ -110,12 +109,12 @@ func (d *Difference) touchesMember(m *member) bool {
 	case was == nil || will == nil:
 		return was != will
 	case m.onNode:
-		return !maps.Equal(was.receiver.Node.Labels, will.receiver.Node.Labels)
+		return was.receiver.Node.Labels != will.receiver.Node.Labels
 	case !m.isPod():
 		return false
 	default:
-		return !maps.Equal(was.receiver.Pod.Labels, will.receiver.Pod.Labels) || was.namedPorts != will.namedPorts ||
-			!maps.Equal(d.was.Namespace(m.pod.Namespace).Labels, d.will.Namespace(m.pod.Namespace).Labels) ||
+		return was.receiver.Pod.Labels != will.receiver.Pod.Labels || was.namedPorts != will.namedPorts ||
+			d.was.Namespace(m.pod.Namespace).Labels != d.will.Namespace(m.pod.Namespace).Labels ||
 			!slices.EqualFunc(was.policies, will.policies, d.sameRules)
 	}
 }

@@ -84,7 +84,7 @@ func (d DNS) assumedPod(s *model.State) *model.Pod {
 		return nil
 	}
 	return &model.Pod{
-		Key: model.Key{Namespace: d.namespace, Name: "(DNS)"}, Labels: d.labels,
+		Key: model.Key{Namespace: d.namespace, Name: "(DNS)"}, Labels: model.LabelsOf(d.labels),
 		Ports: []model.NamedPort{{Name: "dns", Protocol: model.UDP, Port: dnsPort}, {Name: "dns-tcp", Protocol: model.TCP, Port: dnsPort}},
 	}
 }

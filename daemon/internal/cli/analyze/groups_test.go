@@ -35,7 +35,7 @@ func (w world) services(n int) map[model.Key]*model.Service {
 func (w world) crowd() *model.State {
 	s, u := w.state(), model.NewUpdate()
 	for i := range 16 {
-		pod := &model.Pod{Key: model.Key{Namespace: oneOf(w, "a", "b", "c"), Name: fmt.Sprint("c", i)}, Labels: labels.Merge(w.labels(), labels.Set{"id": fmt.Sprint(i)})}
+		pod := &model.Pod{Key: model.Key{Namespace: oneOf(w, "a", "b", "c"), Name: fmt.Sprint("c", i)}, Labels: model.LabelsOf(labels.Merge(w.labels(), labels.Set{"id": fmt.Sprint(i)}))}
 		pod.Workload = oneOf(w, "", "Job/"+pod.Name, "Job/"+pod.Name)
 		pod.Ports = []model.NamedPort{{Name: "http", Protocol: model.TCP, Port: oneOf[uint16](w, 80, 80, 81)}}
 		if w.IntN(3) > 0 {
@@ -64,13 +64,13 @@ func (w world) narrowPolicies(n int) map[model.ObjectID]*model.Policy {
 func (w world) change(s *model.State) *model.State {
 	u := model.Update{Policies: w.narrowPolicies(1)}
 	if w.IntN(2) == 0 {
-		pod := &model.Pod{Key: model.Key{Namespace: "a", Name: fmt.Sprint("c", w.IntN(16))}, Labels: w.labels()}
+		pod := &model.Pod{Key: model.Key{Namespace: "a", Name: fmt.Sprint("c", w.IntN(16))}, Labels: model.LabelsOf(w.labels())}
 		pod.Workload = "Job/" + pod.Name
 		u.Pods, u.Services = map[model.Key]*model.Pod{pod.Key: pod}, w.services(2)
 	}
 	if w.IntN(4) == 0 {
-		u.Namespaces = map[string]*model.Namespace{"b": {Name: "b", Labels: labels.Merge(w.labels(), labels.Set{"kubernetes.io/metadata.name": "b"})}}
-		u.Nodes = map[string]*model.Node{"b": {Name: "b", Labels: w.labels(), Addrs: s.Node("b").Addrs}}
+		u.Namespaces = map[string]*model.Namespace{"b": {Name: "b", Labels: model.LabelsOf(labels.Merge(w.labels(), labels.Set{"kubernetes.io/metadata.name": "b"}))}}
+		u.Nodes = map[string]*model.Node{"b": {Name: "b", Labels: model.LabelsOf(w.labels()), Addrs: s.Node("b").Addrs}}
 	}
 	return must.Get(Proposal{Objects: u}.After(s))
 }

@@ -91,7 +91,7 @@ func (l *linter) recordUse(use *ruleUse, at ruleAt, s sample) {
 		_, other := query(l.bound[pair[0]], l.bound[pair[1]]).Ends(at.dir)
 		for _, peer := range at.rule().Peers {
 			switch {
-			case peer.Pods == nil || !peer.Pods.Matches(l.Namespace(other.Pod.Namespace), other.Pod.Labels):
+			case peer.Pods == nil || !peer.Pods.Matches(l.Namespace(other.Pod.Namespace), other.Pod):
 			case !peer.Pods.Pods.Empty():
 				use.named = append(use.named, blockedPair{s, own[i].ports, both[1-at.dir]})
 			default:

@@ -75,7 +75,7 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 		before := w.state()
 		proposal := Proposal{Objects: model.Update{Policies: w.policies(2)}, Prune: seed%7 == 0}
 		if pod := before.Pod(model.Key{Namespace: "a", Name: "pod1"}); pod != nil {
-			template := &model.Pod{Key: model.Key{Namespace: "a", Name: "w0"}, Workload: pod.Workload, Labels: w.labels()}
+			template := &model.Pod{Key: model.Key{Namespace: "a", Name: "w0"}, Workload: pod.Workload, Labels: model.LabelsOf(w.labels())}
 			proposal.Objects.Pods = map[model.Key]*model.Pod{template.Key: template}
 		}
 		after := must.Get(proposal.After(before))

@@ -72,11 +72,11 @@ func (p Proposal) After(s *model.State) (*model.State, error) {
 
 func withTemplate(old, template *model.Pod) *model.Pod {
 	pod := *old
-	pod.Labels, pod.Ports, pod.HostNetwork = labels.Merge(nil, template.Labels), template.Ports, template.HostNetwork
+	pod.Labels, pod.Ports, pod.HostNetwork = template.Labels, template.Ports, template.HostNetwork
 	// A StatefulSet's template is one of its pods, and has that pod's name among its labels.
-	for key, value := range old.Labels {
+	for key, value := range old.Labels.All() {
 		if explain.ControllerLabels[key] {
-			pod.Labels[key] = value
+			pod.Labels = pod.Labels.With(labels.Set{key: value})
 		}
 	}
 	return &pod

@@ -95,7 +95,7 @@ func (e elsewhere) mayHave(s *model.PodSelector) bool {
 	}
 	wanted := labelsFor(s.Namespaces)
 	for name, hasPods := range e.namespaces {
-		if ns := e.state.Namespace(name); hasPods && s.Covers(ns) || misspells(wanted, ns.Labels) {
+		if ns := e.state.Namespace(name); hasPods && s.Covers(ns) || misspells(wanted, ns.Labels.Set()) {
 			return false
 		}
 	}

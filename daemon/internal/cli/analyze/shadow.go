@@ -63,7 +63,7 @@ func (l *linter) widerPolicies() map[*model.Policy][]*model.Policy {
 			clusterWide = append(clusterWide, p)
 			continue
 		}
-		pod := &model.Pod{Key: p.Key, Labels: labelsFor(p.Subject.Pods)}
+		pod := &model.Pod{Key: p.Key, Labels: model.LabelsOf(labelsFor(p.Subject.Pods))}
 		exampleOf[pod] = p
 		examples.index(pod)
 	}

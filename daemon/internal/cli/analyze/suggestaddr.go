@@ -114,7 +114,7 @@ func (g *suggester) identify(p *party, addr netip.Addr, seen evidence) *party {
 		}
 	}
 	if pod := g.state.Owner(addr).Pod; pod != nil {
-		since := func(c model.Claim) bool { return c.Addr == addr && c.Since.After(time.Unix(0, seen.first)) }
+		since := func(c model.Claim) bool { return c.Addr == addr && c.Since.Time().After(time.Unix(0, seen.first)) }
 		if seen.last == 0 || !slices.ContainsFunc(pod.Claims, since) {
 			candidates = append(candidates, &party{kind: adminv1.KindPod, namespace: pod.Namespace, pod: pod.Name, workload: pod.Workload})
 		}

@@ -86,7 +86,7 @@ func (g *suggester) namedNode(t *target, p *party, addr netip.Addr) *target {
 	}
 	name := p.node
 	if owner.Node != nil {
-		name = owner.Node.Labels[corev1.LabelHostname]
+		name = owner.Node.Labels.Get(corev1.LabelHostname)
 	}
 	if name == "" {
 		return t

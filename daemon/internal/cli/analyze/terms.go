@@ -76,7 +76,7 @@ func (t *terms) signature(m *member) string {
 	var b strings.Builder
 	fmt.Fprint(&b, t.smallestNet(m.addr))
 	for _, s := range t.states {
-		var set labels.Set
+		var set model.Labels
 		if pod := s.Pod(m.pod); pod != nil {
 			set = pod.Labels
 			fmt.Fprint(&b, "pod", pod.HostNetwork, pod.Ports)
@@ -84,13 +84,12 @@ func (t *terms) signature(m *member) string {
 			set = node.Labels
 			b.WriteString("node")
 		}
-		selected := labels.Set{}
-		for key, value := range set {
+		for key, value := range set.All() {
 			if t.labelKeys[key] {
-				selected[key] = value
+				fmt.Fprintf(&b, "%q%q", key, value)
 			}
 		}
-		fmt.Fprintf(&b, "%q", selected)
+		b.WriteByte(';')
 	}
 	return b.String()
 }

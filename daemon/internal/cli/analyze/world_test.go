@@ -114,12 +114,12 @@ func (w world) policies(n int) map[model.ObjectID]*model.Policy {
 func (w world) state() *model.State {
 	u := model.Update{Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{}, Nodes: map[string]*model.Node{}, Policies: w.policies(6)}
 	for i, name := range worldNamespaces {
-		u.Namespaces[name] = &model.Namespace{Name: name, Labels: labels.Merge(w.labels(), labels.Set{"kubernetes.io/metadata.name": name})}
-		u.Nodes[name] = &model.Node{Name: name, Labels: w.labels(), Addrs: []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, byte(i)})}}
+		u.Namespaces[name] = &model.Namespace{Name: name, Labels: model.LabelsOf(labels.Merge(w.labels(), labels.Set{"kubernetes.io/metadata.name": name}))}
+		u.Nodes[name] = &model.Node{Name: name, Labels: model.LabelsOf(w.labels()), Addrs: []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, byte(i)})}}
 	}
 	dualStack, host := w.IntN(3) == 0, 0
 	for n := range 3 {
-		template := model.Pod{Key: model.Key{Namespace: oneOf(w, worldNamespaces...)}, Workload: fmt.Sprint("Deployment/w", n), Node: "a", Labels: w.labels()}
+		template := model.Pod{Key: model.Key{Namespace: oneOf(w, worldNamespaces...)}, Workload: fmt.Sprint("Deployment/w", n), Node: "a", Labels: model.LabelsOf(w.labels())}
 		for range 1 + w.IntN(3) {
 			pod := template
 			host++
@@ -128,7 +128,7 @@ func (w world) state() *model.State {
 				pod.Claims = append(pod.Claims, model.Claim{Addr: netip.MustParseAddr(fmt.Sprint("fd00::", host))})
 			}
 			if w.IntN(4) == 0 {
-				pod.Labels = w.labels()
+				pod.Labels = model.LabelsOf(w.labels())
 			}
 			pod.Ports = []model.NamedPort{{Name: "http", Protocol: model.TCP, Port: oneOf[uint16](w, 80, 80, 80, 81)}}
 			u.Pods[pod.Key] = &pod

@@ -13,7 +13,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/sync/singleflight"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
@@ -60,7 +59,7 @@ type scope struct {
 	policies  map[model.ObjectID]policy
 	// These are the Namespace's.
 	versions
-	labels labels.Set
+	labels model.Labels
 	// covered is PolicyList.ClusterPolicies.
 	covered []string
 	changed time.Time
@@ -137,7 +136,7 @@ func (t *Tracker) Apply(u model.Update) {
 		}
 		s := t.touch(name)
 		s.version = u.Stored[model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: name}}].Version
-		if !maps.Equal(s.labels, ns.Labels) {
+		if s.labels != ns.Labels {
 			s.since, s.labels = s.version, ns.Labels
 			t.cover(s)
 		}

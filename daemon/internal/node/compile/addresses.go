@@ -53,12 +53,12 @@ func (c *Compiler) Tight() bool { return c.tight }
 
 // startQuota comes before an update that may bring so many new addresses.
 func (c *Compiler) startQuota(state *model.State, arrivals int) {
-	if c.quota != nil || c.bindings.Len()+arrivals <= c.room {
+	if c.quota != nil || c.bindings.count+arrivals <= c.room {
 		return
 	}
 	c.quota = &addressQuota{shares: map[string]*share{}, shareOf: map[model.Packed]*share{}, rebound: map[netip.Addr]bool{}}
-	c.quota.mapped = c.bindings.Len()
-	for packed := range c.bindings.Keys() {
+	c.quota.mapped = c.bindings.count
+	for packed := range c.bindings.snapshot().all() {
 		c.quota.join(state, packed).mapped[packed] = true
 	}
 }
@@ -101,7 +101,7 @@ func (c *Compiler) applyQuota(state *model.State, changed map[netip.Addr]bool) {
 			}
 			delete(s.mapped, packed)
 			q.mapped--
-			c.omit(s, packed)
+			c.omit(state, s, packed)
 			c.change.Addresses[packed.Addr()] = tables.Binding{}
 		}
 		for packed := range s.omitted {
@@ -110,7 +110,7 @@ func (c *Compiler) applyQuota(state *model.State, changed map[netip.Addr]bool) {
 			}
 			c.stopOmitting(s, packed)
 			s.mapped[packed], q.mapped, peak = true, q.mapped+1, peak+1
-			c.change.Addresses[packed.Addr()] = c.bindings.Get(packed).compiled()
+			c.change.Addresses[packed.Addr()] = c.bindings.of(state, packed.Addr()).compiled()
 		}
 	}
 	c.tight = peak > c.room
@@ -121,7 +121,7 @@ func (c *Compiler) applyQuota(state *model.State, changed map[netip.Addr]bool) {
 	for q.nets.Len() > tables.MaxOverflowNets {
 		c.setCoarseness(q.coarseness + 1)
 	}
-	if c.bindings.Len() < c.room-c.room/4 {
+	if c.bindings.count < c.room-c.room/4 {
 		c.quota = nil
 	}
 }
@@ -142,12 +142,12 @@ func (c *Compiler) moveToShare(state *model.State, packed model.Packed) {
 			delete(q.shares, s.name)
 		}
 	}
-	switch _, bound := c.bindings.Lookup(packed); {
+	switch bound := c.bindings.of(state, packed.Addr()).group != nil; {
 	case bound && mapped:
 		q.join(state, packed).mapped[packed] = true
 		q.mapped++
 	case bound:
-		c.omit(q.join(state, packed), packed)
+		c.omit(state, q.join(state, packed), packed)
 	}
 }
 
@@ -194,8 +194,8 @@ func (q *addressQuota) divide(room int) map[*share]int {
 	return quotas
 }
 
-func (c *Compiler) omit(s *share, packed model.Packed) {
-	g := c.bindings.Get(packed).group
+func (c *Compiler) omit(state *model.State, s *share, packed model.Packed) {
+	g := c.bindings.of(state, packed.Addr()).group
 	s.omitted[packed] = true
 	c.quota.omitted.Set(packed, g)
 	c.countOverflow(g, 1)

@@ -3,10 +3,6 @@
 package compile
 
 import (
-	"maps"
-	"net/netip"
-	"slices"
-
 	"github.com/latch-policy/latch/daemon/internal/cow"
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
@@ -28,7 +24,8 @@ type Compiler struct {
 	index      *index // of those that are bound, and at most as many that once were
 	identities map[tables.Identity]*identity
 	namespaces map[string]*namespaceGroups
-	bindings   cow.Map[model.Packed, binding]
+	bindings   bindings
+	former     *model.State // as of the last update, to find an address whose owner has changed
 	groupsMade int
 
 	hostPorts hostPorts
@@ -79,6 +76,8 @@ func New(salt Salt, budget, room int) *Compiler {
 		index:      newIndex(),
 		identities: map[tables.Identity]*identity{},
 		namespaces: map[string]*namespaceGroups{},
+		bindings:   bindings{edited: map[string]*bindingTable{}},
+		former:     model.NewState(),
 		accounts:   accounts{budget: budget, spent: map[string]cost{}, over: map[string]bool{}},
 		overload:   overload{replaced: map[string]map[model.ObjectID]string{}, overflowing: map[string]bool{}, unchecked: map[string]bool{}},
 		room:       room,
@@ -106,7 +105,11 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 		c.assign(state, changes)
 	}
 	c.startQuota(state, len(changes.Addrs))
-	c.fill(state, slices.AppendSeq(make([]netip.Addr, 0, len(changes.Addrs)), maps.Keys(changes.Addrs)))
+	stale := make([]claim, 0, len(changes.Addrs))
+	for addr := range changes.Addrs {
+		stale = append(stale, claim{addr: addr})
+	}
+	c.fill(state, stale)
 	c.retryOverload(state, reassign || len(changes.Addrs) > 0)
 
 	c.dropUndoneBindings()
@@ -114,6 +117,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	c.writeNewTables()
 	c.updateHostPorts(state, changes)
 	c.publish(state)
+	c.former = state.Clone()
 	change := c.change
 	c.change, c.newIdentities, c.unused = tables.Tables{}, nil, nil
 	return change
@@ -121,7 +125,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 
 // fill brings identities and rows up to date. Work stops once something is past
 // a limit, and goes on when the overload rules have made room.
-func (c *Compiler) fill(state *model.State, stale []netip.Addr) {
+func (c *Compiler) fill(state *model.State, stale []claim) {
 	for {
 		for set := range c.unfilled {
 			if !set.hasNets && c.layOut(set) {
@@ -129,7 +133,8 @@ func (c *Compiler) fill(state *model.State, stale []netip.Addr) {
 				set.hasNets = !c.blocked(set)
 			}
 		}
-		stale = c.rebind(state, append(c.settle(state), stale...))
+		// Addresses with new owners come first, so that a binding's pod is its owner for the others.
+		stale = c.rebind(state, append(stale, c.settle(state)...))
 		if c.enforceCaps(state) || c.enforceIdentityCap(state) {
 			continue
 		}

@@ -17,7 +17,7 @@ import (
 
 func pod(namespace string, n int, set labels.Set) *model.Pod {
 	return &model.Pod{
-		Key: model.Key{Namespace: namespace, Name: fmt.Sprint("pod-", n)}, Labels: set,
+		Key: model.Key{Namespace: namespace, Name: fmt.Sprint("pod-", n)}, Labels: model.LabelsOf(set),
 		Claims: []model.Claim{{Addr: netip.AddrFrom4([4]byte{10, 0, byte(n >> 8), byte(n)})}},
 	}
 }

@@ -55,7 +55,7 @@ func (c *Compiler) targetOf(state *model.State, to model.Forward, protocol model
 }
 
 func (t *target) denies(ns *model.Namespace, pod *model.Pod) bool {
-	selects := func(p model.Peer) bool { return p.Pods != nil && p.Pods.Matches(ns, pod.Labels) }
+	selects := func(p model.Peer) bool { return p.Pods != nil && p.Pods.Matches(ns, pod) }
 	first := slices.IndexFunc(t.rules, func(r *model.Rule) bool { return r.AnyPeer || slices.ContainsFunc(r.Peers, selects) })
 	return first >= 0 && t.rules[first].Action == model.Deny
 }

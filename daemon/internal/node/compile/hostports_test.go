@@ -17,7 +17,8 @@ func TestHostPortsPastTheLimitAreReportedAndReturn(t *testing.T) {
 		p.Node = node
 		for i := range ports {
 			port := uint16(1 + i)
-			p.HostPorts = append(p.HostPorts, model.HostPort{NodeSocket: model.NodeSocket{Protocol: model.TCP, Port: port}, ContainerPort: port})
+			forward := model.HostPort{NodeSocket: model.NodeSocket{Protocol: model.TCP, Port: port}, ContainerPort: port}
+			p.SetExtras(model.Extras{HostPorts: append(p.Extras().HostPorts, forward)})
 		}
 		return p
 	}

@@ -37,29 +37,13 @@ type namespaceGroups struct {
 // uncapped stands for a namespace in the groups of nodes, and of pods that nothing selects.
 const uncapped = ""
 
-// binding is a tables.Binding that also says which identity an overflow peer is due.
-type binding struct {
-	group *group
-	owner tables.Owner
-}
-
-func (b binding) compiled() tables.Binding {
-	switch {
-	case b.group == nil:
-		return tables.Binding{}
-	case b.group.overflow:
-		return tables.Binding{Identity: tables.Overflow, Owner: b.owner}
-	}
-	return tables.Binding{Identity: b.group.id, Owner: b.owner}
-}
-
 // identify describes a party in i, whose slices it reuses. An external address has no id.
-func (c *Compiler) identify(state *model.State, party model.Party, i *identity) tables.Owner {
+// It reports whether the answer holds at any address.
+func (c *Compiler) identify(state *model.State, party model.Party, i *identity) (anywhere bool) {
 	*i = identity{selectors: i.selectors[:0], ports: i.ports[:0]}
-	var owner model.PodID
 	switch pod := party.Pod; {
 	case pod != nil:
-		i.id, owner = tables.AnyPod, pod.ID()
+		i.id, anywhere = tables.AnyPod, true
 		ns := state.Namespace(pod.Namespace)
 		steps := 0
 		c.tested = c.tested[:0]
@@ -68,12 +52,13 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 				return
 			}
 			c.tested, steps = append(c.tested, s), steps+s.weight
+			anywhere = anywhere && s.peer.Block == nil
 			if s.selects(ns, pod, party.Addr) {
 				i.selectors = append(i.selectors, s)
 			}
 		})
 		c.work += steps
-		if free := freeSteps + freeStepsPerLabel*len(pod.Labels); steps > free {
+		if free := freeSteps + freeStepsPerLabel*pod.Labels.Len(); steps > free {
 			c.chargeTests(c.tested, free)
 		}
 		for _, port := range pod.Ports {
@@ -82,14 +67,13 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 			}
 		}
 	case party.Node != nil:
-		owner.Name = party.Node.Name
 		for _, s := range c.index.nodes {
 			if s.bound && party.IsNode(s.peer.Nodes, s.deniesNodes) {
 				i.selectors = append(i.selectors, s)
 			}
 		}
 	default:
-		return 0
+		return false
 	}
 	slices.SortFunc(i.selectors, func(a, b *selector) int { return cmp.Compare(a.id, b.id) })
 	h := c.hasher("answers")
@@ -98,46 +82,7 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 		h.number(s.id)
 	}
 	i.id |= tables.Identity(h.sum())
-	return c.hasher("pod").owner(owner)
-}
-
-// rebind points addresses at their owners' identities, and drops those that no
-// address has any more. It stops, and returns the rest, once an account is past its cap.
-func (c *Compiler) rebind(state *model.State, addrs []netip.Addr) (rest []netip.Addr) {
-	if len(c.change.Addresses) == 0 && len(addrs) > 0 {
-		c.change.Addresses = make(map[netip.Addr]tables.Binding, len(addrs))
-		c.change.Former = make([]tables.Former, 0, len(addrs))
-	}
-	var scratch identity
-	for len(addrs) > 0 && len(c.over) == 0 {
-		c.bind(state, addrs[0], &scratch)
-		addrs = addrs[1:]
-	}
-	c.dropUnusedIdentities()
-	return addrs
-}
-
-func (c *Compiler) bind(state *model.State, addr netip.Addr, scratch *identity) {
-	party, before := state.Owner(addr), c.bindings.Get(model.Pack(addr))
-	now := binding{owner: c.identify(state, party, scratch)}
-	if scratch.id != 0 {
-		name := uncapped
-		if party.Pod != nil && len(scratch.selectors) > 0 {
-			name = party.Pod.Namespace
-		}
-		n := c.namespaces[name]
-		if n == nil {
-			n = &namespaceGroups{name: name, admitted: map[tables.Identity]*group{}}
-			c.namespaces[name] = n
-		}
-		now.group = cmp.Or(n.admitted[scratch.id], n.overflow[scratch.id])
-		if now.group == nil {
-			// New pods queue behind those that wait. A change of selectors takes no pod's place.
-			hadPlace := before.owner == now.owner && !before.group.overflow
-			now.group = c.newGroup(n, scratch, len(n.overflow) > 0 && !hadPlace)
-		}
-	}
-	c.setBinding(addr, before, now)
+	return anywhere
 }
 
 func (c *Compiler) newGroup(n *namespaceGroups, like *identity, overflow bool) *group {
@@ -185,29 +130,6 @@ func (c *Compiler) dropGroup(g *group) {
 	}
 }
 
-func (c *Compiler) setBinding(addr netip.Addr, before, now binding) {
-	if now == before {
-		return
-	}
-	if now.group == nil {
-		c.bindings.Delete(model.Pack(addr))
-	} else {
-		c.bindings.Set(model.Pack(addr), now)
-	}
-	if now.group != before.group {
-		c.resize(now.group, addr, 1)
-		c.resize(before.group, addr, -1)
-	}
-	if c.quota != nil {
-		c.quota.rebound[addr] = true
-	}
-	c.work += stepsPerWrite
-	c.change.Addresses[addr] = now.compiled()
-	if len(c.change.Addresses) > len(c.change.Former) {
-		c.change.Former = append(c.change.Former, tables.Former{Addr: addr, Binding: before.compiled()})
-	}
-}
-
 // resize counts an address in or out of a group.
 func (c *Compiler) resize(g *group, addr netip.Addr, n int) {
 	if g == nil {
@@ -225,22 +147,6 @@ func (c *Compiler) resize(g *group, addr netip.Addr, n int) {
 	if g.size == 0 {
 		c.dropGroup(g)
 	}
-}
-
-// dropUndoneBindings takes out of the change the addresses that overload has bound back to what they had.
-func (c *Compiler) dropUndoneBindings() {
-	if len(c.rounds)+len(c.droppedAudit) == 0 && c.retrying == nil && !c.overflowChanged {
-		return
-	}
-	kept := c.change.Former[:0]
-	for _, former := range c.change.Former {
-		if c.change.Addresses[former.Addr] == former.Binding {
-			delete(c.change.Addresses, former.Addr)
-		} else {
-			kept = append(kept, former)
-		}
-	}
-	c.change.Former = kept
 }
 
 func (c *Compiler) dropUnusedIdentities() {

@@ -134,21 +134,21 @@ func (l *labelIndex) add(s *selector, required []labelValues) {
 	}
 }
 
-func (l *labelIndex) candidates(set labels.Set, yield func(*selector)) {
+func (l *labelIndex) candidates(set model.Labels, yield func(*selector)) {
 	all := func(selectors []*selector) {
 		for _, s := range selectors {
 			yield(s)
 		}
 	}
 	all(l.rest)
-	if len(l.byLabel) > len(set) {
-		for key, value := range set {
+	if len(l.byLabel) > set.Len() {
+		for key, value := range set.All() {
 			all(l.byLabel[key][value])
 		}
 		return
 	}
 	for key, byValue := range l.byLabel {
-		if value, ok := set[key]; ok {
+		if value, ok := set.Lookup(key); ok {
 			all(byValue[value])
 		}
 	}

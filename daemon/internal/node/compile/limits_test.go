@@ -371,7 +371,7 @@ func addNumbered(s *model.State, n int, numbers map[string]int) *model.Pod {
 }
 
 func label(s *model.State, namespace string, set labels.Set) {
-	s.Apply(model.Update{Namespaces: map[string]*model.Namespace{namespace: {Name: namespace, Labels: set}}})
+	s.Apply(model.Update{Namespaces: map[string]*model.Namespace{namespace: {Name: namespace, Labels: model.LabelsOf(set)}}})
 }
 
 // copies starts pods that each resolve the port "http" differently.

@@ -138,7 +138,7 @@ func (c *Compiler) evict(state *model.State, name string, enough func(left int) 
 	}
 	addrs := map[*group][]netip.Addr{}
 	for _, addr := range state.Members(name).Claims() {
-		g := c.bindings.Get(model.Pack(addr)).group
+		g := c.bindings.get(name, addr).group
 		addrs[g] = append(addrs[g], addr)
 		c.work += stepsPerMatch
 	}
@@ -181,8 +181,8 @@ func (c *Compiler) regroup(from *group, addrs []netip.Addr) {
 	to := c.newGroup(from.namespace, from.identity, !from.overflow)
 	to.serial = from.serial
 	for _, addr := range addrs {
-		before := c.bindings.Get(model.Pack(addr))
-		c.setBinding(addr, before, binding{to, before.owner})
+		before := c.bindings.get(from.namespace.name, addr)
+		c.setBinding(addr, before, binding{to, before.owner, before.pod})
 	}
 	c.dropUnusedIdentities()
 }

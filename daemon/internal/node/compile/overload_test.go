@@ -9,9 +9,10 @@ import (
 	"strings"
 	"testing"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/latch-policy/latch/daemon/internal/model"
 	"github.com/latch-policy/latch/daemon/internal/node/tables"
-	"k8s.io/apimachinery/pkg/labels"
 )
 
 var clusterKey = model.ObjectID{Kind: model.KindClusterPolicy, Key: model.Key{Name: "cluster"}}
@@ -41,7 +42,7 @@ func overflowPods(c *Compiler) (count int) {
 }
 
 func identityOf(c *Compiler, p *model.Pod) tables.Identity {
-	return c.bindings.Get(model.Pack(p.Claims[0].Addr)).compiled().Identity
+	return c.bindings.get(p.Namespace, p.Claims[0].Addr).compiled().Identity
 }
 
 func admits(c *Compiler, to model.PodID, from *model.Pod) bool {
@@ -92,7 +93,7 @@ func deletePolicy(s *model.State, key model.ObjectID) {
 func compileAnew(s *model.State, like *Compiler) *Compiler {
 	fresh, c := model.NewState(), New(like.salt, like.budget, like.room)
 	for ns := range s.Namespaces() {
-		label(fresh, ns.Name, ns.Labels)
+		label(fresh, ns.Name, ns.Labels.Set())
 	}
 	addPods(fresh, slices.Collect(s.Pods())...)
 	for id, sandbox := range s.Sandboxes() {

@@ -133,8 +133,7 @@ func (c *Compiler) hasOverflowIdentity(state *model.State, pod *model.Pod) bool 
 		return false
 	}
 	return slices.ContainsFunc(state.AddrsOf(pod), func(addr netip.Addr) bool {
-		packed := model.Pack(addr)
-		return c.bindings.Get(packed).group.overflow || c.quota != nil && c.quota.omitted.Get(packed) != nil
+		return c.bindings.get(pod.Namespace, addr).group.overflow || c.quota != nil && c.quota.omitted.Get(model.Pack(addr)) != nil
 	})
 }
 

@@ -21,7 +21,7 @@ type Result struct {
 	pods         cow.Map[model.PodID, Pod]
 	ruleSets     cow.Map[tables.RuleSet, compiledSet]
 	portTables   cow.Map[tables.PortTable, *portTable]
-	bindings     cow.Map[model.Packed, binding]
+	bindings     bindings
 	omitted      cow.Map[model.Packed, *group]
 	overflowNets cow.Map[netip.Prefix, int]
 	hostPorts    cow.Map[string, map[tables.HostPort]tables.Target]
@@ -63,8 +63,8 @@ func (r *Result) Origin(id tables.RuleSet, decision tables.Decision) (Origin, bo
 // Tables returns what all changes so far add up to.
 func (r *Result) Tables() tables.Tables {
 	t := tables.New()
-	t.Addresses = make(map[netip.Addr]tables.Binding, r.bindings.Len()-r.omitted.Len())
-	for packed, b := range r.bindings.All() {
+	t.Addresses = make(map[netip.Addr]tables.Binding, r.bindings.count-r.omitted.Len())
+	for packed, b := range r.bindings.all() {
 		if r.omitted.Get(packed) == nil {
 			t.Addresses[packed.Addr()] = b.compiled()
 		}
@@ -100,7 +100,7 @@ func (c *Compiler) publish(state *model.State) {
 	r := &Result{
 		Problems: last.Problems, Warnings: last.Warnings,
 		pods: last.pods.Clone(), ruleSets: last.ruleSets.Clone(),
-		portTables: c.portTables.Clone(), bindings: c.bindings.Clone(),
+		portTables: c.portTables.Clone(), bindings: c.bindings.snapshot(),
 		hostPorts: c.hostPorts.byNode.Clone(), denials: c.hostPorts.denials,
 	}
 	if c.quota != nil {

@@ -67,7 +67,7 @@ func (s *selector) policies(match func(*rule) bool) map[model.ObjectID]bool {
 
 func (q *query) selects(ns *model.Namespace, pod *model.Pod, addr netip.Addr) bool {
 	if q.peer.Pods != nil {
-		return q.peer.Pods.Matches(ns, pod.Labels)
+		return q.peer.Pods.Matches(ns, pod)
 	}
 	if block := q.peer.Block; block != nil {
 		has := func(net netip.Prefix) bool { return net.Contains(addr) }
@@ -194,7 +194,7 @@ func (c *Compiler) chargeTests(tested []*selector, free int) {
 
 // settle returns the addresses of the selectors that have come into use or gone
 // out of it. It gives up, and returns none, if an account is past its cap.
-func (c *Compiler) settle(state *model.State) []netip.Addr {
+func (c *Compiler) settle(state *model.State) []claim {
 	if len(c.unsettled) == 0 || len(c.over) > 0 {
 		return nil
 	}
@@ -245,7 +245,7 @@ func (c *Compiler) settle(state *model.State) []netip.Addr {
 }
 
 // selectedBy returns the addresses whose identities have any of the selectors, without testing any pod.
-func (c *Compiler) selectedBy(state *model.State, selectors []*selector) (found []netip.Addr) {
+func (c *Compiler) selectedBy(state *model.State, selectors []*selector) (found []claim) {
 	wanted, namespaces, anywhere := map[*selector]bool{}, map[string]bool{}, false
 	for _, s := range selectors {
 		if len(s.identities)+s.overflow == 0 {
@@ -260,17 +260,17 @@ func (c *Compiler) selectedBy(state *model.State, selectors []*selector) (found 
 		return b.group != nil && slices.ContainsFunc(b.group.selectors, func(s *selector) bool { return wanted[s] })
 	}
 	if anywhere {
-		for packed, b := range c.bindings.All() {
+		for packed, b := range c.bindings.snapshot().all() {
 			if selected(b) {
-				found = append(found, packed.Addr())
+				found = append(found, claim{packed.Addr(), b.pod})
 			}
 		}
 		return found
 	}
 	for name := range namespaces {
-		for _, addr := range state.Members(name).Claims() {
-			if selected(c.bindings.Get(model.Pack(addr))) {
-				found = append(found, addr)
+		for pod, addr := range state.Members(name).Claims() {
+			if selected(c.bindings.get(name, addr)) {
+				found = append(found, claim{addr, pod})
 			}
 		}
 	}
@@ -280,7 +280,7 @@ func (c *Compiler) selectedBy(state *model.State, selectors []*selector) (found 
 // search returns the addresses that any of the selectors may select. It looks
 // at a pod once at most, and only in namespaces that can have one. It keeps a
 // namespace's addresses together, which makes them much quicker to bind.
-func (c *Compiler) search(state *model.State, selectors []*selector) (found []netip.Addr) {
+func (c *Compiler) search(state *model.State, selectors []*selector) (found []claim) {
 	if len(c.over) > 0 {
 		return nil
 	}
@@ -312,7 +312,7 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 				if s.selects(ns, pod, addr) {
 					steps += stepsPerMatch
 					if len(found) == had {
-						found = append(found, addr)
+						found = append(found, claim{addr, pod})
 					}
 				}
 				work(s, steps)
@@ -348,10 +348,12 @@ func (c *Compiler) search(state *model.State, selectors []*selector) (found []ne
 	}
 	for _, s := range index.nodes {
 		for node := range state.Nodes() {
-			if s.peer.Nodes.Matches(node.Labels) {
-				found = slices.AppendSeq(found, node.AllAddrs())
-			} else if s.deniesNodes {
-				found = append(found, node.Reported...) // they may be contested
+			selected := s.peer.Nodes.Matches(&node.Labels)
+			for addr := range node.AllAddrs() {
+				// A reported address may be contested.
+				if selected || s.deniesNodes && slices.Contains(node.Reported, addr) {
+					found = append(found, claim{addr: addr})
+				}
 			}
 		}
 	}

@@ -104,7 +104,7 @@ func affected(state *model.State, changes model.Changes, pod *model.Pod) bool {
 			continue
 		}
 		for _, p := range []*model.Policy{before, state.Policy(key)} {
-			if p != nil && p.Subject.Matches(state.Namespace(pod.Namespace), pod.Labels) {
+			if p != nil && p.Subject.Matches(state.Namespace(pod.Namespace), pod) {
 				return true
 			}
 		}

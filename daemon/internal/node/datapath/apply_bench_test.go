@@ -22,7 +22,7 @@ func BenchmarkBroadSelector(b *testing.B) {
 	for n := range 150_000 {
 		pod = &model.Pod{
 			Key:    model.Key{Namespace: fmt.Sprint("tenant-", n/30), Name: fmt.Sprint("pod-", n)},
-			Labels: labels.Set{"tier": fmt.Sprint(n % 3), "app": fmt.Sprint(n / 5)},
+			Labels: model.LabelsOf(labels.Set{"tier": fmt.Sprint(n % 3), "app": fmt.Sprint(n / 5)}),
 			Claims: []model.Claim{{Addr: netip.AddrFrom4([4]byte{10, byte(n >> 16), byte(n >> 8), byte(n)})}},
 		}
 		state.Apply(model.Update{

@@ -35,13 +35,13 @@ func TestAdminRulesBehindHostPortsAreAppliedAtTheSender(t *testing.T) {
 
 func (w *world) addHostPorts() {
 	u, pod, rules := model.NewUpdate(), w.pod(), w.clusterPolicy()
-	pod.HostPorts = several(w, 1, 3, func() model.HostPort {
+	pod.SetExtras(model.Extras{HostPorts: several(w, 1, 3, func() model.HostPort {
 		socket := model.NodeSocket{Protocol: pick(w, model.TCP, model.TCP, model.UDP), Port: pick(w, hostPortNumbers...)}
 		if w.oneIn(4) {
 			socket.Addr = pick(w, nodeAddrs...)
 		}
 		return model.HostPort{NodeSocket: socket, ContainerPort: pick(w, portNumbers...)}
-	})
+	})})
 	pod.HostNetwork, rules.Tier = false, model.TierAdmin
 	u.Pods[pod.Key], u.Policies[rules.ObjectID()] = pod, rules
 	u.Nodes[pod.Node] = &model.Node{Name: pod.Node, Addrs: nodeAddrs[1:]}

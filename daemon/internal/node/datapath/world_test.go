@@ -104,14 +104,14 @@ func (w *world) change() {
 		pod := w.pod()
 		u.Pods[pod.Key] = orGone(w, pod)
 	case "namespace":
-		ns := &model.Namespace{Name: pick(w, namespaces...), Labels: w.labels()}
-		ns.Labels["kubernetes.io/metadata.name"] = ns.Name
+		ns := &model.Namespace{Name: pick(w, namespaces...), Labels: model.LabelsOf(w.labels())}
+		ns.Labels = ns.Labels.With(labels.Set{"kubernetes.io/metadata.name": ns.Name})
 		if w.oneIn(6) {
-			ns.Labels[model.ModeLabel] = model.ModeAudit
+			ns.Labels = ns.Labels.With(labels.Set{model.ModeLabel: model.ModeAudit})
 		}
 		u.Namespaces[ns.Name] = orGone(w, ns)
 	case "node":
-		node := &model.Node{Name: pick(w, "here", "there"), Labels: w.labels(), Addrs: []netip.Addr{pick(w, nodeAddrs...)}}
+		node := &model.Node{Name: pick(w, "here", "there"), Labels: model.LabelsOf(w.labels()), Addrs: []netip.Addr{pick(w, nodeAddrs...)}}
 		node.Reported = nodeAddrs[:2]
 		if node.Name == "there" {
 			node.Reported, node.PodCIDRs = addrs("10.0.0.254", "10.0.0.2"), []netip.Prefix{netip.MustParsePrefix("10.0.1.0/24")}
@@ -215,8 +215,8 @@ func (w *world) labels() labels.Set {
 func (w *world) pod() *model.Pod {
 	pod := &model.Pod{
 		Key: model.Key{Namespace: pick(w, namespaces...), Name: pick(w, "one", "two", "three")},
-		UID: pick(w, "first", "second"), Node: "there", Labels: w.labels(), Terminating: w.oneIn(6),
-		Claims: several(w, 0, 2, func() model.Claim { return model.Claim{Addr: pick(w, podAddrs...), Since: w.now()} }),
+		UID: pick(w, "first", "second"), Node: "there", Labels: model.LabelsOf(w.labels()), Terminating: w.oneIn(6),
+		Claims: several(w, 0, 2, func() model.Claim { return model.Claim{Addr: pick(w, podAddrs...), Since: model.SecondOf(w.now())} }),
 	}
 	if w.oneIn(6) {
 		pod.UID, pod.HostNetwork = "host", true

@@ -114,11 +114,11 @@ func listedAddrs(s *reconcile.Snapshot) map[netip.Addr]*model.Pod {
 	for _, sandbox := range s.Sandboxes {
 		added[sandbox.Pod.ID()] = added[sandbox.Pod.ID()] || !sandbox.Adopted
 	}
-	pods, since := map[netip.Addr]*model.Pod{}, map[netip.Addr]time.Time{}
+	pods, since := map[netip.Addr]*model.Pod{}, map[netip.Addr]model.Second{}
 	for _, pod := range podsThatMayRunHere(s.Model) {
 		for _, c := range pod.Claims {
 			other := pods[c.Addr]
-			better := other == nil || other.Terminating && !pod.Terminating || other.Terminating == pod.Terminating && c.Since.After(since[c.Addr])
+			better := other == nil || other.Terminating && !pod.Terminating || other.Terminating == pod.Terminating && c.Since > since[c.Addr]
 			if better && !c.Unconfirmed && !added[pod.ID()] {
 				pods[c.Addr], since[c.Addr] = pod, c.Since
 			}

@@ -40,12 +40,12 @@ func (n *Node) bypass(network *podnet.Network) string {
 // bypassOf is bypass for a known sandbox, whose namespace is nil if it has not been found.
 func (n *Node) bypassOf(s *reconcile.Sandbox, network *podnet.Network) string {
 	// The pod's state names the networks that it asks for, which says more than their interfaces do.
-	if slices.ContainsFunc(s.Pod.Networks, model.Network.IsDefault) {
+	if slices.ContainsFunc(s.Pod.Extras().Networks, model.Network.IsDefault) {
 		return ""
 	}
 	var way string
 	if network != nil {
-		network = without(network, s.Pod.Networks)
+		network = without(network, s.Pod.Extras().Networks)
 		way = n.bypass(network)
 		if i := slices.IndexFunc(network.Veths, func(i podnet.Interface) bool { return !s.Has(i.Veth.Index) }); i >= 0 {
 			way = strings.TrimPrefix(fmt.Sprintf("%s; interface %s was added after ADD, and has yet to be adopted", way, network.Veths[i].Name), "; ")

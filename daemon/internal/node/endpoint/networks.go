@@ -29,7 +29,7 @@ func (n *Node) CheckNetworks(state *model.State, pod *model.Pod) error {
 
 // withoutListed leaves out the interfaces that are on networks outside policy, which Latch must not touch.
 func (n *Node) withoutListed(pod *model.Pod, network *podnet.Network) *podnet.Network {
-	return without(network, slices.DeleteFunc(slices.Clone(pod.Networks), func(asked model.Network) bool { return !n.OutsidePolicy.Has(asked) }))
+	return without(network, slices.DeleteFunc(slices.Clone(pod.Extras().Networks), func(asked model.Network) bool { return !n.OutsidePolicy.Has(asked) }))
 }
 
 func without(network *podnet.Network, networks []model.Network) *podnet.Network {

@@ -60,7 +60,7 @@ type portRecord struct {
 func encodeRecord(s *reconcile.Sandbox) ([]byte, error) {
 	r := record{
 		Format: recordFormat, ID: s.ID, Since: s.Since, Adopted: s.Adopted, Attachments: s.Attachments, Publish: s.Publish,
-		Pod:      podRecord{Namespace: s.Pod.Namespace, Name: s.Pod.Name, UID: s.Pod.UID, Labels: s.Pod.Labels, Networks: s.Pod.Networks},
+		Pod:      podRecord{Namespace: s.Pod.Namespace, Name: s.Pod.Name, UID: s.Pod.UID, Labels: s.Pod.Labels.Set(), Networks: s.Pod.Extras().Networks},
 		Unseeded: s.Phase == reconcile.Seeding,
 	}
 	for _, i := range s.Interfaces {
@@ -85,8 +85,9 @@ func (r *record) matches(data []byte) bool {
 func (r *record) sandbox(node string) *reconcile.Sandbox {
 	s := &reconcile.Sandbox{
 		ID: r.ID, Since: r.Since, Adopted: r.Adopted, Attachments: r.Attachments, Publish: r.Publish, Phase: reconcile.Active,
-		Pod: &model.Pod{Key: model.Key{Namespace: r.Pod.Namespace, Name: r.Pod.Name}, UID: r.Pod.UID, Labels: r.Pod.Labels, Node: node, Networks: r.Pod.Networks},
+		Pod: &model.Pod{Key: model.Key{Namespace: r.Pod.Namespace, Name: r.Pod.Name}, UID: r.Pod.UID, Labels: model.LabelsOf(r.Pod.Labels), Node: node},
 	}
+	s.Pod.SetExtras(model.Extras{Networks: r.Pod.Networks})
 	if r.Unseeded {
 		s.Phase = reconcile.Seeding
 	}

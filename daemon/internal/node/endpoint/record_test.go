@@ -33,7 +33,7 @@ func TestARecordOfTheFirstFormatOpensWhole(t *testing.T) {
 		Interfaces:  []reconcile.Interface{{Veth: podnet.Veth{Index: 12, Name: "veth1234", Peer: 2, NetnsID: 3, Bridge: [6]byte{2, 0, 0, 0, 0, 1}}, Addrs: addrs}},
 		Publish:     addrs[:1],
 		Pod: &model.Pod{
-			Key: model.Key{Namespace: "shop", Name: "web"}, UID: "1234", Labels: map[string]string{"app": "web"}, Node: "node",
+			Key: model.Key{Namespace: "shop", Name: "web"}, UID: "1234", Labels: model.LabelsOf(map[string]string{"app": "web"}), Node: "node",
 			Ports: []model.NamedPort{{Name: "http", Protocol: model.TCP, Port: 8080}},
 		},
 	}

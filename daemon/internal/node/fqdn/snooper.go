@@ -152,7 +152,7 @@ func (s *Snooper) Learn(frame []byte) (ifindex int) {
 }
 
 func isClusterDNS(pod *model.Pod) bool {
-	return pod != nil && pod.Namespace == "kube-system" && pod.Labels["k8s-app"] == "kube-dns"
+	return pod != nil && pod.Namespace == "kube-system" && pod.Labels.Get("k8s-app") == "kube-dns"
 }
 
 func (c Config) trusts(s *model.State, dialled, backend netip.Addr) bool {

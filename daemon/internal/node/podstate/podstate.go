@@ -147,7 +147,7 @@ func (r Reader) statusOf(s *reconcile.Snapshot, sandbox *reconcile.Sandbox, node
 	add(model.Degraded, OverLimit, s.Compiled.Pod(sandbox.Pod.ID()).Degraded)
 	var faults []string
 	for _, p := range s.Faulty {
-		if !s.Model.Audited(p) && p.Subject.Matches(s.Model.Namespace(sandbox.Pod.Namespace), sandbox.Pod.Labels) {
+		if !s.Model.Audited(p) && p.Subject.Matches(s.Model.Namespace(sandbox.Pod.Namespace), sandbox.Pod) {
 			faults = append(faults, p.ObjectID().String()+": "+p.Fault)
 		}
 	}

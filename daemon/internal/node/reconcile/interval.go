@@ -58,7 +58,7 @@ func (i *interval) admit(editor *Editor, update model.Update) model.Update {
 			editor.apply(model.Update{Pods: map[model.Key]*model.Pod{key: held}})
 		}
 		delete(i.held.Pods, key)
-		relabelled := pod.Same(old) && !maps.Equal(pod.Labels, old.Labels)
+		relabelled := pod.Same(old) && pod.Labels != old.Labels
 		switch {
 		case pod != nil && pod.Node == state.Here && pod.Pending && !pod.Same(old):
 			i.held.Pods[key] = pod

@@ -14,7 +14,7 @@ import (
 const here = "here"
 
 func pod(namespace, name, node, app string, addrs ...string) *model.Pod {
-	p := &model.Pod{Key: model.Key{Namespace: namespace, Name: name}, UID: name, Node: node, Labels: labels.Set{"app": app}, Pending: addrs == nil}
+	p := &model.Pod{Key: model.Key{Namespace: namespace, Name: name}, UID: name, Node: node, Labels: model.LabelsOf(labels.Set{"app": app}), Pending: addrs == nil}
 	for _, addr := range addrs {
 		p.Claims = append(p.Claims, model.Claim{Addr: netip.MustParseAddr(addr)})
 	}
@@ -80,11 +80,11 @@ func TestALabelWaitsWithThePolicyThatItCameWithButItsAddressDoesNot(t *testing.T
 	e, i := during(model.Object{Pod: old})
 	e.apply(i.admit(e, updateOf(policyIn("shop"), model.Object{Pod: pod("shop", "web", "there", "new", "10.0.0.1")})))
 	e.apply(i.admit(e, updateOf(model.Object{Pod: pod("shop", "web", "there", "new", "10.0.0.2")})))
-	if owner := e.state.Owner(netip.MustParseAddr("10.0.0.2")).Pod; owner == nil || owner.Labels["app"] != "old" {
+	if owner := e.state.Owner(netip.MustParseAddr("10.0.0.2")).Pod; owner == nil || owner.Labels.Get("app") != "old" {
 		t.Errorf("during the interval, the new address is %+v's", owner)
 	}
 	e.apply(i.end())
-	if got := e.state.Pod(old.Key); got.Labels["app"] != "new" || !got.Lists(netip.MustParseAddr("10.0.0.2")) {
+	if got := e.state.Pod(old.Key); got.Labels.Get("app") != "new" || !got.Lists(netip.MustParseAddr("10.0.0.2")) {
 		t.Errorf("afterwards the pod is %+v", got)
 	}
 }
@@ -96,7 +96,7 @@ func TestASandboxKeepsLabelsThatWereHeldWhenItsPodWent(t *testing.T) {
 	e.apply(i.admit(e, updateOf(model.Object{Pod: pod("shop", "web", here, "last", "10.0.0.1")})))
 	e.apply(i.admit(e, model.Update{Pods: map[model.Key]*model.Pod{old.Key: nil}}))
 	e.apply(i.end())
-	if e.state.Pod(old.Key) != nil || e.Get("web").Pod.Labels["app"] != "last" || e.state.Sandbox("web").Pod.Labels["app"] != "last" {
+	if e.state.Pod(old.Key) != nil || e.Get("web").Pod.Labels.Get("app") != "last" || e.state.Sandbox("web").Pod.Labels.Get("app") != "last" {
 		t.Errorf("the model has %+v, and the sandbox %+v", e.state.Pod(old.Key), e.Get("web").Pod)
 	}
 }

@@ -122,7 +122,7 @@ func remotePods(count int) model.Update {
 	update, addr := model.NewUpdate(), netip.MustParseAddr("10.128.0.0")
 	for n := range count {
 		addr = addr.Next()
-		pod := &model.Pod{Key: model.Key{Namespace: "far", Name: fmt.Sprint("pod-", n)}, Node: "other", Labels: map[string]string{"app": "far"}, Claims: []model.Claim{{Addr: addr}}}
+		pod := &model.Pod{Key: model.Key{Namespace: "far", Name: fmt.Sprint("pod-", n)}, Node: "other", Labels: model.LabelsOf(map[string]string{"app": "far"}), Claims: []model.Claim{{Addr: addr}}}
 		update.Pods[pod.Key] = pod
 	}
 	return update

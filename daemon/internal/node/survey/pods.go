@@ -42,7 +42,7 @@ func checkPods(ctx context.Context, r *preflight.Report, node *endpoint.Node, co
 		}
 	}
 	// A conflist does not show every primary that makes no usable veth.
-	fromPrimary := slices.DeleteFunc(sandboxes, func(s *reconcile.Sandbox) bool { return s.Netns() == podnet.NoNetns || s.Pod.Networks != nil })
+	fromPrimary := slices.DeleteFunc(sandboxes, func(s *reconcile.Sandbox) bool { return s.Netns() == podnet.NoNetns || s.Pod.Extras().Networks != nil })
 	if len(fromPrimary) > 0 && !slices.ContainsFunc(fromPrimary, hasUsableVeth) {
 		r.Add(preflight.Primary, preflight.Blocker, "no running pod has a veth that Latch can use, so no new pod would start",
 			"Put the primary CNI plugin in a mode that gives pods a veth, or keep Latch off this node with nodeSelector.")
