@@ -32,10 +32,10 @@ type entry[K comparable, V any] struct {
 }
 
 const (
-	bits = 3
+	bits = 2
 	mask = 1<<bits - 1
 	// The first write after each snapshot copies a leaf, and smaller ones take more memory.
-	leafSize = 32
+	leafSize = 64
 )
 
 var seed = maphash.MakeSeed()

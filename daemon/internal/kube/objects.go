@@ -1,26 +1,29 @@
 package kube
 
 import (
+	"hash/maphash"
 	"iter"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// objects is a map from key to object. Pods are so many that they have a form of their own, at a third of the size.
+// objects is a map from key to object. Pods are so many that they go by a keyed
+// hash, at a quarter of the size. One whose hash is taken goes with the others.
 type objects struct {
-	pods     map[string]map[string]*model.Pod // by namespace and name
-	podCount int
-	others   map[model.Key]model.Object
+	pods   map[uint64]*model.Pod
+	others map[model.Key]model.Object
 }
+
+var keySeed = maphash.MakeSeed()
 
 func newObjects() objects {
-	return objects{pods: map[string]map[string]*model.Pod{}, others: map[model.Key]model.Object{}}
+	return objects{pods: map[uint64]*model.Pod{}, others: map[model.Key]model.Object{}}
 }
 
-func (o *objects) len() int { return o.podCount + len(o.others) }
+func (o *objects) len() int { return len(o.pods) + len(o.others) }
 
 func (o *objects) get(key model.Key) model.Object {
-	if pod := o.pods[key.Namespace][key.Name]; pod != nil {
+	if pod := o.pods[maphash.Comparable(keySeed, key)]; pod != nil && pod.Key == key {
 		return model.Object{Pod: pod}
 	}
 	return o.others[key]
@@ -28,35 +31,24 @@ func (o *objects) get(key model.Key) model.Object {
 
 // set deletes with the zero Object.
 func (o *objects) set(key model.Key, object model.Object) {
-	pods := o.pods[key.Namespace]
-	before := len(pods)
-	switch {
-	case object.Pod != nil:
-		if pods == nil {
-			pods = map[string]*model.Pod{}
-			o.pods[key.Namespace] = pods
-		}
-		pods[key.Name] = object.Pod
-	case object != model.Object{}:
-		o.others[key] = object
-	default:
-		delete(o.others, key)
-		delete(pods, key.Name)
-		if len(pods) == 0 {
-			delete(o.pods, key.Namespace)
-		}
+	hash := maphash.Comparable(keySeed, key)
+	if pod := o.pods[hash]; pod != nil && pod.Key == key {
+		delete(o.pods, hash)
 	}
-	o.podCount += len(pods) - before
+	delete(o.others, key)
+	if object.Pod != nil && o.pods[hash] == nil {
+		o.pods[hash] = object.Pod
+	} else if object != (model.Object{}) {
+		o.others[key] = object
+	}
 }
 
 // all allows deletions meanwhile.
 func (o *objects) all() iter.Seq2[model.Key, model.Object] {
 	return func(yield func(model.Key, model.Object) bool) {
-		for _, pods := range o.pods {
-			for _, pod := range pods {
-				if !yield(pod.Key, model.Object{Pod: pod}) {
-					return
-				}
+		for _, pod := range o.pods {
+			if !yield(pod.Key, model.Object{Pod: pod}) {
+				return
 			}
 		}
 		for key, object := range o.others {

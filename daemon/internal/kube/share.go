@@ -27,7 +27,7 @@ func newSharer() *sharer {
 // share takes an entry that nothing else has yet.
 func (s *sharer) share(e *entry) {
 	if e.Pod != nil {
-		s.pod(e.Pod)
+		e.Pod = s.pod(e.Pod)
 		e.key = e.Pod.Key
 	} else if e.Policy != nil {
 		s.policy(e.Policy)
@@ -62,10 +62,24 @@ func workloadOf(pod *model.Pod) uint64 {
 	return maphash.Comparable(workloadSeed, [2]string{pod.Namespace, pod.Workload})
 }
 
-func (s *sharer) pod(pod *model.Pod) {
-	replica := cmp.Or(s.replicas[workloadOf(pod)], &model.Pod{})
-	own := pod.Name + pod.UID // one allocation is smaller than two
+// packed copies a pod into two allocations, which take less memory than its four.
+func packed(pod *model.Pod) *model.Pod {
+	own := pod.Name + pod.UID
 	pod.Name, pod.UID = own[:len(pod.Name)], own[len(pod.Name):]
+	if len(pod.Claims) != 1 {
+		return pod
+	}
+	both := &struct {
+		pod    model.Pod
+		claims [1]model.Claim
+	}{*pod, [1]model.Claim(pod.Claims)}
+	both.pod.Claims = both.claims[:]
+	return &both.pod
+}
+
+func (s *sharer) pod(pod *model.Pod) *model.Pod {
+	pod = packed(pod)
+	replica := cmp.Or(s.replicas[workloadOf(pod)], &model.Pod{})
 	pod.Namespace, pod.Node = s.text(pod.Namespace), s.text(pod.Node)
 	if pod.Labels == replica.Labels {
 		pod.Labels = replica.Labels
@@ -79,6 +93,7 @@ func (s *sharer) pod(pod *model.Pod) {
 	if !pod.Terminating {
 		s.replicas[workloadOf(pod)] = pod
 	}
+	return pod
 }
 
 // policy relies on a platform giving its namespaces policies of the same names, and much the same rules.
