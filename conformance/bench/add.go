@@ -41,7 +41,9 @@ func measureAdd(t lab.T) []row {
 	}{
 		{name: "shared rule set", labels: lab.Labels{"app": "server"}},
 		{name: "new rule set", labels: lab.Labels{"app": "server", "track": "canary"}, phase: corev1.PodPending},
-		{name: "new rule set, pod not seen pending", labels: lab.Labels{"app": "server", "track": "canary"}},
+		{name: "new rule set, a manifest without a status", labels: lab.Labels{"app": "server", "track": "canary"}},
+		// The daemon does not expect a pod that already runs.
+		{name: "new rule set, compiled during ADD", labels: lab.Labels{"app": "server", "track": "canary"}, phase: corev1.PodRunning},
 		{name: "shared rule set, admin API saturated", labels: lab.Labels{"app": "server"}, busy: true},
 	}
 	for round := range rounds {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+
+	corev1 "k8s.io/api/core/v1"
 )
 
 func TestASwampedNodeExpectsNoPodUntilHalfHaveGone(t *testing.T) {
@@ -22,6 +24,14 @@ func TestASwampedNodeExpectsNoPodUntilHalfHaveGone(t *testing.T) {
 		}
 		if got, changed := len(slices.Collect(s.Expected())), s.TakeChanges().Sandboxes; got != step.expected || changed != step.recompiles {
 			t.Errorf("%+v: %d are expected, and that changed: %v", step, got, changed)
+		}
+	}
+}
+
+func TestAManifestWithoutAStatusIsOfAPendingPod(t *testing.T) {
+	for phase, want := range map[corev1.PodPhase]bool{"": true, corev1.PodPending: true, corev1.PodRunning: false, corev1.PodFailed: false} {
+		if got := FromPod(&corev1.Pod{Status: corev1.PodStatus{Phase: phase}}).Pending; got != want {
+			t.Errorf("in the phase %q, Pending is %t", phase, got)
 		}
 	}
 }

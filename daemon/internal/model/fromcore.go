@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"regexp"
 	"slices"
 	"strings"
@@ -33,7 +34,8 @@ func FromPod(in *corev1.Pod) *Pod {
 	if !pod.Finished {
 		pod.Claims = claimsOf(in, condition)
 	}
-	pod.Pending = in.Status.Phase == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
+	// A manifest has no phase, where an API server would write Pending.
+	pod.Pending = cmp.Or(in.Status.Phase, corev1.PodPending) == corev1.PodPending && pod.Claims == nil && !pod.HostNetwork && !pod.Terminating
 	if static := in.Annotations[corev1.MirrorPodAnnotationKey]; static != "" {
 		pod.UID, extras.MirrorUID = static, pod.UID
 	}
