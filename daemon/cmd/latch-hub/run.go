@@ -49,7 +49,7 @@ type replica struct {
 	feed      *feed.Server
 	status    *status.Tracker
 	collector *reports.Collector
-	// updates are on their way to those two, and tracking is set once they have had the first.
+	// updates queues changes for status and collector. tracking is set once both have had the first.
 	updates  *model.Mailbox
 	tracking atomic.Bool
 	// tainter is nil if the hub sets no taints.
@@ -116,7 +116,7 @@ func newReplica(o *options, log *slog.Logger) (*replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.feed = feed.New(feed.Config{StaleSince: func() time.Time { return r.source.Status().StaleSince }, Rebalance: o.rebalance}, r.metrics)
+	r.feed = feed.New(feed.Config{Stale: r.stale, Rebalance: o.rebalance}, r.metrics)
 	r.status, err = status.New(config, o.namespace, r.metrics, log)
 	if err != nil {
 		return nil, err
@@ -256,11 +256,19 @@ func (r *replica) live() error {
 	return nil
 }
 
+// stale returns for how long the source has not followed the API server, or zero.
+func (r *replica) stale() time.Duration {
+	if since := r.source.Status().StaleSince; !since.IsZero() {
+		return time.Since(since)
+	}
+	return 0
+}
+
 func (r *replica) ready() error {
 	if !r.listening.Load() {
 		return errors.New("starting")
 	}
-	if since := r.source.Status().StaleSince; !since.IsZero() && time.Since(since) > hubv1.MaxLag {
+	if r.stale() > hubv1.MaxLag {
 		return errors.New("stale")
 	}
 	return nil
@@ -274,10 +282,5 @@ func (r *replica) registerMetrics() {
 	number := map[bool]float64{true: 1}
 	gauge("latch_hub_ready", "1 if this replica takes daemons.", func() float64 { return number[r.ready() == nil] })
 	gauge("latch_hub_leader", "1 if this replica is the leader.", func() float64 { return number[r.elector.Elected()] })
-	gauge("latch_hub_source_stale_seconds", "How long this replica has not followed the API server.", func() float64 {
-		if since := r.source.Status().StaleSince; !since.IsZero() {
-			return time.Since(since).Seconds()
-		}
-		return 0
-	})
+	gauge("latch_hub_source_stale_seconds", "How long this replica has not followed the API server.", func() float64 { return r.stale().Seconds() })
 }

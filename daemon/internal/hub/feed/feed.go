@@ -29,8 +29,8 @@ const (
 
 // Config is what a Server needs of its replica.
 type Config struct {
-	// StaleSince returns when the replica stopped following the API server, or zero.
-	StaleSince func() time.Time
+	// Stale returns for how long the replica has not followed the API server, or zero.
+	Stale func() time.Duration
 	// Rebalance is how long a stream lasts on average.
 	Rebalance time.Duration
 }
@@ -115,16 +115,9 @@ func (s *Server) Run(ctx context.Context) error {
 	}
 }
 
-func (s *Server) stale() time.Duration {
-	if since := s.config.StaleSince(); !since.IsZero() {
-		return time.Since(since)
-	}
-	return 0
-}
-
 // publish takes an update, or nil.
 func (s *Server) publish(u *model.Update) (err error) {
-	r := &record{stale: s.stale()}
+	r := &record{stale: s.config.Stale()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {

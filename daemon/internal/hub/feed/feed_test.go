@@ -68,8 +68,8 @@ func (s *Server) addPod(t *testing.T, version uint64) {
 	must.NoError(t, s.publish(&u))
 }
 
-func newServer(t *testing.T, staleSince *time.Time) *Server {
-	s := New(Config{StaleSince: func() time.Time { return *staleSince }, Rebalance: 24 * time.Hour}, prometheus.NewRegistry())
+func newServer(t *testing.T, stale *time.Duration) *Server {
+	s := New(Config{Stale: func() time.Duration { return *stale }, Rebalance: 24 * time.Hour}, prometheus.NewRegistry())
 	for version := range uint64(3) {
 		s.addPod(t, 10+version)
 	}
@@ -78,7 +78,7 @@ func newServer(t *testing.T, staleSince *time.Time) *Server {
 
 func TestADaemonResumesOrGetsASnapshot(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newServer(t, new(time.Time))
+		s := newServer(t, new(time.Duration))
 		for held, want := range map[uint64][]string{0: {"whole", "p10", "p11", "p12", "p12"}, 9: {"whole", "p10", "p11", "p12", "p12"}, 10: {"p11", "p12"}, 11: {"p12"}} {
 			if got := follow(t, s, held, held).catchUp(); !slices.Equal(slices.Compact(got), slices.Compact(want)) {
 				t.Errorf("from version %d it gets %v, want %v", held, got, want)
@@ -89,12 +89,12 @@ func TestADaemonResumesOrGetsASnapshot(t *testing.T) {
 
 func TestAReplicaThatIsOlderOrStaleRefuses(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var staleSince time.Time
-		s := newServer(t, &staleSince)
+		var stale time.Duration
+		s := newServer(t, &stale)
 		if err := <-follow(t, s, 12, 13).ended; status.Code(err) != codes.FailedPrecondition {
 			t.Errorf("a daemon that has seen more gets %v", err)
 		}
-		staleSince = time.Now().Add(-2 * hubv1.MaxLag)
+		stale = 2 * hubv1.MaxLag
 		if err := <-follow(t, s, 12, 12).ended; status.Code(err) != codes.FailedPrecondition {
 			t.Errorf("a stale replica answers %v", err)
 		}
@@ -103,7 +103,7 @@ func TestAReplicaThatIsOlderOrStaleRefuses(t *testing.T) {
 
 func TestASlowDaemonIsDroppedAndDelaysNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := newServer(t, new(time.Time))
+		s := newServer(t, new(time.Duration))
 		slow, quick, began := follow(t, s, 12, 12), follow(t, s, 12, 12), time.Now()
 		quick.catchUp()
 		for version := uint64(13); version < 100; version++ {

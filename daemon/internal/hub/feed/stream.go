@@ -53,7 +53,7 @@ func (s *Server) awaitVersions(ctx context.Context, seen map[string]uint64) erro
 	ctx, cancel := context.WithTimeout(ctx, catchUpTime)
 	defer cancel()
 	for {
-		if stale := s.stale(); stale > hubv1.MaxLag {
+		if stale := s.config.Stale(); stale > hubv1.MaxLag {
 			return status.Errorf(codes.FailedPrecondition, "it has not followed the API server for %s", stale.Round(time.Second))
 		}
 		s.mu.RLock()
@@ -107,7 +107,7 @@ func (s *sender) run(held map[string]uint64) error {
 			return err
 		}
 		s.metrics.snapshots.WithLabelValues(kind).Inc()
-		delete(whole, kind) // or the stream would keep it from the collector
+		delete(whole, kind) // so that a long stream does not keep the snapshot in memory
 	}
 	for end := time.Now().Add(wait.Jitter(s.config.Rebalance/2, 2)); ; next++ {
 		r, last, err := s.await(next)
