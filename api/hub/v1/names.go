@@ -21,7 +21,7 @@ const (
 const (
 	// FeedInterval is the longest that a replica stays silent.
 	FeedInterval = time.Second
-	// MaxSilence is how long a daemon bears that.
+	// MaxSilence is how long a daemon waits for a message before it leaves the replica.
 	MaxSilence = 4 * time.Second
 	// MaxLag is how long a daemon stays with a replica that is stale, or lacks a change that the daemon knows of.
 	MaxLag = 5 * time.Second
@@ -39,13 +39,13 @@ const (
 	MaxCause = 400
 )
 
-// ReasonNodeAudit is the reason of a node that audits every policy. It has a policy that asks for audit mode as written.
+// ReasonNodeAudit is the reason of a node that audits every policy. It degrades only the policies that are not in audit mode themselves.
 const ReasonNodeAudit = "NodeInAuditMode"
 
 // What daemon and hub agree on for ReportService.
 const (
 	// ReportInterval is the longest that a daemon keeps its counts to itself.
 	ReportInterval = 5 * time.Minute
-	// MaxConnections bounds those of one request.
+	// MaxConnections bounds the connections in one request.
 	MaxConnections = 1000
 )

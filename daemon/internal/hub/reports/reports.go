@@ -51,7 +51,7 @@ type Collector struct {
 	refused prometheus.Counter
 
 	mu         sync.Mutex
-	started    time.Time            // when it had the cluster
+	started    time.Time            // when the first update came
 	nodeOf     map[model.Key]string // of each pod
 	namespaces map[string]*namespace
 	// heard has when each node last reported. It is nil unless this replica leads.
@@ -68,11 +68,11 @@ type namespace struct {
 	// known has the hashes of what has been through a write. It is nil until the stored report has been read.
 	known map[uint64]bool
 	// newSince is when the first new entry came, and denial whether any is one.
-	newSince      time.Time
-	denial        bool
-	denials, rest *rate.Limiter
-	nextWrite     time.Time
-	writing       bool
+	newSince        time.Time
+	denial          bool
+	denials, others *rate.Limiter
+	nextWrite       time.Time
+	writing         bool
 }
 
 // presence counts a namespace's pods on a node.
@@ -131,7 +131,7 @@ func (c *Collector) namespace(name string) *namespace {
 	if c.namespaces[name] == nil {
 		c.namespaces[name] = &namespace{
 			name: name, nodes: map[string]presence{}, nextWrite: time.Now().Add(rand.N(c.Interval)),
-			denials: rate.NewLimiter(rate.Every(denialInterval), writeBurst), rest: rate.NewLimiter(rate.Every(allowanceInterval), writeBurst),
+			denials: rate.NewLimiter(rate.Every(denialInterval), writeBurst), others: rate.NewLimiter(rate.Every(allowanceInterval), writeBurst),
 		}
 	}
 	return c.namespaces[name]
@@ -183,7 +183,7 @@ func (c *Collector) Report(ctx context.Context, request *hubv1.ReportRequest) (*
 	}
 	for i, connection := range connections {
 		if !valid(connection) {
-			continue // a later release's
+			continue // a newer daemon may send verdicts that this release does not know
 		}
 		own, stored := runsThere(traffic.Subject(connection).Namespace, time.Since(c.started) < lateFor && connection.LastSeen.Time.Before(c.started)), false
 		if own == nil {
@@ -205,10 +205,7 @@ func (c *Collector) Report(ctx context.Context, request *hubv1.ReportRequest) (*
 var verdicts = []v1alpha1.Verdict{v1alpha1.VerdictAllow, v1alpha1.VerdictAudit, v1alpha1.VerdictDeny, v1alpha1.VerdictCut}
 
 func valid(c v1alpha1.Connection) bool {
-	d := c.Egress
-	if d == nil {
-		d = c.Ingress
-	}
+	d := cmp.Or(c.Egress, c.Ingress)
 	return (c.Egress == nil) != (c.Ingress == nil) && slices.Contains(verdicts, c.Verdict) && d.Verdict == c.Verdict && c.Count >= 0
 }
 

@@ -44,7 +44,7 @@ func (c *Collector) Lead(ctx context.Context) {
 	c.mu.Unlock()
 	w := &writer{
 		Collector: c, elected: time.Now(), turns: make(chan struct{}, maxWrites),
-		denials: rate.NewLimiter(denialRate, denialRate), rest: rate.NewLimiter(otherRate, 25*otherRate),
+		denials: rate.NewLimiter(denialRate, denialRate), others: rate.NewLimiter(otherRate, 25*otherRate),
 	}
 	look := time.NewTicker(lookInterval)
 	defer look.Stop()
@@ -64,10 +64,10 @@ func (c *Collector) Lead(ctx context.Context) {
 // writer lasts for one term.
 type writer struct {
 	*Collector
-	elected       time.Time
-	denials, rest *rate.Limiter
-	turns         chan struct{}
-	tasks         sync.WaitGroup
+	elected         time.Time
+	denials, others *rate.Limiter
+	turns           chan struct{}
+	tasks           sync.WaitGroup
 }
 
 func (w *writer) look(ctx context.Context, all bool) {
@@ -79,15 +79,15 @@ func (w *writer) look(ctx context.Context, all bool) {
 	}
 	for _, n := range w.eager {
 		ready := !n.writing && now.Sub(n.newSince) >= gatherTime && len(w.turns) < maxWrites
-		if ready && (n.denial && allow(n.denials, w.denials) || !n.denial && allow(n.rest, w.rest)) {
+		if ready && (n.denial && allow(n.denials, w.denials) || !n.denial && allow(n.others, w.others)) {
 			w.start(ctx, n, false)
 		}
 	}
+	if !all {
+		return
+	}
 	for _, n := range w.namespaces {
-		if !all {
-			break
-		}
-		if !n.writing && now.After(n.nextWrite) && len(w.turns) < maxWrites && w.rest.AllowN(now, 1) {
+		if !n.writing && now.After(n.nextWrite) && len(w.turns) < maxWrites && w.others.AllowN(now, 1) {
 			w.start(ctx, n, true)
 		}
 	}

@@ -31,7 +31,8 @@ type daemon struct {
 
 // session is a daemon's latest stream.
 type session struct {
-	questions chan uint64
+	// surveys has the number of a survey that is yet to be sent to the daemon.
+	surveys chan uint64
 	// answers is set while a survey waits for this daemon.
 	answers chan<- *adminv1.StatusResponse
 }
@@ -52,11 +53,11 @@ func absence(nodeReady bool) *hubv1.Cause {
 func (t *Tracker) Acknowledge(stream hubv1.StatusService_AcknowledgeServer) error {
 	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
-	node, own := trust.Node(ctx), &session{questions: make(chan uint64, 1)}
+	node, own := trust.Node(ctx), &session{surveys: make(chan uint64, 1)}
 	go func() {
 		for {
 			select {
-			case number := <-own.questions:
+			case number := <-own.surveys:
 				_ = stream.Send(&hubv1.AcknowledgeResponse{Survey: number}) // Recv fails too
 			case <-ctx.Done():
 				return
@@ -140,8 +141,8 @@ func (t *Tracker) survey() (*hubv1.SurveyResponse, error) {
 			continue
 		}
 		rows[node] = &adminv1.StatusResponse{Node: node, Unreachable: fmt.Sprintf("its daemon gave no answer in %s", hubv1.SurveyTimeout)}
-		if len(d.session.questions) == 0 {
-			d.session.questions <- t.surveys
+		if len(d.session.surveys) == 0 {
+			d.session.surveys <- t.surveys
 			d.session.answers = answers
 			asked++
 		}

@@ -13,10 +13,8 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-const (
-	// maxEntries and maxNamed bound a PolicyStatus.
-	maxEntries, maxNamed = 1000, 10
-)
+// A PolicyStatus has at most maxEntries policies, and names at most maxNamed nodes for each.
+const maxEntries, maxNamed = 1000, 10
 
 // node is one that must have a policy before that counts as enforced.
 type node struct {
@@ -25,7 +23,7 @@ type node struct {
 	*daemon
 }
 
-// view is the nodes at one instant, arranged so that a policy costs no look at each.
+// view is the nodes at one instant, arranged so that evaluating a policy need not visit each node.
 type view struct {
 	all []node
 	// classes is by kind, and filled on demand. Nearly all nodes are in one or two.

@@ -57,7 +57,7 @@ type Tracker struct {
 type scope struct {
 	namespace string
 	policies  map[model.ObjectID]policy
-	// These are the Namespace's.
+	// versions and labels are those of the Namespace.
 	versions
 	labels model.Labels
 	// covered is PolicyList.ClusterPolicies.
@@ -69,7 +69,7 @@ type scope struct {
 	writing bool
 	written time.Time
 	failed  bool
-	// outdated is since when stored has been. Further changes do not move it, or they would put the write off for ever.
+	// outdated is when stored first fell behind. Further changes do not move it, or they would put the write off for ever.
 	outdated time.Time
 }
 
@@ -141,11 +141,10 @@ func (t *Tracker) Apply(u model.Update) {
 			t.cover(s)
 		}
 	}
-	for _, s := range t.scopes {
-		if !clusterChanged {
-			break
+	if clusterChanged {
+		for _, s := range t.scopes {
+			t.cover(s)
 		}
-		t.cover(s)
 	}
 	t.loaded = true
 }

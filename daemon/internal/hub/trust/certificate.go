@@ -48,7 +48,8 @@ type Certificate struct {
 	serving atomic.Pointer[tls.Certificate]
 	// newest is served once it is published. previous stays published for handshakes under way.
 	newest, previous *tls.Certificate
-	failing          atomic.Bool
+	// failing is set if the last attempt to check or publish the certificate failed.
+	failing atomic.Bool
 }
 
 // Expiry returns when the served certificate expires, or zero if none is published yet.
@@ -58,9 +59,6 @@ func (c *Certificate) Expiry() time.Time {
 	}
 	return time.Time{}
 }
-
-// Failing reports whether the last attempt to check or publish the certificate failed.
-func (c *Certificate) Failing() bool { return c.failing.Load() }
 
 // Run keeps a valid certificate published until ctx ends, and then withdraws it.
 func (c *Certificate) Run(ctx context.Context) {

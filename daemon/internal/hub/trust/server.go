@@ -87,7 +87,7 @@ func (s *Server) register(certificate *Certificate, metrics promauto.Factory) {
 		return float64(anonymous)
 	})
 	gauge("latch_hub_certificate_published", "1 if the last check found or put this replica's certificate in the ConfigMap.", func() float64 {
-		if certificate.Failing() || certificate.Expiry().IsZero() {
+		if certificate.failing.Load() || certificate.Expiry().IsZero() {
 			return 0
 		}
 		return 1
@@ -141,15 +141,15 @@ func (s *Server) closeWhenRevoked(c *conn) {
 	}, s.reviewer.ttl/10, 1, true)
 }
 
-// pace delays a connection that sends too many messages.
-func (c *conn) pace(ctx context.Context) error {
+// throttle delays a connection that sends too many messages.
+func (c *conn) throttle(ctx context.Context) error {
 	return status.FromContextError(c.messages.Wait(ctx)).Err()
 }
 
 func (s *Server) unary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	c, err := s.authenticate(ctx)
 	if err == nil {
-		err = c.pace(ctx)
+		err = c.throttle(ctx)
 	}
 	if err != nil {
 		return nil, err
@@ -174,7 +174,7 @@ type daemonStream struct {
 func (d daemonStream) Context() context.Context { return d.ctx }
 
 func (d daemonStream) RecvMsg(m any) error {
-	if err := d.conn.pace(d.ctx); err != nil {
+	if err := d.conn.throttle(d.ctx); err != nil {
 		return err
 	}
 	return d.ServerStream.RecvMsg(m)
