@@ -17,8 +17,8 @@ const (
 	scanSpan = 5 * time.Minute
 	// scanGap is the pause after which a scan is over, and a new port or peer gets its own entry again.
 	scanGap = 3 * time.Second
-	// crowdGap is that pause for allowed outside addresses, which a public server or a crawler never runs out of.
-	crowdGap = 2 * time.Hour
+	// outsideGap is that pause for allowed outside addresses, which a public server or a crawler never runs out of.
+	outsideGap = 2 * time.Hour
 	// minGroup is the fewest entries that Shrink folds.
 	minGroup = 8
 	// keptDenials are the newest denials, which Shrink values as it does allowed connections.
@@ -55,7 +55,7 @@ func (s *Set) widen(c v1alpha1.Connection, f fold) v1alpha1.Connection {
 	c.Domain = ""
 	peer := s.peer(&c)
 	if peer.IsPod() {
-		*peer = AnyPod
+		*peer = anyPod
 	}
 	if peer.Node != "" {
 		peer.Node = v1alpha1.Any
@@ -81,7 +81,7 @@ func (s *Set) threshold(c v1alpha1.Connection, f fold) (limit int, gap time.Dura
 	case !s.peer(&c).IsOutside():
 		return math.MaxInt, -1
 	case !f.ports:
-		return 32, crowdGap
+		return 32, outsideGap
 	}
 	return 64, scanGap
 }

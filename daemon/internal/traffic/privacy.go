@@ -66,5 +66,5 @@ func (d Disclosure) peer(e v1alpha1.End) v1alpha1.End {
 	case d == DiscloseNamespace:
 		return v1alpha1.End{Namespace: e.Namespace, Workload: v1alpha1.Any}
 	}
-	return AnyPod
+	return anyPod
 }

@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	// MetadataBytes is what a report needs besides its entries, with what the API server adds.
-	MetadataBytes = 1024
+	// metadataBytes is what a report needs besides its entries, with what the API server adds.
+	metadataBytes = 1024
 	// plainEntries stay readable in a report whose other entries are compressed.
 	plainEntries = 8
 	// maxExpandedBytes bounds what a reader decompresses.
@@ -44,7 +44,7 @@ func Connections(r *v1alpha1.TrafficReport) ([]v1alpha1.Connection, error) {
 
 // Store puts the set's entries in r. It shrinks the set until r takes at most maxBytes, and notes evictions as loss.
 func (s *Set) Store(r *v1alpha1.TrafficReport, maxBytes int) {
-	for room := maxBytes - MetadataBytes; ; {
+	for room := maxBytes - metadataBytes; ; {
 		all := s.List()
 		r.Connections, r.Compressed = all, nil
 		size := len(Encode(all))

@@ -11,8 +11,8 @@ import (
 	"github.com/latch-policy/latch/api/policy/v1alpha1"
 )
 
-// AnyPod is a pod that is hidden or unknown, or several pods.
-var AnyPod = v1alpha1.End{Namespace: v1alpha1.Any, Workload: v1alpha1.Any}
+// anyPod is a pod that is hidden or unknown, or several pods.
+var anyPod = v1alpha1.End{Namespace: v1alpha1.Any, Workload: v1alpha1.Any}
 
 // ManyPorts is the Port in the Key of a scan.
 const ManyPorts = -1
@@ -71,7 +71,7 @@ func isNetwork(e v1alpha1.End) bool { return strings.Contains(e.Address, "/") }
 // Folded reports whether c stands for several ports or addresses, or for pods that it does not name.
 // A rule made from it would allow more than was seen.
 func Folded(c v1alpha1.Connection) bool {
-	return c.EndPort != 0 || isNetwork(c.From) || isNetwork(c.To) || c.From == AnyPod || c.To == AnyPod
+	return c.EndPort != 0 || isNetwork(c.From) || isNetwork(c.To) || c.From == anyPod || c.To == anyPod
 }
 
 // Set holds one namespace's entries, one for each Key.
@@ -82,13 +82,9 @@ type Set struct {
 	scans map[Key]time.Time
 }
 
-// NewSet returns a set that has the given entries.
-func NewSet(namespace string, entries ...v1alpha1.Connection) *Set {
-	s := &Set{namespace: namespace, entries: map[Key]v1alpha1.Connection{}, scans: map[Key]time.Time{}}
-	for _, c := range entries {
-		s.Add(c)
-	}
-	return s
+// NewSet returns an empty set.
+func NewSet(namespace string) *Set {
+	return &Set{namespace: namespace, entries: map[Key]v1alpha1.Connection{}, scans: map[Key]time.Time{}}
 }
 
 // Len returns the number of entries.

@@ -44,7 +44,10 @@ func TestAScanFoldsAndEvictsNothing(t *testing.T) {
 				inbound(v1alpha1.VerdictAllow, workload("shop/backup"), "shop/db", 5432, -7*24*time.Hour),
 				inbound(v1alpha1.VerdictDeny, workload("lab/scanner"), "shop/db", 9187, -time.Hour),
 			}
-			s := NewSet("shop", valued...)
+			s := NewSet("shop")
+			for _, c := range valued {
+				s.Add(c)
+			}
 			for n := range int32(65535) {
 				from, port := probe(n + 1)
 				s.Record(inbound(verdict, from, "shop/db", port, time.Duration(n)*time.Millisecond))
@@ -124,7 +127,7 @@ func TestFoldingKeepsTheReceiverAndItsClients(t *testing.T) {
 		s.Record(inbound(v1alpha1.VerdictDeny, workload(fmt.Sprintf("team-%d/client", n)), "shop/db", 5432, 0))
 	}
 	for _, c := range s.List() {
-		if c.From == AnyPod || Subject(c).Namespace != "shop" {
+		if c.From == anyPod || Subject(c).Namespace != "shop" {
 			t.Fatalf("folded to %+v", c)
 		}
 	}
