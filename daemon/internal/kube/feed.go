@@ -84,7 +84,8 @@ func (k *Source) position() *hubv1.FollowRequest {
 	return request
 }
 
-// checkForRestore tells a replica that is behind from a cluster that has gone back, after which every replica would be.
+// checkForRestore lists every kind again if resource versions have gone back. After an
+// etcd restore every replica seems to be behind this daemon, and would refuse it.
 func (k *Source) checkForRestore(ctx context.Context) {
 	if !k.restoreChecks.Allow() {
 		return

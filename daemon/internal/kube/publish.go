@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"net/netip"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/latch-policy/latch/api"
 	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/wire"
 )
 
 // conditionPatch always has a message, since a patch that omits it keeps the old one.
@@ -46,12 +48,8 @@ func (k *Source) Publish(ctx context.Context, pod *model.Pod, status model.PodSt
 // ReportAddrs implements model.Source. A node that has yet to register has nowhere to keep them.
 func (k *Source) ReportAddrs(ctx context.Context, addrs []netip.Addr) error {
 	var list *string // null removes the annotation
-	for i, addr := range addrs {
-		if i == 0 {
-			list = new(addr.String())
-		} else {
-			*list += "," + addr.String()
-		}
+	if len(addrs) > 0 {
+		list = new(strings.Join(wire.Addrs(addrs), ","))
 	}
 	body, err := json.Marshal(map[string]map[string]map[string]*string{"metadata": {"annotations": {api.NodeAddresses: list}}})
 	if err != nil {

@@ -75,12 +75,12 @@ func (s *services) watched() bool { return s.all.listed && s.slices.listed }
 
 // noteNames follows the Services that a policy names. Either version may be nil.
 func (k *Source) noteNames(old, p *model.Policy) {
-	for i, p := range []*model.Policy{p, old} {
+	count := func(p *model.Policy, change int) {
 		if p == nil {
-			continue
+			return
 		}
 		for _, key := range p.Services() {
-			k.services.named[key] += 1 - 2*i
+			k.services.named[key] += change
 			if k.services.named[key] == 0 {
 				delete(k.services.named, key)
 			}
@@ -88,6 +88,9 @@ func (k *Source) noteNames(old, p *model.Policy) {
 			k.pickService(key)
 		}
 	}
+	// Counting up first keeps a Service that both versions name.
+	count(p, 1)
+	count(old, -1)
 }
 
 // pickService gives the model a watched Service if a policy names it, and otherwise takes it away.

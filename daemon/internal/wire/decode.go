@@ -16,10 +16,7 @@ import (
 // State rebuilds the state that m describes.
 func State(m *adminv1.Model) (*model.State, error) {
 	var d decoder
-	u := model.Update{
-		Pods: map[model.Key]*model.Pod{}, Namespaces: map[string]*model.Namespace{},
-		Nodes: map[string]*model.Node{}, Policies: map[model.ObjectID]*model.Policy{},
-	}
+	u := model.NewUpdate()
 	for _, ns := range m.GetNamespaces() {
 		u.Namespaces[ns.Name] = &model.Namespace{Name: ns.Name, Labels: model.LabelsOf(ns.Labels)}
 	}

@@ -174,7 +174,7 @@ func (c conflist) network() (*libcni.NetworkConfigList, error) {
 		return nil, fmt.Errorf(`network %s: "cniVersion" is %q, and Latch needs one of %s`,
 			network.Name, network.CNIVersion, strings.Join(settings.Versions, ", "))
 	}
-	if len(c.plugins) > 0 && !slices.ContainsFunc(c.plugins, func(p plugin) bool { return !p.ours() }) {
+	if len(c.plugins) > 0 && len(c.kinds()) == 0 {
 		return nil, fmt.Errorf(`network %s: "plugins" has no primary plugin for Latch to follow`, network.Name)
 	}
 	for i, p := range c.plugins {

@@ -76,7 +76,7 @@ func merge(source conflist, digest, path string) (conflist, error) {
 
 // readCopy returns a copy, unless it is missing or broken.
 func readCopy(path string) (conflist, bool) {
-	s, err := readAtMost(path, maxFileSize)
+	s, err := read(path)
 	if err != nil {
 		return conflist{}, false
 	}

@@ -84,7 +84,7 @@ func (n Node) multusNeedsPlugin() bool {
 func unchainedDelegates(text []byte) []byte {
 	for _, d := range delegations(text) {
 		for _, delegate := range d.Delegates {
-			if c, err := parseConflist(delegate); err == nil && slices.ContainsFunc(c.plugins, plugin.ours) {
+			if c, err := parseConflist(delegate); err == nil && c.entry() != nil {
 				text = bytes.Replace(text, delegate, c.without(), 1)
 			}
 		}
