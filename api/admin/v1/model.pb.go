@@ -35,7 +35,9 @@ type Model struct {
 	// Whether the daemon has every policy in audit mode.
 	AuditAll bool `protobuf:"varint,6,opt,name=audit_all,json=auditAll,proto3" json:"audit_all,omitempty"`
 	// Those that policies name or, from a daemon that follows manifests, all.
-	Services      []*Service `protobuf:"bytes,7,rep,name=services,proto3" json:"services,omitempty"`
+	Services []*Service `protobuf:"bytes,7,rep,name=services,proto3" json:"services,omitempty"`
+	// Whether no Service is missing.
+	AllServices   bool `protobuf:"varint,8,opt,name=all_services,json=allServices,proto3" json:"all_services,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -117,6 +119,13 @@ func (x *Model) GetServices() []*Service {
 		return x.Services
 	}
 	return nil
+}
+
+func (x *Model) GetAllServices() bool {
+	if x != nil {
+		return x.AllServices
+	}
+	return false
 }
 
 type Namespace struct {
@@ -1844,7 +1853,7 @@ var File_admin_v1_model_proto protoreflect.FileDescriptor
 
 const file_admin_v1_model_proto_rawDesc = "" +
 	"\n" +
-	"\x14admin/v1/model.proto\x12\x0elatch.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\x02\n" +
+	"\x14admin/v1/model.proto\x12\x0elatch.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf7\x02\n" +
 	"\x05Model\x129\n" +
 	"\n" +
 	"namespaces\x18\x01 \x03(\v2\x19.latch.admin.v1.NamespaceR\n" +
@@ -1854,7 +1863,8 @@ const file_admin_v1_model_proto_rawDesc = "" +
 	"\bpolicies\x18\x04 \x03(\v2\x16.latch.admin.v1.PolicyR\bpolicies\x125\n" +
 	"\tsandboxes\x18\x05 \x03(\v2\x17.latch.admin.v1.SandboxR\tsandboxes\x12\x1b\n" +
 	"\taudit_all\x18\x06 \x01(\bR\bauditAll\x123\n" +
-	"\bservices\x18\a \x03(\v2\x17.latch.admin.v1.ServiceR\bservices\"\x99\x01\n" +
+	"\bservices\x18\a \x03(\v2\x17.latch.admin.v1.ServiceR\bservices\x12!\n" +
+	"\fall_services\x18\b \x01(\bR\vallServices\"\x99\x01\n" +
 	"\tNamespace\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12=\n" +
 	"\x06labels\x18\x02 \x03(\v2%.latch.admin.v1.Namespace.LabelsEntryR\x06labels\x1a9\n" +

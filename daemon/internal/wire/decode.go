@@ -42,9 +42,8 @@ func State(m *adminv1.Model) (*model.State, error) {
 			s.SetResolved(model.Resolution{Pod: pod.ID(), Addr: d.addr(r.Address)}, &model.Names{Fresh: r.Fresh, Expired: r.Expired})
 		}
 	}
-	if len(m.GetServices()) > 0 {
-		d.note(SetServices(s, m.Services))
-	}
+	d.note(SetServices(s, m.GetServices()))
+	s.AllServices = m.GetAllServices()
 	if d.err != nil {
 		return nil, fmt.Errorf("read the daemon's model: %w", d.err)
 	}

@@ -14,7 +14,7 @@ import (
 
 // Model describes all of s. State reverses it.
 func Model(s *model.State) *adminv1.Model {
-	m := &adminv1.Model{AuditAll: s.AuditAll, Services: Services(s.Services())}
+	m := &adminv1.Model{AuditAll: s.AuditAll, AllServices: s.AllServices, Services: Services(s.Services())}
 	for ns := range s.Namespaces() {
 		m.Namespaces = append(m.Namespaces, &adminv1.Namespace{Name: ns.Name, Labels: ns.Labels.Set()})
 	}

@@ -92,6 +92,7 @@ func (s *adminService) GetModel(ctx context.Context, _ *adminv1.GetModelRequest)
 		return nil, err
 	}
 	state := snapshot.Model.Clone()
+	state.AllServices = s.hasAllServices(state)
 	for _, sandbox := range snapshot.Sandboxes {
 		s.Names.Describe(state, sandbox.Pod.ID())
 	}

@@ -76,12 +76,17 @@ func (s *adminService) explain(snapshot *reconcile.Snapshot, req *adminv1.Explai
 	return resp, err
 }
 
+// hasAllServices is false for manifests without any Service, which have left them out.
+func (s *adminService) hasAllServices(state *model.State) bool {
+	for range state.Services() {
+		return s.Source.Status().AllServices
+	}
+	return false
+}
+
 // parse adds to state what only this request needs: its Services, and the names that its senders have resolved.
 func (s *adminService) parse(state *model.State, req *adminv1.ExplainRequest) (*explain.Request, error) {
-	for range state.Services() {
-		state.AllServices = s.Source.Status().AllServices
-		break
-	}
+	state.AllServices = s.hasAllServices(state)
 	if req.Services != nil {
 		if err := wire.SetServices(state, req.Services.Items); err != nil {
 			return nil, err
@@ -113,7 +118,10 @@ func (s *adminService) stateNotes(snapshot *reconcile.Snapshot, paths []*adminv1
 		}
 	}
 	for _, sandbox := range snapshot.Sandboxes {
-		if status := s.States.Of(snapshot, sandbox); ends[sandbox.Pod.Key] && status.State != model.Enforced {
+		if !ends[sandbox.Pod.Key] {
+			continue
+		}
+		if status := s.States.Of(snapshot, sandbox); status.State != model.Enforced {
 			notes = append(notes, fmt.Sprintf("%s is %s (%s): %s", sandbox.Pod.Key, status.State, status.Reason, status.Message))
 		}
 	}
