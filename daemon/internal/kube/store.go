@@ -20,6 +20,7 @@ type store struct {
 
 	// The rest is protected by kube.mu.
 	sharer  *sharer
+	block   []entry
 	objects objects
 	faults  map[model.Key]string
 	listed  bool
@@ -95,6 +96,12 @@ func (s *store) keep(e *entry) *entry {
 	k.mu.Lock()
 	s.sharer.share(e)
 	old := s.objects.get(e.key)
+	// Allocated singly, a list's entries would leave gaps among the objects that outlast them.
+	if len(s.block) == cap(s.block) {
+		s.block = make([]entry, 0, 128)
+	}
+	s.block = append(s.block, *e)
+	e = &s.block[len(s.block)-1]
 	k.mu.Unlock()
 	if old.Equal(e.Object) {
 		e.Object = old
