@@ -138,7 +138,7 @@ func (q *Request) distinct(parties []model.Party, byNode bool) []model.Party {
 		if p.Pod == nil {
 			return false
 		}
-		signature := fmt.Sprint(p.Pod.Labels, p.Pod.Ports, q.state.HasSandbox(p.Pod))
+		signature := string(p.Pod.Labels) + fmt.Sprint(p.Pod.Ports, q.state.HasSandbox(p.Pod))
 		if byNode {
 			signature += p.Pod.Node
 		}

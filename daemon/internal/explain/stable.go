@@ -2,7 +2,6 @@ package explain
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -30,11 +29,13 @@ var nameLabels = []string{"app.kubernetes.io/name", "app.kubernetes.io/instance"
 
 // sharedKeys returns the stable labels on which all the pods agree, best first.
 func sharedKeys(pods []*model.Pod) []string {
-	keys := slices.DeleteFunc(slices.Sorted(maps.Keys(pods[0].Labels.Set())), func(key string) bool {
-		return ControllerLabels[key] || placementLabels[key] || slices.ContainsFunc(pods, func(p *model.Pod) bool {
-			return !p.Labels.Has(key) || p.Labels.Get(key) != pods[0].Labels.Get(key)
-		})
-	})
+	var keys []string
+	for key, value := range pods[0].Labels.All() {
+		differs := func(p *model.Pod) bool { return !p.Labels.Has(key) || p.Labels.Get(key) != value }
+		if !ControllerLabels[key] && !placementLabels[key] && !slices.ContainsFunc(pods, differs) {
+			keys = append(keys, key)
+		}
+	}
 	rank := func(key string) int {
 		switch {
 		case slices.Contains(nameLabels, key):
@@ -67,7 +68,7 @@ func StableSelector(pods, others []*model.Pod) (*metav1.LabelSelector, []*model.
 	var absent []string
 	var alike []*model.Pod
 	for _, other := range others {
-		if !chosen.AsSelector().Matches(other.Labels) || slices.ContainsFunc(absent, other.Labels.Has) {
+		if !chosen.AsSelector().Matches(&other.Labels) || slices.ContainsFunc(absent, other.Labels.Has) {
 			continue
 		}
 		extra := slices.DeleteFunc(sharedKeys([]*model.Pod{other}), func(key string) bool {

@@ -101,7 +101,7 @@ func selectorDoubt(ns *model.Namespace, selector *model.PodSelector) (doubt stri
 	for _, r := range requirements {
 		if r.Key() != corev1.LabelMetadataName {
 			doubt = "the labels of namespace " + ns.Name
-		} else if !r.Matches(ns.Labels) {
+		} else if !r.Matches(&ns.Labels) {
 			return ""
 		}
 	}

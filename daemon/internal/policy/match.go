@@ -66,7 +66,7 @@ func reachesBackend(s *model.State, q Query, svc *model.Service) bool {
 		})
 	}
 	serves := func(pod *model.Pod) bool {
-		return pod.Namespace == svc.Namespace && labels.SelectorFromValidatedSet(svc.Selector).Matches(pod.Labels) &&
+		return pod.Namespace == svc.Namespace && labels.SelectorFromValidatedSet(svc.Selector).Matches(&pod.Labels) &&
 			onPort(func(p model.ServicePort) (uint16, bool) { return p.On(pod) })
 	}
 	onHost := func(pod *model.Pod) bool {

@@ -129,7 +129,7 @@ func missesOfPeer(s *model.State, party model.Party, p model.Peer) []Miss {
 		return miss(MissAddress, "%s is in the exception %s", party.Addr, exceptionFor(p.Block, party.Addr))
 	case p.Block != nil:
 		return miss(MissAddress, "%s is outside %s", party.Addr, p.Block.Net)
-	case p.Nodes != nil && party.Node != nil && p.Nodes.Matches(party.Node.Labels):
+	case p.Nodes != nil && party.Node != nil && p.Nodes.Matches(&party.Node.Labels):
 		return miss(MissAddress, "only the daemon of node %s reports %s, which counts only in a Deny rule", party.Node.Name, party.Addr)
 	case p.Nodes != nil && party.Node != nil:
 		return miss(MissLabel, "node %s %s", party.Node.Name, unmet(p.Nodes, party.Node.Labels))
@@ -149,7 +149,7 @@ func selectorMisses(s *model.State, pod *model.Pod, sel *model.PodSelector) []Mi
 	default:
 		misses = append(misses, Miss{MissNamespace, fmt.Sprintf("namespace %s %s", ns.Name, unmet(sel.Namespaces, ns.Labels))})
 	}
-	if !sel.Pods.Matches(pod.Labels) {
+	if !sel.Pods.Matches(&pod.Labels) {
 		misses = append(misses, Miss{MissLabel, fmt.Sprintf("pod %s %s", pod.Key, unmet(sel.Pods, pod.Labels))})
 	}
 	return misses

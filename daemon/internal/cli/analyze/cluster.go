@@ -75,7 +75,7 @@ func (c *cluster) add(pod *model.Pod) {
 func (c *cluster) selected(s *model.PodSelector) (pods []*model.Pod) {
 	for _, candidates := range c.candidates(s) {
 		for _, pod := range candidates {
-			if s.Pods.Matches(pod.Labels) && s.Covers(c.Namespace(pod.Namespace)) {
+			if s.Pods.Matches(&pod.Labels) && s.Covers(c.Namespace(pod.Namespace)) {
 				pods = append(pods, pod)
 			}
 		}

@@ -50,7 +50,7 @@ func (d DNS) String() string {
 }
 
 func (d DNS) selects(pod *model.Pod) bool {
-	return pod.Namespace == d.namespace && d.labels.AsSelector().Matches(pod.Labels)
+	return pod.Namespace == d.namespace && d.labels.AsSelector().Matches(&pod.Labels)
 }
 
 // servedBy reports whether pod is a resolver that a rule can name by its labels.

@@ -97,7 +97,7 @@ func (l *linter) mayHaveUsed(workloads map[model.Key][]*model.Pod, c v1alpha1.Co
 		return false
 	}
 	subjects, gone := partiesOf(l.State, workloads, own)
-	subjects = slices.DeleteFunc(subjects, func(p model.Party) bool { return !gone.Pod && !at.policy.Subject.Pods.Matches(p.Pod.Labels) })
+	subjects = slices.DeleteFunc(subjects, func(p model.Party) bool { return !gone.Pod && !at.policy.Subject.Pods.Matches(&p.Pod.Labels) })
 	if len(subjects) == 0 {
 		return false
 	}

@@ -46,7 +46,7 @@ func (l *linter) emptySelectors(elsewhere elsewhere) {
 			for i, peer := range at.rule().Peers {
 				if peer.Pods != nil {
 					check(p, peerPath(at, i), peer.Pods)
-				} else if peer.Nodes != nil && len(nodes) > 0 && !slices.ContainsFunc(nodes, func(n *model.Node) bool { return peer.Nodes.Matches(n.Labels) }) {
+				} else if peer.Nodes != nil && len(nodes) > 0 && !slices.ContainsFunc(nodes, func(n *model.Node) bool { return peer.Nodes.Matches(&n.Labels) }) {
 					l.report(CheckSelector, p, peerPath(at, i), "there are no %s", peerText(peer))
 				}
 			}
@@ -95,7 +95,7 @@ func (e elsewhere) mayHave(s *model.PodSelector) bool {
 	}
 	wanted := labelsFor(s.Namespaces)
 	for name, hasPods := range e.namespaces {
-		if ns := e.state.Namespace(name); hasPods && s.Covers(ns) || misspells(wanted, ns.Labels.Set()) {
+		if ns := e.state.Namespace(name); hasPods && s.Covers(ns) || misspells(wanted, ns.Labels) {
 			return false
 		}
 	}
@@ -103,9 +103,9 @@ func (e elsewhere) mayHave(s *model.PodSelector) bool {
 }
 
 // misspells reports whether a wanted label is one letter from one in have.
-func misspells(wanted, have labels.Set) bool {
+func misspells(wanted labels.Set, have model.Labels) bool {
 	for key, value := range wanted {
-		if have.Has(key) && have[key] != value && model.Resembles(value, have[key]) {
+		if actual, ok := have.Lookup(key); ok && actual != value && model.Resembles(value, actual) {
 			return true
 		}
 	}
