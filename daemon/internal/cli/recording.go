@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/cli/analyze"
+	"github.com/latch-policy/latch/daemon/internal/manifest"
 	"github.com/latch-policy/latch/daemon/internal/traffic"
 )
 
@@ -78,19 +78,13 @@ func (a *app) summarizeReports(r *recording) {
 }
 
 func (a *app) readFlows(r *recording, path string) error {
-	in := a.stdin
-	if path == "-" {
-		path = "standard input"
-	} else {
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		in = file
+	in, path, err := manifest.Open(path, a.stdin)
+	if err != nil {
+		return err
 	}
+	defer in.Close()
 	log, count := &flowFile{}, 0
-	err := log.read(in, func(flow *adminv1.Flow) error {
+	err = log.read(in, func(flow *adminv1.Flow) error {
 		count++
 		if count%20000 == 0 {
 			a.errOut.progressf("read %d records of %s", count, path)

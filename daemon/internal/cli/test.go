@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -12,6 +11,7 @@ import (
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	"github.com/latch-policy/latch/daemon/internal/explain"
+	"github.com/latch-policy/latch/daemon/internal/manifest"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -68,15 +68,11 @@ as an end that matches nothing.`,
 
 func (a *app) readTests(paths []string) (all []expectation, _ error) {
 	for _, path := range paths {
-		name, in := "standard input", a.stdin
-		if path != "-" {
-			file, err := os.Open(path)
-			if err != nil {
-				return nil, err
-			}
-			defer file.Close()
-			name, in = path, file
+		in, name, err := manifest.Open(path, a.stdin)
+		if err != nil {
+			return nil, err
 		}
+		defer in.Close()
 		expectations, err := readExpectations(name, in)
 		if err != nil {
 			return nil, err

@@ -47,8 +47,7 @@ func (q *Request) fix(o outcome, dir model.Direction, d policy.Decision, applyin
 	} else {
 		spec.PolicyTypes, spec.Ingress = []networkingv1.PolicyType{networkingv1.PolicyTypeIngress}, []v1alpha1.IngressRule{{From: written, Ports: ports}}
 	}
-	towards := [...]string{model.Ingress: "from", model.Egress: "to"}[dir]
-	p := NewPolicy(fix.Namespace, PolicyName("allow", shortName(subject), towards, peerName(peer, written[0]), fmt.Sprint(packet.Port), packet.Protocol.String()), spec)
+	p := NewPolicy(fix.Namespace, PolicyName("allow", shortName(subject), policy.PeersField(dir), peerName(peer, written[0]), fmt.Sprint(packet.Port), packet.Protocol.String()), spec)
 	// An enforced policy would isolate the pod before its audit has ended.
 	if OnlyAudited(applying, dir) {
 		p.Labels = map[string]string{model.ModeLabel: model.ModeAudit}
@@ -88,7 +87,7 @@ func (q *Request) peerFor(o outcome, dir model.Direction, namespace string, peer
 		}
 		written.NetworkPolicyPeer = PodsPeer(namespace, peer.Pod.Namespace, selector)
 	case dir == model.Egress && len(packet.Domains) > 0:
-		written.DomainNames = []string{strings.ToLower(strings.TrimSuffix(packet.Domains[0], "."))}
+		written.DomainNames = []string{policy.CanonicalName(packet.Domains[0])}
 	case peer.Node != nil && peer.Evidence == model.Verified && (peer.Node.Labels.Has(corev1.LabelHostname) || !peer.Addr.IsValid()):
 		written.NodeSelector = &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelHostname: cmp.Or(peer.Node.Labels.Get(corev1.LabelHostname), peer.Node.Name)}}
 	default:

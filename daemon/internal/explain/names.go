@@ -55,7 +55,7 @@ var (
 func (q *Request) publicAddrs(nets []netip.Prefix) (addrs []netip.Addr) {
 	candidates := slices.Clone(publicStarts)
 	for _, net := range slices.Concat(nets, notPublic) {
-		candidates = append(candidates, net.Addr(), lastOf(net).Next())
+		candidates = append(candidates, net.Addr(), LastAddr(net).Next())
 	}
 	holding := func(addr netip.Addr, nets []netip.Prefix) []netip.Prefix {
 		return slices.DeleteFunc(slices.Clone(nets), func(net netip.Prefix) bool { return !net.Contains(addr) })
@@ -77,7 +77,8 @@ func (q *Request) publicAddrs(nets []netip.Prefix) (addrs []netip.Addr) {
 	return addrs
 }
 
-func lastOf(net netip.Prefix) netip.Addr {
+// LastAddr returns the highest address of a network.
+func LastAddr(net netip.Prefix) netip.Addr {
 	bytes := net.Addr().AsSlice()
 	for bit := net.Bits(); bit < net.Addr().BitLen(); bit++ {
 		bytes[bit/8] |= 0x80 >> (bit % 8)

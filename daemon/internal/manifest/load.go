@@ -17,7 +17,7 @@ import (
 
 // LoadOptions adjust how Load reads manifests.
 type LoadOptions struct {
-	// Stdin is read for the path "-". It defaults to os.Stdin.
+	// Stdin is read for the path "-".
 	Stdin io.Reader
 	// Namespace is for objects that name none. It defaults to "default".
 	Namespace string
@@ -95,45 +95,45 @@ type loader struct {
 	hasObjects bool
 }
 
-// StandardInput is the file of objects that were read from "-".
-const StandardInput = "standard input"
+// standardInput is the name of the path "-" in messages.
+const standardInput = "standard input"
 
 func nameOf(path string) string {
 	if path == "-" {
-		return StandardInput
+		return standardInput
 	}
 	return path
 }
 
+// Open opens a file, or stdin for "-". It also returns the name to use in messages.
+func Open(path string, stdin io.Reader) (in io.ReadCloser, name string, err error) {
+	if path == "-" {
+		return io.NopCloser(stdin), standardInput, nil
+	}
+	in, err = os.Open(path)
+	return in, path, err
+}
+
 // load adds one file. named is false if it was only found in a directory.
 func (l *loader) load(path string, named bool) error {
-	var in io.Reader = os.Stdin
-	if path == "-" {
-		path = StandardInput
-		if l.opts.Stdin != nil {
-			in = l.opts.Stdin
-		}
-	} else {
-		file, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		in = file
+	in, path, err := Open(path, l.opts.Stdin)
+	if err != nil {
+		return err
 	}
+	defer in.Close()
 	text, err := readText(in)
 	if err != nil {
 		return fileError(path, err)
 	}
 	m, err := parseManifest(text, l.opts)
 	switch {
-	case errors.Is(err, errEmpty) && path == StandardInput:
+	case errors.Is(err, errEmpty) && path == standardInput:
 		return errors.New("standard input is empty, as when the command before the pipe has failed")
 	case errors.Is(err, errEmpty):
 		l.warn(path + " is empty, which latchd --manifests would refuse")
 	case err != nil:
 		return fileError(path, err)
-	case !m.hasObjects && path == StandardInput:
+	case !m.hasObjects && path == standardInput:
 		return errors.New("there is no Kubernetes object in standard input")
 	case m.foreign && named:
 		l.warn(path + " holds no Kubernetes object")

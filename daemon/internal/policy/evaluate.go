@@ -110,6 +110,9 @@ func Applying(s *model.State, party model.Party) (enforced, all []*model.Policy)
 	return slices.DeleteFunc(slices.Clone(all), s.Audited), all
 }
 
+// tiers are in the order of evaluation.
+var tiers = []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline}
+
 // Decide answers one side of q under policies, which come from Applying.
 func Decide(s *model.State, q Query, dir model.Direction, policies []*model.Policy) Decision {
 	subject, peer := q.Ends(dir)
@@ -121,7 +124,7 @@ func Decide(s *model.State, q Query, dir model.Direction, policies []*model.Poli
 	}
 
 	var passed []RuleRef
-	for _, tier := range []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline} {
+	for _, tier := range tiers {
 		inTier := inTier(policies, tier, dir)
 		ref, found := firstMatch(s, q, dir, inTier)
 		switch {

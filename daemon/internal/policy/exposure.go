@@ -22,7 +22,7 @@ const (
 // Exposed returns the exposure under policies, which come from Applying.
 func Exposed(policies []*model.Policy, dir model.Direction) Exposure {
 	exposure := Open
-	for _, tier := range []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline} {
+	for _, tier := range tiers {
 		inTier := inTier(policies, tier, dir)
 		found, decided := exposedByRules(inTier, dir)
 		exposure = max(exposure, found)
@@ -45,7 +45,7 @@ func exposedByRules(policies []*model.Policy, dir model.Direction) (exposure Exp
 			switch {
 			case rule.Action == model.Pass:
 				passes = true
-			case rule.Action == model.Deny && (everyone || rule.AnyPort && slices.ContainsFunc(rule.Peers, isEveryPod)):
+			case rule.Action == model.Deny && (everyone || rule.AnyPort && slices.ContainsFunc(rule.Peers, IsEveryPod)):
 				return DefaultDeny, true
 			case rule.Action == model.Deny:
 				exposure = Filtered
@@ -60,13 +60,17 @@ func exposedByRules(policies []*model.Policy, dir model.Direction) (exposure Exp
 
 func coversBothFamilies(peers []model.Peer) bool {
 	covers := func(ipv4 bool) bool {
-		return slices.ContainsFunc(peers, func(p model.Peer) bool {
-			return p.Block != nil && p.Block.Net.Bits() == 0 && p.Block.Net.Addr().Is4() == ipv4 && len(p.Block.Except) == 0
-		})
+		return slices.ContainsFunc(peers, func(p model.Peer) bool { return IsWholeFamily(p) && p.Block.Net.Addr().Is4() == ipv4 })
 	}
 	return covers(true) && covers(false)
 }
 
-func isEveryPod(p model.Peer) bool {
+// IsWholeFamily reports whether p is all addresses of one IP family.
+func IsWholeFamily(p model.Peer) bool {
+	return p.Block != nil && p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0
+}
+
+// IsEveryPod reports whether p selects all pods of all namespaces.
+func IsEveryPod(p model.Peer) bool {
 	return p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
 }

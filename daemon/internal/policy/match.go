@@ -3,7 +3,6 @@ package policy
 import (
 	"net/netip"
 	"slices"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/labels"
 
@@ -37,7 +36,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, rule *model.Rule,
 		return peer.Pod != nil && p.Pods.Matches(s.Namespace(peer.Pod.Namespace), peer.Pod)
 	case p.Block != nil && !peer.Addr.IsValid():
 		// A pod in a file may have no address yet. Only a whole family is sure to hold it.
-		return p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0 && p.Block.Net.Addr().Is6() == subject.Addr.Is6()
+		return IsWholeFamily(p) && p.Block.Net.Addr().Is6() == subject.Addr.Is6()
 	case p.Block != nil:
 		return p.Block.Net.Contains(peer.Addr) && !exceptionFor(p.Block, peer.Addr).IsValid()
 	case p.Nodes != nil:
@@ -45,7 +44,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, rule *model.Rule,
 	case p.Service != nil && dir == model.Egress:
 		return s.ServiceProblem(rule, *p.Service) == "" && reachesBackend(s, q, s.Service(*p.Service))
 	case p.Domain != "" && dir == model.Egress:
-		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(strings.ToLower(strings.TrimSuffix(name, "."))) })
+		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(CanonicalName(name)) })
 	default:
 		return false
 	}

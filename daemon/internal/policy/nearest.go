@@ -49,7 +49,7 @@ type NearMiss struct {
 // to allowing q first. It is meant for a side that Decide denies.
 func Nearest(s *model.State, q Query, dir model.Direction, policies []*model.Policy) []NearMiss {
 	var near []NearMiss
-	for _, tier := range []model.Tier{model.TierAdmin, model.TierNetworkPolicy, model.TierBaseline} {
+	for _, tier := range tiers {
 		for _, p := range inTier(policies, tier, dir) {
 			for i := range p.Sides[dir].Rules {
 				rule := &p.Sides[dir].Rules[i]

@@ -46,3 +46,11 @@ func ParsePort(text string) (p model.Port, err error) {
 	}
 	return p, nil
 }
+
+// PeersField returns the name that a rule's list of peers has in YAML.
+func PeersField(dir model.Direction) string {
+	return [...]string{model.Ingress: "from", model.Egress: "to"}[dir]
+}
+
+// CanonicalName returns a DNS name as rules hold it: in lower case, and without the final dot.
+func CanonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }

@@ -4,17 +4,14 @@ import (
 	"slices"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
+	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
 // allowsAll reports whether a rule accepts every port of everyone, of all addresses of a family, or of every pod.
 func allowsAll(rule *model.Rule) bool {
 	return rule.Action == model.Accept && rule.AnyPort && (rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool {
-		return isWholeFamily(p) || p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
+		return policy.IsWholeFamily(p) || policy.IsEveryPod(p)
 	}))
-}
-
-func isWholeFamily(p model.Peer) bool {
-	return p.Block != nil && p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0
 }
 
 // lifts reports whether wide, which allows everything, takes away the limits of a rule.
@@ -25,7 +22,7 @@ func (l *linter) lifts(wide ruleAt, rule *model.Rule) bool {
 	}
 	for i := range wide.rule().Peers {
 		peer := &wide.rule().Peers[i]
-		if isWholeFamily(*peer) && slices.ContainsFunc(l.matching(peer).members, (*boundMember).isPod) {
+		if policy.IsWholeFamily(*peer) && slices.ContainsFunc(l.matching(peer).members, (*boundMember).isPod) {
 			return slices.ContainsFunc(rule.Peers, func(p model.Peer) bool { return p.Block == nil })
 		}
 	}
@@ -58,7 +55,7 @@ func (l *linter) reportAllowsAll(lifted map[ruleAt][]string) {
 		if names := lifted[at]; len(names) > 0 {
 			slices.Sort(names)
 			l.report(CheckAllowsAll, at.policy, at.path(), "it allows every port %s %s, which lifts %s",
-				[...]string{model.Ingress: "from", model.Egress: "to"}[at.dir], peersText(at.rule()), some(slices.Compact(names)))
+				policy.PeersField(at.dir), peersText(at.rule()), some(slices.Compact(names)))
 		}
 	}
 }

@@ -83,7 +83,7 @@ func Lint(ctx context.Context, s *model.State, dns DNS, opts Options) (*Report, 
 }
 
 func peerPath(at ruleAt, i int) string {
-	return fmt.Sprintf("%s.%s[%d]", at.path(), [...]string{model.Ingress: "from", model.Egress: "to"}[at.dir], i)
+	return fmt.Sprintf("%s.%s[%d]", at.path(), policy.PeersField(at.dir), i)
 }
 
 // destinations yields the pods to which a rule's ports apply. One may come more than once.

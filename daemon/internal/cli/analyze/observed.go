@@ -41,6 +41,15 @@ func reportedKey(e v1alpha1.End) model.Key {
 	return model.Key{Namespace: e.Namespace, Name: strings.TrimPrefix(e.Workload, "Pod/")}
 }
 
+// reportedAddr returns an end's address, or the first of its network.
+func reportedAddr(e v1alpha1.End) netip.Addr {
+	if network, err := netip.ParsePrefix(e.Address); err == nil {
+		return network.Addr()
+	}
+	addr, _ := netip.ParseAddr(e.Address)
+	return addr
+}
+
 // recurringWorkloads is podsByWorkload with a CronJob's Jobs as one.
 func recurringWorkloads(s *model.State) map[model.Key][]*model.Pod {
 	groups, workloads := podsByWorkload(s), map[model.Key][]*model.Pod{}
@@ -52,10 +61,7 @@ func recurringWorkloads(s *model.State) map[model.Key][]*model.Pod {
 
 // partiesOf returns what an end of a report can stand for now, and what is not known of that.
 func partiesOf(s *model.State, workloads map[model.Key][]*model.Pod, e v1alpha1.End) (parties []model.Party, unread policy.Unread) {
-	addr, err := netip.ParseAddr(e.Address)
-	if network, notNetwork := netip.ParsePrefix(e.Address); err != nil && notNetwork == nil {
-		addr = network.Addr()
-	}
+	addr := reportedAddr(e)
 	switch {
 	case e.Node != "" && s.Node(e.Node) != nil:
 		return []model.Party{{Addr: addr, Node: s.Node(e.Node)}}, unread

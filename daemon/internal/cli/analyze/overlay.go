@@ -67,7 +67,7 @@ func (m *Matrix) pageEnds(reports []Observed) []pageEnd {
 	for _, end := range m.Ends {
 		e := pageEnd{End: end, Unread: end.Namespace != "" && !s.Sight.Sees(end.Namespace)}
 		e.Reported = end.Kind == KindWorkload && slices.ContainsFunc(reports, func(o Observed) bool { return o.Namespace == end.Namespace })
-		if end.Kind == KindWorkload && len(end.pods) > 0 {
+		if end.Kind == KindWorkload {
 			e.Selector = explain.SelectorFor(s, end.pods[0])
 			for _, dir := range directions {
 				e.Audited[dir] = explain.OnlyAudited(s.PoliciesFor(end.pods[0]), dir)
@@ -86,7 +86,7 @@ func (m *Matrix) pageTraffic(reports []Observed) (entries []pageTraffic, unplace
 		switch {
 		case end.Kind == KindService:
 			services[end.service.String()] = i
-		case end.Kind == KindWorkload && len(end.pods) > 0:
+		case end.Kind == KindWorkload:
 			key := cronJobOf(workloadKey(end.pods[0]))
 			workloads[key] = append(workloads[key], i)
 		default:
@@ -124,10 +124,7 @@ func (e *End) holds(reported v1alpha1.End, domain string) bool {
 	case KindDomain:
 		return model.Peer{Domain: e.Name}.MatchesDomain(domain)
 	case KindNetwork:
-		addr, _ := netip.ParseAddr(reported.Address)
-		if several, err := netip.ParsePrefix(reported.Address); err == nil {
-			addr = several.Addr()
-		}
+		addr := reportedAddr(reported)
 		has := func(p netip.Prefix) bool { return p.Contains(addr) }
 		network, _ := netip.ParsePrefix(e.Name)
 		return reported.Node == "" && has(network) && !slices.ContainsFunc(e.Except, has)

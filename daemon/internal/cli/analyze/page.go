@@ -183,7 +183,7 @@ func removal(at ruleAt) string {
 }
 
 func spellOut(at ruleAt) [][2]string {
-	rule, towards := at.rule(), [...]string{model.Ingress: "from", model.Egress: "to"}[at.dir]
+	rule, towards := at.rule(), policy.PeersField(at.dir)
 	lines := [][2]string{{"selects", podsText(&at.policy.Subject)}}
 	if rule.AnyPeer {
 		lines = append(lines, [2]string{towards, "anywhere"})

@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 
+	"github.com/latch-policy/latch/daemon/internal/explain"
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
@@ -128,21 +129,12 @@ func largestWithin(net netip.Prefix, sorted []netip.Prefix) []netip.Prefix {
 func (t *terms) externalAddrIn(net netip.Prefix, excepts []netip.Prefix) netip.Addr {
 	for addr := net.Addr(); net.Contains(addr); addr = addr.Next() {
 		if i := slices.IndexFunc(excepts, func(except netip.Prefix) bool { return except.Contains(addr) }); i >= 0 {
-			addr = lastOf(excepts[i])
+			addr = explain.LastAddr(excepts[i])
 		} else if !slices.ContainsFunc(t.states, func(s *model.State) bool { return s.Owner(addr) != model.Party{Addr: addr} }) {
 			return addr
 		}
 	}
 	return netip.Addr{}
-}
-
-func lastOf(net netip.Prefix) netip.Addr {
-	raw := net.Addr().AsSlice()
-	for bit := net.Bits(); bit < len(raw)*8; bit++ {
-		raw[bit/8] |= 0x80 >> (bit % 8)
-	}
-	addr, _ := netip.AddrFromSlice(raw)
-	return addr
 }
 
 // ruleAt is the position of a rule.

@@ -5,17 +5,9 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
-
-func selectorText(s labels.Selector, everything string) string {
-	if s.Empty() {
-		return everything
-	}
-	return s.String()
-}
 
 func podsText(s *model.PodSelector) string {
 	pods := "all pods"
@@ -41,8 +33,10 @@ func peerText(p model.Peer) string {
 		return podsText(p.Pods)
 	case p.Service != nil:
 		return "the backends of Service " + p.Service.String()
+	case p.Nodes != nil && p.Nodes.Empty():
+		return "nodes with any labels"
 	case p.Nodes != nil:
-		return "nodes with " + selectorText(p.Nodes, "any labels")
+		return "nodes with " + p.Nodes.String()
 	case p.Block != nil && len(p.Block.Except) > 0:
 		return fmt.Sprintf("%s except %s", p.Block.Net, strings.Trim(fmt.Sprint(p.Block.Except), "[]"))
 	case p.Block != nil:
