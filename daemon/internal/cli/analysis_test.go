@@ -116,6 +116,10 @@ func (d *cannedDaemon) StreamFlows(*adminv1.StreamFlowsRequest, grpc.ServerStrea
 	return nil
 }
 
+func (d *cannedDaemon) Explain(context.Context, *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
+	return &adminv1.ExplainResponse{Verdict: adminv1.VerdictDeny}, nil
+}
+
 func TestAnalysesOfADaemonKeepEscapesAsText(t *testing.T) {
 	addr := netip.MustParseAddr("10.0.0.1")
 	pod := &model.Pod{Key: model.Key{Namespace: "shop", Name: "p\x1b[2J"}, Workload: "Job/w\x1b[31m\u202e\n", Labels: model.LabelsOf(map[string]string{"app": "web"}), Claims: []model.Claim{{Addr: addr}}}
@@ -149,5 +153,6 @@ func TestAnalysesOfADaemonKeepEscapesAsText(t *testing.T) {
 	wantRun(t, noEgress, "diff - -o json"+onDaemon, 1, `"address": "203.0.113.7"`)
 	policies := wantRun(t, "", "suggest -n shop"+onDaemon, 0, "name: suggested-w-31m\n", "cidr: 203.0.113.7/32")
 	wantRun(t, policies, "diff -"+onDaemon, 1, "would be cut: 0")
+	wantRun(t, "", "explain --from shop/a --to shop/b --port 80"+onDaemon, 2, "latchd is too old")
 	wantRun(t, noEgress, "diff - --run-dir "+filepath.Join(dir, "absent"), 2, "cannot reach latchd")
 }

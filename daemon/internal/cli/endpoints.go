@@ -71,18 +71,10 @@ func endpointRows(endpoints []*adminv1.Endpoint) [][]string {
 		}
 		rows = append(rows, []string{
 			e.Namespace + "/" + e.Name, cmp.Or(e.Node, "-"), listed(e.Addresses), listed(e.Interfaces),
-			exposure(e, e.Ingress, e.IngressIsolated), exposure(e, e.Egress, e.EgressIsolated),
+			cmp.Or(e.Ingress, "-"), cmp.Or(e.Egress, "-"),
 			pick(e.Adopted, "yes", "no"), listed(policies), cmp.Or(e.State, "-"), pick(e.Reason == "", "-", e.Reason+": "+e.Message),
 			cmp.Or(e.Uid, "-"), cmp.Or(e.ContainerId, "-"),
 		})
 	}
 	return rows
-}
-
-// exposure goes by the flag for a node whose daemon reports no state, as during a rolling upgrade.
-func exposure(e *adminv1.Endpoint, word string, isolated bool) string {
-	if e.State == "" {
-		return pick(isolated, adminv1.ExposureIsolated, adminv1.ExposureOpen)
-	}
-	return cmp.Or(word, "-")
 }

@@ -161,18 +161,13 @@ func (a *app) explainLive(ctx context.Context, req *adminv1.ExplainRequest) (*ad
 	return resp, nil
 }
 
-// askExplain gives an older daemon's answer the one path that it describes.
+// askExplain refuses an answer that has neither paths nor an obstacle, which explain.Conclude would turn into allow.
 func askExplain(ctx context.Context, d *daemon, req *adminv1.ExplainRequest) (*adminv1.ExplainResponse, error) {
 	resp, err := d.Explain(ctx, req)
-	if err != nil || len(resp.Paths) > 0 || resp.Obstacle != "" {
-		return resp, err
+	if err == nil && len(resp.Paths) == 0 && resp.Obstacle == "" {
+		return nil, d.failure(errors.New("latchd is too old for this command: upgrade it, or use its own latchctl"))
 	}
-	resp.Paths = []*adminv1.Path{{Verdict: resp.Verdict, From: resp.From, To: resp.To, Protocol: resp.Protocol, Egress: resp.Egress, Ingress: resp.Ingress}}
-	if resp.To.GetKind() != adminv1.KindPod && resp.Egress != nil {
-		resp.Egress.Kernel = nil
-		resp.Notes = append(resp.Notes, "the daemon is too old to follow Services, so if it is a Service, this answer does not hold")
-	}
-	return resp, nil
+	return resp, err
 }
 
 // samePath returns another daemon's version of p, or nil.
