@@ -18,7 +18,7 @@ type analysis struct {
 	input    *modelSource
 	opts     analyze.Options
 	proposal analyze.Proposal
-	// namespaceGiven reports whether --default-namespace was.
+	// namespaceGiven reports whether --default-namespace was set.
 	namespaceGiven func() bool
 }
 

@@ -129,7 +129,7 @@ func (f *flowFile) split(data []byte, atEOF bool) (size int, record []byte, err 
 		return len(line), nil, nil
 	}
 	f.unreadable.add(f.line)
-	// A writer that was cut off leaves no newline before the next record. A record behind a comment's mark stays out.
+	// A writer that was cut off leaves no newline before the next record. A record that is commented out is skipped.
 	if i := bytes.LastIndex(text, recordStart); i > 0 && (text[0] == '{' || bytes.ContainsRune(text[:i], '"')) {
 		return start + i, nil, nil
 	}

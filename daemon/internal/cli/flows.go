@@ -54,7 +54,7 @@ Standard error states the period for which the daemons have every record.`,
 		}
 		flows, covered, err := a.recentFlows(cmd.Context(), req)
 		a.printFlows(flows)
-		// The last few records need no word on the time before them, unless some are missing between.
+		// With --last, the period matters only if there are too few records, or some may be missing among them.
 		if req.Last == nil || len(flows) < int(*last) || len(flows) > 0 && !covered.includes(flows[0].Time.AsTime()) {
 			a.errOut.coverage(covered, req)
 		}

@@ -21,7 +21,7 @@ var collectLate = sync.OnceFunc(func() {
 	}
 })
 
-// restoreCollector goes back to the usual pace once that would leave more room than the floor does.
+// restoreCollector restores the GC percentage once that would leave more room than the floor does.
 func restoreCollector(percent int) {
 	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
 	metrics.Read(live)

@@ -55,7 +55,7 @@ Exits 1 on a finding of the first two levels, and 2 if a check could not run.`,
 			if a.plugin {
 				return errors.New("preflight runs on a node: for a whole cluster, install the chart with --set preflight.only=true")
 			}
-			// On such a node pods wait for the daemon, so nothing may hold that back.
+			// Once the plugin is installed, new pods wait for the daemon, so no check may keep it from starting.
 			if _, err := os.Stat(filepath.Join(binDir, "latch")); installing && err == nil {
 				a.out.linef("Latch is installed on this node already.")
 				return nil

@@ -164,7 +164,7 @@ func readAwaited(ctx context.Context, config *rest.Config, ids []model.ObjectID)
 		return nil
 	}
 	for _, id := range ids {
-		// Its label can put the policy in audit mode.
+		// The Namespace's label can put the policy in audit mode.
 		namespace := model.ObjectID{Kind: model.KindNamespace, Key: model.Key{Name: id.Namespace}}
 		err := read(id)
 		if err == nil && id.Namespace != "" {

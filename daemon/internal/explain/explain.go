@@ -37,7 +37,7 @@ func (q *Request) Answer() *adminv1.ExplainResponse {
 	resp := &adminv1.ExplainResponse{
 		From: wire.Party(q.Senders[0], 0), Protocol: q.port.Protocol.String(), Target: q.target(), Obstacle: q.obstacle,
 	}
-	for _, o := range q.telling(outcomes) {
+	for _, o := range q.worthDescribing(outcomes) {
 		resp.Paths = append(resp.Paths, q.describe(o))
 	}
 	Conclude(resp)
@@ -85,8 +85,8 @@ func (q *Request) target() *adminv1.Target {
 	return target
 }
 
-// telling returns the outcomes that are worth describing. If all agree, that is the first for each backend.
-func (q *Request) telling(outcomes []outcome) []outcome {
+// worthDescribing returns all outcomes or, if they agree, the first for each backend.
+func (q *Request) worthDescribing(outcomes []outcome) []outcome {
 	differs := func(o outcome) bool {
 		return o.Enforced.Allowed() != outcomes[0].Enforced.Allowed() || o.Audited.Allowed() != outcomes[0].Audited.Allowed()
 	}
@@ -208,7 +208,7 @@ func (q *Request) side(o outcome, dir model.Direction) *adminv1.Side {
 	if q.Kernel != nil && !unresolved && !o.assumesAddress() {
 		side.Kernel = q.Kernel(packet, dir, side)
 	}
-	// The packets may be others than it was asked about. That it differs is still worth knowing.
+	// The real packets may differ from the one looked up, so the kernel's agreement proves nothing. A mismatch is still a fault.
 	if side.Kernel.GetAgrees() && (q.maybeService || dir == model.Ingress && o.doubted) {
 		side.Kernel = nil
 	}

@@ -51,7 +51,7 @@ var (
 	}
 )
 
-// publicAddrs returns one address of nobody's in the cluster for each set of nets that hold a public one.
+// publicAddrs returns a public address without an owner in each range that nets tell apart.
 func (q *Request) publicAddrs(nets []netip.Prefix) (addrs []netip.Addr) {
 	candidates := slices.Clone(publicStarts)
 	for _, net := range slices.Concat(nets, notPublic) {

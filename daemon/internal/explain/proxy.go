@@ -17,7 +17,7 @@ type entry struct {
 	node *model.Node
 	// own is set if it is the sender's node. Only there does egress policy see the backend.
 	own bool
-	// These tell it from the other entries.
+	// factor and value are the choice that leads to this entry, if there is one.
 	factor, value string
 }
 
@@ -130,7 +130,8 @@ func (q *Request) translation(from model.Party, target frontend, e entry) transl
 func (q *Request) toBackend(t translation, b backend) error {
 	places := together(t.entry.node.Name, b.Node)
 	if len(places) > 1 && (t.onlyLocal || !t.masquerade || t.arrival.Node != nil && t.entry.own) {
-		// It is decided, or makes no difference, or is left to a note.
+		// The backend's node is unknown, but one path will do: a Local policy fixes it, without a masquerade
+		// it makes no difference, and for a node's own connections leaveNode adds a doubt.
 		places = []bool{t.onlyLocal}
 	}
 	if t.onlyLocal && (b.Node == "" || t.entry.node.Name == "") {

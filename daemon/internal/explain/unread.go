@@ -54,7 +54,7 @@ func (q *Request) standIn(text string) {
 	s.Apply(u)
 }
 
-// unknown says why one side's decision may be another than d, or is empty.
+// unknown says why one side's decision may differ from d, or is empty.
 func (q *Request) unknown(packet policy.Query, dir model.Direction, policies []*model.Policy, d policy.Decision) string {
 	s := q.state
 	subject, peer := packet.Ends(dir)

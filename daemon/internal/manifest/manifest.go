@@ -157,7 +157,7 @@ func (p *parser) readList(doc document, itemType metav1.TypeMeta, depth int) err
 		return nil
 	}
 	var keys list
-	_ = json.Unmarshal(doc.keys, &keys) // JSON has no keys, nor has what a merge key brings in.
+	_ = json.Unmarshal(doc.keys, &keys) // doc.keys is nil for JSON, and lacks what a merge key brings in.
 	return p.readItems(document{doc.place + ", items", values.Items, keys.Items, doc.plain, doc.at.child("items")}, itemType, depth)
 }
 

@@ -84,7 +84,7 @@ func (d *Difference) Opens() bool { return d.answers.opens }
 // Table has a row for each pair, or each two sets of ends, and each effect.
 func (d *Difference) Table() Table { return d.answers.table(Opens) }
 
-// Changes yields them by sender, then by receiver.
+// Changes yields what opens and closes, by sender, then by receiver.
 func (d *Difference) Changes() iter.Seq[Change] {
 	return func(yield func(Change) bool) {
 		for from, to := range d.answers.pairs() {

@@ -37,7 +37,7 @@ const (
 	Info    Severity = "info"
 )
 
-// Severities ranks them.
+// Severities ranks each severity. The worst is highest.
 var Severities = map[Severity]int{Info: 1, Warning: 2, Error: 3}
 
 // CheckInfo describes a check.
@@ -47,7 +47,7 @@ type CheckInfo struct {
 	Summary  string
 }
 
-// Checks lists them all.
+// Checks lists every check.
 var Checks = []CheckInfo{
 	{CheckDNS, Error, "a workload cannot reach the resolver"},
 	{CheckAllowsAll, Error, "a rule allows everything, and so lifts stricter ones"},

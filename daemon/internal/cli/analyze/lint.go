@@ -108,7 +108,7 @@ func (l *linter) destinations(at ruleAt) iter.Seq[*boundMember] {
 	}
 }
 
-// servicePeers finds those that allow nothing.
+// servicePeers finds the Service peers that allow nothing.
 func (l *linter) servicePeers() {
 	for at := range rulesOf(l.policies...) {
 		rule := at.rule()

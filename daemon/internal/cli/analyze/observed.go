@@ -131,7 +131,7 @@ func protocolOf(c v1alpha1.Connection) model.Protocol {
 	return protocol
 }
 
-// openWorkloads finds those that no policy isolates in some direction.
+// openWorkloads finds the workloads that no policy isolates in some direction.
 func (l *linter) openWorkloads() {
 	workloads := recurringWorkloads(l.State)
 	for _, key := range slices.SortedFunc(maps.Keys(workloads), model.Key.Compare) {

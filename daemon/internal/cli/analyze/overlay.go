@@ -29,19 +29,20 @@ type pageEnd struct {
 
 // pageTraffic is one entry of a report, between two ends.
 type pageTraffic struct {
-	From    int              `json:"from"`
-	To      int              `json:"to"`
-	Verdict v1alpha1.Verdict `json:"verdict"`
-	Title   string           `json:"title"`
-	Times   string           `json:"times"`
-	Why     string           `json:"why"`
-	Last    int64            `json:"last"`
-	// Port is absent for a scan. Objects says, by direction, whose policy denies it or would.
-	Protocol string  `json:"protocol"`
-	Port     int32   `json:"port,omitempty"`
-	Address  string  `json:"address,omitempty"`
-	Domain   string  `json:"domain,omitempty"`
-	Objects  [2]bool `json:"objects"`
+	From     int              `json:"from"`
+	To       int              `json:"to"`
+	Verdict  v1alpha1.Verdict `json:"verdict"`
+	Title    string           `json:"title"`
+	Times    string           `json:"times"`
+	Why      string           `json:"why"`
+	Last     int64            `json:"last"`
+	Protocol string           `json:"protocol"`
+	// Port is absent for a scan.
+	Port    int32  `json:"port,omitempty"`
+	Address string `json:"address,omitempty"`
+	Domain  string `json:"domain,omitempty"`
+	// Objects says, by direction, whose policy denies it or would.
+	Objects [2]bool `json:"objects"`
 }
 
 // WithReportedPeers returns the state with a pod for each reported workload that the user may not read.
@@ -116,7 +117,7 @@ func (m *Matrix) pageTraffic(reports []Observed) (entries []pageTraffic, unplace
 	return entries, unplaced
 }
 
-// holds reports whether an end that is no workload has a report's.
+// holds reports whether e, which is not a workload, includes an end of a report.
 func (e *End) holds(reported v1alpha1.End, domain string) bool {
 	switch e.Kind {
 	case KindNodes:

@@ -27,7 +27,7 @@ type Recording struct {
 
 	// origins has what the sender of each connection dialled or resolved.
 	origins map[sockets]origin
-	// Reports add to the records.
+	// Reports hold further connections, from TrafficReports.
 	Reports []Observed
 
 	records evidence

@@ -18,7 +18,7 @@ import (
 // usualServiceRange is kind's default, and the start of kubeadm's /12.
 var usualServiceRange = netip.MustParsePrefix("10.96.0.0/16")
 
-// usualServices have these addresses in that range. Manifests seldom give any.
+// usualServices describes the usual cluster IPs in that range, since manifests seldom give any.
 var usualServices = map[netip.Addr]string{
 	explain.UsualAPIServerAddr: "the API server's Service; name the addresses and port that `kubectl get endpointslice kubernetes -n default` lists",
 	explain.UsualDNSAddr:       "the DNS Service; select pods with k8s-app=kube-dns in kube-system",
