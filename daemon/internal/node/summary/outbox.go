@@ -31,7 +31,7 @@ const (
 )
 
 // Outbox holds summaries until the hub has stored them. A connection that it has stored
-// before only adds to a count, which can wait. All methods do nothing on nil.
+// before only adds to a count, which can wait. A nil Outbox takes and saves nothing.
 type Outbox struct {
 	path string
 
@@ -251,5 +251,11 @@ func (o *Outbox) save(all bool) error {
 	if !needed {
 		return nil
 	}
-	return rundir.WriteFile(o.path, traffic.Encode(list))
+	err := rundir.WriteFile(o.path, traffic.Encode(list))
+	if err != nil {
+		o.mu.Lock()
+		o.unsaved = true
+		o.mu.Unlock()
+	}
+	return err
 }
