@@ -1,7 +1,6 @@
 package model
 
 import (
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	anp "sigs.k8s.io/network-policy-api/apis/v1alpha1"
@@ -11,7 +10,7 @@ import (
 // FromAdminNetworkPolicy converts an AdminNetworkPolicy to a policy of the Admin
 // tier. It treats unknown fields and faults as FromClusterNetworkPolicy does.
 func FromAdminNetworkPolicy(in *anp.AdminNetworkPolicy, unknown ...string) (*Policy, field.ErrorList) {
-	p, f := newClusterPolicy(KindAdminPolicy, &in.ObjectMeta, unknown)
+	p, f := newPolicy(KindAdminPolicy, &in.ObjectMeta, unknown)
 	p.Tier, p.Priority = TierAdmin, f.priority(in.Spec.Priority)
 	var rules [2][]writtenRule
 	for _, rule := range in.Spec.Ingress {
@@ -33,7 +32,7 @@ func FromAdminNetworkPolicy(in *anp.AdminNetworkPolicy, unknown ...string) (*Pol
 // FromBaselineAdminNetworkPolicy converts a BaselineAdminNetworkPolicy in the same
 // way. It has no priority of its own, and comes last in the Baseline tier.
 func FromBaselineAdminNetworkPolicy(in *anp.BaselineAdminNetworkPolicy, unknown ...string) (*Policy, field.ErrorList) {
-	p, f := newClusterPolicy(KindBaselinePolicy, &in.ObjectMeta, unknown)
+	p, f := newPolicy(KindBaselinePolicy, &in.ObjectMeta, unknown)
 	p.Tier, p.Priority = TierBaseline, maxPriority+1
 	if !f.stored {
 		oneOf(f, in.Name, field.NewPath("metadata", "name"), "default")
@@ -53,8 +52,8 @@ func FromBaselineAdminNetworkPolicy(in *anp.BaselineAdminNetworkPolicy, unknown 
 	return p, f.list
 }
 
-// ActionName returns the word that p's kind has for an action.
-func (p *Policy) ActionName(a Action) string {
+// actionName returns the word that p's kind has for an action.
+func (p *Policy) actionName(a Action) string {
 	if a == Accept && (p.Kind == KindAdminPolicy || p.Kind == KindBaselinePolicy) {
 		return string(anp.AdminNetworkPolicyRuleActionAllow)
 	}
@@ -102,7 +101,7 @@ func (f *faults) adminPort(in anp.AdminNetworkPolicyPort, onlyPods bool, path *f
 	if in.PortNumber != nil {
 		path := path.Child("portNumber")
 		number := f.port(in.PortNumber.Port, path.Child("port"))
-		return Port{Protocol: f.adminProtocol(in.PortNumber.Protocol, path), First: number, Last: number}
+		return Port{Protocol: f.portProtocol(in.PortNumber.Protocol, path), First: number, Last: number}
 	}
 	path = path.Child("portRange")
 	first, last := f.port(in.PortRange.Start, path.Child("start")), f.port(in.PortRange.End, path.Child("end"))
@@ -110,14 +109,5 @@ func (f *faults) adminPort(in anp.AdminNetworkPolicyPort, onlyPods bool, path *f
 	if in.PortRange.Start > in.PortRange.End {
 		f.add(field.Invalid(path.Child("end"), in.PortRange.End, "must not be below start"))
 	}
-	return Port{Protocol: f.adminProtocol(in.PortRange.Protocol, path), First: first, Last: last}
-}
-
-// The CRD accepts any text as a protocol.
-func (f *faults) adminProtocol(name corev1.Protocol, parent *field.Path) Protocol {
-	protocol, known := portProtocol(name)
-	if !known {
-		f.add(field.NotSupported(parent.Child("protocol"), string(name), portProtocols))
-	}
-	return protocol
+	return Port{Protocol: f.portProtocol(in.PortRange.Protocol, path), First: first, Last: last}
 }

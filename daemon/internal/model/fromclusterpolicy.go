@@ -18,7 +18,7 @@ const maxPriority = 1000
 // understand. The policy is usable even so: where a part is not understood,
 // an Accept rule matches less, and a Deny or Pass rule denies more.
 func FromClusterNetworkPolicy(in *cnp.ClusterNetworkPolicy, unknown ...string) (*Policy, field.ErrorList) {
-	p, f := newClusterPolicy(KindClusterPolicy, &in.ObjectMeta, unknown)
+	p, f := newPolicy(KindClusterPolicy, &in.ObjectMeta, unknown)
 	p.Priority = f.priority(in.Spec.Priority)
 	tierKnown := oneOf(f, in.Spec.Tier, field.NewPath("spec", "tier"), cnp.AdminTier, cnp.BaselineTier)
 	if in.Spec.Tier == cnp.BaselineTier {
@@ -66,7 +66,8 @@ func clusterPorts(list []cnp.ClusterNetworkPolicyProtocol) *writtenPorts {
 	}}
 }
 
-func newClusterPolicy(kind string, meta *metav1.ObjectMeta, unknown []string) (*Policy, *faults) {
+// newPolicy reads the metadata that every kind has, which leaves out the namespace.
+func newPolicy(kind string, meta *metav1.ObjectMeta, unknown []string) (*Policy, *faults) {
 	return &Policy{
 		Kind:        kind,
 		Key:         Key{Name: meta.Name},
@@ -123,7 +124,7 @@ func (r *Rule) failClosed() {
 
 // action reads one of the words that p's kind has. Any other denies.
 func (f *faults) action(p *Policy, word string, path *field.Path) Action {
-	words := []string{p.ActionName(Accept), Deny.String(), Pass.String()}
+	words := []string{p.actionName(Accept), Deny.String(), Pass.String()}
 	if p.Kind == KindBaselinePolicy {
 		words = words[:2]
 	}
@@ -186,7 +187,7 @@ func (f *faults) clusterPeers(p *Policy, d Direction, action Action, in writtenP
 	case in.Nodes != nil:
 		return []Peer{{Nodes: f.selector(in.Nodes, path.Child("nodes"))}}
 	case len(in.DomainNames) > 0 && action != Accept:
-		f.add(field.Forbidden(path.Child("domainNames"), "only an "+p.ActionName(Accept)+" rule may name domains"))
+		f.add(field.Forbidden(path.Child("domainNames"), "only an "+p.actionName(Accept)+" rule may name domains"))
 	}
 	var peers []Peer
 	for i, network := range in.Networks {

@@ -37,13 +37,14 @@ func (s PodStatus) Condition(addrs []netip.Addr, now time.Time) corev1.PodCondit
 }
 
 func (s PodState) conditionFields() (status corev1.ConditionStatus, reason string) {
-	switch {
-	case s == Enforced:
+	switch s {
+	case Enforced:
 		return corev1.ConditionTrue, "PolicyInForce"
-	case s.Covered():
+	case Degraded:
 		return corev1.ConditionTrue, s.String()
+	default:
+		return corev1.ConditionFalse, s.String()
 	}
-	return corev1.ConditionFalse, s.String()
 }
 
 // publishedState returns zero for a condition that Latch would not write.

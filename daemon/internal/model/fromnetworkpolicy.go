@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"math"
-	"slices"
 
 	networkingv1 "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -44,18 +43,10 @@ func FromLatchNetworkPolicy(in *v1alpha1.LatchNetworkPolicy, unknown ...string) 
 }
 
 func namespacedPolicy(kind string, meta *metav1.ObjectMeta, in *v1alpha1.LatchNetworkPolicySpec, unknown []string) (*Policy, field.ErrorList) {
-	f := faults{stored: meta.ResourceVersion != "", unknown: slices.Clone(unknown)}
+	p, f := newPolicy(kind, meta, unknown)
+	p.Namespace, p.Tier = meta.Namespace, TierNetworkPolicy
+	p.Subject = PodSelector{Namespace: meta.Namespace, Namespaces: labels.Everything()}
 	spec := field.NewPath("spec")
-	p := &Policy{
-		Kind:        kind,
-		Key:         Key{Namespace: meta.Namespace, Name: meta.Name},
-		UID:         string(meta.UID),
-		Generation:  meta.Generation,
-		Tier:        TierNetworkPolicy,
-		Audit:       IsAudit(labels.Set(meta.Labels)),
-		ModeProblem: ModeProblem(labels.Set(meta.Labels)),
-		Subject:     PodSelector{Namespace: meta.Namespace, Namespaces: labels.Everything()},
-	}
 	subjectKnown := f.clean(func() {
 		f.allKnown(spec.Child("podSelector"))
 		p.Subject.Pods = f.selector(&in.PodSelector, spec.Child("podSelector"))

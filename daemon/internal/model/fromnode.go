@@ -25,7 +25,7 @@ var flannelTunnels = []string{"vxlan", "wireguard", "ipip"}
 // NodeAnnotations are all that FromNode reads.
 var NodeAnnotations = append([]string{api.NodeAddresses, flannelBackend}, tunnelAnnotations...)
 
-// FromNode keeps what policy needs of a node. The result shares in's labels.
+// FromNode keeps what policy needs of a node.
 func FromNode(in *corev1.Node) *Node {
 	node := &Node{Name: in.Name, Labels: LabelsOf(in.Labels)}
 	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {

@@ -3,7 +3,6 @@ package model
 import (
 	"cmp"
 	"net/netip"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -71,14 +70,10 @@ func (f *faults) portProtocol(name corev1.Protocol, port *field.Path) Protocol {
 
 // appendAddr adds an optional address to a list that lacks it.
 func (f *faults) appendAddr(addrs []netip.Addr, text string, path *field.Path) []netip.Addr {
-	addr, ok := parseAddr(text)
-	if !ok && text != "" {
+	if text != "" {
 		f.addr(text, path)
 	}
-	if !ok || slices.Contains(addrs, addr) {
-		return addrs
-	}
-	return append(addrs, addr)
+	return appendAddr(addrs, text)
 }
 
 // FromEndpointSlice keeps what kube-proxy reads of an EndpointSlice.

@@ -83,7 +83,7 @@ func hostPortPrecedence(a, b *Pod) int {
 		}
 		return 0
 	}
-	return cmp.Or(rank(a)-rank(b), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+	return cmp.Or(rank(a)-rank(b), a.Compare(b.Key))
 }
 
 // HostPortPods yields the pods that have hostPorts, by the name of their node.

@@ -38,7 +38,7 @@ const (
 	SCTP   Protocol = 132
 )
 
-// Pod is a pod on any node. A daemon holds every one, so each word here costs a large cluster's nodes a megabyte.
+// Pod is a pod on any node. A daemon holds every one, so in a large cluster 8 bytes here cost each node a megabyte.
 type Pod struct {
 	Key
 	// UID is the one that the kubelet gives the runtime, which for a static

@@ -22,9 +22,6 @@ func (s PodState) String() string {
 	return [...]string{"", "Enforced", "Degraded", "Pending", "Unenforced"}[s]
 }
 
-// Covered reports whether nothing passes that policy forbids.
-func (s PodState) Covered() bool { return s == Enforced || s == Degraded }
-
 // PodStatus is a pod's state with its cause. Only Enforced has none.
 type PodStatus struct {
 	State PodState

@@ -53,10 +53,7 @@ type Event struct {
 	Reason, Message string
 }
 
-// NotEnforcedAsWritten is the reason of an Event on a policy that fails closed.
-const NotEnforcedAsWritten = "NotEnforcedAsWritten"
-
 // Warning returns the Event for a policy that is not enforced as written.
 func (p *Policy) Warning(message string) Event {
-	return Event{Object: p.ObjectID(), UID: p.UID, Reason: NotEnforcedAsWritten, Message: message}
+	return Event{Object: p.ObjectID(), UID: p.UID, Reason: "NotEnforcedAsWritten", Message: message}
 }

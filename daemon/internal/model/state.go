@@ -17,7 +17,7 @@ import (
 type State struct {
 	// AuditAll puts every policy in audit mode. Set it before the first change.
 	AuditAll bool
-	// Here is this node's name, if it is to expect pods. Set it as early.
+	// Here is this node's name, if it is to expect pods. Set it before the first change.
 	Here string
 	// AllServices says that no Service is missing, so that any other address is no Service's.
 	AllServices bool
