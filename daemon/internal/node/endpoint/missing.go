@@ -43,7 +43,7 @@ func (s *search) findMissing() {
 }
 
 // findNetwork returns the namespace that the node routes a pod's addresses to, or that
-// has them without a veth. For a pod that runs all the same, it returns an unknown one.
+// has them without a veth. If there is none but the pod is running, it returns one with podnet.NoNetns.
 func (s *search) findNetwork(pod *model.Pod, addrs []netip.Addr) *podnet.Network {
 	for _, addr := range addrs {
 		veth, err := s.veths.RouteTo(addr)

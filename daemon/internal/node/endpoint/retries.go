@@ -32,7 +32,7 @@ func (r *retries[K]) due(key K) bool {
 	return true
 }
 
-// age returns the time since the first try.
+// age returns the time from the first try to the latest.
 func (r *retries[K]) age(key K) time.Duration { return r.tries[key].last.Sub(r.tries[key].first) }
 
 // keep forgets the other keys.

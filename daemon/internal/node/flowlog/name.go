@@ -44,6 +44,8 @@ func (n *Namer) refresh() *reconcile.Snapshot {
 	return s
 }
 
+func (n *Namer) podOf(t datapath.Tuple) *model.Pod { return cmp.Or(n.pods[t.Pod], n.former[t.Pod]) }
+
 // Flows names events.
 func (n *Namer) Flows(events []datapath.Event) []*adminv1.Flow {
 	s := n.refresh()
@@ -89,7 +91,7 @@ func (n *Namer) flow(s *model.State, e datapath.Event, enforced, audited *compil
 // behindHostPort makes f the receiver's denial. The kernel does not say whose rule it was, so the model must.
 func (n *Namer) behindHostPort(s *model.State, e datapath.Event, f *adminv1.Flow) {
 	to, rule, known := policy.HostPortDenial(s, policy.Query{
-		From: model.Party{Pod: cmp.Or(n.pods[e.Tuple.Pod], n.former[e.Tuple.Pod])}, To: s.Owner(e.Query.Peer),
+		From: model.Party{Pod: n.podOf(e.Tuple)}, To: s.Owner(e.Query.Peer),
 		Protocol: model.Protocol(e.Query.Protocol), Port: e.Query.Port,
 	}, false)
 	f.Direction, f.Reason = adminv1.DirectionIngress, adminv1.ReasonUnknown
@@ -147,7 +149,7 @@ func (n *Namer) Connections(flows []datapath.Flow) []*adminv1.Connection {
 }
 
 func (n *Namer) domain(t datapath.Tuple, q datapath.Query) string {
-	if pod := cmp.Or(n.pods[t.Pod], n.former[t.Pod]); pod != nil && q.Egress {
+	if pod := n.podOf(t); pod != nil && q.Egress {
 		return n.NameOf(pod.ID(), t.Remote.Addr())
 	}
 	return ""
@@ -163,7 +165,7 @@ func direction(q datapath.Query) string {
 // ends turns a flow as its pod sees it into source and destination.
 func (n *Namer) ends(s *model.State, t datapath.Tuple, q datapath.Query) (source, destination *adminv1.Party, service string) {
 	// The pod is known by its veth, since its address may be forged.
-	own := model.Party{Addr: t.Local.Addr(), Pod: cmp.Or(n.pods[t.Pod], n.former[t.Pod])}
+	own := model.Party{Addr: t.Local.Addr(), Pod: n.podOf(t)}
 	peer := s.Owner(q.Peer)
 	switch q.Relation {
 	case datapath.FromNode:

@@ -22,7 +22,7 @@ type journal struct {
 	appended bool
 }
 
-// line has an address or an alias's target. A daemon that knows no aliases skips a line without an address.
+// line has an address or an alias's target.
 type line struct {
 	Namespace string     `json:"namespace"`
 	Pod       string     `json:"pod"`

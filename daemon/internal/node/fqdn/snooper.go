@@ -73,12 +73,10 @@ func (s *Snooper) serve(ctx context.Context) error {
 	s.Health.Report(health.DNSSnooping, nil)
 	// Until the rules are known, answers are better left to pass.
 	_ = s.awaitRules(ctx) // fails only when ctx ends
-	select {
-	case <-ctx.Done():
-		return nil
-	default:
-		return tap.Serve(ctx, s)
+	if ctx.Err() == nil {
+		err = tap.Serve(ctx, s)
 	}
+	return err
 }
 
 func pause(ctx context.Context, d time.Duration) {

@@ -68,9 +68,7 @@ func (r Reader) Sandboxes(s *reconcile.Snapshot) []Pod {
 			all = append(all, Pod{Pod: pod, Status: status(model.Pending, NoSandbox, "it has no sandbox")})
 		}
 	}
-	slices.SortStableFunc(all, func(a, b Pod) int {
-		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.UID, b.UID))
-	})
+	slices.SortStableFunc(all, func(a, b Pod) int { return cmp.Or(a.Compare(b.Key), cmp.Compare(a.UID, b.UID)) })
 	return all
 }
 

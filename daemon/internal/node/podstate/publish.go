@@ -38,7 +38,7 @@ type condition struct {
 	addrs  string
 }
 
-// published is what has been said of one pod. Whoever has the turn may use it.
+// published is what has been said of one pod. turn is its lock, which a caller can stop waiting for.
 type published struct {
 	turn     chan struct{}
 	number   uint64          // of the latest snapshot seen

@@ -7,9 +7,9 @@ import (
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
-// MinCommitInterval follows each costly commit. Every ADD waits while a commit
+// minCommitInterval follows each costly commit. Every ADD waits while a commit
 // runs, so for this long the changes that could make another are held back.
-const MinCommitInterval = time.Second
+const minCommitInterval = time.Second
 
 // interval holds changes back while it lasts.
 type interval struct {
@@ -21,7 +21,7 @@ type interval struct {
 
 func (i *interval) start() {
 	if i.over == nil {
-		i.over, i.held = time.After(MinCommitInterval), model.NewUpdate()
+		i.over, i.held = time.After(minCommitInterval), model.NewUpdate()
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 type Sandboxes []*Sandbox
 
 func compareSandboxes(a, b *Sandbox) int {
-	return cmp.Or(cmp.Compare(a.Pod.Namespace, b.Pod.Namespace), cmp.Compare(a.Pod.Name, b.Pod.Name), cmp.Compare(a.Pod.UID, b.Pod.UID), cmp.Compare(a.ID, b.ID))
+	return cmp.Or(a.Pod.Compare(b.Pod.Key), cmp.Compare(a.Pod.UID, b.Pod.UID), cmp.Compare(a.ID, b.ID))
 }
 
 // Find returns the first sandbox that matches, or nil.

@@ -66,8 +66,8 @@ func (s *Summarizer) Observe(f *adminv1.Flow, e datapath.Event) {
 	own := ownEnd(f.Direction, f.Source, f.Destination)
 	byPolicy := slices.Contains([]string{adminv1.ReasonRule, adminv1.ReasonIsolated, adminv1.ReasonNotIsolated, adminv1.ReasonSelf, adminv1.ReasonUnknown}, f.Reason)
 	// The late packet of a connection that has ended is no attempt at one.
-	stray := e.Outcome == datapath.Denied && e.Tuple.Protocol == uint8(model.TCP) && !e.Packet.IsSYN()
-	if !byPolicy || stray || own.Namespace == "" {
+	late := e.Outcome == datapath.Denied && e.Tuple.Protocol == uint8(model.TCP) && !e.Packet.IsSYN()
+	if !byPolicy || late || own.Namespace == "" {
 		return
 	}
 	c := connectionOf(f)
