@@ -125,7 +125,7 @@ func (a *app) addCronJobs(ctx context.Context, state *model.State) error {
 		list, err := client.CronJobs(namespace).List(ctx, metav1.ListOptions{})
 		if apierrors.IsForbidden(err) || apierrors.IsNotFound(err) {
 			a.errOut.linef("note: left out the CronJobs that have no pod now: %v", err)
-			return nil
+			continue
 		}
 		if err != nil {
 			return fmt.Errorf("list CronJobs: %w", err)

@@ -47,6 +47,9 @@ as an end that matches nothing.`,
 		if err != nil {
 			return err
 		}
+		for _, e := range expectations {
+			input.wanted = append(input.wanted, explain.Namespaces(&adminv1.ExplainRequest{From: e.From, To: e.To})...)
+		}
 		state, err := input.load(cmd.Context())
 		if err != nil {
 			return err
