@@ -143,7 +143,7 @@ static __always_inline bool advance_direct(const struct packet_ctx *c, const str
 	if (c->packet.protocol != IPPROTO_TCP || !source_checked || reopens || flow->superseded)
 		return false;
 	fence(flow->acked);
-	if (!direct_lookup(key))
+	if (direct_lookup(key) != flow)
 		return false;
 	bool was_live = is_live(flow);
 	advance(c, flow, &flow->sent[c->dir]);

@@ -159,7 +159,7 @@ func Teardown(dir string) error {
 		return err
 	}
 	// Half a datapath would drop answers to what the other half lets out.
-	if err := SetDisabled(dir, true); err != nil && !errors.Is(err, ErrNoPins) {
+	if err := SetDisabled(dir, true); err != nil && !errors.Is(err, errNoPins) {
 		return err
 	}
 	links, err := nldump.Whole(netlink.LinkList)

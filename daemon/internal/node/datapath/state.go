@@ -97,7 +97,7 @@ func (d *Datapath) SetDisabled(disabled bool) {
 func SetDisabled(dir string, disabled bool) error {
 	m, err := ebpf.LoadPinnedMap(pinsIn(dir).mapPath(bpfMapState), nil)
 	if errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%s: %w", dir, ErrNoPins)
+		return fmt.Errorf("%s: %w", dir, errNoPins)
 	}
 	if err != nil {
 		return fmt.Errorf("open the pins in %s: %w", dir, err)
@@ -111,5 +111,5 @@ func SetDisabled(dir string, disabled bool) error {
 	return memory.Close()
 }
 
-// ErrNoPins means that Latch has pinned nothing in a directory.
-var ErrNoPins = errors.New("no pins of Latch's are there")
+// errNoPins means that Latch has pinned nothing in a directory.
+var errNoPins = errors.New("no pins of Latch's are there")
