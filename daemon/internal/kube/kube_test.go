@@ -263,6 +263,21 @@ func TestReplicasShareOneSetOfLabels(t *testing.T) {
 	}
 }
 
+func TestAPodThatChangesItsOwnerLeavesNothingBehind(t *testing.T) {
+	s, last := newSharer(), model.Object{}
+	for n := range 10 {
+		pod := replica(0)
+		pod.OwnerReferences[0].Name = fmt.Sprint("owner-", n)
+		e := convert(model.KindPod, pod)
+		s.share(e)
+		s.replace(last, e.Object)
+		last = e.Object
+	}
+	if s.replace(last, model.Object{}); len(s.replicas) != 0 {
+		t.Errorf("%d versions of the deleted pod are kept", len(s.replicas))
+	}
+}
+
 func TestPoliciesOfOneNameShareOnlyWhatMeansTheSame(t *testing.T) {
 	s := newSharer()
 	shared := func(namespace string) *model.Policy {

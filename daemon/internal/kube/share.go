@@ -5,12 +5,14 @@ import (
 	"hash/maphash"
 	"reflect"
 	"slices"
+	"sync"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
 )
 
 // sharer has objects share what they have in common, which in a large cluster is most of them.
 type sharer struct {
+	mu      sync.Mutex
 	strings map[string]string
 	// These have one pod of each workload, and one policy of each name, for the next to share with.
 	replicas map[uint64]*model.Pod
@@ -34,13 +36,15 @@ func (s *sharer) share(e *entry) {
 	}
 }
 
-// forget drops an object that has been deleted.
-func (s *sharer) forget(o model.Object) {
-	if o.Policy != nil {
-		delete(s.policies, o.Policy.Name)
-	} else if o.Pod != nil {
-		if replica := s.replicas[workloadOf(o.Pod)]; replica != nil && replica.Key == o.Pod.Key {
-			delete(s.replicas, workloadOf(o.Pod))
+// replace forgets an object that has been deleted, or has left its workload.
+func (s *sharer) replace(old, now model.Object) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if old.Policy != nil && now.Policy == nil {
+		delete(s.policies, old.Policy.Name)
+	} else if old.Pod != nil && (now.Pod == nil || now.Pod.Workload != old.Pod.Workload) {
+		if replica := s.replicas[workloadOf(old.Pod)]; replica != nil && replica.Key == old.Pod.Key {
+			delete(s.replicas, workloadOf(old.Pod))
 		}
 	}
 }
@@ -79,6 +83,8 @@ func packed(pod *model.Pod) *model.Pod {
 
 func (s *sharer) pod(pod *model.Pod) *model.Pod {
 	pod = packed(pod)
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	replica := cmp.Or(s.replicas[workloadOf(pod)], &model.Pod{})
 	pod.Namespace, pod.Node = s.text(pod.Namespace), s.text(pod.Node)
 	if pod.Labels == replica.Labels {
@@ -98,7 +104,9 @@ func (s *sharer) pod(pod *model.Pod) *model.Pod {
 
 // policy relies on a platform giving its namespaces policies of the same names, and much the same rules.
 func (s *sharer) policy(p *model.Policy) {
+	s.mu.Lock()
 	like := cmp.Or(s.policies[p.Name], &model.Policy{})
+	s.mu.Unlock() // a large policy is slow to compare
 	for direction, side := range p.Sides {
 		others := like.Sides[direction].Rules
 		if reflect.DeepEqual(side.Rules, others) {
@@ -114,5 +122,7 @@ func (s *sharer) policy(p *model.Policy) {
 			}
 		}
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	s.policies[p.Name] = p
 }

@@ -15,11 +15,11 @@ import (
 
 // store holds one kind, as a reflector or the hub's feed, and direct reads, deliver it, and queues what changes the model.
 type store struct {
-	kube *Source
-	kind string
+	kube   *Source
+	kind   string
+	sharer *sharer
 
 	// The rest is protected by kube.mu.
-	sharer  *sharer
 	block   []entry
 	objects objects
 	faults  map[model.Key]string
@@ -93,8 +93,8 @@ func (s *store) keep(e *entry) *entry {
 	case k.hub != nil && s != k.ownPods:
 		e.Object = model.Object{}
 	}
-	k.mu.Lock()
 	s.sharer.share(e)
+	k.mu.Lock()
 	old := s.objects.get(e.key)
 	// Allocated singly, a list's entries would leave gaps among the objects that outlast them.
 	if len(s.block) == cap(s.block) {
@@ -239,9 +239,9 @@ func (s *store) set(e *entry) {
 	old := s.objects.get(e.key)
 	restamped := s.kube.isHub() && s.versions[e.key] != "" && s.versions[e.key] != e.version
 	s.objects.set(e.key, e.Object)
+	s.sharer.replace(old, e.Object)
 	if e.Object == (model.Object{}) {
 		delete(s.versions, e.key)
-		s.sharer.forget(old)
 	} else if s.versions != nil {
 		s.versions[e.key] = e.version
 	}

@@ -58,8 +58,8 @@ func (c *Compiler) identify(state *model.State, party model.Party, i *identity) 
 			}
 		})
 		c.work += steps
-		if free := freeSteps + freeStepsPerLabel*pod.Labels.Len(); steps > free {
-			c.chargeTests(c.tested, free)
+		if steps > freeSteps {
+			c.chargeTests(c.tested, freeSteps+freeStepsPerLabel*pod.Labels.Len())
 		}
 		for _, port := range pod.Ports {
 			if slices.ContainsFunc(i.selectors, func(s *selector) bool { return s.names(port) }) {

@@ -141,7 +141,8 @@ func (l *labelIndex) candidates(set model.Labels, yield func(*selector)) {
 		}
 	}
 	all(l.rest)
-	if len(l.byLabel) > set.Len() {
+	const usualLabel = 16 // bytes
+	if len(l.byLabel) > len(set)/usualLabel {
 		for key, value := range set.All() {
 			all(l.byLabel[key][value])
 		}

@@ -72,10 +72,11 @@ func (c *Compiler) ownerOf(party model.Party) tables.Owner {
 // groupOf returns nil for an external address.
 func (b *binder) groupOf(party model.Party, hadPlace bool) *group {
 	pod := party.Pod
+	ordinary := pod != nil && len(pod.Labels) <= maxReplicaLabels
 	if namespaceOf(pod) != b.namespace {
 		b.namespace = namespaceOf(pod)
 		clear(b.replicas)
-	} else if pod != nil {
+	} else if ordinary {
 		if like := b.replicas[pod.Labels]; like.group != nil && like.group.size > 0 && slices.Equal(like.pod.Ports, pod.Ports) {
 			return like.group
 		}
@@ -98,14 +99,14 @@ func (b *binder) groupOf(party model.Party, hadPlace bool) *group {
 		// New pods queue behind those that wait. A change of selectors takes no pod's place.
 		g = b.newGroup(n, &b.scratch, len(n.overflow) > 0 && !hadPlace)
 	}
-	if anywhere && len(b.replicas) < maxReplicas {
+	if anywhere && ordinary && len(b.replicas) < maxReplicas {
 		b.replicas[pod.Labels] = binding{group: g, pod: pod}
 	}
 	return g
 }
 
-// maxReplicas keeps the map quick to clear.
-const maxReplicas = 256
+// These keep the map of replicas quick to clear, and its keys quick to hash.
+const maxReplicas, maxReplicaLabels = 256, 2048
 
 func (c *Compiler) setBinding(addr netip.Addr, before, now binding) {
 	if now == before {
