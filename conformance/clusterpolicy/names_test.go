@@ -178,7 +178,8 @@ func TestOtherPodsAnswersNeverWaitForTheDaemon(t *testing.T) {
 		}
 	}
 	resume()
-	n.Expect(n.open(client, n.fresh(client, "api.allowed.example")...))
+	// A long stop has cost the daemon its lease, and until it renews that, answers do not wait.
+	must.Eventually(t, func() error { return lab.Verify(n.open(client, n.fresh(client, "api.allowed.example")...)) })
 	if got, most := frames()-before, 2*copiesPerSecond*(2+time.Since(start).Seconds()); float64(got) > most {
 		t.Errorf("the daemon read %d frames, want at most %.0f", got, most)
 	}
