@@ -136,7 +136,7 @@ func TestAReportOutlastsEveryPartAndCountsOnce(t *testing.T) {
 	must.Become(t, "the scan is in the report", func() bool {
 		return strings.Contains(fmt.Sprint(entriesOf(t, tenant, shop)), "deny "+cronJob+" -> Pod/db many/UDP")
 	})
-	time.Sleep(3 * time.Second) // for any stragglers
+	time.Sleep(3 * time.Second) // for any late write
 	after := entriesOf(t, tenant, shop)
 	if len(after) >= len(entries)+10 || slices.ContainsFunc(entries, func(e string) bool { return !slices.Contains(after, e) }) {
 		t.Errorf("after a scan the report has\n%s", strings.Join(after, "\n"))

@@ -74,7 +74,7 @@ func programTime(t lab.T) []row {
 		f, name := m.family, m.family.String()
 		if !m.inFlowTable {
 			s.node.Restart("--seats=0")
-			name += ", a flow outside the flow table"
+			name += ", a flow outside the direct table"
 		}
 		c := listeners[f].hold(t, s.client, s.direct(f))
 		client := netip.AddrPortFrom(s.client.Addr(f), localPort(t, c.client))

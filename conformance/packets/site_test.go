@@ -33,7 +33,7 @@ type hookSet struct {
 
 var (
 	bestHooks = hookSet{"best hooks", []string{"--tc-hook=auto", "--verdict-hook=auto"}}
-	// Without the flow table too, since few flows would otherwise reach the hash maps.
+	// Without the direct table too, since few flows would otherwise reach the hash maps.
 	oldHooks = hookSet{"old hooks", append([]string{noFlowTable}, lab.OldHooks...)}
 )
 

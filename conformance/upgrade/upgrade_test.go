@@ -32,7 +32,7 @@ func TestUpgradeUnderTraffic(t *testing.T) {
 		run(path+" after SIGKILL", config, (*lab.Node).Kill)
 	}
 	// Few flows would otherwise be in the hash maps.
-	run("without the flow table", lab.NodeConfig{Flags: []string{"--seats=0"}}, (*lab.Node).Kill)
+	run("without the direct table", lab.NodeConfig{Flags: []string{"--seats=0"}}, (*lab.Node).Kill)
 }
 
 func testUpgrade(t *testing.T, config lab.NodeConfig, end func(*lab.Node)) {
