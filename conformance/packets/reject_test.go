@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -56,6 +57,22 @@ func TestARejectedConnectionFailsOnEachPath(t *testing.T) {
 		node.Kill()
 		lab.Expect(t, lab.Deny(subject, near, open...), lab.Deny(near, subject, open...))
 	})
+}
+
+func TestANamespacesLabelOverridesTheDefaultWhileItsPodsRun(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, bestHooks)
+	node := s.node(lab.NodeConfig{Flags: []string{"--deny-action=reject"}})
+	s.enforce(isolated("subject"))
+	subject, near := s.pod(node, "subject"), s.pod(node, "near")
+	for _, value := range []string{"drop", "Reject", "DROP", "no-such-action"} {
+		s.Namespace("default", lab.Labels{"latch-deny": value})
+		if strings.EqualFold(value, "drop") {
+			lab.Expect(t, lab.Deny(subject, near, open...), lab.Deny(near, subject, open...))
+		} else {
+			expectRefused(t, lab.Refuse(subject, near, open...), lab.Refuse(near, subject, open...))
+		}
+	}
 }
 
 func TestACutResetsBothEnds(t *testing.T) {

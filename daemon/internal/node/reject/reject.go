@@ -108,17 +108,16 @@ func mayBeNewPod(s *model.State, own netip.Addr, e datapath.Event) bool {
 	if e.Result.KnowsPeer && !secondary {
 		return false
 	}
-	ownInRange := false
+	inRangeOf := func(node *model.Node, addr netip.Addr) bool {
+		return node != nil && slices.ContainsFunc(node.PodCIDRs, func(cidr netip.Prefix) bool { return cidr.Contains(addr) })
+	}
 	for node := range s.Nodes() {
-		for _, cidr := range node.PodCIDRs {
-			if cidr.Contains(peer) {
-				return true
-			}
-			ownInRange = ownInRange || cidr.Contains(own)
+		if inRangeOf(node, peer) {
+			return true
 		}
 	}
 	// A primary that ignores the nodes' ranges takes pods' addresses from near this one's.
-	return !ownInRange && model.UsualPodRange(own).Contains(peer)
+	return !inRangeOf(s.Node(s.Here), own) && model.UsualPodRange(own).Contains(peer)
 }
 
 func sameFamily(addr netip.Addr) func(netip.Addr) bool {
