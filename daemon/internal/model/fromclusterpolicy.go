@@ -209,7 +209,7 @@ func (f *faults) clusterPods(namespaces *metav1.LabelSelector, pods *cnp.Namespa
 	}
 }
 
-var domainLabel = regexp.MustCompile(`^[a-z0-9]([a-z0-9_-]*[a-z0-9])?$`)
+var domainLabel = regexp.MustCompile(`^[a-z0-9_]([a-z0-9_-]*[a-z0-9])?$`)
 
 func (f *faults) domain(text string, path *field.Path) string {
 	name := strings.TrimSuffix(strings.ToLower(text), ".")

@@ -31,7 +31,7 @@ func TestClusterPolicyRules(t *testing.T) {
 	for _, c := range []struct{ rule, want, fault string }{
 		{rule: `action: Deny, to: [{pods: {namespaceSelector: {matchLabels: {a: b}}, podSelector: {}}}]`, want: "Deny [(a=b)/()] on all"},
 		{rule: `action: Pass, to: [{nodes: {}}, {networks: [10.0.0.0/8, "::/0"]}]`, want: "Pass [nodes() 10.0.0.0/8 ::/0] on all"},
-		{rule: `action: Accept, to: [{domainNames: ["*.Example.COM.", a_b.example]}]`, want: "Accept [*.example.com a_b.example] on all"},
+		{rule: `action: Accept, to: [{domainNames: ["*.Example.COM.", _a_b.example]}]`, want: "Accept [*.example.com _a_b.example] on all"},
 		{
 			rule: `action: Accept, ` + pods + `, protocols: [` + http + `, {udp: {destinationPort: {range: {start: 1, end: 9}}}},
 				{sctp: {destinationPort: {number: 9}}}, {destinationNamedPort: web}]`,

@@ -47,6 +47,17 @@ func (s *State) ResolvedBy(pod PodID) iter.Seq[netip.Addr] {
 	}
 }
 
+// DomainsCovering returns each Domain that would match a name.
+func DomainsCovering(name string) []string {
+	domains := []string{name}
+	for i := 1; i < len(name); i++ {
+		if name[i] == '.' {
+			domains = append(domains, "*"+name[i:])
+		}
+	}
+	return domains
+}
+
 // MatchesDomain reports whether the peer covers a name. A star spans one or more labels.
 func (p Peer) MatchesDomain(name string) bool {
 	if suffix, wild := strings.CutPrefix(p.Domain, "*"); wild {

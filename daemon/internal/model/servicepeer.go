@@ -8,12 +8,13 @@ import (
 )
 
 // BackendRules returns rules, without a service peer, that together match what a rule's service peers do.
-func (s *State) BackendRules(r *Rule) (rules []Rule) {
+// rulesOf is ServiceRules, or a cache of it.
+func (s *State) BackendRules(r *Rule, rulesOf func(Key) []Rule) (rules []Rule) {
 	for _, peer := range r.Peers {
 		if peer.Service == nil || s.ServiceProblem(r, *peer.Service) != "" || !r.AnyPort && len(r.Ports) == 0 {
 			continue
 		}
-		for _, backends := range s.ServiceRules(*peer.Service) {
+		for _, backends := range rulesOf(*peer.Service) {
 			backends.Derived, backends.Within = true, r.Ports
 			if backends.AnyPort {
 				backends.AnyPort, backends.Ports, backends.Within = false, r.Ports, nil
@@ -80,7 +81,7 @@ func (s *State) ServiceProblem(rule *Rule, key Key) string {
 	case svc == nil:
 		return "there is no Service " + key.String()
 	case svc.ExternalName != "":
-		return "the Service " + key.String() + " is only a name for " + svc.ExternalName + ", which takes domainNames"
+		return "the Service " + key.String() + " is of type ExternalName, so its target belongs in domainNames"
 	case len(svc.Ports) == 0 && rule.AnyPort:
 		return "neither the Service " + key.String() + " nor the rule has a port"
 	}

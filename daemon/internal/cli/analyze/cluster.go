@@ -32,7 +32,7 @@ func newCluster(s *model.State) *cluster {
 	for p := range s.Policies() {
 		rules := slices.Clip(p.Sides[model.Egress].Rules)
 		for i := range rules {
-			rules = append(rules, s.BackendRules(&rules[i])...)
+			rules = append(rules, s.BackendRules(&rules[i], s.ServiceRules)...)
 		}
 		if len(rules) > len(p.Sides[model.Egress].Rules) {
 			derived.Policies[p.ObjectID()] = new(*p)

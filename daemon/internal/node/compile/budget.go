@@ -19,6 +19,11 @@ const (
 	stepsPerWrite = 32
 	costlySteps   = 1 << 19
 	minStepsCap   = 1 << 23
+
+	// Each use of a Service makes its rules anew.
+	stepsPerServiceRule = 32
+	// For a tenant's rule with domain names, and each of its ports. Their tables are made while other pods' DNS answers wait.
+	stepsPerDomainPort = 512
 )
 
 // cluster is the account of the rule sets that have only cluster policies, which namespaces share.

@@ -47,6 +47,7 @@ type update struct {
 	newTables []*portTable            // whose rows are not in change yet
 	// Identities that have no rows yet, and those that may have no address any more.
 	newIdentities, unused []*identity
+	backends              map[model.Key]*backends // by Service
 
 	rounds        map[string]int  // how often each namespace has had policies replaced
 	evicted       map[string]bool // namespaces whose peers have made way for others' rows
@@ -92,7 +93,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 	c.update = update{
 		change: tables.New(), unfilled: map[*ruleSet]bool{}, edited: map[tables.RuleSet]bool{}, unsettled: map[*selector]bool{},
 		rounds: map[string]int{}, evicted: map[string]bool{}, droppedAudit: map[string][]model.ObjectID{},
-		tested: c.tested, scratch: c.scratch,
+		backends: map[model.Key]*backends{}, tested: c.tested, scratch: c.scratch,
 	}
 	c.index.covering = nil
 	for _, before := range changes.Policies {
@@ -128,7 +129,7 @@ func (c *Compiler) Update(state *model.State) tables.Tables {
 func (c *Compiler) fill(state *model.State, stale []claim) {
 	for {
 		for set := range c.unfilled {
-			if !set.hasNets && c.layOut(set) {
+			if !set.hasNets && c.layOut(state, set) {
 				c.fillNets(set)
 				set.hasNets = !c.blocked(set)
 			}

@@ -8,30 +8,31 @@ import (
 
 // digest is what one side of a policy brings to a rule set.
 type digest struct {
-	sum   uint64
-	rules []flatRule
-	steps int // to lay its rules out
+	sum     uint64
+	queries [][]query // of each rule
+	steps   int       // to lay its rules out
 
 	denies, passes, namesDomains, namesPorts bool
 }
 
-// flatRule is a rule of a policy, or what one of its service peers stands for.
-type flatRule struct {
-	*model.Rule
-	index   int // in the policy
-	queries []query
+// backends are the rules that a Service stands for.
+type backends struct {
+	rules []model.Rule
+	sum   uint64
+	steps int
 }
 
-// flatRules gives each service peer rules of its own, since it has its own ports.
-func flatRules(state *model.State, side *model.Side) (flat []flatRule) {
-	for i := range side.Rules {
-		r := &side.Rules[i]
-		flat = append(flat, flatRule{Rule: r, index: i})
-		for _, backends := range state.BackendRules(r) {
-			flat = append(flat, flatRule{Rule: &backends, index: i})
+// backendsOf does its work once in an update, however many peers name the Service.
+func (c *Compiler) backendsOf(state *model.State, service model.Key) *backends {
+	if c.backends[service] == nil {
+		b, h := &backends{rules: state.ServiceRules(service)}, c.salt.hasher("service")
+		for i := range b.rules {
+			h.rule(&b.rules[i])
+			b.steps += stepsOf(&b.rules[i])
 		}
+		b.sum, c.backends[service] = h.sum(), b
 	}
-	return flat
+	return c.backends[service]
 }
 
 // digestOf does its work once for each version of a policy, and only for one that has a pod here.
@@ -42,9 +43,10 @@ func (c *Compiler) digestOf(state *model.State, p *model.Policy, direction model
 	return &c.digests[p][direction]
 }
 
+// digest only counts the backends of a service peer. A small policy can name
+// millions, so they wait for layOut, which keeps to the namespace's cap.
 func (c *Compiler) digest(state *model.State, p *model.Policy, direction model.Direction) (d digest) {
 	side := &p.Sides[direction]
-	d.rules = flatRules(state, side)
 	h := c.salt.hasher("policy")
 	h.text(p.Namespace, p.Name)
 	if p.Kind != model.KindNetworkPolicy && p.Kind != model.KindClusterPolicy { // pinned rule sets of those two derive from the name alone
@@ -52,38 +54,45 @@ func (c *Compiler) digest(state *model.State, p *model.Policy, direction model.D
 	}
 	h.number(uint64(p.Tier))
 	h.flag(side.Isolates)
-	for i, r := range d.rules {
-		if p.Kind == model.KindLatchPolicy {
-			h.number(uint64(r.index), uint64(len(r.Within)))
-		}
-		ports := slices.Concat(r.Ports, r.Within)
-		h.text(r.Name)
-		h.flag(r.AnyPeer, r.AnyPort)
-		h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))
-		d.steps += stepsPerRule*(1+len(r.Peers)) + len(ports)
+	for i := range side.Rules {
+		r := &side.Rules[i]
+		h.rule(r)
+		d.steps += stepsOf(r)
 		for _, peer := range r.Peers {
-			h.peer(peer)
-			d.namesDomains = d.namesDomains || peer.Domain != ""
-			if peer.Block != nil {
-				d.steps += stepsPerRule * len(peer.Block.Except)
+			if peer.Service != nil {
+				b := c.backendsOf(state, *peer.Service)
+				h.number(b.sum)
+				d.steps += b.steps + len(b.rules)*(stepsPerServiceRule+len(r.Ports))
 			}
 		}
-		for _, port := range ports {
-			h.text(port.Name)
-			h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
+		if slices.ContainsFunc(r.Peers, func(peer model.Peer) bool { return peer.Domain != "" }) {
+			d.namesDomains = true
+			if p.Namespace != cluster {
+				d.steps += stepsPerDomainPort * (1 + len(r.Ports))
+			}
 		}
 		d.denies = d.denies || r.Action == model.Deny
 		d.passes = d.passes || r.Action == model.Pass
-		d.namesPorts = d.namesPorts || namesPorts(ports)
-		d.rules[i].queries = c.queries(r.Rule, ports, direction)
+		d.namesPorts = d.namesPorts || namesPorts(r.Ports)
+		d.queries = append(d.queries, c.queries(r, direction))
 	}
 	d.sum = h.sum()
 	return d
 }
 
-func (c *Compiler) queries(r *model.Rule, ports []model.Port, direction model.Direction) (queries []query) {
+func stepsOf(r *model.Rule) int {
+	steps := stepsPerRule*(1+len(r.Peers)) + len(r.Ports)
+	for _, peer := range r.Peers {
+		if peer.Block != nil {
+			steps += stepsPerRule * len(peer.Block.Except)
+		}
+	}
+	return steps
+}
+
+func (c *Compiler) queries(r *model.Rule, direction model.Direction) (queries []query) {
 	var names []string
-	for _, port := range ports {
+	for _, port := range slices.Concat(r.Ports, r.Within) {
 		// Ingress resolves names on the subject, not on the peer.
 		if port.Name != "" && direction == model.Egress {
 			names = append(names, port.Name)

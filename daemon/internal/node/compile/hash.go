@@ -94,6 +94,19 @@ func (h *hasher) selector(s labels.Selector) {
 	h.text(texts...)
 }
 
+func (h *hasher) rule(r *model.Rule) {
+	h.text(r.Name)
+	h.flag(r.AnyPeer, r.AnyPort)
+	h.number(uint64(r.Action), uint64(len(r.Peers)), uint64(len(r.Ports)))
+	for _, peer := range r.Peers {
+		h.peer(peer)
+	}
+	for _, port := range r.Ports {
+		h.text(port.Name)
+		h.number(uint64(port.Protocol), uint64(port.First), uint64(port.Last))
+	}
+}
+
 func (h *hasher) peer(p model.Peer) {
 	h.flag(p.Pods != nil, p.Block != nil)
 	h.text(p.Domain)

@@ -149,6 +149,61 @@ func TestEnormousPoliciesAreReplacedWithLittleWork(t *testing.T) {
 	}
 }
 
+// confine gives a whole namespace a LatchNetworkPolicy with these egress rules.
+func confine(s *model.State, namespace, name string, rules ...model.Rule) {
+	p := &model.Policy{
+		Kind: model.KindLatchPolicy, Key: model.Key{Namespace: namespace, Name: name}, Tier: model.TierNetworkPolicy,
+		Subject: model.PodSelector{Namespace: namespace, Pods: labels.Everything()},
+		Sides:   [2]model.Side{model.Egress: {Isolates: true, Rules: rules}},
+	}
+	s.Apply(model.Update{Policies: map[model.ObjectID]*model.Policy{p.ObjectID(): p}})
+}
+
+func TestSmallPoliciesThatNameMillionsOfBackendsAreReplacedInLittleMemory(t *testing.T) {
+	for name, c := range map[string]struct{ policies, peers, slices int }{
+		"one policy":    {1, 2000, 1},
+		"many policies": {2000, 1, 1},
+		"many slices":   {1, 2000, 2000},
+	} {
+		t.Run(name, func(t *testing.T) {
+			service := &model.Service{Key: model.Key{Namespace: "greedy", Name: "many"}, Ports: []model.ServicePort{{Protocol: model.TCP, Port: 80}}}
+			for n := range c.slices {
+				service.Slices = append(service.Slices, &model.EndpointSlice{Ports: []model.NamedPort{{Protocol: model.TCP, Port: uint16(1 + n)}}})
+			}
+			for n := range 2000 {
+				slice := service.Slices[n%c.slices]
+				slice.Endpoints = append(slice.Endpoints, model.Endpoint{Addr: host(n).Addr()})
+			}
+			s, compiler := model.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+			s.Apply(model.Update{Services: map[model.Key]*model.Service{service.Key: service}})
+			start(s, pod("greedy", 0, nil))
+			for n := range c.policies {
+				confine(s, "greedy", fmt.Sprint(n), model.Rule{Action: model.Accept, AnyPort: true, Peers: slices.Repeat([]model.Peer{{Service: &service.Key}}, c.peers)})
+			}
+			var start, end runtime.MemStats
+			runtime.ReadMemStats(&start)
+			compiler.Update(s)
+			runtime.ReadMemStats(&end)
+			if mib := (end.TotalAlloc - start.TotalAlloc) >> 20; len(replaced(compiler)) == 0 || mib > 256 {
+				t.Errorf("replaced %d policies, and allocated %d MiB", len(replaced(compiler)), mib)
+			}
+		})
+	}
+}
+
+func TestATenantsRulesWithDomainNamesAreCapped(t *testing.T) {
+	for count, fits := range map[int]bool{8000: true, 8200: false} {
+		s, c := model.NewState(), New(Salt{}, defaultBudget, defaultRoom)
+		start(s, pod("shop", 0, nil))
+		confine(s, "shop", "names", rules(count, func(n int) model.Rule {
+			return model.Rule{Action: model.Accept, Ports: []model.Port{tcp(n+1, n+1)}, Peers: []model.Peer{{Domain: "*.test"}}}
+		})...)
+		if c.Update(s); (len(replaced(c)) == 0) != fits {
+			t.Errorf("%d rules: replaced %v", count, replaced(c))
+		}
+	}
+}
+
 func TestAPolicyThatCanNeverFitIsReplacedBeforeItsTablesAreMade(t *testing.T) {
 	s, c := model.NewState(), New(Salt{}, defaultBudget, defaultRoom)
 	start(s, pod("greedy", 0, nil))

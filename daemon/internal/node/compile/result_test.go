@@ -65,7 +65,7 @@ func TestDomainsChangeOnlyWithTheEgressRuleSet(t *testing.T) {
 	if again := allow("a.example"); first == nil || again != first {
 		t.Errorf("equal rules have domains %p, then %p", first, again)
 	}
-	if other := allow("b.example"); other == first || other.Peers[0].Domain != "b.example" || !c.Reassigned() {
+	if other := allow("b.example"); other == first || len(other.Matching("b.example")) != 1 || !c.Reassigned() {
 		t.Errorf("other rules have domains %+v", other)
 	}
 }

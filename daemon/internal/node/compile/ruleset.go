@@ -101,7 +101,7 @@ func (c *Compiler) ruleSetFor(state *model.State, pod *model.Pod, policies []*mo
 }
 
 // layOut gives a rule set its rules, and reports whether its account is still within its cap.
-func (c *Compiler) layOut(set *ruleSet) bool {
+func (c *Compiler) layOut(state *model.State, set *ruleSet) bool {
 	if set.cost.steps == 0 && !c.blocked(set) {
 		steps := 1
 		for _, p := range set.parts {
@@ -123,12 +123,7 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 		if p.closes() {
 			set.add(everything, Origin{Tier: p.Tier, Policy: p.ObjectID(), Name: "*"}, tables.Deny, false)
 		} else if !p.replaced {
-			for _, r := range p.rules {
-				set.addRule(p, r)
-				for _, q := range r.queries {
-					c.useSelector(set, len(set.rules)-1, q)
-				}
-			}
+			c.addRules(state, set, p)
 		}
 		if p.Sides[set.direction].Isolates {
 			isolating = append(isolating, p.ObjectID())
@@ -144,7 +139,25 @@ func (c *Compiler) layOut(set *ruleSet) bool {
 	return !c.blocked(set)
 }
 
-func (s *ruleSet) addRule(p part, r flatRule) {
+// addRules gives each service peer rules of its own, since it has its own ports.
+func (c *Compiler) addRules(state *model.State, set *ruleSet, p part) {
+	rulesOf := func(service model.Key) []model.Rule { return c.backendsOf(state, service).rules }
+	for i, queries := range p.queries {
+		add := func(r *model.Rule, queries []query) {
+			set.addRule(p, r, i)
+			for _, q := range queries {
+				c.useSelector(set, len(set.rules)-1, q)
+			}
+		}
+		written := &p.Sides[set.direction].Rules[i]
+		add(written, queries)
+		for _, r := range state.BackendRules(written, rulesOf) {
+			add(&r, c.queries(&r, set.direction))
+		}
+	}
+}
+
+func (s *ruleSet) addRule(p part, r *model.Rule, index int) {
 	action := tables.Deny
 	switch {
 	case r.Action == model.Pass && p.Tier == model.TierAdmin:
@@ -152,7 +165,7 @@ func (s *ruleSet) addRule(p part, r flatRule) {
 	case r.Action != model.Deny: // what passes the last tier is allowed
 		action = tables.Accept
 	}
-	s.add(r.Rule, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: r.index, Name: r.Name}, action, p.audited)
+	s.add(r, Origin{Tier: p.Tier, Policy: p.ObjectID(), Index: index, Name: r.Name}, action, p.audited)
 }
 
 // isolate ends the NetworkPolicy tier, once for each view that has its own isolating policies.

@@ -1,6 +1,7 @@
 package fqdn
 
 import (
+	"maps"
 	"slices"
 	"time"
 
@@ -41,21 +42,21 @@ func (all aliases) put(pod model.PodID, a alias) (extended bool) {
 
 // to returns, for each of a rule's domain names, the alias of target that lasts longest.
 // Under a wildcard there can be hundreds, and each would multiply the pod's entries.
-func (all aliases) to(pod model.PodID, target string, peers []model.Peer, now time.Time) (found []alias) {
+func (all aliases) to(pod model.PodID, target string, matching matcher, now time.Time) (found []alias) {
 	longest := map[string]alias{}
 	for _, a := range all[pod] {
 		if a.target != target || !a.expiry.After(now) {
 			continue
 		}
-		for _, peer := range peers {
-			if peer.MatchesDomain(a.name) && !a.expiry.Before(longest[peer.Domain].expiry) {
-				longest[peer.Domain] = a
+		for _, domain := range matching(a.name) {
+			if !a.expiry.Before(longest[domain].expiry) {
+				longest[domain] = a
 			}
 		}
 	}
-	for _, peer := range peers {
-		if a, ok := longest[peer.Domain]; ok && !slices.Contains(found, a) {
-			found = append(found, a)
+	for _, domain := range slices.Sorted(maps.Keys(longest)) {
+		if !slices.Contains(found, longest[domain]) {
+			found = append(found, longest[domain])
 		}
 	}
 	return found

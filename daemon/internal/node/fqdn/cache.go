@@ -121,12 +121,18 @@ func (c *Cache) rulesOf(pod model.PodID) map[tables.RuleSet]*compile.Domains {
 	return all
 }
 
-// peersOf returns the domain names in a pod's rules. The caller holds mu.
-func (c *Cache) peersOf(pod model.PodID) (peers []model.Peer) {
-	for _, rules := range c.rulesOf(pod) {
-		peers = append(peers, rules.Peers...)
+// A matcher returns the domain names in a pod's rules that cover a name.
+type matcher func(name string) []string
+
+// The caller holds mu.
+func (c *Cache) matcherOf(pod model.PodID) matcher {
+	sets := c.rulesOf(pod)
+	return func(name string) (domains []string) {
+		for _, rules := range sets {
+			domains = append(domains, rules.Matching(name)...)
+		}
+		return domains
 	}
-	return peers
 }
 
 // wanted reports whether any pod here is under a domain-name rule.

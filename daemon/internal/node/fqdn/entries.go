@@ -147,16 +147,18 @@ func (es *entries) expire(now time.Time) {
 // trim removes the pods that rules does not list, and the expired pairs on which
 // no open connection can depend. For an address that is in use, a pod near its limit
 // keeps just enough names to match the same rules.
-func (es *entries) trim(rules map[model.PodID][]model.Peer, inUse map[model.Resolution]bool) {
+func (es *entries) trim(rules map[model.PodID]matcher, inUse map[model.Resolution]bool) {
 	for pod, p := range es.pods {
-		peers, present := rules[pod]
+		matching, present := rules[pod]
 		nearLimit, covered := es.nearLimit(pod), map[pair]bool{}
 		for _, e := range slices.Backward(p.oldestFirst()) {
 			used := inUse[model.Resolution{Pod: pod, Addr: e.addr}]
 			needed := used && !nearLimit
-			for _, peer := range peers {
-				if key := (pair{e.addr, peer.Domain}); used && !covered[key] && peer.MatchesDomain(e.name) {
-					covered[key], needed = true, true
+			if used && present {
+				for _, domain := range matching(e.name) {
+					if key := (pair{e.addr, domain}); !covered[key] {
+						covered[key], needed = true, true
+					}
 				}
 			}
 			if !present || e.expired && !needed {

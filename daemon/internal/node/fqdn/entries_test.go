@@ -17,8 +17,14 @@ import (
 var (
 	start    = time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
 	web, db  = podID("web"), podID("db")
-	bothPods = map[model.PodID][]model.Peer{web: {{Domain: "*.a.test"}, {Domain: "*.b.test"}}, db: nil}
+	bothPods = map[model.PodID]matcher{web: ruledBy("*.a.test", "*.b.test"), db: ruledBy()}
 )
+
+func ruledBy(domains ...string) matcher {
+	return func(name string) []string {
+		return slices.DeleteFunc(slices.Clone(domains), func(domain string) bool { return !model.Peer{Domain: domain}.MatchesDomain(name) })
+	}
+}
 
 func podID(name string) model.PodID {
 	return model.PodID{Key: model.Key{Namespace: "shop", Name: name}, UID: "uid-" + name}
@@ -118,9 +124,9 @@ func TestAnAddressInUseKeepsANameForEachRule(t *testing.T) {
 
 func TestPodsShareTheNodesLimit(t *testing.T) {
 	const pods = 32
-	es, rules := newEntries(), map[model.PodID][]model.Peer{}
+	es, rules := newEntries(), map[model.PodID]matcher{}
 	for n := range pods {
-		rules[podID(fmt.Sprint(n))] = nil
+		rules[podID(fmt.Sprint(n))] = ruledBy()
 		es.put(podID(fmt.Sprint(n)), pair{addr(0), "x.a.test"}, at(1))
 	}
 	for pod := range rules {

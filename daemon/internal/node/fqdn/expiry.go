@@ -98,9 +98,9 @@ func (s *Snooper) trim() error {
 
 // trim keeps only these pods, and of what has expired only what is in use. The caller holds mu.
 func (c *Cache) trim(pods []model.PodID, inUse map[model.Resolution]bool) error {
-	rules := map[model.PodID][]model.Peer{}
+	rules := map[model.PodID]matcher{}
 	for _, pod := range pods {
-		rules[pod] = c.peersOf(pod)
+		rules[pod] = c.matcherOf(pod)
 	}
 	c.entries.trim(rules, inUse)
 	maps.DeleteFunc(c.aliases, func(pod model.PodID, _ []alias) bool { return !slices.Contains(pods, pod) })

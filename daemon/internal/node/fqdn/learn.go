@@ -25,15 +25,15 @@ func later(a, b time.Time) time.Time { return slices.MaxFunc([]time.Time{a, b}, 
 func (c *Cache) learn(pod model.PodID, answer records, minTTL time.Duration) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	now, peers := time.Now(), c.peersOf(pod)
-	known := c.aliases.to(pod, answer.question, peers, now)
+	now, matching := time.Now(), c.matcherOf(pod)
+	known := c.aliases.to(pod, answer.question, matching, now)
 	for _, a := range known {
 		c.aliases.put(pod, a) // it has been used
 	}
 	// allowedAs calls add with each name in the rules that a record's owner stands for, and until when it does.
 	allowedAs := func(owner string, ttl time.Duration, add func(name string, expiry time.Time)) {
 		expiry := expiryAfter(now, ttl)
-		if slices.ContainsFunc(peers, func(p model.Peer) bool { return p.MatchesDomain(owner) }) {
+		if len(matching(owner)) > 0 {
 			add(owner, expiry)
 		}
 		if owner == answer.question {

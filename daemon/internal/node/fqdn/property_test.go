@@ -34,6 +34,7 @@ type history struct {
 	*fixture
 	rand          *rand.Rand
 	ruleSets      []*compile.Domains
+	peers         map[*compile.Domains][]model.Peer
 	present, next map[model.PodID]*compile.Domains
 	facts         map[fact]time.Time // until when
 	// earlier has the rows of the last daemon, until this one's first commit.
@@ -47,13 +48,17 @@ func TestTheKernelsRowsAreAlwaysThoseOfAFreshComputation(t *testing.T) {
 	for seed := range uint64(20) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			withCache(t, dp, func(f *fixture) {
-				h := &history{fixture: f, rand: rand.New(rand.NewPCG(seed, 0)), facts: map[fact]time.Time{}, earlier: new(f.kernel())}
+				h := &history{fixture: f, rand: rand.New(rand.NewPCG(seed, 0)), peers: map[*compile.Domains][]model.Peer{}, facts: map[fact]time.Time{}, earlier: new(f.kernel())}
 				for range 4 {
 					var rules []model.Rule
 					for range 1 + h.rand.IntN(3) {
 						rules = append(rules, rule(pick(h, someDomains...), pick[uint16](h, 80, 443), 8080))
 					}
-					h.ruleSets = append(h.ruleSets, f.compile(rules...))
+					set := f.compile(rules...)
+					h.ruleSets = append(h.ruleSets, set)
+					for _, r := range rules {
+						h.peers[set] = append(h.peers[set], r.Peers...)
+					}
 				}
 				for step := range 200 {
 					// A Prepare that another follows is a commit that failed.
@@ -109,7 +114,7 @@ func (h *history) answer() {
 	after := func(seconds int) time.Time { return time.Now().Add(time.Duration(seconds+1) * time.Second) }
 	note := func(f fact, until time.Time) {
 		allowed := slices.ContainsFunc(h.rulesFor(pod), func(d *compile.Domains) bool {
-			return slices.ContainsFunc(d.Peers, func(p model.Peer) bool { return p.MatchesDomain(f.name) })
+			return slices.ContainsFunc(h.peers[d], func(p model.Peer) bool { return p.MatchesDomain(f.name) })
 		})
 		if f.addr.IsValid() {
 			until = later(until, after(minTTL))
