@@ -11,6 +11,7 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -32,25 +33,29 @@ const (
 var hubBackoff = wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 2 * time.Second, Steps: backoff.Steps}
 
 // followHub keeps the stores filled from one replica after another, or from the API server while none will do.
-func (k *Source) followHub(ctx context.Context) {
-	watches := &watches{source: k, stop: map[string]func(){}}
+// Only a stream that becomes current ends the wait for a turn, or the watches that follow it.
+func (k *Source) followHub(ctx context.Context, open func(ctx context.Context, avoid string) (*feed, error)) {
+	watches := newWatches(k)
 	defer watches.set(ctx, nil)
-	stopWaiting := start(ctx, func(ctx context.Context) { k.fallBack(ctx, watches) })
+	fallBack := func(ctx context.Context) { k.fallBack(ctx, watches) }
+	stopWaiting := start(ctx, fallBack)
 	defer func() { stopWaiting() }()
 	var avoid string
 	_ = hubBackoff.DelayWithReset(clock.RealClock{}, backoffReset).Until(ctx, true, true, func(ctx context.Context) (bool, error) {
 		for {
-			f, err := k.openFeed(ctx, avoid)
-			if err == nil {
-				stopWaiting()
-				watches.set(ctx, f.unserved())
-				err = f.read()
-				stopWaiting = start(ctx, func(ctx context.Context) { k.fallBack(ctx, watches) })
+			f, err := open(ctx, avoid)
+			if err != nil {
+				k.noteNoFeed(ctx, f, err)
+			} else {
+				served := false
+				err = watches.yieldTo(ctx, f, sync.OnceFunc(func() { stopWaiting(); served = true }))
+				if served {
+					stopWaiting = start(ctx, fallBack)
+				}
 			}
 			avoid = ""
 			if !errors.Is(err, io.EOF) {
 				avoid = f.address
-				k.noteNoFeed(ctx, f, err)
 				return false, nil
 			}
 		}
@@ -81,6 +86,13 @@ func (k *Source) fallBack(ctx context.Context, watches *watches) {
 			return
 		}
 	}
+	// A stream that is under way may yet succeed, as with a large snapshot.
+	select {
+	case watches.writer <- struct{}{}:
+		defer func() { <-watches.writer }()
+	case <-ctx.Done():
+		return
+	}
 	k.mu.Lock()
 	k.log.Warn("no replica of the hub serves this node, so it watches the whole cluster at the API server", "error", k.feedError)
 	for kind, s := range k.stores {
@@ -104,24 +116,60 @@ func (k *Source) fallbackWindow(ctx context.Context) (time.Duration, error) {
 		if err != nil {
 			return 0, err
 		}
-		daemons, pods = k.client.startingDaemons(ctx, k.hub.Namespace()), int(ptr.Deref(list.GetRemainingItemCount(), 0))
+		pods = int(ptr.Deref(list.GetRemainingItemCount(), 0))
+		daemons, err = k.client.startingDaemons(ctx, k.hub.Namespace())
+		if err != nil {
+			return 0, err
+		}
 	}
 	return time.Duration(max(daemons-1, 0)*pods) * (time.Second / fallbackRate), nil
 }
 
-// startingDaemons returns 0 for daemons that no DaemonSet runs.
-func (c *client) startingDaemons(ctx context.Context, namespace string) int {
-	var set appsv1.DaemonSet
-	body, _ := c.core.Get().AbsPath("/apis/apps/v1").Namespace(namespace).Resource("daemonsets").Name(hubv1.DaemonSet).
+// startingDaemons returns 0 for daemons that no DaemonSet runs or that may not read it, since they must still start.
+func (c *client) startingDaemons(ctx context.Context, namespace string) (int, error) {
+	body, err := c.core.Get().AbsPath("/apis/apps/v1").Namespace(namespace).Resource("daemonsets").Name(hubv1.DaemonSet).
 		Param("resourceVersion", "0").SetHeader("Accept", runtime.ContentTypeJSON).Timeout(heartbeatTimeout).DoRaw(ctx)
-	_ = json.Unmarshal(body, &set)
-	return int(set.Status.NumberUnavailable)
+	if apierrors.IsNotFound(err) || apierrors.IsForbidden(err) {
+		return 0, nil
+	}
+	var set appsv1.DaemonSet
+	if err == nil {
+		err = json.Unmarshal(body, &set)
+	}
+	return int(set.Status.NumberUnavailable), err
 }
 
-// watches are the kinds that a daemon with a hub follows at the API server. One goroutine at a time uses it.
+// watches are the kinds that a daemon with a hub follows at the API server.
 type watches struct {
 	source *Source
+	// writer is a lock, held to read a feed or to fall back, so that each store has one writer.
+	writer chan struct{}
 	stop   map[string]func()
+}
+
+func newWatches(k *Source) *watches {
+	return &watches{source: k, writer: make(chan struct{}, 1), stop: map[string]func(){}}
+}
+
+// yieldTo has a feed fill the stores until it ends. It calls current whenever the stream is that.
+func (w *watches) yieldTo(ctx context.Context, f *feed, current func()) (err error) {
+	w.writer <- struct{}{}
+	defer func() { <-w.writer }()
+	defer f.close()
+	if len(w.stop) == len(w.source.stores) {
+		err = f.readAhead()
+		if err == nil {
+			current()
+		}
+	}
+	if err == nil {
+		w.set(ctx, f.unserved())
+		err = f.read(current)
+	}
+	if !errors.Is(err, io.EOF) {
+		w.source.noteNoFeed(ctx, f, err)
+	}
+	return err
 }
 
 // set returns once no other kind is watched. The watches outlast ctx.

@@ -27,8 +27,9 @@ type feed struct {
 	silence *time.Timer
 	ctx     context.Context
 	close   func()
-	first   *hubv1.FollowResponse
 	heard   time.Time
+	// held has the messages that have been received and not yet taken.
+	held []*hubv1.FollowResponse
 	// reached has the replica's version of each kind that it serves.
 	reached map[string]uint64
 	// awaited has, by kind, a change that the daemon knew of at some time.
@@ -57,8 +58,9 @@ func (k *Source) openFeed(ctx context.Context, avoid string) (*feed, error) {
 	f.address, f.ctx, f.silence = conn.Address, streamCtx, time.AfterFunc(hubv1.MaxSilence, func() { cancel(errSilent) })
 	f.close = func() { f.silence.Stop(); cancel(nil); conn.Close() }
 	f.stream, err = hubv1.NewFeedServiceClient(conn).Follow(streamCtx, k.position())
+	var first *hubv1.FollowResponse
 	if err == nil {
-		f.first, err = f.stream.Recv()
+		first, err = f.stream.Recv()
 	}
 	if err != nil {
 		err = f.failure(err)
@@ -67,7 +69,7 @@ func (k *Source) openFeed(ctx context.Context, avoid string) (*feed, error) {
 		return f, err
 	}
 	f.silence.Stop()
-	f.reached = f.first.Versions
+	f.held, f.reached = append(f.held, first), first.Versions
 	maps.DeleteFunc(f.reached, func(kind string, _ uint64) bool { return k.stores[kind] == nil })
 	return f, nil
 }
@@ -113,9 +115,41 @@ func (f *feed) unserved() []string {
 	})
 }
 
+func (f *feed) receive() (*hubv1.FollowResponse, error) {
+	f.silence.Reset(hubv1.MaxSilence)
+	defer f.silence.Stop()
+	return f.stream.Recv()
+}
+
+// readAhead holds messages until the stream is current, and checks that they decode. Watches may be filling the stores.
+func (f *feed) readAhead() error {
+	for {
+		message, err := f.receive()
+		if err == nil {
+			_, _, err = f.decode(message)
+		}
+		if err != nil {
+			return f.failure(err)
+		}
+		f.held = append(f.held, message)
+		if message.Current {
+			return nil
+		}
+	}
+}
+
+func (f *feed) next() (*hubv1.FollowResponse, error) {
+	if len(f.held) == 0 {
+		f.held = nil // frees the messages
+		return f.receive()
+	}
+	message := f.held[0]
+	f.held = f.held[1:]
+	return message, nil
+}
+
 // read fills the stores until the stream fails or, with io.EOF, the replica ends it. Nothing else may be filling them.
-func (f *feed) read() error {
-	defer f.close()
+func (f *feed) read(current func()) error {
 	k := f.source
 	k.mu.Lock()
 	k.feedAddress, k.fellBack = f.address, false
@@ -124,13 +158,11 @@ func (f *feed) read() error {
 		k.stores[kind].outage, k.stores[kind].stopWatch = outage{}, f.close
 	}
 	k.mu.Unlock()
-	for message := f.first; ; {
-		f.heard = time.Now()
-		err := f.take(message)
+	for {
+		message, err := f.next()
 		if err == nil {
-			f.silence.Reset(hubv1.MaxSilence)
-			message, err = f.stream.Recv()
-			f.silence.Stop()
+			f.heard = time.Now()
+			err = f.take(message)
 		}
 		if errors.Is(err, io.EOF) {
 			return err
@@ -138,13 +170,17 @@ func (f *feed) read() error {
 		if err != nil {
 			return f.failure(err)
 		}
+		if message.Current {
+			current()
+		}
 	}
 }
 
-func (f *feed) take(message *hubv1.FollowResponse) error {
+// decode returns a message's sections of known kinds, and the entries of each.
+func (f *feed) decode(message *hubv1.FollowResponse) ([]*hubv1.Section, [][]*entry, error) {
 	batch, err := message.Expand()
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
 	k := f.source
 	sections := slices.DeleteFunc(batch.Sections, func(s *hubv1.Section) bool { return k.stores[s.Kind] == nil })
@@ -153,11 +189,20 @@ func (f *feed) take(message *hubv1.FollowResponse) error {
 		for _, object := range section.Objects {
 			e, err := k.stores[section.Kind].decode(object)
 			if err != nil {
-				return fmt.Errorf("read a %s: %w", section.Kind, err)
+				return nil, nil, fmt.Errorf("read a %s: %w", section.Kind, err)
 			}
 			entries[i] = append(entries[i], e)
 		}
 	}
+	return sections, entries, nil
+}
+
+func (f *feed) take(message *hubv1.FollowResponse) error {
+	sections, entries, err := f.decode(message)
+	if err != nil {
+		return err
+	}
+	k := f.source
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for i, section := range sections {

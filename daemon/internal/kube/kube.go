@@ -106,7 +106,7 @@ func (k *Source) Run(ctx context.Context, apply func(model.Update)) error {
 		own := k.client.builtIn()[model.KindPod]
 		own.fieldSelector = fields.OneTermEqualSelector("spec.nodeName", k.node).String()
 		tasks.Go(func() { k.follow(ctx, k.ownPods, func(ctx context.Context) { k.listAndWatch(ctx, k.ownPods, own) }) })
-		tasks.Go(func() { k.followHub(ctx) })
+		tasks.Go(func() { k.followHub(ctx, k.openFeed) })
 	} else {
 		for kind := range k.stores {
 			tasks.Go(func() { k.followKind(ctx, kind) })
