@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"golang.org/x/sync/singleflight"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
@@ -69,6 +70,8 @@ type scope struct {
 	writing bool
 	written time.Time
 	failed  bool
+	// conditions has those that the policies are known to have, after a failed write. Otherwise it is nil, and stored tells.
+	conditions map[types.UID]metav1.Condition
 	// outdated is when stored first fell behind. Further changes do not move it, or they would put the write off for ever.
 	outdated time.Time
 }

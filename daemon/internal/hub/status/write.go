@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -74,6 +75,7 @@ func (t *Tracker) stepDown() {
 	clear(t.daemons)
 	for _, s := range t.scopes {
 		s.stored = nil
+		clear(s.conditions) // another leader may change them
 	}
 	t.states.Reset()
 	t.silent.Set(0)
@@ -201,10 +203,8 @@ func (w *writer) write(ctx context.Context, s *scope, stored *v1alpha1.PolicySta
 		w.turns <- struct{}{}
 		defer func() { <-w.turns }()
 	}
-	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
-	defer cancel()
 	// Conditions come first, since the stored status is the record of which have been written.
-	conditionErr := w.writeConditions(ctx, s, stored, list)
+	conditions, conditionErr := w.writeConditions(ctx, s, stored, list)
 	next, err := w.writeStatus(ctx, s, stored, list)
 
 	w.mu.Lock()
@@ -214,8 +214,10 @@ func (w *writer) write(ctx context.Context, s *scope, stored *v1alpha1.PolicySta
 	}
 	err = errors.Join(err, conditionErr)
 	s.writing, s.written, s.outdated, s.failed = false, time.Now(), time.Time{}, err != nil
+	s.conditions = conditions
 	w.signal()
 	if err == nil {
+		s.conditions = nil
 		w.writes.WithLabelValues("stored").Inc()
 		return
 	}
@@ -224,6 +226,8 @@ func (w *writer) write(ctx context.Context, s *scope, stored *v1alpha1.PolicySta
 }
 
 func (w *writer) writeStatus(ctx context.Context, s *scope, stored *v1alpha1.PolicyStatus, list v1alpha1.PolicyList) (*v1alpha1.PolicyStatus, error) {
+	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
 	name := w.nameOf(s)
 	if empty(list) {
 		if err := w.statuses.Delete(ctx, name.Namespace, name.Name); !apierrors.IsNotFound(err) {
@@ -246,23 +250,32 @@ func (w *writer) writeStatus(ctx context.Context, s *scope, stored *v1alpha1.Pol
 	return next, err
 }
 
-// writeConditions writes those that differ from the stored status, or after a failure all.
-func (w *writer) writeConditions(ctx context.Context, s *scope, stored *v1alpha1.PolicyStatus, list v1alpha1.PolicyList) error {
-	written := map[types.UID]metav1.Condition{}
-	if stored != nil && !s.failed {
+// writeConditions writes those that have changed. It returns all that the policies now have, and the first failure.
+func (w *writer) writeConditions(ctx context.Context, s *scope, stored *v1alpha1.PolicyStatus, list v1alpha1.PolicyList) (_ map[types.UID]metav1.Condition, failure error) {
+	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	before, now := s.conditions, map[types.UID]metav1.Condition{}
+	if before == nil && stored != nil {
+		before = map[types.UID]metav1.Condition{}
 		for _, e := range stored.Status.Policies {
-			written[e.UID] = conditionOf(e)
+			before[e.UID] = conditionOf(e)
 		}
 	}
-	for _, e := range list.Policies {
-		if e.Kind == model.KindNetworkPolicy || e.Deleted != nil || written[e.UID] == conditionOf(e) {
+	// In a fixed order, a patch that always hangs would leave no time for the same others.
+	for _, i := range rand.Perm(len(list.Policies)) {
+		e := list.Policies[i]
+		if e.Kind == model.KindNetworkPolicy || e.Deleted != nil {
 			continue
 		}
-		if err := w.writeCondition(ctx, s.namespace, e); err != nil {
-			return fmt.Errorf("set the condition of %s: %w", s.idOf(e), err)
+		if before[e.UID] != conditionOf(e) {
+			if err := w.writeCondition(ctx, s.namespace, e); err != nil {
+				failure = cmp.Or(failure, fmt.Errorf("set the condition of %s: %w", s.idOf(e), err))
+				continue
+			}
 		}
+		now[e.UID] = conditionOf(e)
 	}
-	return nil
+	return now, failure
 }
 
 func conditionOf(e v1alpha1.PolicyEntry) metav1.Condition {
