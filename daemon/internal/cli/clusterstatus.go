@@ -2,10 +2,14 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	adminv1 "github.com/latch-policy/latch/api/admin/v1"
 	hubv1 "github.com/latch-policy/latch/api/hub/v1"
@@ -22,6 +26,7 @@ func (a *app) clusterStatus(ctx context.Context) ([]*adminv1.StatusResponse, err
 		return nil, err
 	}
 	relays := slices.DeleteFunc(slices.Clone(daemons), func(d *daemon) bool { return !d.podReady })
+	cause, hubless := errors.New("no daemon is ready to pass the call on"), false
 	for _, d := range relays[:min(len(relays), maxRelays)] {
 		ctx, cancel := context.WithTimeout(ctx, 3*hubv1.SurveyTimeout)
 		response, err := d.ClusterStatus(ctx, &adminv1.ClusterStatusRequest{})
@@ -29,6 +34,12 @@ func (a *app) clusterStatus(ctx context.Context) ([]*adminv1.StatusResponse, err
 		if err == nil {
 			return response.Nodes, nil
 		}
+		// A daemon answers so if it has no hub, or is from a release that had none.
+		code := status.Code(err)
+		cause, hubless = err, hubless || code == codes.FailedPrecondition || code == codes.Unimplemented
+	}
+	if !hubless {
+		a.errOut.linef("warning: asking each node, which leaves out those without a Latch pod, since no hub answered: %v", cause)
 	}
 	return askEach(a, daemons, func(d *daemon) (*adminv1.StatusResponse, error) {
 		status, err := d.Status(ctx, &adminv1.StatusRequest{})

@@ -103,6 +103,8 @@ type awaited struct {
 
 	version, namespaceVersion uint64
 	mentioned                 bool
+	// omitted is set while the status is full of policies that changed later.
+	omitted bool
 }
 
 func (w *awaited) String() string {
@@ -203,7 +205,8 @@ func awaitStatus(ctx context.Context, config *rest.Config, name model.Key, polic
 	err = follow(brief)
 	if err != nil && brief.Err() != nil {
 		if i := slices.IndexFunc(policies, func(w *awaited) bool { return w.Deleted && !w.mentioned }); i >= 0 {
-			return fmt.Errorf("%s does not exist, and the hub knows of no recent deletion", policies[i])
+			return fmt.Errorf("%s does not exist, and %s", policies[i],
+				pick(policies[i].omitted, "the hub's status is too full to list older deletions", "the hub knows of no recent deletion"))
 		}
 		err = follow(ctx)
 	}
@@ -215,6 +218,8 @@ func awaitStatus(ctx context.Context, config *rest.Config, name model.Key, polic
 
 func (w *awaited) update(list v1alpha1.PolicyList) error {
 	i := slices.IndexFunc(list.Policies, func(e v1alpha1.PolicyEntry) bool { return e.Kind == w.Kind && e.Name == w.Name })
+	older := func(e v1alpha1.PolicyEntry) bool { return model.VersionNumber(e.ResourceVersion) < w.version }
+	w.omitted = i < 0 && list.Omitted > 0 && !slices.ContainsFunc(list.Policies, older)
 	if i < 0 || w.Enforced {
 		return nil
 	}
@@ -238,6 +243,8 @@ func (a *app) printAwaited(w *awaited) {
 		a.out.linef("%s is gone from every node", w)
 	case w.Enforced:
 		a.out.linef("%s is %s on every node", w, pick(w.Entry.Audit, "in audit mode", "enforced"))
+	case w.omitted:
+		a.out.linef("%s: the hub's status is full, and lists only policies that changed later; change any annotation of this one to have it listed", w)
 	case w.Entry == nil:
 		a.out.linef("%s: the hub has not reported on this version in %s; is latch-hub running?", w, a.timeout)
 	default:
