@@ -20,6 +20,8 @@ type analysis struct {
 	proposal analyze.Proposal
 	// namespaceGiven reports whether --default-namespace was set.
 	namespaceGiven func() bool
+	// cronJobs adds the pod templates of a running cluster's CronJobs.
+	cronJobs bool
 }
 
 func (a *app) analysisFlags(cmd *cobra.Command) *analysis {
@@ -48,6 +50,9 @@ func (n *analysis) states(ctx context.Context, proposed []string) (before, after
 		}
 	}
 	before, err = n.input.load(ctx)
+	if err == nil && n.cronJobs && n.input.fromAPIServer() {
+		err = n.input.app.addCronJobs(ctx, before)
+	}
 	if err != nil {
 		return nil, nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/codes"
@@ -93,8 +94,10 @@ func (a *app) explain(ctx context.Context, input *modelSource, req *adminv1.Expl
 		req.Services = services
 	}
 	resp, err := a.explainLive(ctx, req)
-	if status.Code(err) == codes.ResourceExhausted && req.Services != nil {
-		// A Service with thousands of backends does not fit in a request.
+	// A Service with thousands of backends does not fit in a request, and a daemon knows a CronJob only by its pods.
+	tooLarge := status.Code(err) == codes.ResourceExhausted && req.Services != nil
+	idleCronJob := status.Code(err) == codes.NotFound && a.plugin && strings.Contains(strings.ToLower(req.From+" "+req.To), "/cronjob/")
+	if tooLarge || idleCronJob {
 		a.errOut.linef("warning: answering without a daemon: %v", err)
 		return explainFromModel(ctx, input, req)
 	}
@@ -107,6 +110,12 @@ func explainFromModel(ctx context.Context, input *modelSource, req *adminv1.Expl
 		return nil, err
 	}
 	query, err := explain.Parse(state, req)
+	if errors.Is(err, explain.ErrNotFound) && input.fromAPIServer() {
+		if err := input.app.addCronJobs(ctx, state); err != nil {
+			return nil, err
+		}
+		query, err = explain.Parse(state, req)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -25,6 +25,7 @@ For a running cluster, the page lays the TrafficReports over it.`,
   latchctl matrix --after-audit new-policy.yaml -o json`,
 	}
 	n := a.analysisFlags(cmd)
+	n.cronJobs = true
 	n.afterAuditFlag(cmd)
 	page := cmd.Flags().String("html", "", "write a self-contained page to this file, or - for standard output")
 	_ = cmd.MarkFlagFilename("html", "html")

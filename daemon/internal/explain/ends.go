@@ -84,7 +84,7 @@ func (q *Request) placed(p model.Party) model.Party {
 }
 
 // findPods returns the pod under key, even if only its sandbox is left, or else
-// the pods of the workload that key names, as "web" or "Deployment/web".
+// the pods of the workload that key names, as "web" or "Deployment/web". A CronJob has those of its Jobs.
 func findPods(s *model.State, key model.Key) []*model.Pod {
 	if pod := s.Pod(key); pod != nil && !pod.Template {
 		return []*model.Pod{pod}
@@ -100,10 +100,15 @@ func findPods(s *model.State, key model.Key) []*model.Pod {
 			return []*model.Pod{sandbox.Pod}
 		}
 	}
-	return preferRunning(s.PodsWhere(key.Namespace, func(pod *model.Pod) bool {
-		_, name, _ := strings.Cut(pod.Workload, "/")
-		return name == key.Name || strings.EqualFold(pod.Workload, key.Name)
-	}))
+	names := func(workload string) bool {
+		_, name, _ := strings.Cut(workload, "/")
+		return name == key.Name || strings.EqualFold(workload, key.Name)
+	}
+	pods := s.PodsWhere(key.Namespace, func(pod *model.Pod) bool { return names(pod.Workload) })
+	if len(pods) == 0 {
+		pods = s.PodsWhere(key.Namespace, func(pod *model.Pod) bool { return names(model.Recurring(pod.Workload)) })
+	}
+	return preferRunning(pods)
 }
 
 // preferRunning leaves out the pods that do not run, unless none does.

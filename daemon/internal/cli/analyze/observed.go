@@ -23,17 +23,47 @@ type Observed struct {
 // distinct returns the reports' connections. One between two namespaces is taken from the
 // sender's report, which knows what was dialled, and from the receiver's only if that has more to say.
 func distinct(reports []Observed) (all []v1alpha1.Connection) {
-	seen := map[traffic.Key]bool{}
+	seen, copies := map[traffic.Key]bool{}, copiesIn(reports)
 	for _, senders := range []bool{true, false} {
 		for _, o := range reports {
 			for _, c := range o.Connections {
-				if (c.From.Namespace == o.Namespace) == senders && !seen[traffic.KeyOf(c)] {
-					seen[traffic.KeyOf(c)], all = true, append(all, c)
+				k := traffic.KeyOf(c)
+				if (c.From.Namespace == o.Namespace) != senders || seen[k] {
+					continue
 				}
+				// A namespace is told that the other allows what it only audits. Only its own later allow ends an audit.
+				audit, audited := copies[copyKey{k.Edge, v1alpha1.VerdictAudit, !senders}]
+				allow, allowed := copies[copyKey{k.Edge, v1alpha1.VerdictAllow, !senders}]
+				if c.Verdict == v1alpha1.VerdictAllow && audited && audit.LastSeen.After(allow.LastSeen.Time) {
+					continue
+				}
+				if c.Verdict == v1alpha1.VerdictAudit && !senders && allowed {
+					c.Egress, c.Service, c.Domain = allow.Egress, allow.Service, allow.Domain
+				}
+				seen[k], all = true, append(all, c)
 			}
 		}
 	}
 	return all
+}
+
+// copyKey names the sender's or the receiver's copy of an entry between two namespaces.
+type copyKey struct {
+	edge    traffic.Edge
+	verdict v1alpha1.Verdict
+	senders bool
+}
+
+func copiesIn(reports []Observed) map[copyKey]v1alpha1.Connection {
+	copies := map[copyKey]v1alpha1.Connection{}
+	for _, o := range reports {
+		for _, c := range o.Connections {
+			if c.From.IsPod() && c.To.IsPod() && c.From.Namespace != c.To.Namespace {
+				copies[copyKey{traffic.KeyOf(c).Edge, c.Verdict, c.From.Namespace == o.Namespace}] = c
+			}
+		}
+	}
+	return copies
 }
 
 // reportedKey returns the workloadKey of an end's pods.

@@ -85,3 +85,39 @@ func TestAServicePeerOpensItsBackendsTargetPorts(t *testing.T) {
 		t.Errorf("lint misses the absent Service: %v", findings)
 	}
 }
+
+func TestSuggestWarnsThatAReportHasOneAddressOfADomain(t *testing.T) {
+	s, byName := stateOf(t, deployment("shop/web", "app: web")), seen(v1alpha1.VerdictAllow, "shop/web", "203.0.113.7", 443)
+	byName.Domain = "api.example"
+	recording := &Recording{Reports: []Observed{observed("shop", byName, seen(v1alpha1.VerdictAllow, "shop/web", "203.0.113.8", 443))}}
+	opts := SuggestOptions{Namespaces: []string{"shop"}, DNS: must.Get(ParseDNS("none"))}
+	wantLines(t, must.Get(Suggest(s, recording, opts)).Warnings,
+		"api.example is allowed only at 203.0.113.7: a report keeps just a domain's latest address; --kind LatchNetworkPolicy allows it by name")
+	opts.Latch = true
+	wantLines(t, must.Get(Suggest(s, recording, opts)).Warnings)
+}
+
+func TestAnAuditReplacesTheOtherNamespacesAllow(t *testing.T) {
+	type entries = []v1alpha1.Connection
+	allow, audit := seen(v1alpha1.VerdictAllow, "lab/debug", "shop/db", 80), seen(v1alpha1.VerdictAudit, "lab/debug", "shop/db", 80)
+	lifted := allow
+	lifted.LastSeen = metav1.NewTime(reportTime.Add(time.Minute))
+	for _, tt := range []struct {
+		sent, arrived entries
+		want          []string
+	}{
+		{entries{allow}, entries{audit}, []string{"audit shop/db"}},
+		{entries{audit}, entries{allow}, []string{"audit shop/db"}},
+		{entries{lifted}, entries{audit, lifted}, []string{"allow shop/db", "audit shop/db"}},
+		{entries{audit, lifted}, entries{audit, lifted}, []string{"audit shop/db", "allow shop/db"}},
+	} {
+		for i := range tt.sent {
+			tt.sent[i].Service = "shop/db"
+		}
+		var got []string
+		for _, c := range distinct([]Observed{observed("shop", tt.arrived...), observed("lab", tt.sent...)}) {
+			got = append(got, fmt.Sprint(c.Verdict, " ", c.Service))
+		}
+		wantLines(t, got, tt.want...)
+	}
+}

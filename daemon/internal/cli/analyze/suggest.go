@@ -226,6 +226,8 @@ func (g *suggester) add(c sighting) {
 		}
 		if c.dialled == apiServiceKey && !g.latch && s.to.Addr().IsValid() {
 			to = g.apiServerAt(s.to.Addr())
+		} else if c.latestAddr && !g.latch {
+			g.warn("%s is allowed only at %s: a report keeps just a domain's latest address; --kind LatchNetworkPolicy allows it by name", c.domain, s.to.Addr())
 		}
 		from, to = g.namedNode(from, source, s.from.Addr()), g.named(to, c)
 		for _, t := range []*target{from, to} {

@@ -23,6 +23,8 @@ type sighting struct {
 	// dialled is the Service, and domain the name, by which the sender came to its peer.
 	dialled model.Key
 	domain  string
+	// latestAddr is set if the peer's address is only the last of those that the domain has had.
+	latestAddr bool
 }
 
 // fromReport returns false, with a warning, for an entry that no rule should be made of.
@@ -49,7 +51,7 @@ func (g *suggester) fromReport(c v1alpha1.Connection) (_ sighting, usable bool) 
 		}
 		return p, netip.AddrPortFrom(addr, uint16(port))
 	}
-	s.protocol = protocolOf(c)
+	s.protocol, s.latestAddr = protocolOf(c), traffic.KeyOf(c).Domain != ""
 	s.from, s.sockets.from = partyOf(c.From, 0)
 	s.to, s.sockets.to = partyOf(c.To, c.Port)
 	if c.From == c.To {

@@ -153,6 +153,9 @@ func (w *writer) start(ctx context.Context, n *namespace, periodic bool) {
 		}
 		if written {
 			w.writes.WithLabelValues("stored").Inc()
+		}
+		// A namespace that needs no report must not be read at every sweep.
+		if written || periodic {
 			n.nextWrite = time.Now().Add(w.Interval)
 		}
 		if n.known == nil || periodic && len(n.known) > 2*len(known) || len(n.known) > 4*maxUnwritten {

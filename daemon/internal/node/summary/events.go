@@ -35,6 +35,8 @@ type events struct {
 type denials struct {
 	*traffic.Set
 	said map[traffic.Key]said
+	// uid tells the pod from a later one of the same name. It is empty until the model has the pod.
+	uid string
 }
 
 // said is the last Event about one entry.
@@ -48,11 +50,12 @@ func newEvents(config Config) events {
 	return events{config, map[model.Key]*denials{}, map[string]*rate.Limiter{}, rate.NewLimiter(rate.Every(nodeInterval), nodeBurst)}
 }
 
-func (e events) add(pod model.Key, c v1alpha1.Connection) {
-	if e.pods[pod] == nil {
-		e.pods[pod] = &denials{traffic.NewSet(pod.Namespace), map[traffic.Key]said{}}
+func (e events) add(pod *model.Pod, c v1alpha1.Connection) {
+	d := e.pods[pod.Key]
+	if d == nil || d.uid != pod.UID {
+		d = &denials{traffic.NewSet(pod.Namespace), map[traffic.Key]said{}, pod.UID}
+		e.pods[pod.Key] = d
 	}
-	d := e.pods[pod]
 	d.Record(e.Peers.For(pod.Namespace, c))
 	if d.Len() > 2*maxDenials {
 		d.Shrink(maxDenials)
@@ -65,10 +68,11 @@ func (e events) record(now time.Time, state *model.State) {
 	for key, d := range e.pods {
 		d.Expire(now.Add(-2 * longestPause))
 		pod := state.Pod(key)
-		if pod == nil || d.Len() == 0 {
+		if pod == nil || d.uid != "" && d.uid != pod.UID || d.Len() == 0 {
 			delete(e.pods, key)
 			continue
 		}
+		d.uid = pod.UID
 		if e.namespaces[key.Namespace] == nil {
 			e.namespaces[key.Namespace] = rate.NewLimiter(rate.Every(namespaceInterval), namespaceBurst)
 		}

@@ -64,6 +64,15 @@ func New(config Config) *Summarizer {
 // Observe takes a record, and the event that it was made of.
 func (s *Summarizer) Observe(f *adminv1.Flow, e datapath.Event) {
 	own := ownEnd(f.Direction, f.Source, f.Destination)
+	// A denial on behalf of another node's hostPort is about a pod that is not here.
+	elsewhere := own.Namespace != "" && own.Node != s.Node
+	if elsewhere {
+		own = f.Source
+	}
+	// Every record uses up its pod's rate limit, even one that makes no entry.
+	s.mu.Lock()
+	s.records[own.Namespace]++
+	s.mu.Unlock()
 	byPolicy := slices.Contains([]string{adminv1.ReasonRule, adminv1.ReasonIsolated, adminv1.ReasonNotIsolated, adminv1.ReasonSelf, adminv1.ReasonUnknown}, f.Reason)
 	// The late packet of a connection that has ended is no attempt at one.
 	late := e.Outcome == datapath.Denied && e.Tuple.Protocol == uint8(model.TCP) && !e.Packet.IsSYN()
@@ -77,16 +86,16 @@ func (s *Summarizer) Observe(f *adminv1.Flow, e datapath.Event) {
 		}
 		s.retried.Add(attempt{e.Tuple, e.Outcome}, e.Time)
 	}
-	// A denial on behalf of another node's hostPort is about a pod that is not here.
-	if own.Node != s.Node {
-		own, c.Egress, c.Ingress = f.Source, &v1alpha1.Decision{Verdict: c.Verdict}, nil
+	if elsewhere {
+		c.Egress, c.Ingress = &v1alpha1.Decision{Verdict: c.Verdict}, nil
 	}
 	s.Outbox.add(c)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.records[own.Namespace]++
 	if c.Verdict != v1alpha1.VerdictAllow {
-		s.events.add(model.Key{Namespace: own.Namespace, Name: own.Pod}, c)
+		key := model.Key{Namespace: own.Namespace, Name: own.Pod}
+		pod := cmp.Or(s.Loop.Snapshot().Model.Pod(key), &model.Pod{Key: key})
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.events.add(pod, c)
 	}
 }
 
