@@ -84,10 +84,10 @@ func (m *Matrix) pageTraffic(reports []Observed) (entries []pageTraffic, unplace
 	workloads, services := map[model.Key][]int{}, map[string]int{}
 	var others []int
 	for i, end := range m.Ends {
-		switch {
-		case end.Kind == KindService:
+		switch end.Kind {
+		case KindService:
 			services[end.service.String()] = i
-		case end.Kind == KindWorkload:
+		case KindWorkload:
 			key := cronJobOf(workloadKey(end.pods[0]))
 			workloads[key] = append(workloads[key], i)
 		default:
