@@ -5,6 +5,7 @@ package install_test
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -226,6 +227,19 @@ func TestAdmissionPolicyNamesWhatTheProgramsWrite(t *testing.T) {
 	}
 	if out, err := template(t, "chart", "", "--kube-version=1.29.5-eks").CombinedOutput(); err == nil || !strings.Contains(string(out), "admissionPolicy.enabled=false") {
 		t.Errorf("on an old cluster: error %v, %.200s", err, out)
+	}
+}
+
+func TestWithoutTheHubNothingUsesItOrTaintsNewNodes(t *testing.T) {
+	for _, enabled := range []bool{true, false} {
+		values := fmt.Sprintf("hub: {enabled: %v}", enabled)
+		out, err := template(t, "chart", values, "--api-versions=admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy").CombinedOutput()
+		must.NoError(t, err)
+		for _, text := range []string{"\nkind: Deployment\n", "\nkind: MutatingAdmissionPolicy\n", "--hub="} {
+			if strings.Contains(string(out), text) != enabled {
+				t.Errorf("with %s, the presence of %q is wrong", values, text)
+			}
+		}
 	}
 }
 

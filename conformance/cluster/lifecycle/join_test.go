@@ -4,6 +4,9 @@ package lifecycle
 
 import (
 	"fmt"
+	"os/exec"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -34,6 +37,23 @@ func (c *cluster) awaitTainted(t *testing.T, want ...string) {
 	must.Within(t, clusterlab.Patience, func() error {
 		if got := c.tainted(t); !slices.Equal(got, want) {
 			return fmt.Errorf("the tainted nodes are %v, want %v", got, want)
+		}
+		return nil
+	})
+}
+
+// awaitUnreachable waits for the row of `kubectl latch status` that only the hub can give.
+func (c *cluster) awaitUnreachable(t *testing.T, node string) {
+	t.Helper()
+	plugin := filepath.Join(t.TempDir(), "kubectl-latch")
+	if out, err := exec.Command("go", "build", "-o", plugin, "github.com/latch-policy/latch/daemon/cmd/latchctl").CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	row := regexp.MustCompile(`(?m)^` + node + ` +- +Unreachable +no daemon there reports to the hub`)
+	must.Within(t, clusterlab.Patience, func() error {
+		cmd := exec.Command(plugin, "status", "--kubeconfig", c.lab.Kubeconfig())
+		if out, _ := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 1 || !row.Match(out) {
+			return fmt.Errorf("status exits %d:\n%s", cmd.ProcessState.ExitCode(), out)
 		}
 		return nil
 	})
@@ -88,6 +108,7 @@ func join(t *testing.T, values string) {
 	if placed := c.kubectl(t, "get", "pods", "--namespace", c.ns.Name, "--field-selector", "spec.nodeName="+joining.Name, "-o", "name"); placed != "" {
 		t.Fatalf("scheduled before Latch: %s", placed)
 	}
+	c.awaitUnreachable(t, joining.Name)
 
 	must.Get(joining.ctr("images", "tag", image+firstTag, image+secondTag))
 	for _, name := range servers {
