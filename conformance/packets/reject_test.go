@@ -27,7 +27,11 @@ func expectRefused(t *testing.T, expectations ...lab.Expectation) {
 			lab.Serve(t, e.To, port)
 		}
 	}
-	lab.Expect(t, expectations...)
+	// A daemon that is starved for a second leaves a packet unanswered, and only TCP sends it again.
+	if err := lab.Verify(expectations...); err != nil {
+		t.Logf("trying again: %v", err)
+		lab.Expect(t, expectations...)
+	}
 }
 
 func TestARejectedConnectionFailsOnEachPath(t *testing.T) {
