@@ -173,7 +173,7 @@ func ServicesFor(req *adminv1.ExplainRequest, all []*model.Service) []*model.Ser
 	addr, _ := parseAddr(to)
 	port, _ := policy.ParsePort(req.Port)
 	namedBy := func(name string) model.Key {
-		_, key, _ := splitServiceName(policy.CanonicalName(name))
+		_, key, _ := splitServiceName(model.CanonicalName(name))
 		return key
 	}
 	named := map[model.Key]bool{namedBy(to): true}

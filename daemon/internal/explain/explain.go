@@ -202,7 +202,7 @@ func (q *Request) side(o outcome, dir model.Direction) *adminv1.Side {
 
 	// The kernel knows only the addresses and names that the pod has really had.
 	unresolved := slices.ContainsFunc(packet.Domains, func(name string) bool {
-		name = policy.CanonicalName(name)
+		name = model.CanonicalName(name)
 		return !slices.Contains(resolved, name) && has(func(p model.Peer) bool { return p.MatchesDomain(name) })
 	})
 	if q.Kernel != nil && !unresolved && !o.assumesAddress() {

@@ -87,7 +87,7 @@ func (q *Request) peerFor(o outcome, dir model.Direction, namespace string, peer
 		}
 		written.NetworkPolicyPeer = PodsPeer(namespace, peer.Pod.Namespace, selector)
 	case dir == model.Egress && len(packet.Domains) > 0:
-		written.DomainNames = []string{policy.CanonicalName(packet.Domains[0])}
+		written.DomainNames = []string{model.CanonicalName(packet.Domains[0])}
 	case peer.Node != nil && peer.Evidence == model.Verified && (peer.Node.Labels.Has(corev1.LabelHostname) || !peer.Addr.IsValid()):
 		written.NodeSelector = &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelHostname: cmp.Or(peer.Node.Labels.Get(corev1.LabelHostname), peer.Node.Name)}}
 	default:

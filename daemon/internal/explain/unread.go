@@ -24,7 +24,7 @@ func Namespaces(req *adminv1.ExplainRequest) (names []string) {
 
 // keyOfEnd returns the pod, workload or Service that an end names.
 func keyOfEnd(text string) (model.Key, bool) {
-	if name := policy.CanonicalName(text); strings.HasSuffix(name, ".svc") || strings.HasSuffix(name, ".svc.cluster.local") {
+	if name := model.CanonicalName(text); strings.HasSuffix(name, ".svc") || strings.HasSuffix(name, ".svc.cluster.local") {
 		_, key, qualified := splitServiceName(name)
 		return key, qualified
 	}

@@ -212,7 +212,7 @@ func (f *faults) clusterPods(namespaces *metav1.LabelSelector, pods *cnp.Namespa
 var domainLabel = regexp.MustCompile(`^[a-z0-9_]([a-z0-9_-]*[a-z0-9])?$`)
 
 func (f *faults) domain(text string, path *field.Path) string {
-	name := strings.TrimSuffix(strings.ToLower(text), ".")
+	name := CanonicalName(text)
 	parts := strings.Split(strings.TrimPrefix(name, "*."), ".")
 	if len(parts) < 2 || slices.ContainsFunc(parts, func(part string) bool { return !domainLabel.MatchString(part) }) {
 		f.add(field.Invalid(path, text, "must be a name such as example.com or *.example.com"))

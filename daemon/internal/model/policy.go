@@ -137,6 +137,11 @@ type PodSelector struct {
 	Pods       labels.Selector
 }
 
+// IsEveryPod reports whether p selects all pods of all namespaces.
+func (p Peer) IsEveryPod() bool {
+	return p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
+}
+
 // Matches reports whether s selects a pod that lives in ns.
 func (s *PodSelector) Matches(ns *Namespace, pod *Pod) bool {
 	return s.Covers(ns) && s.Pods.Matches(&pod.Labels) // a copy would be allocated

@@ -47,6 +47,9 @@ func (s *State) ResolvedBy(pod PodID) iter.Seq[netip.Addr] {
 	}
 }
 
+// CanonicalName returns a DNS name as rules hold it: in lower case, and without the final dot.
+func CanonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }
+
 // DomainsCovering returns each Domain that would match a name.
 func DomainsCovering(name string) []string {
 	domains := []string{name}

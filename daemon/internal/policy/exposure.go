@@ -45,7 +45,7 @@ func exposedByRules(policies []*model.Policy, dir model.Direction) (exposure Exp
 			switch {
 			case rule.Action == model.Pass:
 				passes = true
-			case rule.Action == model.Deny && (everyone || rule.AnyPort && slices.ContainsFunc(rule.Peers, IsEveryPod)):
+			case rule.Action == model.Deny && (everyone || rule.AnyPort && slices.ContainsFunc(rule.Peers, model.Peer.IsEveryPod)):
 				return DefaultDeny, true
 			case rule.Action == model.Deny:
 				exposure = Filtered
@@ -68,9 +68,4 @@ func coversBothFamilies(peers []model.Peer) bool {
 // IsWholeFamily reports whether p is all addresses of one IP family.
 func IsWholeFamily(p model.Peer) bool {
 	return p.Block != nil && p.Block.Net.Bits() == 0 && len(p.Block.Except) == 0
-}
-
-// IsEveryPod reports whether p selects all pods of all namespaces.
-func IsEveryPod(p model.Peer) bool {
-	return p.Pods != nil && p.Pods.Namespace == "" && p.Pods.Namespaces.Empty() && p.Pods.Pods.Empty()
 }

@@ -44,7 +44,7 @@ func peerMatches(s *model.State, q Query, dir model.Direction, rule *model.Rule,
 	case p.Service != nil && dir == model.Egress:
 		return s.ServiceProblem(rule, *p.Service) == "" && reachesBackend(s, q, s.Service(*p.Service))
 	case p.Domain != "" && dir == model.Egress:
-		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(CanonicalName(name)) })
+		return slices.ContainsFunc(q.Domains, func(name string) bool { return p.MatchesDomain(model.CanonicalName(name)) })
 	default:
 		return false
 	}

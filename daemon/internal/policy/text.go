@@ -51,6 +51,3 @@ func ParsePort(text string) (p model.Port, err error) {
 func PeersField(dir model.Direction) string {
 	return [...]string{model.Ingress: "from", model.Egress: "to"}[dir]
 }
-
-// CanonicalName returns a DNS name as rules hold it: in lower case, and without the final dot.
-func CanonicalName(name string) string { return strings.ToLower(strings.TrimSuffix(name, ".")) }

@@ -10,7 +10,7 @@ import (
 // allowsAll reports whether a rule accepts every port of everyone, of all addresses of a family, or of every pod.
 func allowsAll(rule *model.Rule) bool {
 	return rule.Action == model.Accept && rule.AnyPort && (rule.AnyPeer || slices.ContainsFunc(rule.Peers, func(p model.Peer) bool {
-		return policy.IsWholeFamily(p) || policy.IsEveryPod(p)
+		return policy.IsWholeFamily(p) || p.IsEveryPod()
 	}))
 }
 

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/latch-policy/latch/daemon/internal/model"
-	"github.com/latch-policy/latch/daemon/internal/policy"
 )
 
 const servicePrefix = "service:"
@@ -84,7 +83,7 @@ func serviceNamed(s *model.State, domain string) *model.Service {
 func (t *terms) backends(c *cluster, svc *model.Service) []*backend {
 	var backends []*backend
 	if svc.ExternalName != "" {
-		domain := policy.CanonicalName(svc.ExternalName)
+		domain := model.CanonicalName(svc.ExternalName)
 		if alias := serviceNamed(c.State, domain); alias != nil && alias.ExternalName == "" {
 			return t.backends(c, alias)
 		}

@@ -114,11 +114,11 @@ func (c *Compiler) queries(r *model.Rule, direction model.Direction) (queries []
 	}
 	// Rules by address, and for every pod, have rows that need no query. But
 	// only a pod can resolve their named ports.
-	if names != nil && (r.AnyPeer || slices.ContainsFunc(r.Peers, isEveryPod)) {
+	if names != nil && (r.AnyPeer || slices.ContainsFunc(r.Peers, model.Peer.IsEveryPod)) {
 		add(model.Peer{})
 	}
 	for _, peer := range r.Peers {
-		if peer.Nodes != nil || peer.Pods != nil && !isEveryPod(peer) || peer.Block != nil && names != nil {
+		if peer.Nodes != nil || peer.Pods != nil && !peer.IsEveryPod() || peer.Block != nil && names != nil {
 			add(peer)
 		}
 	}

@@ -134,7 +134,7 @@ func (c *Compiler) layOut(state *model.State, set *ruleSet) bool {
 	}
 	set.isolate(isolating, enforcing)
 	set.add(everything, Origin{Tier: model.TierBaseline}, tables.Accept, false)
-	set.everyPod = set.matching(func(r *rule) bool { return slices.ContainsFunc(r.Peers, isEveryPod) })
+	set.everyPod = set.matching(func(r *rule) bool { return slices.ContainsFunc(r.Peers, model.Peer.IsEveryPod) })
 	set.addOverflowRules()
 	return !c.blocked(set)
 }

@@ -83,11 +83,6 @@ func (q *query) names(port model.NamedPort) bool {
 	return found
 }
 
-func isEveryPod(peer model.Peer) bool {
-	s := peer.Pods
-	return s != nil && s.Namespace == "" && s.Namespaces.Empty() && s.Pods.Empty()
-}
-
 // useSelector makes one of a set's rules a user of a query's selector.
 func (c *Compiler) useSelector(set *ruleSet, rule int, q query) {
 	s := c.selectors[q.id]
