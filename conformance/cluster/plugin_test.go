@@ -22,12 +22,7 @@ import (
 
 // pluginCommand builds kubectl-latch, and returns a way to run it against the cluster.
 func pluginCommand(t *testing.T) func(line string) *exec.Cmd {
-	plugin := filepath.Join(t.TempDir(), "kubectl-latch")
-	build := exec.Command("go", "build", "-o", plugin, "github.com/latch-policy/latch/daemon/cmd/latchctl")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
+	plugin := clusterlab.BuildPlugin(t)
 	kubeconfig := suiteKubeconfig(t)
 	return func(line string) *exec.Cmd {
 		cmd := exec.CommandContext(t.Context(), plugin, strings.Fields(line)...)

@@ -5,7 +5,6 @@ package lifecycle
 import (
 	"fmt"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -45,10 +44,7 @@ func (c *cluster) awaitTainted(t *testing.T, want ...string) {
 // awaitUnreachable waits for the row of `kubectl latch status` that only the hub can give.
 func (c *cluster) awaitUnreachable(t *testing.T, node string) {
 	t.Helper()
-	plugin := filepath.Join(t.TempDir(), "kubectl-latch")
-	if out, err := exec.Command("go", "build", "-o", plugin, "github.com/latch-policy/latch/daemon/cmd/latchctl").CombinedOutput(); err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
+	plugin := clusterlab.BuildPlugin(t)
 	row := regexp.MustCompile(`(?m)^` + node + ` +- +Unreachable +no daemon there reports to the hub`)
 	must.Within(t, clusterlab.Patience, func() error {
 		cmd := exec.Command(plugin, "status", "--kubeconfig", c.lab.Kubeconfig())
